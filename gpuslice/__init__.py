@@ -1,0 +1,1 @@
+"""Fractional GPU scheduling for Kubernetes. Use the command: every module is private."""

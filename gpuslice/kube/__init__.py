@@ -1,0 +1,1 @@
+"""The Kubernetes API: transport, watches, and objects read into domain values."""

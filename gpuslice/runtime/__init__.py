@@ -1,0 +1,1 @@
+"""What every server needs: logs, HTTP, signals and work queues."""

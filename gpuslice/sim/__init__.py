@@ -1,0 +1,1 @@
+"""Clusters without hardware: a local control plane, the demo and the simulator."""

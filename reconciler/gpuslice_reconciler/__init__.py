@@ -1,0 +1,1 @@
+"""Turns Devices into node resources and labels."""
