@@ -1,0 +1,76 @@
+"""A small blocking client for setting a cluster up: paths in, dicts out."""
+
+import http.client
+import json
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+Object = dict[str, Any]
+
+
+class AdminError(Exception):
+    """The API server refused a request."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{status}: {message}")
+        self.status = status
+        self.message = message
+
+
+class Admin:
+    """Calls a loopback API server with one token. Threads may share it."""
+
+    def __init__(self, port: int, ca_file: Path, token: str) -> None:
+        self._port = port
+        self._tls = ssl.create_default_context(cafile=ca_file)
+        self._token = token
+
+    def get(self, path: str) -> Object:
+        return self.request("GET", path)
+
+    def list(self, path: str) -> list[Object]:
+        return list(self.get(path)["items"] or ())
+
+    def create(self, path: str, body: Mapping[str, Any]) -> Object:
+        """Add `body` to the collection at `path`."""
+        return self.request("POST", path, body)
+
+    def patch(self, path: str, body: Mapping[str, Any]) -> Object:
+        """Merge `body` into the object at `path`; None removes a key."""
+        return self.request("PATCH", path, body, "application/merge-patch+json")
+
+    def apply(self, path: str, body: Mapping[str, Any]) -> Object:
+        """Create or update `body` in the collection at `path`, by server-side apply."""
+        target = f"{path}/{body['metadata']['name']}?fieldManager=gpuslice-admin&force=true"
+        return self.request("PATCH", target, body, "application/apply-patch+yaml")
+
+    def delete(self, path: str, grace_seconds: int | None = 0) -> Object:
+        """Delete an object or a whole collection: at once, or with None as kubectl would."""
+        options = {"kind": "DeleteOptions", "apiVersion": "v1", "gracePeriodSeconds": grace_seconds}
+        return self.request("DELETE", path, options)
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> Object:
+        """Send any request. A reply that is not JSON comes back as `{"message": text}`."""
+        connection = http.client.HTTPSConnection(
+            "127.0.0.1", self._port, timeout=60, context=self._tls
+        )
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": content_type}
+        try:
+            connection.request(method, path, None if body is None else json.dumps(body), headers)
+            response = connection.getresponse()
+            text = response.read().decode(errors="replace")
+        finally:
+            connection.close()
+        is_json = "json" in response.getheader("Content-Type", "")
+        reply: Object = json.loads(text) if is_json else {"message": text}
+        if response.status >= 300:
+            raise AdminError(response.status, reply.get("message", text))
+        return reply

@@ -1,0 +1,56 @@
+"""Fixtures for tests that need a real control plane or a real node."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from gpuslice.sim.cluster import ControlPlane
+from tests.support.cluster import install_device_crd, wipe
+from tests.support.kubelet import KubeletNode, why_no_kubelet
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        fixtures = getattr(item, "fixturenames", ())
+        if "control_plane" in fixtures:
+            item.add_marker(pytest.mark.cluster)
+        if "kubelet" in fixtures:
+            item.add_marker(pytest.mark.kubelet)
+
+
+@pytest.fixture(scope="session")
+def shared_control_plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ControlPlane]:
+    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+        install_device_crd(plane.admin)
+        yield plane
+    shutil.rmtree(plane.directory / "etcd")
+
+
+@pytest.fixture
+def control_plane(shared_control_plane: ControlPlane) -> Iterator[ControlPlane]:
+    """An empty cluster with the Device CRD. Each test process has one API server."""
+    yield shared_control_plane
+    wipe(shared_control_plane)
+
+
+@pytest.fixture
+def socket_dir() -> Iterator[Path]:
+    """A directory with a short path: `tmp_path` can pass the 107 bytes a unix socket allows."""
+    with tempfile.TemporaryDirectory(prefix="gpuslice-") as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
+def kubelet(control_plane: ControlPlane, socket_dir: Path, tmp_path: Path) -> Iterator[KubeletNode]:
+    """A Ready node with a real kubelet and containerd. Their logs are in `tmp_path`."""
+    if reason := why_no_kubelet():
+        if os.environ.get("CI", "").lower() == "true":
+            pytest.fail(f"kubelet tests must run in CI, but {reason}")
+        pytest.skip(reason)
+    with KubeletNode(control_plane, socket_dir, tmp_path) as node:
+        yield node
