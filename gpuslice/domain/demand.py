@@ -1,0 +1,116 @@
+"""What a whole pod needs from a node."""
+
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+from functools import lru_cache
+
+from msgspec import Struct
+
+from gpuslice.domain import names
+from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.request import GpuRequest, RequestError
+
+MAX_GPU_CONTAINERS = 100
+MAX_LIST_LENGTH = 16_384
+
+
+class Role(StrEnum):
+    INIT = "init"
+    SIDECAR = "sidecar"
+    APP = "app"
+
+
+class Policy(StrEnum):
+    BINPACK = "binpack"
+    SPREAD = "spread"
+
+
+class ContainerDemand(Struct, frozen=True, gc=False):
+    name: str
+    role: Role
+    request: GpuRequest
+
+
+class CardFilter(Struct, frozen=True, kw_only=True):
+    """Which cards a pod accepts. An empty include list accepts all; UUIDs are in lower case."""
+
+    include_models: frozenset[str] = frozenset()
+    exclude_models: frozenset[str] = frozenset()
+    include_uuids: frozenset[str] = frozenset()
+    exclude_uuids: frozenset[str] = frozenset()
+
+    def accepts(self, gpu: Gpu) -> bool:
+        uuid = gpu.uuid.lower()
+        if uuid in self.exclude_uuids or (self.include_uuids and uuid not in self.include_uuids):
+            return False
+        return self.accepts_model(gpu.model)
+
+    def accepts_model(self, model: str) -> bool:
+        if self.include_models and not _names_model(self.include_models, model):
+            return False
+        return not (self.exclude_models and _names_model(self.exclude_models, model))
+
+
+ANY_CARD = CardFilter()
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    # Only the containers that ask for a GPU, in the order in which they start.
+    containers: tuple[ContainerDemand, ...] = ()
+    cards: CardFilter = ANY_CARD
+    # kube-scheduler checks these two; we only weigh them, since they can strand GPUs.
+    cpu_millis: int = 0
+    ram_bytes: int = 0
+    # None leaves the choice to the cluster's setting.
+    node_policy: Policy | None = None
+    card_policy: Policy | None = None
+    # Whether every GPU container asks for gpu.shared, without which the kubelet skips our agent.
+    reaches_agent: bool = True
+
+
+def parse_card_filter(annotations: Mapping[str, str]) -> CardFilter:
+    cards = CardFilter(
+        include_models=_entries(annotations, names.INCLUDE_MODELS),
+        exclude_models=_entries(annotations, names.EXCLUDE_MODELS),
+        include_uuids=_entries(annotations, names.INCLUDE_UUIDS),
+        exclude_uuids=_entries(annotations, names.EXCLUDE_UUIDS),
+    )
+    return ANY_CARD if cards == ANY_CARD else cards
+
+
+def parse_policy(annotations: Mapping[str, str], key: str) -> Policy | None:
+    text = annotations.get(key, "").strip().lower()
+    if not text:
+        return None
+    try:
+        return Policy(text)
+    except ValueError:
+        raise RequestError(
+            f"annotation {key}: {text[:40]!r} is not one of {', '.join(Policy)}"
+        ) from None
+
+
+def _entries(annotations: Mapping[str, str], key: str) -> frozenset[str]:
+    text = annotations.get(key)
+    if not text:
+        return frozenset()
+    if len(text) > MAX_LIST_LENGTH:
+        raise RequestError(f"annotation {key} is longer than {MAX_LIST_LENGTH} characters")
+    entries = frozenset(filter(None, (part.strip() for part in re.split("[,\n]", text.lower()))))
+    for entry in entries:
+        if not _words(entry):
+            raise RequestError(
+                f"annotation {key}: {entry[:40]!r} names no card; write a list such as 'A100,T4'"
+            )
+    return entries
+
+
+def _names_model(patterns: frozenset[str], model: str) -> bool:
+    # Whole words, so that "A100" finds "A100-SXM4-80GB" and "A10" does not.
+    return any(_words(pattern) <= _words(model) for pattern in patterns)
+
+
+@lru_cache(maxsize=1024)
+def _words(model: str) -> frozenset[str]:
+    return frozenset(re.findall("[a-z0-9]+", model.lower())) - {"nvidia"}

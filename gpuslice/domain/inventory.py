@@ -1,0 +1,96 @@
+"""A node's cards, and amounts of one card."""
+
+from enum import StrEnum
+from typing import Self
+
+from msgspec import Struct
+
+SLOTS_PER_GPU = 100
+MAX_GPUS_PER_NODE = 64
+
+
+class Share(Struct, frozen=True, gc=False):
+    """An amount of one card: percent of its compute, bytes, and a slot per container."""
+
+    core: int = 0
+    memory_bytes: int = 0
+    slots: int = 0
+
+    def __add__(self, other: Self) -> "Share":
+        return Share(
+            self.core + other.core, self.memory_bytes + other.memory_bytes, self.slots + other.slots
+        )
+
+    def __sub__(self, other: Self) -> "Share":
+        return Share(
+            self.core - other.core, self.memory_bytes - other.memory_bytes, self.slots - other.slots
+        )
+
+    def peak(self, other: Self) -> "Share":
+        return Share(
+            max(self.core, other.core),
+            max(self.memory_bytes, other.memory_bytes),
+            max(self.slots, other.slots),
+        )
+
+    def within(self, room: Self) -> bool:
+        return (
+            self.memory_bytes <= room.memory_bytes
+            and self.core <= room.core
+            and self.slots <= room.slots
+        )
+
+
+NOTHING = Share()
+
+
+class Mode(StrEnum):
+    """How a card is shared. Only cards in `SLICES` are the extender's to place."""
+
+    SLICES = "slices"
+    # A mode that a later version wrote.
+    UNKNOWN = "unknown"
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    uuid: str
+    minor: int
+    model: str = ""
+    # Total less the driver's reserve. Zero when the size is unknown: the card is then sold whole.
+    memory_bytes: int
+    core: int = 100
+    healthy: bool = True
+    # Why the card is unhealthy or sold only whole.
+    note: str = ""
+    mode: Mode = Mode.SLICES
+    numa_node: int | None = None
+    # Cards with the same value sit behind one PCIe switch or root port.
+    pcie_id: str = ""
+    bus_id: str = ""
+    # Active NVLinks, as (peer UUID, count), and those that lead to a switch.
+    nvlinks: tuple[tuple[str, int], ...] = ()
+    nvswitch_links: int = 0
+
+    @property
+    def capacity(self) -> Share:
+        return Share(self.core, self.memory_bytes, SLOTS_PER_GPU if self.memory_bytes else 1)
+
+    @property
+    def in_service(self) -> bool:
+        return self.healthy and self.mode is Mode.SLICES
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    """What a node's Device says."""
+
+    gpus: tuple[Gpu, ...]
+    vendor: str = "nvidia"
+    driver_version: str = ""
+    # Whether our agent publishes it, and so serves gpu.shared to the node's kubelet.
+    served_by_agent: bool = True
+
+    @property
+    def model(self) -> str | None:
+        """The model of every card, or None when they differ."""
+        models = {gpu.model for gpu in self.gpus}
+        return (models.pop() or None) if len(models) == 1 else None

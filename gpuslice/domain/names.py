@@ -1,0 +1,43 @@
+"""Resource names, labels and annotations: the words that users and stored objects rely on."""
+
+SCHEDULER_NAME = "gpuslice"
+
+GPU = "koordinator.sh/gpu"
+GPU_CORE = "koordinator.sh/gpu-core"
+GPU_MEMORY = "koordinator.sh/gpu-memory"
+GPU_MEMORY_RATIO = "koordinator.sh/gpu-memory-ratio"
+GPU_SHARED = "koordinator.sh/gpu.shared"
+NVIDIA_GPU = "nvidia.com/gpu"
+
+RESOURCE_ALIASES = {
+    "kubernetes.io/gpu": GPU,
+    "kubernetes.io/gpu-core": GPU_CORE,
+    "kubernetes.io/gpu-memory": GPU_MEMORY,
+    "kubernetes.io/gpu-memory-ratio": GPU_MEMORY_RATIO,
+}
+SLICE_RESOURCES = frozenset(
+    {GPU, GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, *RESOURCE_ALIASES}
+)
+
+# Written on pods.
+ALLOCATION = "gpuslice.io/allocation"
+KOORDINATOR_ALLOCATION = "scheduling.koordinator.sh/device-allocated"
+RETRY = "gpuslice.io/retry"
+
+# Read from pods.
+INCLUDE_MODELS = "gpuslice.io/include-models"
+EXCLUDE_MODELS = "gpuslice.io/exclude-models"
+INCLUDE_UUIDS = "gpuslice.io/include-uuids"
+EXCLUDE_UUIDS = "gpuslice.io/exclude-uuids"
+NODE_POLICY = "gpuslice.io/node-policy"
+CARD_POLICY = "gpuslice.io/card-policy"
+CONVERT_NVIDIA_GPU = "gpuslice.io/convert-nvidia-gpu"
+
+# On Devices and Nodes.
+VENDOR_LABEL = "node.koordinator.sh/gpu-vendor"
+MODEL_LABEL = "node.koordinator.sh/gpu-model"
+DRIVER_LABEL = "node.koordinator.sh/gpu-driver-version"
+
+VISIBLE_DEVICES_ENV = "NVIDIA_VISIBLE_DEVICES"
+MEMORY_BYTES_ENV = "GPUSLICE_MEMORY_BYTES"
+CORE_PERCENT_ENV = "GPUSLICE_CORE_PERCENT"

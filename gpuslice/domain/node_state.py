@@ -1,0 +1,28 @@
+"""A node as placement sees it."""
+
+from msgspec import Struct
+
+from gpuslice.domain.inventory import Gpu, Inventory, Share
+
+
+class NodeState(Struct, frozen=True, kw_only=True):
+    name: str
+    inventory: Inventory | None = None
+    # What is promised of each card, in the inventory's order.
+    used: tuple[Share, ...] = ()
+    # The node's allocatable CPU and RAM, and what pods ask for.
+    cpu_millis: int = 0
+    ram_bytes: int = 0
+    used_cpu_millis: int = 0
+    used_ram_bytes: int = 0
+    # Why the node's Device, or some pod's allocation, cannot be read. Either closes the node,
+    # since any of its cards may then be in use.
+    device_fault: str = ""
+    allocation_fault: str = ""
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.inventory.gpus if self.inventory else ()
+
+    def free(self, card: int) -> Share:
+        return self.gpus[card].capacity - self.used[card]

@@ -1,0 +1,87 @@
+"""Why a pod does not fit a node.
+
+kube-scheduler counts nodes by the text of their refusal. A sentence therefore depends on the pod
+alone, never on the node, and the summary for a thousand nodes is as short as for three.
+"""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from gpuslice.domain.demand import ContainerDemand
+from gpuslice.domain.names import GPU_SHARED
+from gpuslice.domain.quantity import exact_bytes
+from gpuslice.domain.request import GpuRequest
+
+
+class Cause(Enum):
+    NO_GPUS = auto()
+    DEVICE_UNREADABLE = auto()
+    WEBHOOK_SKIPPED = auto()
+    ALLOCATION_UNREADABLE = auto()
+    TOO_FEW_GPUS = auto()
+    FILTERED_OUT = auto()
+    TOO_SMALL = auto()
+    UNHEALTHY = auto()
+    OTHER_MODE = auto()
+    MEMORY = auto()
+    CORE = auto()
+    SLOTS = auto()
+    CONTAINERS_TOGETHER = auto()
+
+
+_CROWDING = {
+    Cause.ALLOCATION_UNREADABLE,
+    Cause.MEMORY,
+    Cause.CORE,
+    Cause.SLOTS,
+    Cause.CONTAINERS_TOGETHER,
+}
+
+
+class Refusal(Struct, frozen=True, gc=False):
+    cause: Cause
+    # The container that does not fit, when one alone is to blame.
+    container: ContainerDemand | None = None
+
+    @property
+    def eviction_may_help(self) -> bool:
+        return self.cause in _CROWDING
+
+    def __str__(self) -> str:
+        if self.container is None:
+            return _ABOUT_THE_NODE[self.cause]
+        return _about_the_request(self.cause, self.container.request)
+
+
+_ABOUT_THE_NODE = {
+    Cause.NO_GPUS: "node(s) had no GPU in a Device object",
+    Cause.DEVICE_UNREADABLE: "node(s) had an unreadable Device object",
+    Cause.WEBHOOK_SKIPPED: (
+        f"node(s) need {GPU_SHARED} in the pod's limits, which the gpuslice webhook adds "
+        "(check that it runs, then recreate the pod)"
+    ),
+    Cause.ALLOCATION_UNREADABLE: "node(s) ran a pod whose GPU allocation is missing or unreadable",
+    Cause.CONTAINERS_TOGETHER: "node(s) had GPU room for each container but not for all together",
+}
+
+
+def _about_the_request(cause: Cause, request: GpuRequest) -> str:
+    cards = "no GPU" if request.count == 1 else f"fewer than {request.count} GPUs"
+    memory = (
+        f"{exact_bytes(request.memory_bytes)} of memory"
+        if request.memory_bytes
+        else f"{request.memory_ratio}% of memory"
+    )
+    whole = request.memory_ratio == 100
+    lacking = {
+        Cause.TOO_FEW_GPUS: "",
+        Cause.FILTERED_OUT: " of a model and UUID that the pod accepts",
+        Cause.TOO_SMALL: f" able to give {memory} even when idle",
+        Cause.UNHEALTHY: " both suitable and healthy",
+        Cause.OTHER_MODE: " both suitable and in slice mode",
+        Cause.MEMORY: " wholly free" if whole else f" with {memory} free",
+        Cause.CORE: f" with both {request.core}% of compute and {memory} free",
+        Cause.SLOTS: " with room for another container",
+    }[cause]
+    return f"node(s) had {cards}{lacking}"

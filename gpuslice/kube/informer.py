@@ -1,0 +1,213 @@
+"""Keep up with one kind of object: list, watch, resume, and relist when the watch is too old."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Callable
+from typing import Generic, TypeVar
+
+import msgspec
+import structlog
+
+from gpuslice.kube.api import Api, ApiError, KubeError
+from gpuslice.kube.objects import Fields, KubeObject
+from gpuslice.kube.resources import Resource
+
+PAGE_SIZE = 500
+WATCH_SECONDS = 60
+MAX_BACKOFF_SECONDS = 3.0
+
+T = TypeVar("T", bound=KubeObject)
+log = structlog.get_logger()
+
+
+class _ListMetadata(Fields):
+    resource_version: str = ""
+    continue_: str = msgspec.field(default="", name="continue")
+
+
+class _Page(Fields, Generic[T]):
+    metadata: _ListMetadata
+    items: list[T] | None = None
+
+
+class _Event(Fields):
+    type: str
+    object: msgspec.Raw
+
+
+class _Status(Fields):
+    code: int = 500
+    message: str = ""
+
+
+async def pages(
+    api: Api, resource: Resource, kind: type[T], namespace: str = "", field_selector: str = ""
+) -> AsyncIterator[tuple[list[T], str]]:
+    """A consistent list, a page at a time, each with the list's resource version."""
+    decoder = msgspec.json.Decoder(_Page[kind])  # type: ignore[valid-type]
+    query = {"limit": str(PAGE_SIZE), "fieldSelector": field_selector}
+    while True:
+        page = decoder.decode(await api.list_page(resource, namespace, query))
+        yield page.items or [], page.metadata.resource_version
+        if not page.metadata.continue_:
+            return
+        query["continue"] = page.metadata.continue_
+
+
+async def list_all(
+    api: Api, resource: Resource, kind: type[T], namespace: str = "", field_selector: str = ""
+) -> list[T]:
+    listing = pages(api, resource, kind, namespace, field_selector)
+    return [item async for items, _ in listing for item in items]
+
+
+class Informer(Generic[T]):
+    """Calls `on_update(object)` and `on_delete(key, uid)`, and stores only keys and UIDs.
+
+    An object recreated under its old name is always reported as a delete and then an update.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        resource: Resource,
+        kind: type[T],
+        on_update: Callable[[T], None],
+        on_delete: Callable[[str, str], None],
+        *,
+        namespace: str = "",
+        field_selector: str = "",
+    ) -> None:
+        self.synced = asyncio.Event()
+        self._api = api
+        self._resource = resource
+        self._kind = kind
+        self._on_update = on_update
+        self._on_delete = on_delete
+        self._namespace = namespace
+        self._field_selector = field_selector
+        self._uids: dict[str, str] = {}
+        self._version = ""
+        self._failures = 0
+
+    async def run(self) -> None:
+        while True:
+            try:
+                if not self._version:
+                    await self._list()
+                await self._watch()
+                # A server that closes every watch at once must not be called in a tight loop.
+                await asyncio.sleep(0.05)
+            except (KubeError, msgspec.DecodeError) as error:
+                await self._back_off(error)
+
+    async def _list(self) -> None:
+        missing = set(self._uids)
+        listing = pages(
+            self._api, self._resource, self._kind, self._namespace, self._field_selector
+        )
+        version = ""
+        async for items, version in listing:  # noqa: B007
+            for item in items:
+                missing.discard(item.metadata.key)
+                self._update(item)
+        for key in missing:
+            self._delete(key)
+        self._version = version
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        seconds = random.randint(WATCH_SECONDS, 2 * WATCH_SECONDS)
+        query = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version,
+            "timeoutSeconds": str(seconds),
+            "fieldSelector": self._field_selector,
+        }
+        path = self._resource.path(namespace=self._namespace)
+        # Our own deadline ends a connection that died without a word.
+        async for lines in self._api.stream(path, query, timeout=seconds + 5):
+            for line in filter(None, lines):
+                self._apply(msgspec.json.decode(line, type=_Event))
+            self._failures = 0
+        self._failures = 0
+
+    def _apply(self, event: _Event) -> None:
+        if event.type == "ERROR":
+            status = msgspec.json.decode(event.object, type=_Status)
+            raise ApiError(status.code, status.message)
+        if event.type == "BOOKMARK":
+            metadata = msgspec.json.decode(event.object, type=KubeObject).metadata
+            self._version = metadata.resource_version
+            return
+        item = msgspec.json.decode(event.object, type=self._kind)
+        if event.type == "DELETED":
+            self._delete(item.metadata.key)
+        else:
+            self._update(item)
+        self._version = item.metadata.resource_version
+
+    def _update(self, item: T) -> None:
+        key, uid = item.metadata.key, item.metadata.uid
+        if self._uids.get(key, uid) != uid:
+            self._delete(key)
+        self._uids[key] = uid
+        self._on_update(item)
+
+    def _delete(self, key: str) -> None:
+        if (uid := self._uids.pop(key, None)) is not None:
+            self._on_delete(key, uid)
+
+    async def _back_off(self, error: Exception) -> None:
+        # 410: our version is compacted away. 504: it is ahead of a restored server.
+        if isinstance(error, msgspec.DecodeError) or (
+            isinstance(error, ApiError) and error.status in (410, 504)
+        ):
+            self._version = ""
+        self._failures += 1
+        if self._failures & (self._failures - 1) == 0:
+            log.warning("watch failed", resource=self._resource.plural, error=str(error))
+        delay = min(MAX_BACKOFF_SECONDS, 0.1 * 2 ** min(self._failures, 8)) * random.uniform(0.5, 1)
+        await asyncio.sleep(max(delay, error.retry_after if isinstance(error, ApiError) else 0))
+
+
+class Store(Informer[T]):
+    """An informer that keeps its objects, by key, and calls `on_change(key)`."""
+
+    def __init__(
+        self,
+        api: Api,
+        resource: Resource,
+        kind: type[T],
+        on_change: Callable[[str], None] = lambda key: None,
+        *,
+        namespace: str = "",
+        field_selector: str = "",
+    ) -> None:
+        super().__init__(
+            api,
+            resource,
+            kind,
+            self._keep,
+            self._discard,
+            namespace=namespace,
+            field_selector=field_selector,
+        )
+        self.objects: dict[str, T] = {}
+        self._on_change = on_change
+
+    def _keep(self, item: T) -> None:
+        self.objects[item.metadata.key] = item
+        self._on_change(item.metadata.key)
+
+    def _discard(self, key: str, uid: str) -> None:
+        del self.objects[key]
+        self._on_change(key)
+
+
+def field_equals(field: str, value: str) -> str:
+    """A field selector in which `value` is only text."""
+    for special in "\\,=":
+        value = value.replace(special, "\\" + special)
+    return f"{field}={value}"

@@ -1,0 +1,102 @@
+"""The few fields that we read of Kubernetes' objects."""
+
+import msgspec
+from msgspec import Struct
+
+from gpuslice.domain.quantity import Quantity
+
+
+class Fields(Struct, rename="camel", kw_only=True, gc=False):
+    """Base of every decoded shape. Unknown fields are skipped."""
+
+
+class OwnerReference(Fields):
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+
+
+class Metadata(Fields):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: list[OwnerReference] = []
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+class KubeObject(Fields):
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
+
+
+class Condition(Fields):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class Resources(Fields):
+    requests: dict[str, Quantity] = {}
+    limits: dict[str, Quantity] = {}
+
+
+class Container(Fields):
+    name: str = ""
+    resources: Resources = msgspec.field(default_factory=Resources)
+    restart_policy: str = ""
+
+
+class PodSpec(Fields):
+    node_name: str = ""
+    scheduler_name: str = ""
+    init_containers: list[Container] | None = None
+    containers: list[Container] | None = None
+    overhead: dict[str, Quantity] = {}
+
+
+class PodStatus(Fields):
+    phase: str = ""
+    # Set once the kubelet has admitted the pod.
+    start_time: str | None = None
+    conditions: list[Condition] = []
+
+
+class Pod(KubeObject):
+    spec: PodSpec = msgspec.field(default_factory=PodSpec)
+    status: PodStatus = msgspec.field(default_factory=PodStatus)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def unschedulable(self) -> Condition | None:
+        for condition in self.status.conditions:
+            if condition.type == "PodScheduled" and condition.reason == "Unschedulable":
+                return condition
+        return None
+
+
+class NodeStatus(Fields):
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+
+
+class Node(KubeObject):
+    status: NodeStatus = msgspec.field(default_factory=NodeStatus)
+
+
+class Device(KubeObject):
+    # Decoded later, so that one malformed Device cannot spoil a whole list.
+    spec: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class ConfigMap(KubeObject):
+    data: dict[str, str] = {}

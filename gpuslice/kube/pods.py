@@ -1,0 +1,158 @@
+"""Read a pod's demand, its allocation, and its claim on a node."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+
+from gpuslice.domain import names
+from gpuslice.domain.allocation import (
+    Allocation,
+    RecordError,
+    check_allocation,
+    decode_allocation,
+    peak_shares,
+)
+from gpuslice.domain.demand import (
+    MAX_GPU_CONTAINERS,
+    ContainerDemand,
+    Demand,
+    Role,
+    parse_card_filter,
+    parse_policy,
+)
+from gpuslice.domain.inventory import NOTHING, Share
+from gpuslice.domain.koordinator_record import decode_koordinator_record
+from gpuslice.domain.ledger import Claim, claim_of
+from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
+from gpuslice.domain.request import RequestError, parse_request
+from gpuslice.kube.objects import Container, Pod
+
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+# Keeps sums of absurd CPU and RAM requests within 64 bits.
+_MAX_HOST_AMOUNT = 1 << 52
+
+
+def containers_of(pod: Pod) -> Iterator[tuple[Container, Role]]:
+    """Every container, in the order in which the kubelet admits and starts them."""
+    for container in pod.spec.init_containers or ():
+        yield container, Role.SIDECAR if container.restart_policy == "Always" else Role.INIT
+    for container in pod.spec.containers or ():
+        yield container, Role.APP
+
+
+def resources_of(container: Container) -> dict[str, Quantity]:
+    return container.resources.requests | container.resources.limits
+
+
+def demand_of(pod: Pod) -> Demand:
+    """Raises RequestError for a pod that could run nowhere."""
+    containers = _gpu_containers(pod)
+    annotations = pod.metadata.annotations
+    gpu_names = {container.name for container in containers}
+    return Demand(
+        containers=containers,
+        cards=parse_card_filter(annotations if containers else {}),
+        cpu_millis=_host_request(pod, "cpu", 1000),
+        ram_bytes=_host_request(pod, "memory", 1),
+        node_policy=parse_policy(annotations, names.NODE_POLICY),
+        card_policy=parse_policy(annotations, names.CARD_POLICY),
+        reaches_agent=all(
+            _amount(container.resources.limits.get(names.GPU_SHARED, 0)) > 0
+            for container, _ in containers_of(pod)
+            if container.name in gpu_names
+        ),
+    )
+
+
+def allocation_of(pod: Pod) -> Allocation:
+    """A bound pod's own record. Raises RecordError if it is missing or cannot be trusted."""
+    try:
+        text = pod.metadata.annotations.get(names.ALLOCATION)
+        if text is None:
+            raise RecordError("it is missing, so gpuslice did not place this pod")
+        allocation = decode_allocation(text)
+        demand = Demand(containers=_gpu_containers(pod))
+        check_allocation(allocation, pod.metadata.uid, pod.spec.node_name, demand)
+    except (RecordError, RequestError) as error:
+        raise RecordError(f"annotation {names.ALLOCATION}: {error}") from None
+    return allocation
+
+
+def claim_on_node(pod: Pod) -> Claim:
+    """What a bound pod takes. Never raises: what cannot be read is the claim's fault."""
+    host = Demand(
+        cpu_millis=_host_request(pod, "cpu", 1000), ram_bytes=_host_request(pod, "memory", 1)
+    )
+    try:
+        return claim_of(pod.spec.node_name, host, _gpu_shares(pod))
+    except RecordError as error:
+        return claim_of(pod.spec.node_name, host, {}, f"pod {pod.metadata.key}: {error}")
+
+
+def _gpu_shares(pod: Pod) -> dict[str, Share]:
+    asked = {
+        name
+        for container, _ in containers_of(pod)
+        for name, quantity in resources_of(container).items()
+        if (name in names.SLICE_RESOURCES or name == names.NVIDIA_GPU) and _amount(quantity)
+    }
+    annotations = pod.metadata.annotations
+    if asked & names.SLICE_RESOURCES and (
+        names.ALLOCATION in annotations or names.KOORDINATOR_ALLOCATION not in annotations
+    ):
+        shares = peak_shares(allocation_of(pod).grants)
+        # Where the two records disagree one was edited, and the larger claim is the safe one.
+        try:
+            theirs = _koordinator_shares(pod)
+        except RecordError:
+            return shares
+        return shares | {
+            card: share.peak(shares.get(card, NOTHING)) for card, share in theirs.items()
+        }
+    # Koordinator's own scheduler placed it. A pod that asks for nothing holds nothing.
+    return _koordinator_shares(pod) if asked and names.KOORDINATOR_ALLOCATION in annotations else {}
+
+
+def _koordinator_shares(pod: Pod) -> dict[str, Share]:
+    key = names.KOORDINATOR_ALLOCATION
+    try:
+        return decode_koordinator_record(pod.metadata.annotations.get(key, ""))
+    except RecordError as error:
+        raise RecordError(f"annotation {key}: {error}") from None
+
+
+def _gpu_containers(pod: Pod) -> tuple[ContainerDemand, ...]:
+    found = []
+    for container, role in containers_of(pod):
+        try:
+            request = parse_request(resources_of(container))
+        except RequestError as error:
+            raise RequestError(f"container {container.name[:63]!r}: {error}") from None
+        if request is not None:
+            found.append(ContainerDemand(container.name, role, request))
+    if len(found) > MAX_GPU_CONTAINERS:
+        raise RequestError(f"at most {MAX_GPU_CONTAINERS} containers of a pod can ask for a GPU")
+    if len({container.name for container in found}) < len(found):
+        raise RequestError("two containers that ask for a GPU have the same name")
+    return tuple(found)
+
+
+def _host_request(pod: Pod, resource: str, scale: int) -> int:
+    running = peak = 0
+    for container, role in containers_of(pod):
+        quantity = container.resources.requests.get(resource)
+        amount = 0 if quantity is None else math.ceil(_amount(quantity) * scale)
+        peak = max(peak, running + amount)
+        if role is not Role.INIT:
+            running += amount
+    if resource in pod.spec.overhead:
+        peak += math.ceil(_amount(pod.spec.overhead[resource]) * scale)
+    return min(peak, _MAX_HOST_AMOUNT)
+
+
+def _amount(quantity: Quantity) -> Fraction:
+    try:
+        return max(Fraction(0), parse_quantity(quantity))
+    except QuantityError:
+        # The API server accepts larger exponents than we do.
+        return Fraction(_MAX_HOST_AMOUNT)

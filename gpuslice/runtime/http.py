@@ -1,0 +1,123 @@
+"""HTTP for every component: probes and metrics, bounded JSON bodies, and a draining server."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import msgspec
+import structlog
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import ClientDisconnect
+
+from gpuslice.domain.errors import UserError
+from gpuslice.runtime.address import Address
+
+DRAIN_SECONDS = 15
+# Longer than the 90 s for which Go clients keep an idle connection, so that they close first.
+KEEP_ALIVE_SECONDS = 120
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+class BadRequestError(Exception):
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
+
+
+def create_app(is_ready: Callable[[], bool]) -> FastAPI:
+    """An app with /healthz, /readyz and /metrics."""
+    app = FastAPI(openapi_url=None)
+
+    @app.get("/healthz")
+    async def healthz() -> Response:
+        return Response("ok\n", media_type="text/plain")
+
+    @app.get("/readyz")
+    async def readyz() -> Response:
+        if is_ready():
+            return Response("ok\n", media_type="text/plain")
+        return Response("not ready\n", 503, media_type="text/plain")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(BadRequestError)
+    async def bad_request(request: Request, error: BadRequestError) -> Response:
+        log.warning("bad request", path=request.url.path, error=str(error))
+        return json_response({"Error": str(error)}, error.status)
+
+    return app
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    too_large = BadRequestError(f"the body is over the limit of {max_bytes >> 20} MiB", 413)
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            size += len(chunk)
+            if size > max_bytes:
+                raise too_large
+            chunks.append(chunk)
+    except ClientDisconnect:
+        raise BadRequestError("the client left before the end of the body") from None
+    return b"".join(chunks)
+
+
+def decode_json(body: bytes | msgspec.Raw, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise BadRequestError(f"bad request body: {str(error)[:300]}") from None
+    except RecursionError:
+        raise BadRequestError("bad request body: it is nested too deeply") from None
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to the process, which cancels `serve`."""
+        yield
+
+
+async def serve(app: FastAPI, address: Address, tls: ssl.SSLContext | None = None) -> None:
+    """Serve until cancelled, then finish the requests in flight."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server((address.host, address.port), family=family, backlog=2048)
+    except OSError as error:
+        raise UserError(f"cannot listen on {address}: {error.strerror}") from None
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    config.load()
+    config.ssl = tls
+    server = _Server(config)
+    log.info("listening", address=str(Address(address.host, listener.getsockname()[1])))
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        await asyncio.shield(serving)
+    finally:
+        server.should_exit = True
+        await serving
+        listener.close()
