@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -195,8 +196,7 @@ class KubeletNode:
         (directory / "containerd.toml").write_text(
             _CONTAINERD_CONFIG.format(image=IMAGE, plugins=_CNI_PLUGINS, directory=directory)
         )
-        config = {**_KUBELET_CONFIG, "cgroupRoot": f"/{directory.name}"}
-        (directory / "kubelet.json").write_text(json.dumps(config))
+        (directory / "kubelet.json").write_text(json.dumps(_KUBELET_CONFIG))
         write_busybox_image(Path(shutil.which("busybox") or ""), directory / "busybox.tar")
 
     def _start_containerd(self) -> None:
@@ -216,14 +216,19 @@ class KubeletNode:
         return any(c["type"] == "Ready" and c["status"] == "True" for c in status["conditions"])
 
     def _remove_cgroups(self) -> None:
-        """Cgroups are the one thing that outlives the namespaces."""
-        root, name = Path("/sys/fs/cgroup"), self._directory.name
+        """The cgroups of this node's containers are the one thing that outlives the namespaces."""
+        log = self._logs / "containerd.log"
+        ids = set(re.findall(r"\b[0-9a-f]{64}\b", log.read_text())) if log.exists() else set()
+        root = Path("/sys/fs/cgroup")
 
-        def gone() -> bool:
-            for top in (root / name, *root.glob(f"*/{name}")):
-                for path, _, _ in os.walk(top, topdown=False):
-                    with contextlib.suppress(OSError):
-                        Path(path).rmdir()
-            return not (root / name).exists() and not any(root.glob(f"*/{name}"))
+        def left() -> list[Path]:
+            groups = (*root.glob("k8s.io/*"), *root.glob("*/k8s.io/*"))
+            return [group for group in groups if group.name in ids]
 
-        eventually(gone, timeout=30)
+        def removed() -> bool:
+            for group in left():
+                with contextlib.suppress(OSError):  # busy until its processes are gone
+                    group.rmdir()
+            return not left()
+
+        eventually(removed, timeout=30)
