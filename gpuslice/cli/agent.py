@@ -1,0 +1,62 @@
+"""`gpuslice agent`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuslice.cli.options import Kubeconfig, Level, LogLevel, ProbeAddress, run_server
+
+
+def agent(
+    node_name: Annotated[
+        str, typer.Option(envvar="NODE_NAME", help="The Node that this machine is.")
+    ],
+    kubelet_dir: Annotated[
+        Path, typer.Option(help="Holds the kubelet's device-plugins and pod-resources.")
+    ] = Path("/var/lib/kubelet"),
+    simulate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL:COUNT", help="Offer simulated cards, such as t4:1,a100-80gb:8."
+        ),
+    ] = None,
+    device_list_strategy: Annotated[
+        str,
+        typer.Option(
+            metavar="LIST",
+            help="How cards are handed over: envvar, volume-mounts, cdi-annotations or cdi-cri, "
+            "or several with commas.",
+        ),
+    ] = "envvar",
+    pass_device_specs: Annotated[
+        bool, typer.Option("--pass-device-specs", help="Also pass the /dev/nvidia* nodes.")
+    ] = False,
+    dev_root: Annotated[
+        Path, typer.Option(help="The host directory that holds the driver's dev/.")
+    ] = Path("/"),
+    cdi_kind: Annotated[
+        str, typer.Option(metavar="VENDOR/CLASS", help="The kind in the node's CDI spec.")
+    ] = "k8s.device-plugin.nvidia.com/gpu",
+    listen: ProbeAddress = None,
+    kubeconfig: Kubeconfig = None,
+    log_level: LogLevel = Level.INFO,
+) -> None:
+    """Publish this node's GPUs, and hand each container its slice."""
+    from gpuslice.runtime.address import Address
+    from gpuslice_nodeagent.agent import run_agent
+    from gpuslice_nodeagent.settings import AgentSettings, HandOver, parse_strategies
+
+    settings = AgentSettings(
+        node_name=node_name,
+        kubelet_dir=kubelet_dir,
+        simulate=simulate,
+        listen=None if listen is None else Address.parse(listen),
+        hand_over=HandOver(
+            strategies=parse_strategies(device_list_strategy),
+            pass_device_specs=pass_device_specs,
+            dev_root=dev_root,
+            cdi_kind=cdi_kind,
+        ),
+    )
+    run_server(lambda api: run_agent(api, settings), kubeconfig, log_level)

@@ -1,0 +1,16 @@
+"""Regenerate the kubelet message modules from their .proto files. Needs the dev extra."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+PROTOS = ROOT / "gpuslice_nodeagent" / "kubelet" / "proto"
+
+if __name__ == "__main__":
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}"]
+    outputs = [f"--python_out={ROOT}", f"--pyi_out={ROOT}"]
+    subprocess.run([*protoc, *outputs, *PROTOS.glob("*.proto")], check=True)
+    for stub in PROTOS.glob("*_pb2.pyi"):
+        # protoc leaves this generic bare, which strict mypy rejects.
+        stub.write_text(stub.read_text().replace("_Mapping]", "_Mapping[str, object]]"))

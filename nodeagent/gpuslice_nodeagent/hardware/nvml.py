@@ -1,0 +1,121 @@
+"""Real cards, through NVML. No other module imports pynvml, and no handle leaves this one."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pynvml
+from msgspec.structs import replace
+
+from gpuslice.domain.inventory import Gpu
+from gpuslice.kube.devices import model_name
+from gpuslice_nodeagent.hardware import pci
+from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR, BackendError, Scan
+
+# Answers that say something about the call, and nothing about the card's health.
+_UNSUPPORTED = frozenset(
+    {
+        pynvml.NVML_ERROR_NOT_SUPPORTED,
+        pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+        pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+        pynvml.NVML_ERROR_INVALID_ARGUMENT,
+        pynvml.NVML_ERROR_NO_PERMISSION,
+    }
+)
+
+
+class NvmlBackend:
+    def __init__(self, sysfs: Path = Path("/sys")) -> None:
+        self._sysfs = sysfs
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            raise BackendError(
+                f"cannot start NVML: {error}. The agent needs the NVIDIA driver and its "
+                "libnvidia-ml.so.1; to try it without a GPU, pass --simulate a100-80gb:8"
+            ) from None
+
+    def close(self) -> None:
+        try:
+            pynvml.nvmlShutdown()
+        except pynvml.NVMLError as error:
+            raise BackendError(f"cannot shut NVML down: {error}") from None
+
+    def scan(self) -> Scan:
+        try:
+            count = pynvml.nvmlDeviceGetCount()
+            driver = _optional(pynvml.nvmlSystemGetDriverVersion) or ""
+        except pynvml.NVMLError as error:
+            raise BackendError(f"NVML cannot list the GPUs: {error}") from None
+        cards, faults = [], []
+        for index in range(count):
+            try:
+                cards.append(self._read(pynvml.nvmlDeviceGetHandleByIndex(index)))
+            except pynvml.NVMLError as error:
+                faults.append(f"the GPU at index {index} cannot be read: {error}")
+        if faults and not cards:
+            raise BackendError("; ".join(faults))
+        uuids = {gpu.bus_id: gpu.uuid for gpu, _ in cards if gpu.bus_id}
+        gpus = (replace(gpu, nvlinks=_by_uuid(peers, uuids)) for gpu, peers in cards)
+        return Scan(tuple(gpus), driver, tuple(faults))
+
+    def _read(self, handle: Any) -> tuple[Gpu, Counter[str]]:
+        """A card, and how many NVLinks lead to each other bus ID."""
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
+        memory = _usable_memory(handle)
+        bus = _bus_id(_optional(pynvml.nvmlDeviceGetPciInfo, handle))
+        peers, switch_links = _nvlinks(handle)
+        gpu = Gpu(
+            uuid=uuid,
+            minor=UNKNOWN_MINOR if minor is None else minor,
+            model=model_name(_optional(pynvml.nvmlDeviceGetName, handle) or ""),
+            memory_bytes=memory,
+            note="" if memory else "NVML gives no memory size, so this card is offered only whole",
+            numa_node=pci.numa_node(self._sysfs, bus),
+            pcie_id=pci.root_port(self._sysfs, bus),
+            bus_id=bus,
+            nvswitch_links=switch_links,
+        )
+        return gpu, peers
+
+
+def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+    """The call's result, or None where this card or driver does not support it."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _UNSUPPORTED:
+            return None
+        raise
+
+
+def _usable_memory(handle: Any) -> int:
+    if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        return max(0, int(memory.total - memory.reserved))
+    # Older drivers count their reserve as used, where it cannot be told from workloads.
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return int(memory.total) if memory else 0
+
+
+def _bus_id(info: Any) -> str:
+    return pci.bus_id(info.busId) if info else ""
+
+
+def _nvlinks(handle: Any) -> tuple[Counter[str], int]:
+    peers: Counter[str] = Counter()
+    switch_links = 0
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
+        kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            switch_links += 1
+        else:
+            peers[_bus_id(_optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link))] += 1
+    return peers, switch_links
+
+
+def _by_uuid(peers: Counter[str], uuids: dict[str, str]) -> tuple[tuple[str, int], ...]:
+    return tuple(sorted((uuids[bus], count) for bus, count in peers.items() if bus in uuids))

@@ -1,0 +1,73 @@
+"""Simulated cards, for machines without a GPU. Used only when asked for."""
+
+import uuid
+from dataclasses import dataclass
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Gpu
+from gpuslice.domain.quantity import MI
+from gpuslice_nodeagent.hardware.backend import Scan
+
+DRIVER_VERSION = "simulated"
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    memory_mib: int
+    nvswitch_links: int = 0
+
+
+_H100 = Model("H100-80GB-HBM3", 81559, nvswitch_links=18)
+MODELS = {
+    "t4": Model("Tesla-T4", 15360),
+    "a10": Model("A10", 23028),
+    "a30": Model("A30", 24576),
+    "l4": Model("L4", 23034),
+    "l40s": Model("L40S", 46068),
+    "a100-40gb": Model("A100-SXM4-40GB", 40960, nvswitch_links=12),
+    "a100-80gb": Model("A100-SXM4-80GB", 81920, nvswitch_links=12),
+    "h100": _H100,
+    "h100-80gb": _H100,
+    "h200": Model("H200", 143771, nvswitch_links=18),
+}
+
+
+def parse_cards(text: str) -> list[Model]:
+    """One model a card, from text such as `t4:1,a100-80gb:8`."""
+    cards: list[Model] = []
+    for part in text.split(","):
+        name, _, count = (word.strip() for word in part.lower().partition(":"))
+        if not (count.isascii() and count.isdecimal() and len(count) < 10 and int(count) > 0):
+            raise UserError(f"--simulate: {part[:40]!r} is not MODEL:COUNT, such as a100-80gb:8")
+        if name not in MODELS:
+            raise UserError(f"--simulate: no model {name[:40]!r}; there are {', '.join(MODELS)}")
+        if len(cards) + int(count) > MAX_GPUS_PER_NODE:
+            raise UserError(f"--simulate: a node has at most {MAX_GPUS_PER_NODE} GPUs")
+        cards += [MODELS[name]] * int(count)
+    return cards
+
+
+class SimulatedBackend:
+    """Cards in pairs behind PCIe ports, four to a NUMA node."""
+
+    def __init__(self, node_name: str, cards: str) -> None:
+        self._gpus = tuple(
+            Gpu(
+                uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{node_name}/{model.name}/{index}')}",
+                minor=index,
+                model=model.name,
+                memory_bytes=model.memory_mib * MI,
+                numa_node=index // 4,
+                pcie_id=f"0000:00:{index // 2:02x}.0",
+                bus_id=f"0000:{index + 1:02x}:00.0",
+                nvswitch_links=model.nvswitch_links,
+            )
+            for index, model in enumerate(parse_cards(cards))
+        )
+
+    def scan(self) -> Scan:
+        return Scan(self._gpus, DRIVER_VERSION)
+
+    def close(self) -> None:
+        """There is nothing to release."""

@@ -1,0 +1,67 @@
+"""The kubelet's record of which container holds which device IDs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+
+
+class CheckpointError(Exception):
+    """The checkpoint exists and cannot be read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    pod_uid: str
+    container: str
+    device_ids: frozenset[str]
+    annotations: dict[str, str]
+    """From the plugin's reply to Allocate, which the kubelet stores whole."""
+
+
+class _Entry(msgspec.Struct):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    # By NUMA node, or flat in the older format.
+    DeviceIDs: dict[str, list[str]] | list[str] | None = None
+    AllocResp: bytes | None = None
+
+
+class _Data(msgspec.Struct):
+    PodDeviceEntries: list[_Entry] | None = None
+
+
+class _Checkpoint(msgspec.Struct):
+    Data: _Data
+
+
+def parse_checkpoint(content: bytes, resource: str) -> list[Entry]:
+    """The entries for `resource`."""
+    try:
+        entries = msgspec.json.decode(content, type=_Checkpoint).Data.PodDeviceEntries or []
+        return [_convert(entry) for entry in entries if entry.ResourceName == resource]
+    except (msgspec.DecodeError, DecodeError) as error:
+        raise CheckpointError(f"the kubelet's checkpoint is malformed: {error}") from error
+
+
+def read_checkpoint(path: Path, resource: str) -> list[Entry]:
+    """The kubelet replaces the file atomically, and has none until a plugin lists devices."""
+    try:
+        return parse_checkpoint(path.read_bytes(), resource)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _convert(entry: _Entry) -> Entry:
+    ids = entry.DeviceIDs or []
+    groups = ids.values() if isinstance(ids, dict) else [ids]
+    reply = pb.ContainerAllocateResponse.FromString(entry.AllocResp or b"")
+    return Entry(
+        entry.PodUID, entry.ContainerName, frozenset().union(*groups), dict(reply.annotations)
+    )

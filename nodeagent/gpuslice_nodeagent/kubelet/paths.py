@@ -1,0 +1,37 @@
+"""Where the kubelet keeps its sockets and its checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+
+@dataclass(frozen=True, slots=True)
+class KubeletPaths:
+    root: Path
+
+    @property
+    def plugins(self) -> Path:
+        return self.root / "device-plugins"
+
+    @property
+    def registration(self) -> Path:
+        return self.plugins / "kubelet.sock"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.plugins / "kubelet_internal_checkpoint"
+
+    @property
+    def pod_resources(self) -> Path:
+        return self.root / "pod-resources" / "kubelet.sock"
+
+
+def dial(socket: Path) -> grpc.aio.Channel:
+    """A channel for a few calls. A kept one would sit out a backoff after a kubelet restart."""
+    options = [
+        # By default the path is sent as the authority, which some servers reject.
+        ("grpc.default_authority", "localhost"),
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    return grpc.aio.insecure_channel(f"unix:{socket}", options)

@@ -1,0 +1,110 @@
+"""The device plugin API for one resource: a `DevicePlugin` decides, and this module speaks gRPC."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import grpc
+
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+
+OPTIONS = pb.DevicePluginOptions(pre_start_required=True, get_preferred_allocation_available=True)
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Refused(Exception):
+    """The container must not get the devices. The kubelet shows the message on its pod."""
+
+
+class DevicePlugin(Protocol):
+    resource: str
+
+    def devices(self) -> AsyncIterator[Mapping[str, bool]]:
+        """Whether each ID is healthy: now, and again after each change."""
+
+    async def prefer(
+        self, available: Sequence[str], required: Sequence[str], count: int
+    ) -> Sequence[str]:
+        """The IDs that the kubelet should take. An error here would fail the pod."""
+
+    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
+        """What the container gets. Raising `Refused` fails its pod for good."""
+
+    async def pre_start(self, ids: Sequence[str]) -> None:
+        """Raising `Refused` blocks this start of the container; the kubelet tries again."""
+
+
+class PluginService:
+    def __init__(self, plugin: DevicePlugin) -> None:
+        self._plugin = plugin
+        self.watchers = 0
+        """Open ListAndWatch streams. With none, the kubelet does not know of us."""
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        def unary(method: Any, request: Any) -> Any:
+            return grpc.unary_unary_rpc_method_handler(method, request.FromString, _serialize)
+
+        methods = {
+            "GetDevicePluginOptions": unary(self._options, pb.Empty),
+            "ListAndWatch": grpc.unary_stream_rpc_method_handler(
+                self._list_and_watch, pb.Empty.FromString, _serialize
+            ),
+            "GetPreferredAllocation": unary(self._prefer, pb.PreferredAllocationRequest),
+            "Allocate": unary(self._allocate, pb.AllocateRequest),
+            "PreStartContainer": unary(self._pre_start, pb.PreStartContainerRequest),
+        }
+        return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
+
+    async def _options(self, _request: pb.Empty, _context: _Context) -> pb.DevicePluginOptions:
+        return OPTIONS
+
+    async def _list_and_watch(self, _request: pb.Empty, context: _Context) -> None:
+        self.watchers += 1
+        try:
+            async for health in self._plugin.devices():
+                devices = [
+                    pb.Device(ID=device, health="Healthy" if healthy else "Unhealthy")
+                    for device, healthy in health.items()
+                ]
+                await context.write(pb.ListAndWatchResponse(devices=devices))
+        finally:
+            self.watchers -= 1
+
+    async def _prefer(
+        self, request: pb.PreferredAllocationRequest, _context: _Context
+    ) -> pb.PreferredAllocationResponse:
+        reply = pb.PreferredAllocationResponse()
+        for ask in request.container_requests:
+            ids = await self._plugin.prefer(
+                ask.available_deviceIDs, ask.must_include_deviceIDs, ask.allocation_size
+            )
+            reply.container_responses.add(deviceIDs=ids)
+        return reply
+
+    async def _allocate(
+        self, request: pb.AllocateRequest, context: _Context
+    ) -> pb.AllocateResponse:
+        # Containers are told apart by the checkpoint, which is written between calls.
+        if len(request.container_requests) != 1:
+            await context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT,
+                f"gpuslice: expected one container a call, got {len(request.container_requests)}",
+            )
+        try:
+            reply = await self._plugin.allocate(request.container_requests[0].devices_ids)
+        except Refused as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
+        return pb.AllocateResponse(container_responses=[reply])
+
+    async def _pre_start(
+        self, request: pb.PreStartContainerRequest, context: _Context
+    ) -> pb.PreStartContainerResponse:
+        try:
+            await self._plugin.pre_start(request.devices_ids)
+        except Refused as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
+        return pb.PreStartContainerResponse()
+
+
+def _serialize(message: Any) -> bytes:
+    return bytes(message.SerializeToString())

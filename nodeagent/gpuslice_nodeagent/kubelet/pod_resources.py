@@ -1,0 +1,48 @@
+"""The pods that the kubelet has admitted or is admitting."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from gpuslice_nodeagent.kubelet.paths import dial
+from gpuslice_nodeagent.kubelet.proto import podresources_pb2 as pb
+
+_TIMEOUT_SECONDS = 3
+
+
+class PodResourcesError(Exception):
+    """The kubelet did not list its pods."""
+
+
+@dataclass(frozen=True, slots=True)
+class ListedPod:
+    """The kubelet gives no UID, and leaves out ordinary init containers."""
+
+    namespace: str
+    name: str
+    device_ids: dict[str, frozenset[str]]
+    """By container name."""
+
+
+async def list_pods(socket: Path, resource: str) -> list[ListedPod]:
+    """Every active pod, with the IDs of `resource` that its containers hold."""
+    async with dial(socket) as channel:
+        call = channel.unary_unary(
+            "/v1.PodResourcesLister/List",
+            pb.ListPodResourcesRequest.SerializeToString,
+            pb.ListPodResourcesResponse.FromString,
+        )
+        try:
+            reply = await call(pb.ListPodResourcesRequest(), timeout=_TIMEOUT_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise PodResourcesError(f"cannot list pods at {socket}: {error.details()}") from error
+    return [
+        ListedPod(pod.namespace, pod.name, {c.name: _ids(c, resource) for c in pod.containers})
+        for pod in reply.pod_resources
+    ]
+
+
+def _ids(container: pb.ContainerResources, resource: str) -> frozenset[str]:
+    held = (group.device_ids for group in container.devices if group.resource_name == resource)
+    return frozenset().union(*held)

@@ -1,0 +1,117 @@
+"""Keeps the node's Device equal to its inventory, and writes only when they differ."""
+
+import json
+
+import structlog
+
+from gpuslice.domain import names
+from gpuslice.kube.api import Api, Json
+from gpuslice.kube.devices import AGENT_LABEL, DETAILS_ANNOTATION, device_manifest
+from gpuslice.kube.events import timestamp
+from gpuslice.kube.informer import Informer, field_equals
+from gpuslice.kube.objects import KubeObject
+from gpuslice.kube.resources import DEVICES, NODES
+from gpuslice.runtime.process import run_together
+from gpuslice.runtime.workqueue import WorkQueue
+from gpuslice_nodeagent.hardware.monitor import Monitor
+
+_OUR_LABELS = (AGENT_LABEL, names.VENDOR_LABEL, names.MODEL_LABEL, names.DRIVER_LABEL)
+
+
+def is_ours(device: Json) -> bool:
+    metadata = device["metadata"]
+    return AGENT_LABEL in metadata.get("labels", {}) or (
+        DETAILS_ANNOTATION in metadata.get("annotations", {})
+    )
+
+
+def device_patch(current: Json, wanted: Json) -> Json | None:
+    """The merge patch that makes our part of `current` as wanted, or None if it already is."""
+    if _our_part(current, dated=False) == _our_part(wanted, dated=False):
+        return None
+    return _our_part(wanted, dated=True)
+
+
+def _our_part(device: Json, dated: bool) -> Json:
+    metadata = device["metadata"]
+    cards = device.get("spec", {}).get("devices", [])
+    return {
+        "metadata": {
+            "labels": {key: metadata.get("labels", {}).get(key) for key in _OUR_LABELS},
+            "annotations": {
+                DETAILS_ANNOTATION: metadata.get("annotations", {}).get(DETAILS_ANNOTATION)
+            },
+            "ownerReferences": metadata.get("ownerReferences"),
+        },
+        "spec": {"devices": cards if dated else [_undated(card) for card in cards]},
+    }
+
+
+def _undated(card: Json) -> Json:
+    conditions = card.get("conditions", [])
+    return card | {"conditions": [each | {"lastTransitionTime": ""} for each in conditions]}
+
+
+class Publisher:
+    def __init__(self, api: Api, node_name: str, monitor: Monitor) -> None:
+        self.published = False
+        self._api = api
+        self._node_name = node_name
+        self._monitor = monitor
+        self._node_uid = ""
+        self._queue = WorkQueue(self._reconcile)
+        self._log = structlog.get_logger().bind(node=node_name)
+
+    async def run(self) -> None:
+        this_node = field_equals("metadata.name", self._node_name)
+        nodes = Informer(
+            self._api,
+            NODES,
+            KubeObject,
+            lambda node: self._set_node(node.metadata.uid),
+            lambda key, uid: self._set_node(""),
+            field_selector=this_node,
+        )
+        devices = Informer(
+            self._api,
+            DEVICES,
+            KubeObject,
+            lambda device: self._queue.add(self._node_name),
+            lambda key, uid: self._queue.add(self._node_name),
+            field_selector=this_node,
+        )
+        await run_together(
+            nodes.run(), devices.run(), self._queue.run(), self._follow_inventory(nodes)
+        )
+
+    async def _follow_inventory(self, nodes: Informer[KubeObject]) -> None:
+        await nodes.synced.wait()
+        if not self._node_uid:
+            self._log.warning("waiting for the Node to exist; is --node-name right?")
+        async for _ in self._monitor.follow():
+            self._queue.add(self._node_name)
+
+    def _set_node(self, uid: str) -> None:
+        if uid != self._node_uid:
+            self._node_uid = uid
+            self._queue.add(self._node_name)
+
+    async def _reconcile(self, name: str) -> None:
+        if not self._node_uid:
+            self.published = False
+            return
+        # Read afresh: the watch may not yet show our own last write.
+        found = await self._api.find(DEVICES, name)
+        wanted = device_manifest(name, self._node_uid, self._monitor.inventory, timestamp())
+        if found is None:
+            await self._api.create(DEVICES, wanted)
+            self._log.info("Device created")
+        elif not is_ours(current := json.loads(found)):
+            # Two writers would undo each other for ever.
+            self._log.error("another program publishes this Device; stop it and delete the Device")
+            self.published = False
+            return
+        elif patch := device_patch(current, wanted):
+            await self._api.patch(DEVICES, name, patch)
+            self._log.info("Device updated")
+        self.published = True

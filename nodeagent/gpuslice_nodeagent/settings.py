@@ -1,0 +1,69 @@
+"""How one agent is set up."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from gpuslice.domain.errors import UserError
+from gpuslice.runtime.address import Address
+
+_NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_CDI_KIND = re.compile(r"[A-Za-z][\w.-]*/[A-Za-z][\w.-]*", re.ASCII)
+
+
+class Strategy(StrEnum):
+    """How the container runtime learns of a container's cards. The names are NVIDIA's."""
+
+    ENVVAR = "envvar"
+    VOLUME_MOUNTS = "volume-mounts"
+    CDI_ANNOTATIONS = "cdi-annotations"
+    CDI_CRI = "cdi-cri"
+
+
+def parse_strategies(text: str) -> frozenset[Strategy]:
+    words = [word.strip() for word in text.split(",")]
+    for word in words:
+        if word not in tuple(Strategy):
+            raise UserError(
+                f"--device-list-strategy: {word[:40]!r} is not one of {', '.join(Strategy)}"
+            )
+    return frozenset(map(Strategy, words))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HandOver:
+    strategies: frozenset[Strategy] = frozenset({Strategy.ENVVAR})
+    pass_device_specs: bool = False
+    # Where the host has the driver's /dev.
+    dev_root: Path = Path("/")
+    cdi_kind: str = "k8s.device-plugin.nvidia.com/gpu"
+
+    def __post_init__(self) -> None:
+        if not self.dev_root.is_absolute():
+            raise UserError(f"--dev-root: {self.dev_root} is not an absolute path")
+        if not _CDI_KIND.fullmatch(self.cdi_kind):
+            raise UserError(
+                f"--cdi-kind: {self.cdi_kind[:80]!r} is not VENDOR/CLASS, such as nvidia.com/gpu"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings:
+    node_name: str
+    # None publishes the Device and serves no kubelet, for a node that exists only in the API.
+    kubelet_dir: Path | None = None
+    # Such as "t4:1,a100-80gb:8". None reads real cards through NVML.
+    simulate: str | None = None
+    listen: Address | None = None
+    hand_over: HandOver = field(default_factory=HandOver)
+    scan_seconds: float = 10
+    # How long Allocate keeps trying to identify a container before it refuses.
+    patience_seconds: float = 10
+
+    def __post_init__(self) -> None:
+        if not _NODE_NAME.fullmatch(self.node_name):
+            raise UserError(
+                f"--node-name: {self.node_name[:80]!r} is not a node name, which has at most 253 "
+                "lower-case letters, digits, '-' and '.'"
+            )

@@ -1,0 +1,176 @@
+"""The device plugin for gpu.shared. It gathers the facts; the modules beside it decide."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import structlog
+from prometheus_client import Counter, Histogram
+
+from gpuslice.domain import names
+from gpuslice.domain.allocation import Allocation, Grant
+from gpuslice.kube.api import KubeError
+from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_checkpoint
+from gpuslice_nodeagent.kubelet.paths import KubeletPaths
+from gpuslice_nodeagent.kubelet.plugin import Refused
+from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError, list_pods
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.slices.admission import objection
+from gpuslice_nodeagent.slices.handover import CONTROL_DEVICES, hand_over
+from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
+from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.slices.receipts import handed_out, receipt, wrong_owner
+from gpuslice_nodeagent.slices.slots import preferred_slots, slot_ids
+
+_RETRY_SECONDS = 0.1
+# One hung request must not use up all of Allocate's patience.
+_ATTEMPT_SECONDS = 5
+# A preference is only advice, and the kubelet admits nothing while it waits.
+_PREFER_SECONDS = 1
+
+_ALLOCATE_SECONDS = Histogram("gpuslice_agent_allocate_seconds", "Time spent in Allocate.")
+_REFUSALS = Counter("gpuslice_agent_refusals", "Containers refused, by call.", ["call"])
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class _Served:
+    """The container that the kubelet is asking about."""
+
+    pod: KnownPod
+    container: str
+    # For this pod and each other one that holds slots: its allocation, or why that is unknown.
+    allocation: Allocation | str
+    others: Mapping[str, Allocation | str]
+
+
+class SlicePlugin:
+    resource = names.GPU_SHARED
+
+    def __init__(
+        self, settings: AgentSettings, paths: KubeletPaths, monitor: Monitor, pods: NodePods
+    ) -> None:
+        self._settings = settings
+        self._paths = paths
+        self._monitor = monitor
+        self._pods = pods
+
+    async def devices(self) -> AsyncIterator[Mapping[str, bool]]:
+        async for inventory in self._monitor.follow():
+            yield {slot: gpu.in_service for gpu in inventory.gpus for slot in slot_ids(gpu.uuid)}
+
+    async def prefer(
+        self, available: Sequence[str], required: Sequence[str], count: int
+    ) -> Sequence[str]:
+        try:
+            _, grant = _own_grant(await self._find(count, _PREFER_SECONDS))
+        except Refused:
+            return required
+        return preferred_slots([piece.uuid for piece in grant.slices], available, required, count)
+
+    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
+        try:
+            with _ALLOCATE_SECONDS.time():
+                return self._serve(await self._find(len(ids), self._settings.patience_seconds))
+        except Refused as refusal:
+            _report("Allocate", refusal)
+            raise
+
+    async def pre_start(self, ids: Sequence[str]) -> None:
+        try:
+            reason = wrong_owner(ids, read_checkpoint(self._paths.checkpoint, self.resource))
+        except CheckpointError as error:
+            reason = str(error)
+        if reason:
+            _report("PreStartContainer", refusal := Refused(reason))
+            raise refusal
+
+    def _serve(self, served: _Served) -> pb.ContainerAllocateResponse:
+        allocation, grant = _own_grant(served)
+        key, inventory = _key(served.pod), self._monitor.inventory
+        admitted = []
+        for other_key, other in served.others.items():
+            if isinstance(other, str):
+                raise Refused(f"pod {key}: any card may be in use by pod {other_key} ({other})")
+            admitted.append(other)
+        if reason := objection(allocation, admitted, inventory):
+            raise Refused(f"pod {key}: {reason}")
+        gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+        reply = hand_over(
+            served.pod.uid, grant, gpus, self._settings.hand_over, self._control_devices()
+        )
+        reply.annotations.update(receipt(allocation, served.container))
+        cards = [piece.uuid for piece in grant.slices]
+        log.info("slice handed over", pod=key, container=served.container, gpus=cards)
+        return reply
+
+    async def _find(self, count: int, patience: float) -> _Served:
+        deadline = time.monotonic() + patience
+        reason = "the kubelet or the API server did not answer in time"
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                async with asyncio.timeout(min(left, _ATTEMPT_SECONDS)):
+                    found = await self._look(count)
+                if isinstance(found, _Served):
+                    return found
+                reason = found.reason
+            except (KubeError, PodResourcesError, CheckpointError, msgspec.DecodeError) as error:
+                reason = str(error)
+            except TimeoutError:
+                continue
+            await asyncio.sleep(_RETRY_SECONDS)
+        raise Refused(f"cannot tell which container this is, and will not guess: {reason}")
+
+    async def _look(self, count: int) -> _Served | Unidentified:
+        # In this order, so that the API server's answer covers every pod the kubelet lists.
+        listed = await list_pods(self._paths.pod_resources, self.resource)
+        checkpoint = read_checkpoint(self._paths.checkpoint, self.resource)
+        records = await self._pods.read()
+        found = identify(count, listed, checkpoint, [record.pod for record in records.values()])
+        if isinstance(found, Unidentified):
+            return found
+        # Receipts outlast a restart of the agent, which its memory of annotations does not.
+        receipts = {entry.pod_uid: given for entry in checkpoint if (given := handed_out(entry))}
+        holders = {entry.pod_uid for entry in checkpoint} - {found.pod.uid}
+        return _Served(
+            found.pod,
+            found.container,
+            receipts.get(found.pod.uid, records[found.pod.uid].allocation),
+            {
+                _key(record.pod): receipts.get(uid, record.allocation)
+                for uid, record in records.items()
+                if uid in holders and not record.pod.gone
+            },
+        )
+
+    def _control_devices(self) -> list[str]:
+        # In a container, the driver's nodes are in our own /dev and not under the host's root.
+        roots = (self._settings.hand_over.dev_root, Path("/"))
+        return [path for path in CONTROL_DEVICES if any((root / path).exists() for root in roots)]
+
+
+def _own_grant(served: _Served) -> tuple[Allocation, Grant]:
+    key = _key(served.pod)
+    if served.pod.gone:
+        raise Refused(f"pod {key} has been deleted or has finished")
+    if isinstance(served.allocation, str):
+        raise Refused(f"pod {key}: {served.allocation}")
+    grant = served.allocation.grant_for(served.container)
+    if grant is None:
+        raise Refused(f"pod {key}: its allocation has nothing for container {served.container}")
+    return served.allocation, grant
+
+
+def _key(pod: KnownPod) -> str:
+    return f"{pod.namespace}/{pod.name}"
+
+
+def _report(call: str, refusal: Refused) -> None:
+    _REFUSALS.labels(call).inc()
+    log.warning("container refused", call=call, reason=str(refusal))

@@ -1,0 +1,29 @@
+"""The IDs that the kubelet counts: a fixed number a card, whatever its memory.
+
+A slot only makes the kubelet call Allocate. The grant decides which card a container gets.
+"""
+
+from collections.abc import Sequence
+
+from gpuslice.domain.inventory import SLOTS_PER_GPU
+
+
+def slot_ids(uuid: str) -> list[str]:
+    return [f"{uuid}::{number}" for number in range(SLOTS_PER_GPU)]
+
+
+def card_of(slot: str) -> str:
+    return slot.rpartition("::")[0]
+
+
+def preferred_slots(
+    cards: Sequence[str], available: Sequence[str], required: Sequence[str], count: int
+) -> list[str]:
+    """`required`, then a slot on each of `cards` not yet covered, as far as `count` allows.
+
+    The kubelet makes up any shortfall by itself.
+    """
+    covered = {card_of(slot) for slot in required}
+    free = {card_of(slot): slot for slot in sorted(available, reverse=True)}
+    extra = [free[card] for card in cards if card in free and card not in covered]
+    return [*required, *extra[: max(0, count - len(required))]]
