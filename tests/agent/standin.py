@@ -1,0 +1,41 @@
+"""Drives the stand-in NVML library."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+SWITCH, DOWN, EVERY_CARD = -1, -2, -1
+
+
+class StandIn:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        library = directory / "libnvidia-ml.so.1"
+        source = Path(__file__).with_name("standin_nvml.c")
+        flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{library.name}"]
+        subprocess.run(["gcc", *flags, "-o", library, source], check=True)
+        # Once it is loaded, pynvml's own dlopen finds it by that soname.
+        self._library = ctypes.CDLL(str(library))
+
+    @property
+    def users(self) -> int:
+        return int(self._library.standin_users())
+
+    def reset(self) -> None:
+        self._library.standin_reset()
+
+    def add(
+        self, uuid: str, name: str, minor: int, bus: int, total: int, reserved: int = 0
+    ) -> None:
+        sizes = ctypes.c_ulonglong(total), ctypes.c_ulonglong(reserved)
+        self._library.standin_add(uuid.encode(), name.encode(), minor, bus, *sizes)
+
+    def link(self, index: int, *peer_buses: int) -> None:
+        for bus in peer_buses:
+            self._library.standin_link(index, bus)
+
+    def fail(self, function: str, code: int, index: int = EVERY_CARD) -> None:
+        self._library.standin_fail(function.encode(), index, code)
+
+    def heal(self) -> None:
+        self._library.standin_heal()

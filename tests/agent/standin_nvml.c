@@ -1,0 +1,131 @@
+/* A stand-in libnvidia-ml.so.1: the C interface that pynvml calls, over cards set up by a test.
+ *
+ * standin_add() adds a card. standin_fail() makes one function, or with "*" every function,
+ * return an error for one card or for all (-1). */
+#include <stdio.h>
+#include <string.h>
+
+enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, VERSION_MISMATCH = 25 };
+enum { MAX_CARDS = 16, MAX_LINKS = 18, MAX_FAULTS = 32, SWITCH = -1, DOWN = -2, ALL = -1 };
+
+typedef unsigned long long u64;
+typedef struct { u64 total, free, used; } memory_v1;
+typedef struct { unsigned version; u64 total, reserved, free, used; } memory_v2;
+typedef struct {
+    char legacy_id[16];
+    unsigned domain, bus, device, device_id, subsystem_id;
+    char bus_id[32];
+} pci_info;
+typedef struct {
+    char uuid[96], name[96];
+    unsigned minor, bus, links;
+    u64 total, reserved;
+    int peer_bus[MAX_LINKS];
+} card;
+
+static card cards[MAX_CARDS];
+static struct { char function[64]; int index, code; } faults[MAX_FAULTS];
+static int card_count, fault_count, users;
+
+void standin_heal(void) { fault_count = 0; }
+void standin_reset(void) { card_count = fault_count = 0; }
+int standin_users(void) { return users; }
+
+void standin_add(const char *uuid, const char *name, unsigned minor, unsigned bus, u64 total,
+                 u64 reserved) {
+    card *c = &cards[card_count++];
+    *c = (card){.minor = minor, .bus = bus, .total = total, .reserved = reserved};
+    snprintf(c->uuid, sizeof c->uuid, "%s", uuid);
+    snprintf(c->name, sizeof c->name, "%s", name);
+}
+
+/* peer_bus is another card's bus, SWITCH or DOWN. */
+void standin_link(int index, int peer_bus) { cards[index].peer_bus[cards[index].links++] = peer_bus; }
+
+void standin_fail(const char *function, int index, int code) {
+    snprintf(faults[fault_count].function, sizeof faults[0].function, "%s", function);
+    faults[fault_count].index = index;
+    faults[fault_count++].code = code;
+}
+
+static int fault(const char *function, int index) {
+    for (int i = 0; i < fault_count; i++)
+        if ((faults[i].index == ALL || faults[i].index == index) &&
+            (!strcmp(faults[i].function, "*") || !strcmp(faults[i].function, function)))
+            return faults[i].code;
+    return OK;
+}
+
+#define ENTER(index) \
+    if (!users) return UNINITIALIZED; \
+    if (fault(__func__, index)) return fault(__func__, index)
+#define ENTER_LINK(c, link) \
+    ENTER(c - cards); \
+    if (!c->links) return NOT_SUPPORTED; \
+    if (link >= c->links) return INVALID_ARGUMENT
+
+static int text(char *out, unsigned size, const char *value) {
+    snprintf(out, size, "%s", value);
+    return OK;
+}
+
+static int pci(pci_info *out, unsigned bus) {
+    *out = (pci_info){.bus = bus};
+    snprintf(out->legacy_id, sizeof out->legacy_id, "0000:%02X:00.0", bus & 0xFF);
+    snprintf(out->bus_id, sizeof out->bus_id, "00000000:%02X:00.0", bus & 0xFF);
+    return OK;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    (void)flags;
+    if (fault(__func__, ALL)) return fault(__func__, ALL);
+    users++;
+    return OK;
+}
+
+int nvmlShutdown(void) { return users ? (users--, OK) : UNINITIALIZED; }
+const char *nvmlErrorString(int code) { (void)code; return "Stand-in error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { ENTER(ALL); return text(out, size, "570.86.15"); }
+int nvmlDeviceGetCount_v2(unsigned *out) { ENTER(ALL); *out = card_count; return OK; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, card **out) {
+    ENTER(index);
+    if (index >= (unsigned)card_count) return INVALID_ARGUMENT;
+    *out = &cards[index];
+    return OK;
+}
+
+int nvmlDeviceGetUUID(card *c, char *out, unsigned size) { ENTER(c - cards); return text(out, size, c->uuid); }
+int nvmlDeviceGetName(card *c, char *out, unsigned size) { ENTER(c - cards); return text(out, size, c->name); }
+int nvmlDeviceGetMinorNumber(card *c, unsigned *out) { ENTER(c - cards); *out = c->minor; return OK; }
+int nvmlDeviceGetPciInfo_v3(card *c, pci_info *out) { ENTER(c - cards); return pci(out, c->bus); }
+
+int nvmlDeviceGetMemoryInfo(card *c, memory_v1 *out) {
+    ENTER(c - cards);
+    *out = (memory_v1){c->total, c->total - c->reserved, c->reserved};
+    return OK;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(card *c, memory_v2 *out) {
+    ENTER(c - cards);
+    if (out->version != (sizeof *out | 2 << 24)) return VERSION_MISMATCH;
+    *out = (memory_v2){out->version, c->total, c->reserved, c->total - c->reserved, 0};
+    return OK;
+}
+
+int nvmlDeviceGetNvLinkState(card *c, unsigned link, unsigned *out) {
+    ENTER_LINK(c, link);
+    *out = c->peer_bus[link] != DOWN;
+    return OK;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(card *c, unsigned link, unsigned *out) {
+    ENTER_LINK(c, link);
+    *out = c->peer_bus[link] == SWITCH ? 2 : 0;
+    return OK;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(card *c, unsigned link, pci_info *out) {
+    ENTER_LINK(c, link);
+    return pci(out, c->peer_bus[link]);
+}

@@ -1,0 +1,46 @@
+"""`gpuslice agent` as a process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuslice.sim.cluster import Child, ControlPlane
+from tests.agent.standin import StandIn
+from tests.support.cluster import DEVICES, NODES
+
+
+@pytest.fixture
+def command(control_plane: ControlPlane, socket_dir: Path) -> list[str]:
+    flags = ["--kubeconfig", str(control_plane.kubeconfig), "--kubelet-dir", str(socket_dir)]
+    return [sys.executable, "-m", "gpuslice", "agent", "--node-name", "node", *flags]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--simulate", "a100"], "is not MODEL:COUNT"),
+        (["--node-name", "My Node"], "is not a node name"),
+        (["--device-list-strategy", "envvar,cdi"], "'cdi' is not one of envvar"),
+        (["--cdi-kind", "gpu"], "is not VENDOR/CLASS"),
+        (["--dev-root", "driver"], "is not an absolute path"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(command: list[str], flags: list[str], message: str) -> None:
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert message in line
+
+
+def test_without_simulate_it_loads_nvml_and_sigterm_ends_it_cleanly(
+    control_plane: ControlPlane, command: list[str], nvml: StandIn, tmp_path: Path
+) -> None:
+    control_plane.admin.create(NODES, {"metadata": {"name": "node"}})
+    with Child(command, tmp_path / "agent.log", {"LD_LIBRARY_PATH": str(nvml.directory)}) as agent:
+        agent.wait_until(lambda: "Device created" in agent.output())
+        assert agent.stop() == 0
+    # A fresh copy of the stand-in library has no cards, and none is made up.
+    assert control_plane.admin.get(f"{DEVICES}/node")["spec"]["devices"] == []
+    assert "warning" not in agent.output()
