@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from functools import lru_cache
 
+import msgspec
 from msgspec import Struct
 
 from gpuslice.domain import names
@@ -22,8 +23,17 @@ class Role(StrEnum):
 
 
 class Policy(StrEnum):
+    TIGHT = "tight"
     BINPACK = "binpack"
     SPREAD = "spread"
+
+
+class Scope(StrEnum):
+    """What all of a pod's cards must share, by Koordinator's names."""
+
+    CARD = "Device"
+    PCIE = "PCIe"
+    NUMA = "NUMANode"
 
 
 class ContainerDemand(Struct, frozen=True, gc=False):
@@ -55,11 +65,38 @@ class CardFilter(Struct, frozen=True, kw_only=True):
 ANY_CARD = CardFilter()
 
 
+class ModelSet(Struct, frozen=True):
+    """The named models, or all but those."""
+
+    names: frozenset[str] = frozenset()
+    all_but: bool = False
+
+    def __contains__(self, model: str) -> bool:
+        return (model in self.names) != self.all_but
+
+    def __invert__(self) -> "ModelSet":
+        return ModelSet(self.names, not self.all_but)
+
+    def __and__(self, other: "ModelSet") -> "ModelSet":
+        if self.all_but and other.all_but:
+            return ModelSet(self.names | other.names, all_but=True)
+        named = self.names | other.names
+        return ModelSet(frozenset(name for name in named if name in self and name in other))
+
+    def __or__(self, other: "ModelSet") -> "ModelSet":
+        return ~(~self & ~other)
+
+
+ANY_MODEL = ModelSet(all_but=True)
+
+
 class Demand(Struct, frozen=True, kw_only=True):
     # Only the containers that ask for a GPU, in the order in which they start.
     containers: tuple[ContainerDemand, ...] = ()
     cards: CardFilter = ANY_CARD
-    # kube-scheduler checks these two; we only weigh them, since they can strand GPUs.
+    scope: Scope | None = None
+    # kube-scheduler checks these three; we only weigh them, since they can strand GPUs.
+    node_models: ModelSet = ANY_MODEL
     cpu_millis: int = 0
     ram_bytes: int = 0
     # None leaves the choice to the cluster's setting.
@@ -88,6 +125,39 @@ def parse_policy(annotations: Mapping[str, str], key: str) -> Policy | None:
     except ValueError:
         raise RequestError(
             f"annotation {key}: {text[:40]!r} is not one of {', '.join(Policy)}"
+        ) from None
+
+
+class _Hint(Struct, rename="camel"):
+    required_topology_scope: str | None = None
+
+
+class _Hints(Struct):
+    gpu: _Hint | None = None
+
+
+def parse_scope(annotations: Mapping[str, str]) -> Scope | None:
+    key = names.ALLOCATE_HINT
+    text = annotations.get(key, "").strip()
+    if not text:
+        return None
+    if len(text) > MAX_LIST_LENGTH:
+        raise RequestError(f"annotation {key} is longer than {MAX_LIST_LENGTH} characters")
+    try:
+        hint = msgspec.json.decode(text, type=_Hints).gpu
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        example = '{"gpu":{"requiredTopologyScope":"PCIe"}}'
+        raise RequestError(f"annotation {key}: {error}; write JSON such as {example}") from None
+    scope = hint and hint.required_topology_scope
+    # Every placement is within one node.
+    if not scope or scope == "Node":
+        return None
+    try:
+        return Scope(scope)
+    except ValueError:
+        raise RequestError(
+            f"annotation {key}: requiredTopologyScope {scope[:40]!r} "
+            f"is not one of {', '.join(Scope)}, Node"
         ) from None
 
 

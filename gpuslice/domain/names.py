@@ -31,6 +31,7 @@ INCLUDE_UUIDS = "gpuslice.io/include-uuids"
 EXCLUDE_UUIDS = "gpuslice.io/exclude-uuids"
 NODE_POLICY = "gpuslice.io/node-policy"
 CARD_POLICY = "gpuslice.io/card-policy"
+ALLOCATE_HINT = "scheduling.koordinator.sh/device-allocate-hint"
 CONVERT_NVIDIA_GPU = "gpuslice.io/convert-nvidia-gpu"
 
 # On Devices and Nodes.

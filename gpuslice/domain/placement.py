@@ -1,11 +1,17 @@
 """Fit a pod's containers onto one node's cards."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import islice
+from math import comb
+
+from msgspec import Struct
 
 from gpuslice.domain.allocation import Grant, Slice, peak_shares
 from gpuslice.domain.demand import CardFilter, ContainerDemand, Demand, Role
-from gpuslice.domain.inventory import NOTHING, Gpu, Mode, Share
+from gpuslice.domain.inventory import NOTHING, Gpu, Share
 from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.packing.topology import best_connected, connection, groups_of, has_topology
 from gpuslice.domain.refusal import Cause, Refusal
 
 # Several containers make this bin packing, so the search is cut off. Equal cards are tried once,
@@ -17,27 +23,71 @@ Placement = tuple[Grant, ...]
 CardCost = Callable[[Gpu, Share, Share], float]
 
 
+class Gate(Struct, frozen=True, gc=False):
+    """All that decides whether a node is open to a pod, whatever its cards have free."""
+
+    device_unreadable: bool
+    has_gpus: bool
+    served_by_agent: bool
+    allocation_unreadable: bool
+
+
 def place(node: NodeState, demand: Demand, card_cost: CardCost) -> Placement | Refusal:
     if not demand.containers:
         return ()
-    if refusal := _closed(node, demand):
-        return refusal
+    if cause := closed(gate_of(node), demand):
+        return Refusal(cause)
     for container in demand.containers:
         if cause := _shortage(node, container, demand.cards):
             return Refusal(cause, container)
-    return _Search(node, demand, card_cost).run() or Refusal(Cause.CONTAINERS_TOGETHER)
+    if demand.scope is None:
+        found = _search(node, demand, card_cost, range(len(node.gpus)))
+        return found or Refusal(Cause.CONTAINERS_TOGETHER)
+    groups: dict[int, list[int]] = {}
+    for card, group in enumerate(groups_of(node.gpus, demand.scope)):
+        groups.setdefault(group, []).append(card)
+    fitting = [
+        (_merit(node, found, card_cost, cards), found)
+        for cards in groups.values()
+        if (found := _search(node, demand, card_cost, cards))
+    ]
+    return min(fitting, key=lambda each: each[0])[1] if fitting else Refusal(Cause.TOPOLOGY)
 
 
-def _closed(node: NodeState, demand: Demand) -> Refusal | None:
-    if node.device_fault:
-        return Refusal(Cause.DEVICE_UNREADABLE)
-    if node.inventory is None or not node.gpus:
-        return Refusal(Cause.NO_GPUS)
-    if node.inventory.served_by_agent and not demand.reaches_agent:
-        return Refusal(Cause.WEBHOOK_SKIPPED)
-    if node.allocation_fault:
-        return Refusal(Cause.ALLOCATION_UNREADABLE)
-    return None
+def gate_of(node: NodeState) -> Gate:
+    served = node.inventory is not None and node.inventory.served_by_agent
+    return Gate(bool(node.device_fault), bool(node.gpus), served, bool(node.allocation_fault))
+
+
+def closed(gate: Gate, demand: Demand) -> Cause | None:
+    if gate.device_unreadable:
+        return Cause.DEVICE_UNREADABLE
+    if not gate.has_gpus:
+        return Cause.NO_GPUS
+    if gate.served_by_agent and not demand.reaches_agent:
+        return Cause.WEBHOOK_SKIPPED
+    return Cause.ALLOCATION_UNREADABLE if gate.allocation_unreadable else None
+
+
+def too_small(gpu: Gpu) -> Cause:
+    # A lost card may report no size, so its health is the truer reason.
+    return Cause.TOO_SMALL if gpu.healthy or gpu.memory_bytes else Cause.UNHEALTHY
+
+
+def unsuitable(gpu: Gpu) -> Cause | None:
+    if not gpu.healthy:
+        return Cause.UNHEALTHY
+    return None if gpu.in_service else Cause.OTHER_MODE
+
+
+def search_order(demand: Demand) -> list[int]:
+    """The indices of the containers that run together, largest first."""
+    sizes = {
+        index: (request.memory_ratio, request.memory_bytes, request.core, request.count)
+        for index, container in enumerate(demand.containers)
+        if container.role is not Role.INIT and (request := container.request)
+    }
+    return sorted(sizes, key=sizes.__getitem__, reverse=True)
 
 
 def _shortage(node: NodeState, container: ContainerDemand, cards: CardFilter) -> Cause | None:
@@ -59,18 +109,38 @@ def _shortage(node: NodeState, container: ContainerDemand, cards: CardFilter) ->
 def _obstacle(gpu: Gpu, free: Share, share: Share | None, cards: CardFilter) -> Cause | None:
     if not cards.accepts(gpu):
         return Cause.FILTERED_OUT
-    # A lost card may report no size, so its health is the truer reason.
     if share is None or not share.within(gpu.capacity):
-        return Cause.TOO_SMALL if gpu.healthy or gpu.memory_bytes else Cause.UNHEALTHY
-    if not gpu.healthy:
-        return Cause.UNHEALTHY
-    if gpu.mode is not Mode.SLICES:
-        return Cause.OTHER_MODE
+        return too_small(gpu)
+    if cause := unsuitable(gpu):
+        return cause
     if share.memory_bytes > free.memory_bytes:
         return Cause.MEMORY
     if share.core > free.core:
         return Cause.CORE
     return Cause.SLOTS if share.slots > free.slots else None
+
+
+def _search(
+    node: NodeState, demand: Demand, card_cost: CardCost, cards: Sequence[int]
+) -> Placement | None:
+    wired = any(map(has_topology, node.gpus))
+    search = _Search(node, demand, card_cost, cards, by_links=wired)
+    found = search.run()
+    if found is None and wired and search.gave_up:
+        # The filter has promised at least what taking the cheapest cards achieves.
+        return _Search(node, demand, card_cost, cards, by_links=False).run()
+    return found
+
+
+def _merit(
+    node: NodeState, placement: Placement, card_cost: CardCost, group: Sequence[int]
+) -> tuple[int, float, int]:
+    """Ranks placements in different groups: by links, cost, and then the fuller group."""
+    taken = peak_shares(placement)
+    cards = [card for card in group if node.gpus[card].uuid in taken]
+    costs = [card_cost(node.gpus[at], node.free(at), taken[node.gpus[at].uuid]) for at in cards]
+    idle = sum(node.used[card] == NOTHING for card in group)
+    return -connection(node.gpus, cards), sum(costs), idle
 
 
 class _Search:
@@ -79,49 +149,88 @@ class _Search:
     Init containers run one at a time, so each is fitted afterwards, beside its sidecars alone.
     """
 
-    def __init__(self, node: NodeState, demand: Demand, card_cost: CardCost) -> None:
+    def __init__(
+        self,
+        node: NodeState,
+        demand: Demand,
+        card_cost: CardCost,
+        cards: Sequence[int],
+        *,
+        by_links: bool,
+    ) -> None:
+        self._node = node
         self._demand = demand
         self._card_cost = card_cost
-        usable = [
-            card
-            for card, gpu in enumerate(node.gpus)
-            if gpu.in_service and demand.cards.accepts(gpu)
-        ]
-        self._gpus = {node.gpus[card].uuid: node.gpus[card] for card in usable}
-        self._free = {node.gpus[card].uuid: node.free(card) for card in usable}
+        self._by_links = by_links
+        self._cards = {
+            gpu.uuid: card
+            for card in cards
+            if (gpu := node.gpus[card]).in_service and demand.cards.accepts(gpu)
+        }
+        self._gpus = {uuid: node.gpus[card] for uuid, card in self._cards.items()}
+        self._free = {uuid: node.free(card) for uuid, card in self._cards.items()}
         self._steps_left = MAX_SEARCH_STEPS
 
-    def run(self) -> Placement | None:
-        lasting = [each for each in self._demand.containers if each.role is not Role.INIT]
-        lasting.sort(key=self._size, reverse=True)
-        return self._extend(lasting, ())
+    @property
+    def gave_up(self) -> bool:
+        return self._steps_left < 0
 
-    def _size(self, container: ContainerDemand) -> tuple[int, int, int]:
-        shares = [container.request.share_of(gpu) or NOTHING for gpu in self._gpus.values()]
-        request = container.request
-        return max(share.memory_bytes for share in shares), request.core, request.count
+    def run(self) -> Placement | None:
+        containers = self._demand.containers
+        return self._extend([containers[index] for index in search_order(self._demand)], ())
 
     def _extend(self, rest: Sequence[ContainerDemand], placed: Placement) -> Placement | None:
         if not rest:
             return self._with_init_containers(placed)
         container = rest[0]
-        options = self._options(container, peak_shares(placed))
-        kinds = {piece.uuid: self._kind(piece.uuid, placed) for piece in options}
-        for slices in _distinct_sets(options, kinds, container.request.count):
+        for slices in self._choices(container, placed):
             self._steps_left -= 1
-            if self._steps_left < 0:
+            if self.gave_up:
                 return None
             grant = Grant(container.name, container.role, slices)
             if found := self._extend(rest[1:], (*placed, grant)):
                 return found
         return None
 
-    def _kind(self, uuid: str, placed: Placement) -> Hashable:
+    def _choices(
+        self, container: ContainerDemand, placed: Placement
+    ) -> Iterator[tuple[Slice, ...]]:
+        """Every set of cards for the container, best first."""
+        count, taken = container.request.count, peak_shares(placed)
+        options = self._options(container, taken)
+        if len(options) < count:
+            return
+        preferred = self._preferred(container, options)
+        yield preferred[0]
+        kinds = {piece.uuid: self._kind(piece.uuid, placed, taken) for piece in options}
+
+        by_sort: dict[Hashable, tuple[Slice, ...]] = {}
+        for slices in preferred:
+            sort = frozenset(Counter(kinds[piece.uuid] for piece in slices).items())
+            by_sort.setdefault(sort, slices)
+        yield from islice(by_sort.values(), 1, None)
+        if len(preferred) < comb(len(options), count):
+            for slices in _distinct_sets(options, kinds, count):
+                if slices != preferred[0]:
+                    yield slices
+
+    def _preferred(
+        self, container: ContainerDemand, options: Sequence[Slice]
+    ) -> list[tuple[Slice, ...]]:
+        request = container.request
+        # One whole card has no links of its own, but should not split a well-connected group.
+        if not self._by_links or (request.count == 1 and request.memory_ratio < 100):
+            return [tuple(options[: request.count])]
+        by_card = {self._cards[piece.uuid]: piece for piece in options}
+        sets = best_connected(self._node.gpus, list(by_card), request.count)
+        return [tuple(by_card[card] for card in cards) for cards in sets]
+
+    def _kind(self, uuid: str, placed: Placement, taken: Mapping[str, Share]) -> Hashable:
         """Cards of one kind are interchangeable for the rest of the search."""
         sidecars = [grant for grant in placed if grant.role is Role.SIDECAR]
         return (
             self._gpus[uuid].capacity,
-            self._free[uuid] - peak_shares(placed).get(uuid, NOTHING),
+            self._free[uuid] - taken.get(uuid, NOTHING),
             tuple(any(piece.uuid == uuid for piece in grant.slices) for grant in sidecars),
             self._free[uuid],
         )
@@ -158,7 +267,10 @@ class _Search:
         # Cards that the pod holds anyway come first, since there the init container is cheapest.
         held = {piece.uuid for grant in earlier + lasting for piece in grant.slices}
         options.sort(key=lambda piece: piece.uuid not in held)
-        return Grant(container.name, container.role, tuple(options[: container.request.count]))
+        on_held = [piece for piece in options if piece.uuid in held]
+        enough = len(on_held) >= container.request.count
+        slices = self._preferred(container, on_held if enough else options)[0]
+        return Grant(container.name, container.role, slices)
 
 
 def _distinct_sets(

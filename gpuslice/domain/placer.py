@@ -2,94 +2,117 @@
 
 from collections.abc import Sequence
 
-from gpuslice.domain.allocation import peak_shares
+import numpy as np
+
 from gpuslice.domain.demand import Demand, Policy
-from gpuslice.domain.inventory import NOTHING, Gpu, Share
 from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.packing.connectivity import connectivity_costs
+from gpuslice.domain.packing.levels import PART_LEFT, ROOMIEST, TIGHTEST, CardPrices, Floats, Ints
+from gpuslice.domain.packing.survey import Survey
+from gpuslice.domain.packing.table import NodeTable
+from gpuslice.domain.packing.tight import Tight
 from gpuslice.domain.placement import Placement, place
 from gpuslice.domain.refusal import Refusal
 
 MAX_SCORE = 10
+# Costs closer than this are equal, so that rounding errors do not decide.
+_SAME_COST = 1e-9
 
 
 class Placer:
     def __init__(
-        self, node_policy: Policy = Policy.BINPACK, card_policy: Policy = Policy.BINPACK
+        self, node_policy: Policy = Policy.TIGHT, card_policy: Policy = Policy.TIGHT
     ) -> None:
         self._node_policy = node_policy
         self._card_policy = card_policy
-        self._nodes: dict[str, NodeState] = {}
+        self._table = NodeTable()
+        self._tight = Tight(self._table)
+        self._last_survey: Survey | None = None
 
     def update(self, node: NodeState) -> None:
-        self._nodes[node.name] = node
+        self._table.update(node)
 
     def remove(self, name: str) -> None:
-        self._nodes.pop(name, None)
+        self._table.remove(name)
 
     def node(self, name: str) -> NodeState:
-        return self._nodes.get(name) or NodeState(name=name)
+        return self._table.nodes.get(name) or NodeState(name=name)
+
+    def learn(self, demand: Demand) -> None:
+        """Count a pod into the workload. Call it once a pod, whether the pod fits or not."""
+        self._tight.workload.learn(demand)
+
+    def card_cost(self, demand: Demand) -> CardPrices:
+        """How this pod's cards are chosen, for `placement.place`."""
+        policy = demand.card_policy or self._card_policy
+        if policy is Policy.TIGHT:
+            return self._tight.card_prices()
+        return TIGHTEST if policy is Policy.BINPACK else ROOMIEST
 
     def place(self, demand: Demand, name: str) -> Placement | Refusal:
-        packs = (demand.card_policy or self._card_policy) is Policy.BINPACK
-        return place(self.node(name), demand, _tightest if packs else _roomiest)
+        return place(self.node(name), demand, self.card_cost(demand))
 
     def filter(
         self, demand: Demand, names: Sequence[str]
     ) -> tuple[list[str], dict[Refusal, list[str]]]:
         """The nodes that fit, and the others by their refusal."""
-        fitting: list[str] = []
-        refused: dict[Refusal, list[str]] = {}
-        for name in names:
-            outcome = self.place(demand, name)
-            if isinstance(outcome, Refusal):
-                refused.setdefault(outcome, []).append(name)
-            else:
-                fitting.append(name)
-        return fitting, refused
+        if not demand.containers:
+            return list(names), {}
+        survey = self._survey(demand)
+        verdicts = survey.verdicts.take(self._table.columns(names))
+        listed = np.fromiter(names, object, len(names))
+        by_verdict = {
+            verdict: listed.compress(verdicts == verdict).tolist()
+            for verdict in np.flatnonzero(np.bincount(verdicts)).tolist()
+        }
+        fitting = by_verdict.pop(0, [])
+        return fitting, {survey.refusal(each): nodes for each, nodes in by_verdict.items()}
 
     def score(self, demand: Demand, names: Sequence[str]) -> list[int]:
         """Scores from 0 to `MAX_SCORE`, which the best node alone gets.
 
         kube-scheduler breaks ties at random, and the hold must be on the node that it picks.
         """
-        costs = {
-            index: cost
-            for index, name in enumerate(names)
-            if (cost := self._cost(demand, name)) is not None
-        }
-        scores = [0] * len(names)
-        if costs:
-            best = min(costs, key=lambda index: (costs[index], names[index]))
-            span = max(costs.values()) - costs[best] or 1.0
-            for index, cost in costs.items():
-                scores[index] = round((MAX_SCORE - 1) * (1 - (cost - costs[best]) / span))
-            scores[best] = MAX_SCORE
-        return scores
+        survey = self._survey(demand)
+        columns = self._table.columns(names)
+        fitting = np.flatnonzero(survey.verdicts.take(columns) == 0)
+        scores = np.zeros(len(names), np.int64)
+        if fitting.size:
+            columns = columns.take(fitting)
+            excess = self._node_costs(survey, columns)
+            excess -= excess.min()
+            span = max(excess.max(), 100 * _SAME_COST)
+            scores[fitting] = np.rint((MAX_SCORE - 1) * (1 - excess / span))
+            tied = np.flatnonzero(excess <= _SAME_COST)
+            scores[fitting[tied[self._table.first_by_name(columns[tied])]]] = MAX_SCORE
+        listed: list[int] = scores.tolist()
+        return listed
 
-    def _cost(self, demand: Demand, name: str) -> float | None:
-        placement = self.place(demand, name)
-        if isinstance(placement, Refusal):
-            return None
-        node, taken = self.node(name), peak_shares(placement)
-        idle = [
-            _fraction(gpu, node.free(card) - taken.get(gpu.uuid, NOTHING))
-            for card, gpu in enumerate(node.gpus)
-            if gpu.in_service
-        ]
-        idle_part = sum(idle) / len(idle) if idle else 0.0
-        packs = (demand.node_policy or self._node_policy) is Policy.BINPACK
-        return idle_part if packs or not placement else -idle_part
+    def _survey(self, demand: Demand) -> Survey:
+        # Prioritize follows filter for the same pod, mostly with no change between them.
+        last, prices = self._last_survey, self.card_cost(demand)
+        if (
+            last
+            and last.prices is prices
+            and (last.version, last.demand) == (self._table.version, demand)
+        ):
+            return last
+        self._last_survey = Survey(self._table, demand, prices)
+        return self._last_survey
 
-
-def _fraction(gpu: Gpu, share: Share) -> float:
-    if not gpu.memory_bytes:
-        return share.slots
-    return (share.core / gpu.core + share.memory_bytes / gpu.memory_bytes) / 2
-
-
-def _tightest(gpu: Gpu, free: Share, share: Share) -> float:
-    return _fraction(gpu, free - share)
-
-
-def _roomiest(gpu: Gpu, free: Share, share: Share) -> float:
-    return -_fraction(gpu, free - share)
+    def _node_costs(self, survey: Survey, columns: Ints) -> Floats:
+        """The cost of each node, all of which fit. The lowest wins."""
+        demand, table = survey.demand, self._table
+        before, after = survey.levels(columns)
+        policy = demand.node_policy or self._node_policy
+        if policy is Policy.TIGHT:
+            costs = self._tight.node_costs(demand, columns, before, after)
+            for screening in survey.screenings:
+                if screening.count > 1 and table.wired.any():
+                    costs += connectivity_costs(table, columns, screening)
+            return costs
+        idle = PART_LEFT.take(table.level).sum(axis=0).take(columns)
+        idle -= (PART_LEFT.take(before) - PART_LEFT.take(after)).sum(axis=0)
+        part: Floats = idle / np.maximum(table.serving_cards.take(columns), 1)
+        # Even when spreading, a pod without GPUs keeps away from the idle ones.
+        return part if policy is Policy.BINPACK or not demand.containers else -part

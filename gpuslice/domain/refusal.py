@@ -15,6 +15,8 @@ from gpuslice.domain.request import GpuRequest
 
 
 class Cause(Enum):
+    """In the order in which they are checked."""
+
     NO_GPUS = auto()
     DEVICE_UNREADABLE = auto()
     WEBHOOK_SKIPPED = auto()
@@ -28,6 +30,7 @@ class Cause(Enum):
     CORE = auto()
     SLOTS = auto()
     CONTAINERS_TOGETHER = auto()
+    TOPOLOGY = auto()
 
 
 _CROWDING = {
@@ -36,6 +39,7 @@ _CROWDING = {
     Cause.CORE,
     Cause.SLOTS,
     Cause.CONTAINERS_TOGETHER,
+    Cause.TOPOLOGY,
 }
 
 
@@ -63,6 +67,7 @@ _ABOUT_THE_NODE = {
     ),
     Cause.ALLOCATION_UNREADABLE: "node(s) ran a pod whose GPU allocation is missing or unreadable",
     Cause.CONTAINERS_TOGETHER: "node(s) had GPU room for each container but not for all together",
+    Cause.TOPOLOGY: "node(s) had too little GPU room within the pod's requiredTopologyScope",
 }
 
 

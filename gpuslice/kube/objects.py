@@ -53,12 +53,36 @@ class Container(Fields):
     restart_policy: str = ""
 
 
+class NodeRequirement(Fields):
+    key: str = ""
+    operator: str = ""
+    values: list[str] | None = None
+
+
+class NodeSelectorTerm(Fields):
+    match_expressions: list[NodeRequirement] | None = None
+
+
+class NodeSelector(Fields):
+    node_selector_terms: list[NodeSelectorTerm] | None = None
+
+
+class NodeAffinity(Fields):
+    required_during_scheduling_ignored_during_execution: NodeSelector | None = None
+
+
+class Affinity(Fields):
+    node_affinity: NodeAffinity | None = None
+
+
 class PodSpec(Fields):
     node_name: str = ""
     scheduler_name: str = ""
     init_containers: list[Container] | None = None
     containers: list[Container] | None = None
     overhead: dict[str, Quantity] = {}
+    node_selector: dict[str, str] | None = None
+    affinity: Affinity | None = None
 
 
 class PodStatus(Fields):
@@ -89,7 +113,19 @@ class NodeStatus(Fields):
     allocatable: dict[str, str] = {}
 
 
+class Taint(Fields):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class NodeSpec(Fields):
+    unschedulable: bool = False
+    taints: list[Taint] = []
+
+
 class Node(KubeObject):
+    spec: NodeSpec = msgspec.field(default_factory=NodeSpec)
     status: NodeStatus = msgspec.field(default_factory=NodeStatus)
 
 

@@ -19,12 +19,14 @@ from gpuslice.domain.demand import (
     Role,
     parse_card_filter,
     parse_policy,
+    parse_scope,
 )
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.koordinator_record import decode_koordinator_record
 from gpuslice.domain.ledger import Claim, claim_of
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError, parse_request
+from gpuslice.kube.affinity import required_models
 from gpuslice.kube.objects import Container, Pod
 
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
@@ -52,6 +54,8 @@ def demand_of(pod: Pod) -> Demand:
     return Demand(
         containers=containers,
         cards=parse_card_filter(annotations if containers else {}),
+        scope=parse_scope(annotations if containers else {}),
+        node_models=required_models(pod.spec),
         cpu_millis=_host_request(pod, "cpu", 1000),
         ram_bytes=_host_request(pod, "memory", 1),
         node_policy=parse_policy(annotations, names.NODE_POLICY),

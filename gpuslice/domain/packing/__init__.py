@@ -1,0 +1,1 @@
+"""Placement over all nodes at once, in arrays, and the default policy."""

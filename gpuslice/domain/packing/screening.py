@@ -1,0 +1,93 @@
+"""The checks that `placement.place` makes of one container, on every card at once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuslice.domain.demand import CardFilter
+from gpuslice.domain.inventory import NOTHING
+from gpuslice.domain.packing.levels import Ints, Mask
+from gpuslice.domain.packing.table import NodeTable
+from gpuslice.domain.placement import too_small, unsuitable
+from gpuslice.domain.refusal import Cause
+from gpuslice.domain.request import GpuRequest
+
+# Causes are numbered in the order of their checks, so the smallest that applies is the one to
+# report, and a card that passes them all has the largest number.
+FITS = 127
+Causes = NDArray[np.int8]
+
+
+@dataclass(frozen=True, slots=True)
+class Screening:
+    """One request against every card."""
+
+    count: int
+    # The compute, memory and slots that it takes of each kind of card.
+    share_by_kind: Ints
+    fits: Mask
+    # For each node, the cause that leaves it too few cards, or `FITS`.
+    causes: Causes
+
+
+def screen(table: NodeTable, request: GpuRequest, cards: CardFilter, refused: Mask) -> Screening:
+    """`refused` marks the cards that the pod rules out by UUID."""
+    by_kind = [(0, 0, 0, Cause.TOO_FEW_GPUS.value, Cause.TOO_FEW_GPUS.value)]
+    for gpu in filter(None, table.kinds):
+        share = request.share_of(gpu)
+        cause = unsuitable(gpu) if share is not None else too_small(gpu)
+        if not cards.accepts_model(gpu.model):
+            cause = Cause.FILTERED_OUT
+        share = share or NOTHING
+        if_fitting = cause.value if cause else FITS
+        if_small = min(if_fitting, too_small(gpu).value)
+        by_kind.append((share.core, share.memory_bytes, share.slots, if_fitting, if_small))
+    kinds = np.array(by_kind).T
+
+    obstacles = kinds[3].astype(np.int8).take(table.kind)
+    core, memory, slots = (of_cards(table.kind, amounts) for amounts in kinds[:3])
+    for cause, applies in (
+        (Cause.MEMORY, memory > table.free[1]),
+        (Cause.CORE, core > table.free[0]),
+        (Cause.SLOTS, slots > table.free[2]),
+    ):
+        obstacles = np.minimum(obstacles, _where(applies, cause))
+    small = (core > table.capacity[0]) | (memory > table.capacity[1])
+    if small.any():
+        obstacles = np.where(small, kinds[4].astype(np.int8).take(table.kind), obstacles)
+    if refused.size:
+        obstacles = np.minimum(obstacles, _where(refused, Cause.FILTERED_OUT))
+    return Screening(
+        request.count, kinds[:3], obstacles == FITS, _nth_best(obstacles, request.count)
+    )
+
+
+def refused_by_uuid(table: NodeTable, cards: CardFilter) -> Mask:
+    """Empty for a pod that names no UUID."""
+    if not cards.include_uuids and not cards.exclude_uuids:
+        return np.zeros(0, np.bool_)
+    refused = np.full(table.kind.shape, bool(cards.include_uuids))
+    for uuids, verdict in ((cards.include_uuids, False), (cards.exclude_uuids, True)):
+        for card, column in table.find(uuids):
+            refused[card, column] = verdict
+    return refused
+
+
+def of_cards(kind: Ints, by_kind: Ints) -> Ints:
+    """Each card's value, or just one where all kinds agree."""
+    if len(set(by_kind[1:].tolist())) == 1:
+        return by_kind[1:2]
+    return by_kind.take(kind)
+
+
+def _where(applies: Mask, cause: Cause) -> Causes:
+    # Several times quicker than np.where, which branches on each card.
+    return np.int8(FITS) - applies.view(np.int8) * np.int8(FITS - cause.value)
+
+
+def _nth_best(obstacles: Causes, count: int) -> Causes:
+    if count > len(obstacles):
+        return np.full(obstacles.shape[1], Cause.TOO_FEW_GPUS.value, np.int8)
+    best: Causes = obstacles.max(axis=0) if count == 1 else np.sort(obstacles, axis=0)[-count]
+    return best

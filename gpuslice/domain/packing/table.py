@@ -1,0 +1,173 @@
+"""Every node as a column of arrays, kept current one node at a time.
+
+Card arrays have a row for each card of the largest node. Column 0 is a node with nothing, which
+stands for every unknown name.
+"""
+
+from collections.abc import Hashable, Sequence, Set
+from itertools import repeat
+
+import numpy as np
+
+from gpuslice.domain.demand import Scope
+from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.packing.levels import IDLE, LEVELS, Ints, level_of
+from gpuslice.domain.packing.topology import groups_of, has_topology, nvlink_islands
+from gpuslice.domain.placement import Gate, gate_of
+from gpuslice.domain.request import GpuRequest
+
+WHOLE_CARD = GpuRequest(core=100, memory_ratio=100)
+# Stands for the CPU or RAM of a node that has not reported it.
+PLENTY = 1 << 52
+
+_CARD_FIELDS = 11
+_NODE_FIELDS = 9
+_SPARE_KINDS = 256
+
+
+class NodeTable:
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeState] = {}
+        # Counts every change, and those to more than what pods use.
+        self.version = 0
+        self.layout_version = 0
+        self._clear()
+
+    def _clear(self) -> None:
+        self.names = [""]
+        # One card for each sort that requests tell apart. Kind 0 is the absence of a card.
+        self.kinds: list[Gpu | None] = [None]
+        self.gates: dict[Gate, int] = {gate_of(NodeState(name="")): 0}
+        # How many cards stand at each level.
+        self.crowd = np.zeros(LEVELS, np.int64)
+        self._columns: dict[str, int] = {}
+        self._vacant: list[int] = []
+        self._kind_numbers: dict[Hashable, int] = {}
+        self._kind_limit = _SPARE_KINDS
+        self._name_order: Ints | None = None
+        self._by_uuid: dict[str, list[tuple[int, int]]] | None = None
+        self._cards = np.zeros((_CARD_FIELDS, 1, 1), np.int64)
+        self._hosts = np.zeros((_NODE_FIELDS, 1), np.int64)
+        self._make_room(1)
+
+    def _make_room(self, cards: int) -> None:
+        _, height, width = self._cards.shape
+        # Grown by a little at a time, since spare columns are computed on like any other.
+        wider = 0 if len(self.names) <= width else width // 16 + 1
+        if wider or cards > height:
+            self._cards = np.pad(self._cards, ((0, 0), (0, max(0, cards - height)), (0, wider)))
+            self._hosts = np.pad(self._hosts, ((0, 0), (0, wider)))
+        self.free: Ints = self._cards[0:3]  # Compute, memory and slots.
+        self.level: Ints = self._cards[3]
+        self.capacity: Ints = self._cards[4:6]  # Compute and memory.
+        self.kind: Ints = self._cards[6]
+        self.island: Ints = self._cards[7]
+        self.group: dict[Scope, Ints] = dict(zip(Scope, self._cards[8:], strict=True))
+        self.host_free: Ints = self._hosts[0:2]  # CPU and RAM.
+        self.host_size: Ints = self._hosts[2:4]
+        self.gate: Ints = self._hosts[4]
+        self.idle_cards: Ints = self._hosts[5]
+        self.serving_cards: Ints = self._hosts[6]
+        self.wired: Ints = self._hosts[7]  # Whether the node's topology is known.
+        self.changed_at: Ints = self._hosts[8]
+
+    def columns(self, names: Sequence[str]) -> Ints:
+        return np.fromiter(map(self._columns.get, names, repeat(0)), np.int64, len(names))
+
+    def first_by_name(self, columns: Ints) -> int:
+        """The index in `columns` of the node whose name sorts first."""
+        if self._name_order is None:
+            order = sorted(range(len(self.names)), key=self.names.__getitem__)
+            self._name_order = np.argsort(order)
+        return int(self._name_order[columns].argmin())
+
+    def find(self, uuids: Set[str]) -> list[tuple[int, int]]:
+        """The row and column of each card with one of these lower-case UUIDs."""
+        if self._by_uuid is None:
+            self._by_uuid = {}
+            for name, node in self.nodes.items():
+                for card, gpu in enumerate(node.gpus):
+                    places = self._by_uuid.setdefault(gpu.uuid.lower(), [])
+                    places.append((card, self._columns[name]))
+        return [place for uuid in uuids for place in self._by_uuid.get(uuid, ())]
+
+    def update(self, node: NodeState) -> None:
+        old = self.nodes.get(node.name)
+        self.nodes[node.name] = node
+        self._write(self._column_for(node.name), node, old)
+        if len(self.kinds) > self._kind_limit:
+            self._drop_unused_kinds()
+
+    def remove(self, name: str) -> None:
+        if self.nodes.pop(name, None) is not None:
+            column = self._columns.pop(name)
+            self._write(column, NodeState(name=""), None)
+            self._vacant.append(column)
+
+    def _drop_unused_kinds(self) -> None:
+        self._clear()
+        for node in self.nodes.values():
+            self._write(self._column_for(node.name), node, None)
+        self._kind_limit = 2 * len(self.kinds) + _SPARE_KINDS
+
+    def _column_for(self, name: str) -> int:
+        if name not in self._columns:
+            if not self._vacant:
+                self._vacant.append(len(self.names))
+                self.names.append(name)
+            column = self._columns[name] = self._vacant.pop()
+            self.names[column] = name
+            self._name_order = None
+        return self._columns[name]
+
+    def _write(self, column: int, node: NodeState, old: NodeState | None) -> None:
+        self.version += 1
+        gpus, size = node.gpus, (node.cpu_millis, node.ram_bytes)
+        if old is None or (old.inventory, old.cpu_millis, old.ram_bytes) != (node.inventory, *size):
+            self._write_layout(column, node)
+        else:
+            np.subtract.at(self.crowd, self.level[: len(gpus), column], 1)
+        rows = []
+        for card, gpu in enumerate(gpus):
+            free = node.free(card)
+            # Any deficit is as good as another, and a forged one may not fit 64 bits.
+            amounts = max(free.core, -1), max(free.memory_bytes, -1), max(free.slots, -1)
+            rows.append((*amounts, level_of(gpu, free)))
+        if rows:
+            self._cards[:4, : len(rows), column].T[:] = rows
+            np.add.at(self.crowd, self.level[: len(rows), column], 1)
+        self.host_free[0, column] = _host_free(node.cpu_millis, node.used_cpu_millis)
+        self.host_free[1, column] = _host_free(node.ram_bytes, node.used_ram_bytes)
+        self.gate[column] = self.gates.setdefault(gate_of(node), len(self.gates))
+        self.idle_cards[column] = sum(row[3] == IDLE for row in rows)
+        self.changed_at[column] = self.version
+
+    def _write_layout(self, column: int, node: NodeState) -> None:
+        self.layout_version += 1
+        self._by_uuid = None
+        gpus = node.gpus
+        self._make_room(len(gpus))
+        np.subtract.at(self.crowd, self.level[self.kind[:, column] > 0, column], 1)
+        self._cards[:, :, column] = 0
+        self._cards[4:, : len(gpus), column] = [
+            [gpu.capacity.core for gpu in gpus],
+            [gpu.capacity.memory_bytes for gpu in gpus],
+            [self._kind_of(gpu) for gpu in gpus],
+            nvlink_islands(gpus),
+            *(groups_of(gpus, scope) for scope in Scope),
+        ]
+        self.host_size[:, column] = min(node.cpu_millis, PLENTY), min(node.ram_bytes, PLENTY)
+        self.serving_cards[column] = sum(gpu.in_service for gpu in gpus)
+        self.wired[column] = any(map(has_topology, gpus))
+
+    def _kind_of(self, gpu: Gpu) -> int:
+        key = gpu.model, gpu.healthy, gpu.mode, gpu.in_service, WHOLE_CARD.share_of(gpu)
+        if key not in self._kind_numbers:
+            self._kind_numbers[key] = len(self.kinds)
+            self.kinds.append(gpu)
+        return self._kind_numbers[key]
+
+
+def _host_free(size: int, used: int) -> int:
+    return min(max(size - used, 0), PLENTY) if size else PLENTY
