@@ -1,14 +1,22 @@
-"""Options that several commands share, and the way each runs a server."""
+"""Options that several commands share, and the way each reaches a cluster."""
 
 from collections.abc import Callable, Coroutine
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 if TYPE_CHECKING:
     from gpuslice.kube.api import Api
+
+T = TypeVar("T")
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    YAML = "yaml"
 
 
 class Level(StrEnum):
@@ -22,6 +30,8 @@ Kubeconfig = Annotated[
     Path | None,
     typer.Option(help="Else KUBECONFIG, else in-cluster credentials, else ~/.kube/config."),
 ]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context to use.")]
+Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the answer.")]
 LogLevel = Annotated[Level, typer.Option(help="The least severe log lines to write.")]
 ProbeAddress = Annotated[
     str | None,
@@ -45,3 +55,19 @@ def run_server(
 
     configure_logging(log_level)
     run_until_signalled(connect_and_serve())
+
+
+def ask_cluster(
+    question: Callable[["Api"], Coroutine[Any, Any, T]],
+    kubeconfig: Path | None,
+    context: str | None,
+) -> T:
+    import asyncio
+
+    from gpuslice.kube.api import connect
+
+    async def connect_and_ask() -> T:
+        async with connect(kubeconfig, context) as api:
+            return await question(api)
+
+    return asyncio.run(connect_and_ask())

@@ -1,7 +1,11 @@
 """The kinds of object that we use, and where the API server keeps them."""
 
+import re
 from dataclasses import dataclass
-from urllib.parse import quote
+
+from gpuslice.domain.errors import UserError
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,22 @@ class Resource:
         return "/".join(parts)
 
 
+def is_name(text: str) -> bool:
+    """Whether an object could be called this. Nothing else may become part of a path."""
+    return _NAME.fullmatch(text) is not None
+
+
+def parse_reference(text: str) -> tuple[str, str]:
+    namespace, _, name = text.partition("/")
+    if not (is_name(namespace) and is_name(name)):
+        raise UserError(f"{text[:80]!r} is not NAMESPACE/NAME")
+    return namespace, name
+
+
 def _segment(name: str) -> str:
-    # URL libraries resolve dots and decode slashes, which would turn a name into another path.
-    if name in (".", "..") or "/" in name or "%" in name:
-        raise ValueError(f"{name[:80]!r} is not the name of a Kubernetes object")
-    return quote(name, safe="")
+    if not is_name(name):
+        raise UserError(f"{name[:80]!r} is not the name of a Kubernetes object")
+    return name
 
 
 CONFIG_MAPS = Resource("/api/v1", "configmaps")
@@ -33,4 +48,9 @@ EVENTS = Resource("/api/v1", "events")
 NAMESPACES = Resource("/api/v1", "namespaces")
 NODES = Resource("/api/v1", "nodes")
 PODS = Resource("/api/v1", "pods")
+RESOURCE_QUOTAS = Resource("/api/v1", "resourcequotas")
+LEASES = Resource("/apis/coordination.k8s.io/v1", "leases")
+MUTATING_WEBHOOKS = Resource(
+    "/apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations"
+)
 DEVICES = Resource("/apis/scheduling.koordinator.sh/v1alpha1", "devices")

@@ -35,8 +35,11 @@ class WorkQueue:
         try:
             await run_together(*(self._work() for _ in range(self._workers)))
         finally:
-            for timer in self._timers.values():
-                timer.cancel()
+            # What was cut short stays queued, for a later run.
+            for name in self._running:
+                self._wanted.add(name)
+                self._queue.put_nowait(name)
+            self._running.clear()
 
     async def _work(self) -> None:
         while True:

@@ -1,0 +1,82 @@
+"""Watches that keep the ledger current."""
+
+from gpuslice.domain.ledger import Ledger
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.api import Api
+from gpuslice.kube.devices import DeviceError, inventory_of
+from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.informer import Informer
+from gpuslice.kube.nodes import host_allocatable
+from gpuslice.kube.objects import Device, Metadata, Node, Pod
+from gpuslice.kube.pods import UNFINISHED, claim_on_node, demand_of
+from gpuslice.kube.resources import DEVICES, NODES, PODS
+from gpuslice.runtime.process import run_together
+from gpuslice_extender.waker import Waker
+
+
+class ClusterView:
+    def __init__(self, api: Api, ledger: Ledger, waker: Waker, events: EventRecorder) -> None:
+        self._ledger = ledger
+        self._waker = waker
+        self._events = events
+        # A pod that finishes leaves this selection, and so arrives as a deletion.
+        self._pods = Informer(
+            api, PODS, Pod, self._pod_changed, self._pod_gone, field_selector=UNFINISHED
+        )
+        self._devices = Informer(api, DEVICES, Device, self._device_changed, self._device_gone)
+        self._nodes = Informer(api, NODES, Node, self._node_changed, self._node_gone)
+
+    @property
+    def synced(self) -> bool:
+        return all(each.synced.is_set() for each in (self._pods, self._devices, self._nodes))
+
+    async def run(self) -> None:
+        await run_together(self._pods.run(), self._devices.run(), self._nodes.run())
+
+    def _pod_changed(self, pod: Pod) -> None:
+        uid = pod.metadata.uid
+        if pod.spec.node_name:
+            self._waker.forget(uid)
+            claim = claim_on_node(pod)
+            self._ledger.observe(uid, claim)
+            if claim.fault:
+                self._report_allocation(pod, claim.fault)
+        elif not self.synced and pod.unschedulable:
+            self._adopt_waiting(pod)
+
+    def _report_allocation(self, pod: Pod, fault: str) -> None:
+        node = pod.spec.node_name
+        if self._ledger.claims_on(node)[pod.metadata.uid].fault:
+            outcome = f"node {node} takes no GPU pod until this pod is gone"
+        else:
+            outcome = "the allocation that was first seen still counts"
+        self._events.warn("Pod", pod.metadata, "UnreadableAllocation", f"{fault}; {outcome}")
+
+    def _adopt_waiting(self, pod: Pod) -> None:
+        """An earlier extender refused this pod, and room may have appeared since."""
+        try:
+            self._waker.remember(pod.metadata, demand_of(pod))
+        except RequestError:
+            return
+
+    def _pod_gone(self, key: str, uid: str) -> None:
+        self._waker.forget(uid)
+        self._ledger.forget(uid)
+
+    def _device_changed(self, device: Device) -> None:
+        name = device.metadata.name
+        try:
+            self._ledger.set_inventory(name, inventory_of(device))
+        except DeviceError as error:
+            self._ledger.set_inventory(name, None, str(error))
+            message = f"the node takes no GPU pod, as its Device cannot be read: {error}"
+            self._events.warn("Node", Metadata(name=name), "UnreadableDevice", message)
+
+    def _device_gone(self, name: str, uid: str) -> None:
+        self._ledger.set_inventory(name, None)
+
+    def _node_changed(self, node: Node) -> None:
+        self._ledger.set_allocatable(node.metadata.name, host_allocatable(node))
+
+    def _node_gone(self, name: str, uid: str) -> None:
+        self._ledger.set_allocatable(name, None)

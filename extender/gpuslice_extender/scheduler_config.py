@@ -1,0 +1,72 @@
+"""The configuration of a kube-scheduler that uses the extender."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.names import SCHEDULER_NAME
+
+# These favour empty nodes, which is the opposite of packing, or nodes that have the image.
+_STOCK_SCORES_OFF = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "ImageLocality")
+
+
+def scheduler_config(
+    extender_url: str, *, lease: tuple[str, str] | None = None, tls_dir: str | None = None
+) -> dict[str, Any]:
+    """`lease` is a namespace and name; without one the scheduler must be the only replica."""
+    extender: dict[str, Any] = {
+        "urlPrefix": _checked(extender_url, has_tls=tls_dir is not None),
+        "filterVerb": "filter",
+        "prioritizeVerb": "prioritize",
+        "bindVerb": "bind",
+        # Our 0-10 becomes 0-100, and a soft affinity is worth up to 200.
+        "weight": 1,
+        "nodeCacheCapable": True,
+        # If the extender could be skipped, a pod would bind with no allocation.
+        "ignorable": False,
+        "httpTimeout": "30s",
+    }
+    if tls_dir is not None:
+        extender["enableHTTPS"] = True
+        extender["tlsConfig"] = {
+            "caFile": f"{tls_dir}/ca.crt",
+            "certFile": f"{tls_dir}/tls.crt",
+            "keyFile": f"{tls_dir}/tls.key",
+        }
+    election: dict[str, Any] = {"leaderElect": lease is not None}
+    if lease is not None:
+        election |= {"resourceNamespace": lease[0], "resourceName": lease[1]}
+    return {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "leaderElection": election,
+        # A sample may miss the only node with room.
+        "percentageOfNodesToScore": 100,
+        "profiles": [
+            {
+                "schedulerName": SCHEDULER_NAME,
+                "plugins": {"score": {"disabled": [{"name": name} for name in _STOCK_SCORES_OFF]}},
+                # The stock defaults spread every Deployment. A pod's own constraints still apply.
+                "pluginConfig": [
+                    {
+                        "name": "PodTopologySpread",
+                        "args": {"defaultingType": "List", "defaultConstraints": []},
+                    }
+                ],
+            }
+        ],
+        "extenders": [extender],
+    }
+
+
+def _checked(url: str, *, has_tls: bool) -> str:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.query or parts.fragment or not url.isprintable() or " " in url:
+        raise UserError(f"{url[:80]!r} is not a URL such as http://127.0.0.1:8888")
+    if (parts.scheme == "https") != has_tls:
+        raise UserError("an https URL and --tls-dir go together: the extender uses mutual TLS")
+    return url.rstrip("/")

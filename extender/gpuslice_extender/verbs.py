@@ -1,0 +1,81 @@
+"""Filter reads the ledger, and prioritize holds the slice on the best node.
+
+kube-scheduler decides on the next pod before this one is bound. Without the hold it would send
+both to the same slice.
+"""
+
+import time
+
+from gpuslice.domain.demand import Demand
+from gpuslice.domain.ledger import Ledger
+from gpuslice.domain.placer import MAX_SCORE
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.objects import Pod
+from gpuslice.kube.pods import demand_of
+from gpuslice_extender.binder import Binder
+from gpuslice_extender.waker import Waker
+from gpuslice_extender.wire import ExtenderArgs, FilterResult, HostPriority, NodeList
+
+HOLD_SECONDS = 5.0
+
+
+class Verbs:
+    def __init__(self, ledger: Ledger, waker: Waker, binder: Binder) -> None:
+        self._ledger = ledger
+        self._waker = waker
+        self._binder = binder
+
+    def filter(self, args: ExtenderArgs) -> FilterResult:
+        pod, names = args.pod, args.names()
+        try:
+            demand = demand_of(pod)
+        except RequestError as error:
+            reason = f"node(s) cannot meet an invalid GPU request: {error}"
+            result = _passing(args, names, [])
+            result.failed_and_unresolvable_nodes = dict.fromkeys(names, reason)
+            return result
+
+        self._ledger.release_hold(pod.metadata.uid)
+        fitting, refused = self._ledger.placer.filter(demand, names)
+        if fitting:
+            self._waker.forget(pod.metadata.uid)
+            self._binder.expect(pod.metadata, demand)
+        else:
+            self._waker.remember(pod.metadata, demand)
+        if len(fitting) == 1:  # kube-scheduler will skip prioritize.
+            self._hold(pod, demand, fitting[0])
+
+        result = _passing(args, names, fitting)
+        for refusal, nodes in refused.items():
+            failed = (
+                result.failed_nodes
+                if refusal.eviction_may_help
+                else result.failed_and_unresolvable_nodes
+            )
+            failed.update(dict.fromkeys(nodes, str(refusal)))
+        return result
+
+    def prioritize(self, args: ExtenderArgs) -> list[HostPriority]:
+        pod, names = args.pod, args.names()
+        try:
+            demand = demand_of(pod)
+        except RequestError:
+            return [HostPriority(name, 0) for name in names]
+        self._ledger.release_hold(pod.metadata.uid)
+        scores = self._ledger.placer.score(demand, names)
+        if MAX_SCORE in scores:
+            self._hold(pod, demand, names[scores.index(MAX_SCORE)])
+        return list(map(HostPriority, names, scores))
+
+    def _hold(self, pod: Pod, demand: Demand, node: str) -> None:
+        if pod.metadata.uid:
+            self._ledger.hold(pod.metadata.uid, demand, node, time.monotonic() + HOLD_SECONDS)
+
+
+def _passing(args: ExtenderArgs, names: list[str], fitting: list[str]) -> FilterResult:
+    """Answer in the form in which we were asked."""
+    if args.node_names is not None or args.nodes is None:
+        return FilterResult(node_names=fitting)
+    kept = set(fitting)
+    nodes = zip(names, args.nodes.items or (), strict=True)
+    return FilterResult(nodes=NodeList([node for name, node in nodes if name in kept]))

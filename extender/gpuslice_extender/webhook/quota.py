@@ -1,0 +1,43 @@
+"""Keep every spelling of a request under its namespace's ResourceQuota.
+
+A quota counts one resource name. Bytes and percent convert only once a card is chosen, which is
+after admission, so a request in the unit that the quota does not count is refused.
+"""
+
+from collections.abc import Iterable
+
+from gpuslice.domain import names
+from gpuslice.domain.demand import Demand
+from gpuslice.domain.request import GpuRequest, RequestError
+
+_CHARGED = {names.GPU_MEMORY, names.GPU_MEMORY_RATIO, names.GPU_CORE, names.GPU_SHARED}
+
+
+def check_quota(demand: Demand, hard_limits: Iterable[str], *, converted: bool) -> None:
+    """`hard_limits` are the keys of the namespace's quotas; `converted` means nvidia.com/gpu."""
+    keys = set(hard_limits)
+    limited = {key.removeprefix("requests.") for key in keys if key.startswith("requests.")}
+    if not limited & _CHARGED:
+        # Quotas on these would see nothing, because the normal form does not have them.
+        blind = names.SLICE_RESOURCES | ({names.NVIDIA_GPU} if converted else set())
+        for key in sorted(keys):
+            if key.removeprefix("requests.").removeprefix("limits.") in blind:
+                raise RequestError(
+                    f"this namespace's quota on {key} cannot count GPU slices; have its owner "
+                    f"set requests.{names.GPU_MEMORY} or requests.{names.GPU_MEMORY_RATIO}"
+                )
+    for container in demand.containers:
+        if fix := _uncharged(container.request, limited):
+            raise RequestError(f"container {container.name!r}: this namespace's quota counts {fix}")
+
+
+def _uncharged(request: GpuRequest, limited: set[str]) -> str | None:
+    in_bytes, in_percent = names.GPU_MEMORY in limited, names.GPU_MEMORY_RATIO in limited
+    if in_bytes and not in_percent and not request.memory_bytes:
+        core = f", with {names.GPU_CORE}: {request.core * request.count}" if request.core else ""
+        return f"bytes, so write {names.GPU_MEMORY} (such as 8Gi){core}, not a percentage or count"
+    if in_percent and not in_bytes and not request.memory_ratio:
+        return f"percent, so write {names.GPU_MEMORY_RATIO} (such as 25), not {names.GPU_MEMORY}"
+    if names.GPU_CORE in limited and not request.core:
+        return f"compute, so add {names.GPU_CORE} (percent)"
+    return None

@@ -1,0 +1,44 @@
+"""The webhook, assembled."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from fastapi import Request, Response
+
+from gpuslice.domain.names import SCHEDULER_NAME
+from gpuslice.kube.api import Api
+from gpuslice.runtime.address import Address
+from gpuslice.runtime.certificates import MountedCertificate, server_context
+from gpuslice.runtime.http import create_app, decode_json, json_response, read_body, serve
+from gpuslice.runtime.process import run_together
+from gpuslice_extender.webhook.admission import MAX_BODY_BYTES, Admission, Review
+from gpuslice_extender.webhook.own_certificate import OwnCertificate
+
+
+@dataclass(frozen=True, kw_only=True)
+class WebhookSettings:
+    listen: Address
+    scheduler_name: str = SCHEDULER_NAME
+    configuration: str = "gpuslice"
+    # Where someone else, such as cert-manager, keeps tls.crt and tls.key.
+    tls_dir: Path | None = None
+    certificate_lifetime: timedelta = timedelta(days=2)
+
+
+async def run_webhook(api: Api, settings: WebhookSettings) -> None:
+    context = server_context()
+    certificate = (
+        MountedCertificate(settings.tls_dir, context)
+        if settings.tls_dir
+        else OwnCertificate(api, settings.configuration, context, settings.certificate_lifetime)
+    )
+    admission = Admission(api, settings.scheduler_name)
+    app = create_app(lambda: certificate.ready)
+
+    @app.post("/mutate")
+    async def mutate(request: Request) -> Response:
+        review = decode_json(await read_body(request, MAX_BODY_BYTES), Review)
+        return json_response(await admission.review(review))
+
+    await run_together(serve(app, settings.listen, context), certificate.run())

@@ -1,0 +1,55 @@
+"""kube-scheduler's extender protocol. Envelope keys are capitalised; the objects inside are not."""
+
+import msgspec
+from msgspec import Struct
+
+from gpuslice.kube.objects import KubeObject, Pod
+from gpuslice.runtime.http import BadRequestError, decode_json
+
+# Room for 5,000 whole Node objects, from a scheduler that has nodeCacheCapable off.
+MAX_BODY_BYTES = 64 << 20
+
+
+class _Envelope(Struct, rename="pascal"):
+    pass
+
+
+class NodeList(Struct):
+    items: list[msgspec.Raw] | None = None
+
+
+class ExtenderArgs(_Envelope):
+    pod: Pod
+    nodes: NodeList | None = None
+    node_names: list[str] | None = None
+
+    def names(self) -> list[str]:
+        if self.node_names is not None:
+            return self.node_names
+        if self.nodes is None:
+            raise BadRequestError("bad request body: it has neither NodeNames nor Nodes")
+        return [decode_json(node, KubeObject).metadata.name for node in self.nodes.items or ()]
+
+
+class FilterResult(_Envelope):
+    nodes: NodeList | None = None
+    node_names: list[str] | None = None
+    failed_nodes: dict[str, str] = {}
+    failed_and_unresolvable_nodes: dict[str, str] = {}
+    error: str = ""
+
+
+class HostPriority(_Envelope, gc=False):
+    host: str
+    score: int
+
+
+class BindArgs(_Envelope):
+    pod_name: str
+    pod_namespace: str
+    pod_uid: str = msgspec.field(name="PodUID")
+    node: str
+
+
+class BindResult(_Envelope):
+    error: str = ""

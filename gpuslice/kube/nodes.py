@@ -1,0 +1,19 @@
+"""Read what a node offers."""
+
+from gpuslice.domain.quantity import QuantityError, parse_quantity
+from gpuslice.kube.objects import Node
+
+_MAX_AMOUNT = 1 << 52
+
+
+def allocatable(node: Node, resource: str, scale: int = 1) -> int:
+    try:
+        amount = parse_quantity(node.status.allocatable.get(resource, 0))
+    except QuantityError:
+        return 0
+    return min(int(amount * scale), _MAX_AMOUNT)
+
+
+def host_allocatable(node: Node) -> tuple[int, int]:
+    """Millicores and bytes of RAM."""
+    return allocatable(node, "cpu", 1000), allocatable(node, "memory")
