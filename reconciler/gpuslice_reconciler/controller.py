@@ -1,0 +1,221 @@
+"""Bring each node into line with its Device. Every event only queues the node's name."""
+
+import time
+from collections.abc import Sequence
+
+import msgspec
+import structlog
+
+from gpuslice.domain import names
+from gpuslice.domain.inventory import NOTHING, Inventory, Share
+from gpuslice.domain.koordinator_record import minor_key
+from gpuslice.domain.quantity import QuantityError, exact_bytes, parse_quantity
+from gpuslice.kube.api import Api, ApiError, Json
+from gpuslice.kube.devices import DeviceError, inventory_of
+from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.informer import Store, field_equals, list_all
+from gpuslice.kube.objects import ConfigMap, Device, Node, Pod
+from gpuslice.kube.pods import UNFINISHED, claim_on_node
+from gpuslice.kube.resources import CONFIG_MAPS, DEVICES, NODES, PODS
+from gpuslice.runtime.process import run_together
+from gpuslice.runtime.workqueue import WorkQueue
+from gpuslice_reconciler.framework import Hardware, NodePlugin, NodeView, Plan, changes, plan
+from gpuslice_reconciler.settings import (
+    CONFIG_KEY,
+    NODE_ANNOTATION,
+    ClusterSettings,
+    SettingsError,
+    own_settings,
+    parse_cluster_settings,
+)
+
+WORKERS = 16
+# Few nodes have pods on a failed card, so polling those is cheaper than watching every pod.
+HELD_POLL_SECONDS = 3.0
+
+log = structlog.get_logger()
+
+
+class NodeController:
+    def __init__(
+        self,
+        api: Api,
+        plugins: Sequence[NodePlugin],
+        events: EventRecorder,
+        config_map: tuple[str, str],
+    ) -> None:
+        self._api = api
+        self._plugins = plugins
+        self._events = events
+        self._queue = WorkQueue(self._reconcile, WORKERS)
+        self._nodes = Store(api, NODES, Node, self._queue.add)
+        self._devices = Store(api, DEVICES, Device, self._queue.add)
+        self._config = Store(
+            api,
+            CONFIG_MAPS,
+            ConfigMap,
+            self._config_changed,
+            namespace=config_map[0],
+            field_selector=field_equals("metadata.name", config_map[1]),
+        )
+        # Our own latest writes, until the watch shows them. A stale node would be written twice.
+        self._written: dict[str, Node] = {}
+        self._in_sync_at: dict[str, float] = {}
+        self._use(ClusterSettings())
+
+    @property
+    def synced(self) -> bool:
+        return all(store.synced.is_set() for store in (self._nodes, self._devices, self._config))
+
+    async def watch(self) -> None:
+        await run_together(self._nodes.run(), self._devices.run(), self._config.run())
+
+    async def work(self) -> None:
+        for store in (self._nodes, self._devices, self._config):
+            await store.synced.wait()
+        for name in self._nodes.objects:
+            self._queue.add(name)
+        await self._queue.run()
+
+    def _config_changed(self, key: str) -> None:
+        config = self._config.objects.get(key, ConfigMap())
+        try:
+            self._use(parse_cluster_settings(config.data.get(CONFIG_KEY, "")))
+        except SettingsError as error:
+            message = f"keeping the last good settings, as {CONFIG_KEY} is invalid: {error}"
+            self._events.warn("ConfigMap", config.metadata, "InvalidSettings", message)
+
+    def _use(self, settings: ClusterSettings) -> None:
+        self._settings = settings
+        for plugin in self._plugins:
+            plugin.setup(settings)
+        for name in self._nodes.objects:
+            self._queue.add(name)
+
+    async def _reconcile(self, name: str) -> float | None:
+        node = self._newest(name)
+        if node is None:
+            self._in_sync_at.pop(name, None)
+            return None
+        old = _view_of(node)
+        try:
+            hardware = await self._hardware(node, old)
+        except DeviceError as error:
+            message = f"node resources stay as they are, as the Device cannot be read: {error}"
+            self._events.warn("Node", node.metadata, "UnreadableDevice", message)
+            return None
+
+        due_in = self._seconds_to_timer(node)
+        decision = plan(self._plugins, old, hardware, timer_due=due_in <= 0)
+        try:
+            await self._write(node, old, decision)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        if decision.status_reason:
+            self._in_sync_at[name] = time.monotonic()
+        delays = [due_in] if decision.deferred else []
+        if hardware and hardware.held:
+            delays.append(HELD_POLL_SECONDS)
+        return min(delays, default=None)
+
+    def _newest(self, name: str) -> Node | None:
+        seen, written = self._nodes.objects.get(name), self._written.get(name)
+        if seen and written and _version(written) > _version(seen):
+            return written
+        self._written.pop(name, None)
+        return seen
+
+    def _seconds_to_timer(self, node: Node) -> float:
+        metadata = node.metadata
+        try:
+            own_settings(metadata.annotations)
+        except SettingsError as error:
+            message = f"using the cluster's settings, as {NODE_ANNOTATION} is invalid: {error}"
+            self._events.warn("Node", metadata, "InvalidSettings", message)
+        settings = self._settings.for_node(metadata.labels, metadata.annotations)
+        since = self._in_sync_at.setdefault(metadata.name, time.monotonic())
+        return since + settings.update_time_threshold_seconds - time.monotonic()
+
+    async def _hardware(self, node: Node, view: NodeView) -> Hardware | None:
+        device = self._devices.objects.get(node.metadata.name)
+        if device is None or _left_by_an_earlier_node(device, node):
+            return None
+        inventory = inventory_of(device)
+        serving = sum(gpu.in_service for gpu in inventory.gpus)
+        shrinks = view.capacity.get(names.GPU_MEMORY_RATIO, 0) > 100 * serving
+        if serving == len(inventory.gpus) and not shrinks:
+            return Hardware(inventory=inventory)
+        return Hardware(inventory=inventory, held=await self._held(node.metadata.name, inventory))
+
+    async def _held(self, node: str, inventory: Inventory) -> dict[str, Share]:
+        """What pods hold of cards that are out of service or gone."""
+        selector = f"{field_equals('spec.nodeName', node)},{UNFINISHED}"
+        uuids = {minor_key(gpu.minor): gpu.uuid for gpu in inventory.gpus}
+        serving = {gpu.uuid for gpu in inventory.gpus if gpu.in_service}
+        held: dict[str, Share] = {}
+        for pod in await list_all(self._api, PODS, Pod, field_selector=selector):
+            for card, share in claim_on_node(pod).shares:
+                if (uuid := uuids.get(card, card)) not in serving:
+                    held[uuid] = held.get(uuid, NOTHING) + share
+        return held
+
+    async def _write(self, node: Node, old: NodeView, decision: Plan) -> None:
+        # The status goes first: until the record is written too, a crash repeats the whole plan.
+        new = decision.node
+        if decision.status_reason:
+            status = {
+                "capacity": _quantities(changes(old.capacity, new.capacity)),
+                "allocatable": _quantities(changes(old.allocatable, new.allocatable)),
+            }
+            await self._patch(node, {}, {"status": status}, decision.status_reason)
+        if decision.meta_reason:
+            metadata = {
+                "labels": changes(old.labels, new.labels),
+                "annotations": changes(old.annotations, new.annotations),
+            }
+            await self._patch(node, metadata, {}, decision.meta_reason)
+
+    async def _patch(self, node: Node, metadata: Json, status: Json, reason: str) -> None:
+        name = node.metadata.name
+        body = {"metadata": {"uid": node.metadata.uid, **metadata}, **status}
+        reply = await self._api.patch(NODES, name, body, subresource="status" if status else "")
+        self._written[name] = msgspec.json.decode(reply, type=Node)
+        log.info("node status written" if status else "node labelled", node=name, reason=reason)
+
+
+def _version(node: Node) -> int:
+    return int(node.metadata.resource_version)
+
+
+def _left_by_an_earlier_node(device: Device, node: Node) -> bool:
+    owners = device.metadata.owner_references
+    return any(owner.kind == "Node" and owner.uid != node.metadata.uid for owner in owners)
+
+
+def _view_of(node: Node) -> NodeView:
+    return NodeView(
+        labels=node.metadata.labels,
+        annotations=node.metadata.annotations,
+        capacity=_amounts(node.status.capacity),
+        allocatable=_amounts(node.status.allocatable),
+    )
+
+
+def _amounts(quantities: dict[str, str]) -> dict[str, int]:
+    """Extended resources only. They are whole numbers; -1 marks one too absurd to read."""
+    amounts = {}
+    for name, quantity in quantities.items():
+        if "/" in name:
+            try:
+                amounts[name] = int(parse_quantity(quantity))
+            except QuantityError:
+                amounts[name] = -1
+    return amounts
+
+
+def _quantities(amounts: dict[str, int | None]) -> dict[str, str | None]:
+    def spell(name: str, amount: int) -> str:
+        return exact_bytes(amount) if name == names.GPU_MEMORY else str(amount)
+
+    return {name: None if n is None else spell(name, n) for name, n in amounts.items()}

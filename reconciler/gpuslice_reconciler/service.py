@@ -1,0 +1,33 @@
+"""The reconciler, assembled."""
+
+from dataclasses import dataclass
+
+from gpuslice.kube.api import Api
+from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.lease import Election
+from gpuslice.runtime.address import Address
+from gpuslice.runtime.http import create_app, serve
+from gpuslice.runtime.process import Job, run_together
+from gpuslice_reconciler.controller import NodeController
+from gpuslice_reconciler.gpu_plugin import GpuPlugin
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconcilerSettings:
+    config_map: tuple[str, str]
+    lease: tuple[str, str]
+    listen: Address | None = None
+
+
+async def run_reconciler(api: Api, settings: ReconcilerSettings) -> None:
+    events = EventRecorder(api, "gpuslice-reconciler")
+    controller = NodeController(api, (GpuPlugin(),), events, settings.config_map)
+    # A standby watches too, so that it can take over at once.
+    jobs: list[Job] = [
+        controller.watch(),
+        events.run(),
+        Election(api, *settings.lease).run(controller.work),
+    ]
+    if settings.listen:
+        jobs.append(serve(create_app(lambda: controller.synced), settings.listen))
+    await run_together(*jobs)
