@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.sim.cluster import ControlPlane
+from tests.stack import Stack
 from tests.support.cluster import install_device_crd, wipe
 from tests.support.kubelet import KubeletNode, why_no_kubelet
 
@@ -54,3 +55,10 @@ def kubelet(control_plane: ControlPlane, socket_dir: Path, tmp_path: Path) -> It
         pytest.skip(reason)
     with KubeletNode(control_plane, socket_dir, tmp_path) as node:
         yield node
+
+
+@pytest.fixture
+def stack(control_plane: ControlPlane, tmp_path: Path) -> Iterator[Stack]:
+    """Starts gpuslice's components on demand. Their logs are in `tmp_path`."""
+    with Stack(control_plane, tmp_path) as installation:
+        yield installation

@@ -1,0 +1,91 @@
+import shlex
+import signal
+import sys
+import textwrap
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuslice.domain.errors import UserError
+
+if TYPE_CHECKING:
+    from gpuslice.sim.cluster import ControlPlane
+    from gpuslice.sim.demo import Example
+
+DECISION_SECONDS = 60
+
+
+def demo(
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Leave the cluster up for kubectl, until Ctrl-C.")
+    ] = False,
+) -> None:
+    """Run a real control plane on loopback, and place pods on simulated GPUs."""
+    from gpuslice.sim.cluster import AdminError, ClusterError
+    from gpuslice.sim.demo import demo_cluster
+
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, _interrupt)
+    typer.echo("Starting a local cluster with simulated GPUs")
+    try:
+        with demo_cluster(lambda step: typer.echo(f"  {step}")) as plane:
+            _tour(plane)
+            if keep:
+                _stay_up(plane)
+    except KeyboardInterrupt:
+        typer.echo("\nStopped and cleaned up.")
+        raise typer.Exit(130) from None
+    except (ClusterError, AdminError) as error:
+        sys.exit(f"gpuslice: {error}")
+    typer.echo("\nCleaned up." if keep else "\nCleaned up. Add --keep to explore with kubectl.")
+
+
+def _interrupt(*_: object) -> None:
+    # A second Ctrl-C must not cut the clean-up short.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _tour(plane: "ControlPlane") -> None:
+    from gpuslice.cli.status import status
+    from gpuslice.sim.demo import EXAMPLES
+
+    typer.echo("\nSubmitting pods")
+    waiting = {}
+    for example in EXAMPLES:
+        node, reason = _place(plane, example)
+        asks = ", ".join(f"{key.split('/')[1]}: {value}" for key, value in example.limits.items())
+        typer.echo(f"  {example.name:<10}{asks:<36}{f'bound to {node}' if node else 'waits'}")
+        if not node:
+            waiting[example.name] = reason
+
+    typer.echo("\n$ gpuslice status")
+    status(kubeconfig=plane.kubeconfig)
+    for name, reason in waiting.items():
+        typer.echo(f"\nWhy {name} waits, as kubectl describe shows it:")
+        typer.echo(textwrap.fill(reason, 80, initial_indent="  ", subsequent_indent="  "))
+
+
+def _place(plane: "ControlPlane", example: "Example") -> tuple[str, str]:
+    from gpuslice.sim.demo import outcome, submit
+
+    submit(plane.admin, example)
+    deadline = time.monotonic() + DECISION_SECONDS
+    while (decided := outcome(plane.admin, example)) is None:
+        if time.monotonic() > deadline:
+            raise UserError(f"kube-scheduler did not decide on pod {example.name} in time")
+        time.sleep(0.05)
+    return decided
+
+
+def _stay_up(plane: "ControlPlane") -> None:
+    typer.echo("\nThe cluster stays up until Ctrl-C. In another terminal:")
+    typer.echo(f"  export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}")
+    typer.echo(f"  {shlex.quote(str(plane.binaries / 'kubectl'))} get pods -o wide")
+    try:
+        while True:
+            time.sleep(3600)
+    except KeyboardInterrupt:
+        return

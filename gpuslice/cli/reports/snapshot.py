@@ -1,0 +1,88 @@
+"""The cluster at one moment, read straight from the API server into the extender's own ledger."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.ledger import Ledger
+from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.placer import Placer
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.devices import DeviceError, inventory_of
+from gpuslice.kube.informer import Store, list_all
+from gpuslice.kube.nodes import host_allocatable
+from gpuslice.kube.objects import Device, Node, Pod
+from gpuslice.kube.pods import UNFINISHED, claim_on_node
+from gpuslice.kube.resources import DEVICES, NODES, PODS
+from gpuslice.runtime.logs import configure_logging
+from gpuslice.runtime.process import run_together
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    nodes: dict[str, Node]
+    devices: dict[str, Device]
+    # Unfinished pods, by UID.
+    pods: dict[str, Pod]
+    ledger: Ledger
+
+    def state(self, node: str) -> NodeState:
+        return self.ledger.placer.node(node)
+
+
+def snapshot_of(
+    nodes: Collection[Node], devices: Collection[Device], pods: Collection[Pod]
+) -> Snapshot:
+    ledger = Ledger(Placer())
+    for node in nodes:
+        ledger.set_allocatable(node.metadata.name, host_allocatable(node))
+    for device in devices:
+        try:
+            ledger.set_inventory(device.metadata.name, inventory_of(device))
+        except DeviceError as error:
+            ledger.set_inventory(device.metadata.name, None, str(error))
+    for pod in pods:
+        if pod.spec.node_name:
+            ledger.observe(pod.metadata.uid, claim_on_node(pod))
+    return Snapshot(
+        {node.metadata.name: node for node in nodes},
+        {device.metadata.name: device for device in devices},
+        {pod.metadata.uid: pod for pod in pods},
+        ledger,
+    )
+
+
+async def read_snapshot(api: Api) -> Snapshot:
+    try:
+        devices = await list_all(api, DEVICES, Device)
+    except ApiError as error:
+        if error.status == 404:
+            raise UserError(
+                "this cluster has no Device CRD, so gpuslice is not installed"
+            ) from None
+        raise
+    nodes, pods = await asyncio.gather(
+        list_all(api, NODES, Node), list_all(api, PODS, Pod, field_selector=UNFINISHED)
+    )
+    return snapshot_of(nodes, devices, pods)
+
+
+async def follow_snapshots(api: Api, on_change: Callable[[Snapshot], None]) -> None:
+    """Watch the cluster, and call back with a fresh snapshot at most once a second."""
+    configure_logging("warning")
+    changed = asyncio.Event()
+    nodes = Store(api, NODES, Node, lambda _: changed.set())
+    devices = Store(api, DEVICES, Device, lambda _: changed.set())
+    pods = Store(api, PODS, Pod, lambda _: changed.set(), field_selector=UNFINISHED)
+
+    async def report() -> None:
+        await asyncio.gather(nodes.synced.wait(), devices.synced.wait(), pods.synced.wait())
+        while await changed.wait():
+            changed.clear()
+            on_change(
+                snapshot_of(nodes.objects.values(), devices.objects.values(), pods.objects.values())
+            )
+            await asyncio.sleep(1)
+
+    await run_together(nodes.run(), devices.run(), pods.run(), report())

@@ -1,0 +1,198 @@
+"""Who has what of each card, and what is left."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from gpuslice.cli.reports.snapshot import Snapshot
+from gpuslice.domain.inventory import Gpu, Share
+from gpuslice.domain.koordinator_record import minor_key
+from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.request import GpuRequest, RequestError
+from gpuslice.kube.pods import demand_of
+
+# One card's part of a request, and the pod's millicores and RAM.
+_Shape = tuple[GpuRequest, int, int]
+
+
+class Report(Struct, kw_only=True, rename="camel"):
+    """Base of what `-o json` prints."""
+
+
+class PodUse(Report, kw_only=True):
+    namespace: str
+    name: str
+    core: int
+    memory_bytes: int
+
+
+class CardUse(Report, kw_only=True):
+    uuid: str
+    minor: int
+    model: str
+    mode: str
+    healthy: bool
+    note: str
+    core: int
+    memory_bytes: int
+    granted_core: int
+    granted_memory_bytes: int
+    # What a new pod could have. Zero on a card or node that takes none.
+    free_core: int
+    free_memory_bytes: int
+    # Whether the free part is too little for every GPU pod now in the cluster.
+    stranded: bool
+    pods: list[PodUse]
+
+
+class NodeUse(Report, kw_only=True):
+    name: str
+    # Why the node takes no GPU pod.
+    fault: str
+    cards: list[CardUse]
+
+
+class LargestFit(Report, kw_only=True):
+    node: str
+    minor: int
+    core: int
+    memory_bytes: int
+
+
+class Totals(Report, kw_only=True):
+    nodes: int
+    cards: int
+    unhealthy_cards: int
+    core: int
+    memory_bytes: int
+    granted_core: int
+    granted_memory_bytes: int
+    free_memory_bytes: int
+    stranded_memory_bytes: int
+    largest_slice: LargestFit | None
+    most_whole_cards_on_a_node: int
+    waiting_pods: int
+
+
+class Usage(Report, kw_only=True):
+    nodes: list[NodeUse]
+    totals: Totals
+
+
+def usage_of(snapshot: Snapshot, wanted: Callable[[str, CardUse | None], bool]) -> Usage:
+    """`wanted` picks cards by node name; it gets None for a node whose Device is unreadable."""
+    shapes, waiting = _workload(snapshot)
+    nodes = []
+    for name in sorted(snapshot.devices):
+        state = snapshot.state(name)
+        fault = _fault(snapshot, state)
+        cards = [card for card in _cards(snapshot, state, shapes, fault) if wanted(name, card)]
+        if cards or (state.device_fault and wanted(name, None)):
+            nodes.append(NodeUse(name=name, fault=fault, cards=cards))
+    return Usage(nodes=nodes, totals=totals_of(nodes, waiting))
+
+
+def _fault(snapshot: Snapshot, state: NodeState) -> str:
+    if state.device_fault:
+        return f"its Device cannot be read: {state.device_fault}"
+    if state.name not in snapshot.nodes:
+        return "it has a Device but no Node"
+    if snapshot.nodes[state.name].spec.unschedulable:
+        return "it is cordoned"
+    return state.allocation_fault
+
+
+def _workload(snapshot: Snapshot) -> tuple[list[_Shape], int]:
+    shapes: set[_Shape] = set()
+    waiting = 0
+    for pod in snapshot.pods.values():
+        try:
+            demand = demand_of(pod)
+        except RequestError:
+            waiting += not pod.spec.node_name
+            continue
+        waiting += bool(demand.containers) and not pod.spec.node_name
+        shapes.update((c.request, demand.cpu_millis, demand.ram_bytes) for c in demand.containers)
+    # Small shapes first, since the search stops at the first that fits.
+    return sorted(shapes, key=lambda s: (s[0].core, s[0].memory_ratio, *s[1:])), waiting
+
+
+def _cards(snapshot: Snapshot, node: NodeState, shapes: list[_Shape], fault: str) -> list[CardUse]:
+    pods: dict[str, list[PodUse]] = {}
+    for uid, claim in snapshot.ledger.claims_on(node.name).items():
+        pod = snapshot.pods[uid].metadata
+        for card, share in claim.shares:
+            pods.setdefault(card, []).append(
+                PodUse(
+                    namespace=pod.namespace,
+                    name=pod.name,
+                    core=share.core,
+                    memory_bytes=share.memory_bytes,
+                )
+            )
+    cards = []
+    for index, gpu in enumerate(node.gpus):
+        free, used = node.free(index), node.used[index]
+        if fault or not gpu.in_service or free.slots <= 0:
+            free = Share()
+        cards.append(
+            CardUse(
+                uuid=gpu.uuid,
+                minor=gpu.minor,
+                model=gpu.model,
+                mode=gpu.mode.value,
+                healthy=gpu.healthy,
+                note=gpu.note,
+                core=gpu.core,
+                memory_bytes=gpu.memory_bytes,
+                granted_core=used.core,
+                granted_memory_bytes=used.memory_bytes,
+                free_core=max(free.core, 0),
+                free_memory_bytes=max(free.memory_bytes, 0),
+                stranded=free.memory_bytes > 0 and _stranded(node, gpu, free, shapes),
+                pods=pods.get(gpu.uuid, []) + pods.get(minor_key(gpu.minor), []),
+            )
+        )
+    return cards
+
+
+def _stranded(node: NodeState, gpu: Gpu, free: Share, shapes: list[_Shape]) -> bool:
+    cpu, ram = node.cpu_millis - node.used_cpu_millis, node.ram_bytes - node.used_ram_bytes
+    return bool(shapes) and not any(
+        pod_cpu <= cpu and pod_ram <= ram and (s := request.share_of(gpu)) and s.within(free)
+        for request, pod_cpu, pod_ram in shapes
+    )
+
+
+def totals_of(nodes: list[NodeUse], waiting_pods: int = 0) -> Totals:
+    cards = [card for node in nodes for card in node.cards]
+    fits = (
+        LargestFit(
+            node=node.name,
+            minor=card.minor,
+            core=card.free_core,
+            memory_bytes=card.free_memory_bytes,
+        )
+        for node in nodes
+        for card in node.cards
+        if card.free_memory_bytes
+    )
+    return Totals(
+        nodes=len(nodes),
+        cards=len(cards),
+        unhealthy_cards=sum(not card.healthy for card in cards),
+        core=sum(card.core for card in cards),
+        memory_bytes=sum(card.memory_bytes for card in cards),
+        granted_core=sum(card.granted_core for card in cards),
+        granted_memory_bytes=sum(card.granted_memory_bytes for card in cards),
+        free_memory_bytes=sum(card.free_memory_bytes for card in cards),
+        stranded_memory_bytes=sum(card.free_memory_bytes for card in cards if card.stranded),
+        largest_slice=max(fits, key=lambda fit: (fit.memory_bytes, fit.core), default=None),
+        most_whole_cards_on_a_node=max((sum(map(_idle, node.cards)) for node in nodes), default=0),
+        waiting_pods=waiting_pods,
+    )
+
+
+def _idle(card: CardUse) -> bool:
+    whole = card.free_core >= card.core and card.free_memory_bytes >= card.memory_bytes
+    return whole and not card.pods

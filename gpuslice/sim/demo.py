@@ -1,0 +1,89 @@
+"""The demo's cluster and pods. Only the cards are simulated, and no kubelet runs."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuslice.domain import names
+from gpuslice.domain.inventory import SLOTS_PER_GPU
+from gpuslice.kube.crd import device_crd
+from gpuslice.sim.cluster import Admin, ControlPlane
+from gpuslice.sim.cluster.admin import Object
+from gpuslice.sim.installation import NODES, Installation
+
+_CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+_PODS = "/api/v1/namespaces/default/pods"
+
+CARDS = {"node-a": ("a100-40gb", 2), "node-b": ("t4", 2)}
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    limits: dict[str, str]
+    annotations: dict[str, str] = field(default_factory=dict)
+
+    def manifest(self) -> Object:
+        container = {"name": "main", "image": "busybox", "resources": {"limits": self.limits}}
+        return {
+            "metadata": {"name": self.name, "annotations": self.annotations},
+            "spec": {"containers": [container]},
+        }
+
+
+_A100, _T4 = {names.INCLUDE_MODELS: "A100"}, {names.INCLUDE_MODELS: "T4"}
+EXAMPLES = (
+    Example("trainer", {names.GPU: "100"}, _A100),
+    Example("chat", {names.GPU_CORE: "50", names.GPU_MEMORY: "20Gi"}),
+    Example("notebook", {names.GPU: "30"}, _A100),
+    Example("encoder", {names.GPU_SHARED: "2", names.GPU_MEMORY: "8Gi"}, _T4),
+    Example("speech", {names.GPU_CORE: "40", names.GPU_MEMORY: "8Gi"}),
+    Example("ranker", {names.GPU: "25"}, _T4),
+    Example("too-big", {names.GPU_MEMORY: "12Gi"}),
+)
+
+
+@contextmanager
+def demo_cluster(say: Callable[[str], None]) -> Iterator[ControlPlane]:
+    with (
+        tempfile.TemporaryDirectory(prefix="gpuslice-demo-") as directory,
+        ControlPlane(Path(directory)) as plane,
+        Installation(plane, plane.directory) as installation,
+    ):
+        say(f"etcd and kube-apiserver are up on {plane.url}")
+        plane.admin.apply(_CRDS, device_crd())
+        for name, (model, count) in CARDS.items():
+            # A kubelet would advertise these slots, on the agent's behalf.
+            installation.add_node(name, {names.GPU_SHARED: str(count * SLOTS_PER_GPU)})
+            no_kubelet = f"--kubelet-dir={plane.directory / name}"
+            installation.start(
+                "agent", f"--node-name={name}", f"--simulate={model}:{count}", no_kubelet
+            )
+        reconciler = installation.start("reconciler")
+        installation.start_extender()
+        installation.start_webhook()
+        installation.start_scheduler()
+        reconciler.wait_until(lambda: _advertised(plane.admin))
+        say("kube-scheduler, the extender, the webhook, the reconciler and two agents are up")
+        yield plane
+
+
+def _advertised(admin: Admin) -> bool:
+    return all(names.GPU in node["status"]["allocatable"] for node in admin.list(NODES))
+
+
+def submit(admin: Admin, example: Example) -> None:
+    admin.create(_PODS, example.manifest())
+
+
+def outcome(admin: Admin, example: Example) -> tuple[str, str] | None:
+    """The pod's node, or else kube-scheduler's reason for it to wait. None while undecided."""
+    pod = admin.get(f"{_PODS}/{example.name}")
+    if node := pod["spec"].get("nodeName"):
+        return node, ""
+    for condition in pod["status"].get("conditions", ()):
+        if condition.get("reason") == "Unschedulable":
+            return "", condition["message"]
+    return None
