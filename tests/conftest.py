@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.sim.cluster import ControlPlane
+from tests.proxy import Proxy
 from tests.stack import Stack
 from tests.support.cluster import install_device_crd, wipe
 from tests.support.kubelet import KubeletNode, why_no_kubelet
@@ -62,3 +63,9 @@ def stack(control_plane: ControlPlane, tmp_path: Path) -> Iterator[Stack]:
     """Starts gpuslice's components on demand. Their logs are in `tmp_path`."""
     with Stack(control_plane, tmp_path) as installation:
         yield installation
+
+
+@pytest.fixture
+def proxy(control_plane: ControlPlane, tmp_path: Path) -> Iterator[Proxy]:
+    with Proxy(control_plane, tmp_path) as running:
+        yield running

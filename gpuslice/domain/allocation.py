@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gpuslice.domain.demand import Demand, Role
 from gpuslice.domain.inventory import NOTHING, Share
+from gpuslice.domain.request import MAX_MEMORY_BYTES
 
 RECORD_VERSION = 1
 
@@ -88,9 +89,10 @@ def check_allocation(allocation: Allocation, pod_uid: str, node: str, demand: De
     for grant, container in zip(allocation.grants, demand.containers, strict=True):
         request = container.request
         cards = {piece.uuid for piece in grant.slices if piece.uuid}
+        least = 0 if request.memory_ratio == 100 else 1  # A card of unknown size has 0 bytes.
         if not len(cards) == len(grant.slices) == request.count or any(
             piece.core != request.core
-            or piece.memory_bytes < (0 if request.memory_ratio == 100 else 1)
+            or not least <= piece.memory_bytes <= MAX_MEMORY_BYTES
             or (request.memory_bytes and piece.memory_bytes != request.memory_bytes)
             for piece in grant.slices
         ):

@@ -45,6 +45,8 @@ def _empty(admin: Admin, namespace: str) -> None:
         admin.patch(f"{base}/pods/{pod['metadata']['name']}", {"metadata": {"finalizers": None}})
     admin.delete(f"{base}/events")
     admin.delete(f"{base}/secrets")
+    admin.delete(f"{base}/resourcequotas")
+    admin.delete(f"/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets")
     # The API server keeps a config map and a lease of its own in kube-system.
     admin.delete(
         f"{base}/configmaps?fieldSelector=metadata.name!=extension-apiserver-authentication"

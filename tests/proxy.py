@@ -1,0 +1,134 @@
+"""A loopback proxy in front of the real API server, which delays, cuts and loses on request."""
+
+import asyncio
+import contextlib
+import json
+import ssl
+import threading
+import time
+from dataclasses import dataclass
+
+import aiohttp
+import yaml
+from aiohttp import web
+
+from gpuslice.sim.cluster import free_port
+
+
+@dataclass
+class Fault:
+    """What happens to the next `times` requests whose "METHOD path?query" contains `matching`."""
+
+    matching: str
+    times: int = 1
+    # Answer with this status and forward nothing.
+    status: int | None = None
+    # Forward, then close the connection instead of answering.
+    lose_reply: bool = False
+    # Close the connection, and forward this many seconds later.
+    deliver_late: float | None = None
+
+
+class Proxy:
+    def __init__(self, plane, directory, kubeconfig=None):
+        self.latency = 0.0
+        self.watch_delay = 0.0
+        self.lists_held = False
+        self.watches_cut = False
+        self.faults: list[Fault] = []
+        self.requests: list[str] = []
+        self.late_statuses: list[int] = []
+        self._plane = plane
+        self._port = free_port()
+        config = yaml.safe_load((kubeconfig or plane.kubeconfig).read_text())
+        self._token = config["users"][0]["user"]["token"]
+        config["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self._port}"}
+        self.kubeconfig = directory / f"kubeconfig-proxy-{self._port}"
+        self.kubeconfig.write_text(yaml.safe_dump(config))
+        self._started, self._stopped = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        self._started.wait()
+        return self
+
+    def __exit__(self, *_):
+        self._stopped.set()
+        self._thread.join()
+
+    def writes(self, containing=""):
+        return [each for each in self.requests if containing in each and not each.startswith("GET")]
+
+    async def _serve(self):
+        tls = ssl.create_default_context(cafile=self._plane.ca_file)
+        connector = aiohttp.TCPConnector(ssl=tls, limit=0)
+        runner = web.ServerRunner(web.Server(self._handle), shutdown_timeout=0.05)
+        async with aiohttp.ClientSession(connector=connector) as self._session:
+            await runner.setup()
+            await web.TCPSite(runner, "127.0.0.1", self._port).start()
+            self._started.set()
+            await asyncio.to_thread(self._stopped.wait)
+            await runner.cleanup()
+
+    async def _handle(self, request):
+        line = f"{request.method} {request.path_qs}"
+        self.requests.append(line)
+        body = await request.read()
+        watching = request.query.get("watch") == "true"
+        if watching and self.watches_cut:
+            return _hang_up(request)
+        fault = next((f for f in self.faults if f.times and f.matching in line), Fault(""))
+        fault.times -= 1
+        if fault.status:
+            status = {"kind": "Status", "code": fault.status, "message": "injected"}
+            return web.Response(status=fault.status, text=json.dumps(status))
+        while self.lists_held and "limit" in request.query:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        if fault.deliver_late is not None:
+            _hang_up(request)
+        await asyncio.sleep(self.latency + (fault.deliver_late or 0))
+        with contextlib.suppress(aiohttp.ClientError, ConnectionError):
+            async with self._forward(request, body) as upstream:
+                if watching and upstream.status == 200:
+                    return await self._relay(request, upstream)
+                reply = await upstream.read()
+                if fault.deliver_late is not None:
+                    self.late_statuses.append(upstream.status)
+                elif not fault.lose_reply:
+                    return web.Response(status=upstream.status, body=reply)
+        return _hang_up(request)
+
+    def _forward(self, request, body):
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": request.content_type}
+        url = self._plane.url + request.path_qs
+        return self._session.request(request.method, url, data=body or None, headers=headers)
+
+    async def _relay(self, request, upstream):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        arrived = []
+
+        async def receive():
+            with contextlib.suppress(aiohttp.ClientError):
+                async for chunk in upstream.content.iter_any():
+                    arrived.append((time.monotonic(), chunk))
+
+        receiving = asyncio.create_task(receive())
+        try:
+            while not self.watches_cut and request.transport and (arrived or not receiving.done()):
+                if arrived and arrived[0][0] + self.watch_delay <= time.monotonic():
+                    await response.write(arrived.pop(0)[1])
+                else:
+                    await asyncio.sleep(0.01)
+        finally:
+            receiving.cancel()
+        if self.watches_cut:
+            _hang_up(request)
+        return response
+
+
+def _hang_up(request):
+    if request.transport:
+        request.transport.abort()
+    return web.Response()
