@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gpuslice.cli import agent, demo, extender, reconciler, scheduler_config, status, webhook
+from gpuslice.cli import agent, demo, extender, reconciler, scheduler_config, simulate, status, webhook
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.terminal import printable
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(status.status)
+app.command()(simulate.simulate)
 app.command()(scheduler_config.scheduler_config)
 app.command()(extender.extender)
 app.command()(webhook.webhook)

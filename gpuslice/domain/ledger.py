@@ -11,6 +11,7 @@ A pod has at most one claim, which only moves forward:
 Observed claims are facts, and are counted even where they do not fit.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -25,6 +26,9 @@ from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.placer import Placer
 from gpuslice.domain.refusal import Refusal
+
+# How many pods without a claim are remembered as learned.
+MAX_LEARNED_UIDS = 100_000
 
 
 class Claim(Struct, frozen=True, kw_only=True, gc=False):
@@ -100,6 +104,7 @@ class Ledger:
         self._booked: set[str] = set()
         self._stale: set[str] = set()
         self._roomier: set[str] = set()
+        self._learned: OrderedDict[int, None] = OrderedDict()
 
     @property
     def placer(self) -> Placer:
@@ -128,6 +133,18 @@ class Ledger:
         roomier, self._roomier = self._roomier, set()
         return roomier
 
+    def is_new(self, uid: str) -> bool:
+        """Whether the packing policy has yet to learn from this pod."""
+        return uid not in self._node_of and hash(uid) not in self._learned
+
+    def learn(self, uid: str, demand: Demand, *, backlog: bool = False) -> None:
+        """Tell the policy of a pod, before its first claim. Retries do not count again."""
+        if demand.containers and self.is_new(uid):
+            self._placer.learn(demand, backlog=backlog)
+            self._learned[hash(uid)] = None
+            if len(self._learned) > MAX_LEARNED_UIDS:
+                self._learned.popitem(last=False)
+
     # What the API server shows.
 
     def set_inventory(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
@@ -147,12 +164,14 @@ class Ledger:
             claim = replace(claim, shares=current.shares, fault="")
         self._booked.discard(uid)
         self._hold_deadlines.pop(uid, None)
+        self._learned.pop(hash(uid), None)
         if claim != current:
             self._drop(uid)
             self._add(uid, claim)
 
     def forget(self, uid: str) -> None:
         """The pod is gone or finished."""
+        self._learned.pop(hash(uid), None)
         self._drop(uid)
 
     # Our own promises.

@@ -38,9 +38,12 @@ class Placer:
     def node(self, name: str) -> NodeState:
         return self._table.nodes.get(name) or NodeState(name=name)
 
-    def learn(self, demand: Demand) -> None:
-        """Count a pod into the workload. Call it once a pod, whether the pod fits or not."""
-        self._tight.workload.learn(demand)
+    def learn(self, demand: Demand, *, backlog: bool = False) -> None:
+        """Count a pod into the workload. Call it once a pod, whether the pod fits or not.
+
+        `backlog` marks the pods that are found at start-up, in no order of time.
+        """
+        self._tight.workload.learn(demand, backlog=backlog)
 
     def card_cost(self, demand: Demand) -> CardPrices:
         """How this pod's cards are chosen, for `placement.place`."""

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import CardFilter, Demand, ModelSet, Policy
+from gpuslice.domain.ledger import Claim, Ledger
 from gpuslice.domain.packing.workload import WINDOW
 from gpuslice.domain.placer import Placer
 from tests.support.packing import cards_given, node, placer_of, pod, winner
@@ -79,6 +80,26 @@ def test_an_old_workload_is_forgotten() -> None:
     for _ in range(WINDOW):
         placer.learn(pod(70))
     assert cards_given(placer, pod(20), "a") == [0]
+
+
+def test_a_long_backlog_is_learned_from_end_to_end() -> None:
+    placer = placer_of(node("a", [50, 30]))
+    for demand in [pod(50)] * 8 * WINDOW + [pod(100)] * WINDOW:
+        placer.learn(demand, backlog=True)
+    assert cards_given(placer, pod(20), "a") == [1]
+
+
+def test_the_ledger_teaches_each_pod_once(monkeypatch: pytest.MonkeyPatch) -> None:
+    placer, taught = Placer(), []
+    monkeypatch.setattr(placer, "learn", lambda demand, backlog: taught.append(demand))
+    monkeypatch.setattr("gpuslice.domain.ledger.MAX_LEARNED_UIDS", 2)
+    ledger = Ledger(placer)
+    ledger.learn("bound", pod(10))
+    ledger.observe("bound", Claim(node="a"))
+    for uid, percent in (("x", 20), ("x", 20), ("y", 30), ("z", 40), ("bound", 10)):
+        ledger.learn(uid, pod(percent))
+    assert taught == [pod(10), pod(20), pod(30), pod(40)]
+    assert [ledger.is_new(uid) for uid in "xyz"] == [True, False, False]
 
 
 def test_memory_stays_bounded_when_every_pod_differs() -> None:

@@ -7,11 +7,8 @@ from gpuslice.domain.packing.table import NodeTable
 from gpuslice.domain.packing.workload import Sample
 
 MODEL_WEIGHT = 2.0
-OPENING_WEIGHT = 0.3
-SIZE_WEIGHT = 0.03
-_MAX_LARGE_SHAPES = 32
-# DaemonSets run on every node, which is empty all the same.
-_MOSTLY_FREE = 0.9
+ROOM_WEIGHT = 0.3
+_MAX_LARGE_SHAPES = 16
 
 
 class Scarcity:
@@ -33,31 +30,34 @@ class Scarcity:
         common = parts.argsort(kind="stable")[-_MAX_LARGE_SHAPES:]
         self._shapes: Ints = shapes[:, common, None]
         self._shape_parts: Floats = parts[common]
+        self.reprice(table)
 
-    def model_prices(self, table: NodeTable) -> Floats:
-        """The price of one GPU on each node."""
-        if not self._confined.size:
-            return np.zeros(len(table.gate))
-        idle = np.bincount(table.kind[table.level == IDLE], minlength=len(table.kinds))
-        pressure = (self._confined * idle.sum() / (1 + self._accepts @ idle)) @ self._accepts
-        by_kind = MODEL_WEIGHT * np.minimum(pressure, 1.0) ** 2
-        prices: Floats = by_kind.take(table.kind).sum(axis=0)
-        prices /= np.maximum((table.kind > 0).sum(axis=0), 1)
-        return prices
+    def reprice(self, table: NodeTable) -> None:
+        room = np.vstack([table.idle_cards, table.host_free])
+        hosts = self._hosts(room).sum(axis=1)
+        self._shape_prices = self._shape_parts * table.idle_cards.sum() / np.maximum(hosts, 1)
+        # The price of one GPU on each node.
+        self.model_prices: Floats = np.zeros(len(table.gate))
+        if self._confined.size:
+            idle = np.bincount(table.kind[table.level == IDLE], minlength=len(table.kinds))
+            pressure = (self._confined * idle.sum() / (1 + self._accepts @ idle)) @ self._accepts
+            by_kind = MODEL_WEIGHT * np.minimum(pressure, 1.0) ** 2
+            cards = np.maximum((table.kind > 0).sum(axis=0), 1)
+            self.model_prices = by_kind.take(table.kind).sum(axis=0) / cards
 
-    def opening_prices(self, table: NodeTable) -> Floats:
-        """The price of being the first pod on each node, were it empty."""
-        cards, size = table.serving_cards, table.host_size
-        empty = np.flatnonzero(is_empty(table))
-        room = np.vstack([cards, table.host_free])[:, None, empty]
-        hosts = (self._shapes <= room).all(axis=0)
-        wanted = self._shape_parts * table.idle_cards.sum() / np.maximum(hosts.sum(axis=1), 1)
-        prices: Floats = SIZE_WEIGHT * cards / max(cards.max(), 1) * size[0] / max(size[0].max(), 1)
-        prices[empty] += OPENING_WEIGHT * np.minimum(cards[empty], wanted @ hosts)
-        return prices
+    def room_costs(self, before: Ints, after: Ints) -> Floats:
+        """The price of the multi-GPU pods that each node can no longer host.
 
+        The rows of `before` and `after` are idle cards, free CPU and free RAM.
+        """
+        costs = np.zeros(before.shape[1])
+        roomy = np.flatnonzero(before[0] > 1)
+        before, after = before.take(roomy, axis=1), after.take(roomy, axis=1)
+        lost = np.einsum("i,ij", self._shape_prices, self._hosts(before) ^ self._hosts(after))
+        costs[roomy] = ROOM_WEIGHT * np.minimum(before[0], lost)
+        return costs
 
-def is_empty(table: NodeTable) -> Mask:
-    untouched: Mask = table.idle_cards == table.serving_cards
-    untouched &= table.host_free[0] >= _MOSTLY_FREE * table.host_size[0]
-    return untouched
+    def _hosts(self, room: Ints) -> Mask:
+        cards, cpu, ram = self._shapes
+        hosts: Mask = (cards <= room[0]) & (cpu <= room[1]) & (ram <= room[2])
+        return hosts

@@ -9,7 +9,7 @@ from gpuslice.domain.demand import Demand
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.packing.levels import IDLE, PART_LEFT, CardPrices, Floats, Ints
 from gpuslice.domain.packing.remainders import nominal_worth, usable_worth
-from gpuslice.domain.packing.scarcity import Scarcity, is_empty
+from gpuslice.domain.packing.scarcity import Scarcity
 from gpuslice.domain.packing.stranding import Stranding
 from gpuslice.domain.packing.table import NodeTable
 from gpuslice.domain.packing.workload import Workload
@@ -19,6 +19,7 @@ CROWDING_WEIGHT = 0.15
 # A node's last GPUs are what makes its spare CPU and RAM of use to anyone.
 KEEP_ALIVE_WEIGHT = 0.2
 KEEP_ALIVE_GPUS = 1.5
+SIZE_WEIGHT = 0.03
 # Decides between equal costs, as when nothing is learned yet, in favour of the fuller card.
 _TIE_BREAK = 1e-5
 _RELEARN_EVERY = 1_024
@@ -51,8 +52,21 @@ class Tight:
         host_after = np.maximum(host - [[demand.cpu_millis], [demand.ram_bytes]], 0)
         cost: Floats = (self._burden.take(after) - self._burden.take(before)).sum(axis=0)
         cost += self._risk(np.maximum(usable - used_up, 0.0), host_after) - self._risk(usable, host)
-        cost += used_up * self._model_prices.take(columns)
-        cost += (self._opening_prices * is_empty(table)).take(columns)
+        cost += used_up * self._scarcity.model_prices.take(columns)
+        idle = table.idle_cards.take(columns)
+        idle_after = idle - ((before == IDLE) & (after != IDLE)).sum(axis=0)
+        cost += self._scarcity.room_costs(
+            np.vstack([idle, host]), np.vstack([idle_after, host_after])
+        )
+        if SIZE_WEIGHT:
+            cost += (
+                SIZE_WEIGHT
+                * (idle == table.serving_cards.take(columns))
+                * idle
+                / 8
+                * table.host_size[0].take(columns)
+                / 128000
+            )
         cost += _TIE_BREAK * usable
         return cost
 
@@ -71,9 +85,11 @@ class Tight:
                 self._relearn(*scale)
                 self._relearn_at = seen + max(1, min(seen, _RELEARN_EVERY))
             self._scarcity = Scarcity(self._sample, table)
-        elif table.version < self._reprice_at:
+        elif table.version >= self._reprice_at:
+            self._scarcity.reprice(table)
+        else:
             return
-        self._reprice()
+        self._reprice_cards()
         self._reprice_at = table.version + max(1, len(table.nodes) * _REPRICE_AFTER)
 
     def _relearn(self, card: Gpu, most_gpus: int, largest_host: tuple[int, ...]) -> None:
@@ -82,13 +98,11 @@ class Tight:
         self._waste = nominal_worth(self._sample.core_weight) - self._usable
         self._stranding = Stranding(self._sample, most_gpus, np.array(largest_host))
 
-    def _reprice(self) -> None:
+    def _reprice_cards(self) -> None:
         crowding = self._usable * np.log1p(self._table.crowd)
         crowding[IDLE] = 0.0
         self._burden = self._waste + CROWDING_WEIGHT * crowding
         self._card_prices = CardPrices(self._burden, self._burden + _TIE_BREAK * PART_LEFT)
-        self._model_prices = self._scarcity.model_prices(self._table)
-        self._opening_prices = self._scarcity.opening_prices(self._table)
 
 
 def _scale_of(table: NodeTable) -> tuple[Gpu, int, tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """The GPU containers seen most recently, from which the default policy learns."""
 
+import random
 from collections import Counter
 from dataclasses import dataclass
 
@@ -48,10 +49,11 @@ class Sample:
 class Workload:
     def __init__(self) -> None:
         self.seen = 0
+        self._rng = random.Random(0)
         self._rows: list[tuple[int, int, int, int, int, int]] = []
         self._constraints: list[Constraint | None] = []
 
-    def learn(self, demand: Demand) -> None:
+    def learn(self, demand: Demand, *, backlog: bool) -> None:
         containers = [each for each in demand.containers if each.role is not Role.INIT]
         containers = containers or list(demand.containers[:1])
         constraint = _constraint_of(demand) if containers else None
@@ -65,8 +67,11 @@ class Workload:
                 demand.cpu_millis // len(containers),
                 demand.ram_bytes // len(containers),
             )
-            oldest = slice(self.seen % WINDOW, self.seen % WINDOW + 1)
-            self._rows[oldest], self._constraints[oldest] = [row], [constraint]
+            # A backlog comes sorted by name, so its end says nothing of the whole: sample it.
+            sampled = backlog and self.seen >= WINDOW
+            at = self._rng.randint(0, self.seen) if sampled else self.seen % WINDOW
+            if at < WINDOW:
+                self._rows[at : at + 1], self._constraints[at : at + 1] = [row], [constraint]
             self.seen += 1
 
     def sample(self, card: Gpu) -> Sample:

@@ -1,0 +1,167 @@
+"""Read a table from a CSV file as people and spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+
+from gpuslice.domain.errors import UserError
+
+MAX_FILE_BYTES = 64 << 20
+MAX_ROWS = 500_000
+# The header may follow this many rows of titles and notes.
+_MAX_TITLE_ROWS = 30
+_DELIMITERS = ",;\t|"
+
+_PLAIN = re.compile(r"\+?[0-9]{1,18}")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(?P<mark>[,.' \u2019])[0-9]{3}(?:(?P=mark)[0-9]{3}){0,4}")
+_DECIMAL = re.compile(r"[+-]?[0-9]{1,18}(?:[.,][0-9]{0,18})?(?:[eE][+-]?[0-9]{1,2})?")
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
+_ZERO_FRACTION = re.compile(r"[.,]0{1,2}$")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    path: Path
+    line: int
+    cells: dict[str, str]
+    decimal_marks: str = "."
+
+    def error(self, column: str, problem: str) -> UserError:
+        return UserError(f"{self.path}, row {self.line}, column {column}: {problem}")
+
+    def text(self, column: str) -> str:
+        return self.cells.get(column, "")
+
+    def number(self, column: str, most: int, default: int | None = None) -> int:
+        """A whole number from 0 to `most`. `default` stands for an empty cell or absent column."""
+        text = self.text(column)
+        if not text:
+            if default is None:
+                raise self.error(column, "the cell is empty; write a whole number")
+            return default
+        try:
+            value = _whole_number(text, self.decimal_marks)
+        except ValueError as error:
+            raise self.error(column, f"{text[:40]!r} {error}") from None
+        if not 0 <= value <= most:
+            raise self.error(column, f"{text[:40]} is not between 0 and {most}")
+        return value
+
+
+def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
+    """The rows below the header, but for blank ones. Unknown columns are ignored."""
+    text = _read_text(path)
+    delimiter, header_line, header = _find_header(path, text, required, optional)
+    known = {name: at for at, name in enumerate(header) if name in (*required, *optional)}
+    for name in known:
+        if header.count(name) > 1:
+            raise Row(path, header_line, {}).error(name, "the header names it twice")
+    # Nobody who separates cells with commas also marks decimals with them.
+    decimal_marks = "." if delimiter == "," else ".,"
+    for count, (line, cells) in enumerate(_records(path, text, delimiter, header_line), 1):
+        if not any(cells):
+            continue
+        named = {name: cells[at] for name, at in known.items() if at < len(cells)}
+        row = Row(path, line, named, decimal_marks)
+        if all(_column_name(cell) == name for name, cell in row.cells.items()) and row.cells:
+            continue  # The header again, as in files that were joined.
+        if count > MAX_ROWS:
+            raise UserError(f"{path} has more than {MAX_ROWS} rows, which is the limit")
+        if _TOTAL.fullmatch(cells[0]):
+            raise row.error(header[0] or "1", "this is a row of totals; remove it")
+        if any(cells[len(header) :]):
+            raise row.error(
+                str(len(header) + 1),
+                f"the header has only {len(header)} columns; quote cells that hold {delimiter!r}",
+            )
+        yield row
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, which is the limit")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise UserError(f"{path} is not a text file; save it as CSV in UTF-8")
+
+
+def _find_header(
+    path: Path, text: str, required: Sequence[str], optional: Sequence[str]
+) -> tuple[str, int, list[str]]:
+    """The delimiter, line and names of the row that names the most columns."""
+    most, best = 0, (",", 0, [""])
+    for delimiter in _DELIMITERS:
+        filled = (each for each in _records(path, text, delimiter, None) if any(each[1]))
+        for line, cells in islice(filled, _MAX_TITLE_ROWS + 1):
+            header = [_column_name(cell) for cell in cells]
+            if (known := len({*required, *optional} & set(header))) > most:
+                most, best = known, (delimiter, line, header)
+    if not most:
+        raise UserError(
+            f"{path}, row 1, column {required[0]}: found no header; "
+            f"it should name the columns {', '.join((*required, *optional))}"
+        )
+    for name in required:
+        if name not in best[2]:
+            raise Row(path, best[1], {}).error(name, "the header lacks this column")
+    return best
+
+
+def _records(
+    path: Path, text: str, delimiter: str, header_line: int | None
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header. Until that is found, any text goes: a title is no CSV."""
+    strict, skipped = header_line is not None, header_line or 0
+    lines = islice(io.StringIO(text, newline=""), skipped, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = skipped + 1
+    try:
+        for cells in reader:
+            yield line, [_clean(cell) for cell in cells]
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise UserError(f"{path}, row {line}: {error}; check the quotes") from None
+
+
+def _clean(cell: str) -> str:
+    if not cell.isascii():
+        cell = re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFKC", cell))
+    return cell.strip()
+
+
+def _column_name(cell: str) -> str:
+    words = re.sub("(?<=[a-z])(?=[A-Z][a-z]|GPU)", " ", cell[:80].replace("MiB", "Mib"))
+    return "_".join(re.findall("[a-z0-9]+", words.lower()))
+
+
+def _whole_number(text: str, decimal_marks: str) -> int:
+    if _PLAIN.fullmatch(text):
+        return int(text)
+    digits = _ZERO_FRACTION.sub("", text)
+    if grouped := _GROUPED.fullmatch(digits):
+        plain = digits.replace(grouped["mark"], "")
+        if any(text == f"{plain[:-3]}{mark}{plain[-3:]}" for mark in decimal_marks):
+            raise ValueError(f"could be {plain} or a decimal; write it with no separator")
+        return int(plain)
+    if _DECIMAL.fullmatch(text) and (value := Decimal(text.replace(",", "."))) == int(value):
+        return int(value)
+    raise ValueError("is not a whole number")

@@ -1,0 +1,69 @@
+"""Node and pod lists with the columns of Alibaba's openb trace."""
+
+from pathlib import Path
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.inventory import MAX_GPUS_PER_NODE
+from gpuslice.domain.quantity import MI
+from gpuslice.sim.packing.csv_table import Row, read_rows
+from gpuslice.sim.packing.trace import Trace, TraceNode, TracePod
+
+MAX_NODES = 20_000
+_MAX_CPU_MILLIS = 10**8
+_MAX_MIB = 10**9
+
+
+def read_trace(nodes_path: Path, pods_path: Path) -> Trace:
+    trace = Trace(read_nodes(nodes_path), read_pods(pods_path))
+    if not trace.gpus:
+        raise UserError(f"{nodes_path}, column gpu: no node has a GPU")
+    if not any(pod.gpus for pod in trace.pods):
+        raise UserError(f"{pods_path}, column num_gpu: no pod asks for a GPU")
+    return trace
+
+
+def read_nodes(path: Path) -> list[TraceNode]:
+    nodes: list[TraceNode] = []
+    for row in read_rows(path, ("gpu", "cpu_milli", "memory_mib"), ("sn", "model")):
+        if len(nodes) == MAX_NODES:
+            raise UserError(f"{path} lists more than {MAX_NODES} nodes, which is the limit")
+        node = TraceNode(
+            name=row.text("sn"),
+            cpu_millis=row.number("cpu_milli", _MAX_CPU_MILLIS),
+            ram_bytes=row.number("memory_mib", _MAX_MIB) * MI,
+            gpus=row.number("gpu", MAX_GPUS_PER_NODE),
+            model=row.text("model").upper(),
+        )
+        for column, amount in (("cpu_milli", node.cpu_millis), ("memory_mib", node.ram_bytes)):
+            if not amount:
+                raise row.error(column, "a node with 0 can run nothing")
+        nodes.append(node)
+    return nodes
+
+
+def read_pods(path: Path) -> list[TracePod]:
+    optional = ("name", "gpu_milli", "gpu_memory_milli", "gpu_spec")
+    return [_pod(row) for row in read_rows(path, ("num_gpu", "cpu_milli", "memory_mib"), optional)]
+
+
+def _pod(row: Row) -> TracePod:
+    gpus = row.number("num_gpu", MAX_GPUS_PER_NODE)
+    # Without the column every pod takes whole cards, but one empty cell is more likely a slip.
+    unstated = 0 if not gpus else None if "gpu_milli" in row.cells else 1000
+    core = row.number("gpu_milli", 1000, unstated)
+    memory = row.number("gpu_memory_milli", 1000, core)
+    if gpus and not memory:
+        column = "gpu_memory_milli" if core else "gpu_milli"
+        raise row.error(column, "a pod with a GPU needs from 1 to 1000 of it")
+    if not gpus and (core or memory):
+        raise row.error("num_gpu", "it is 0, yet the pod asks for a share of a GPU")
+    models = (model.strip().upper() for model in row.text("gpu_spec").split("|"))
+    return TracePod(
+        cpu_millis=row.number("cpu_milli", _MAX_CPU_MILLIS),
+        ram_bytes=row.number("memory_mib", _MAX_MIB) * MI,
+        gpus=gpus,
+        # Requests are whole percents.
+        core=-(-core // 10),
+        memory=-(-memory // 10),
+        models=frozenset(filter(None, models)),
+    )
