@@ -4,7 +4,16 @@ import sys
 
 import typer
 
-from gpuslice.cli import agent, demo, extender, reconciler, scheduler_config, simulate, status, webhook
+from gpuslice.cli import (
+    agent,
+    demo,
+    extender,
+    reconciler,
+    scheduler_config,
+    simulate,
+    status,
+    webhook,
+)
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.terminal import printable
 
