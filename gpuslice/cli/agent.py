@@ -21,6 +21,21 @@ def agent(
             metavar="MODEL:COUNT", help="Offer simulated cards, such as t4:1,a100-80gb:8."
         ),
     ] = None,
+    simulate_conditions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Faults and processes on the simulated cards."),
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(help="Holds the agent's files. By default, gpuslice in --kubelet-dir."),
+    ] = None,
+    scan_seconds: Annotated[float, typer.Option(help="How often the cards are read.")] = 5,
+    ignore_xids: Annotated[
+        str, typer.Option(metavar="LIST", help="XIDs that say nothing of a card's health.")
+    ] = "13,31,43,45,68,109",
+    recovery_seconds: Annotated[
+        float, typer.Option(help="How long a card must be quiet after a passing fault.")
+    ] = 300,
     device_list_strategy: Annotated[
         str,
         typer.Option(
@@ -45,12 +60,17 @@ def agent(
     """Publish this node's GPUs, and hand each container its slice."""
     from gpuslice.runtime.address import Address
     from gpuslice_nodeagent.agent import run_agent
+    from gpuslice_nodeagent.health.faults import HealthPolicy, parse_xids
     from gpuslice_nodeagent.settings import AgentSettings, HandOver, parse_strategies
 
     settings = AgentSettings(
         node_name=node_name,
         kubelet_dir=kubelet_dir,
         simulate=simulate,
+        simulate_conditions=simulate_conditions,
+        state_dir=state_dir,
+        scan_seconds=scan_seconds,
+        health=HealthPolicy(ignored_xids=parse_xids(ignore_xids), quiet_seconds=recovery_seconds),
         listen=None if listen is None else Address.parse(listen),
         hand_over=HandOver(
             strategies=parse_strategies(device_list_strategy),

@@ -80,6 +80,25 @@ class Gpu(Struct, frozen=True, kw_only=True):
         return self.healthy and self.mode is Mode.SLICES
 
 
+class Control(StrEnum):
+    """What stands behind a limit."""
+
+    # A process cannot exceed it.
+    ENFORCED = "enforced"
+    # Use is measured, and can exceed it.
+    WATCHED = "watched"
+    # It matters only to placement.
+    COUNTED = "counted"
+
+
+class Enforcement(Struct, frozen=True, kw_only=True):
+    """How a node holds slices to their limits."""
+
+    provider: str = "none"
+    memory: Control = Control.COUNTED
+    compute: Control = Control.COUNTED
+
+
 class Inventory(Struct, frozen=True, kw_only=True):
     """What a node's Device says."""
 
@@ -88,6 +107,9 @@ class Inventory(Struct, frozen=True, kw_only=True):
     driver_version: str = ""
     # Whether our agent publishes it, and so serves gpu.shared to the node's kubelet.
     served_by_agent: bool = True
+    enforcement: Enforcement = Enforcement()
+    # What the agent's audit found wrong: one sentence each, which names its fix.
+    findings: tuple[str, ...] = ()
 
     @property
     def model(self) -> str | None:

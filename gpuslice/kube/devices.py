@@ -9,7 +9,7 @@ import re
 import msgspec
 
 from gpuslice.domain import names
-from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Gpu, Inventory, Mode
+from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Enforcement, Gpu, Inventory, Mode
 from gpuslice.domain.quantity import Quantity, QuantityError, exact_bytes, parse_quantity
 from gpuslice.kube.api import Json
 from gpuslice.kube.objects import Condition, Device, Fields
@@ -54,9 +54,11 @@ class _CardDetails(Fields, omit_defaults=True):
     nvswitch_links: int = 0
 
 
-class _Details(Fields):
+class _Details(Fields, omit_defaults=True):
     version: int
     cards: dict[str, _CardDetails] = {}
+    enforcement: Enforcement = Enforcement()
+    findings: tuple[str, ...] = ()
 
 
 def label_value(text: str) -> str:
@@ -77,7 +79,9 @@ def inventory_of(device: Device) -> Inventory:
         cards = msgspec.json.decode(device.spec, type=_Spec).devices or []
         details = _details(device)
         gpus = tuple(
-            _gpu(card, details.get(card.id, _CardDetails()), labels.get(names.MODEL_LABEL, ""))
+            _gpu(
+                card, details.cards.get(card.id, _CardDetails()), labels.get(names.MODEL_LABEL, "")
+            )
             for card in cards
             if card.type == "gpu"
         )
@@ -92,17 +96,19 @@ def inventory_of(device: Device) -> Inventory:
         vendor=labels.get(names.VENDOR_LABEL, ""),
         driver_version=labels.get(names.DRIVER_LABEL, ""),
         served_by_agent=AGENT_LABEL in labels,
+        enforcement=details.enforcement,
+        findings=details.findings,
     )
 
 
-def _details(device: Device) -> dict[str, _CardDetails]:
+def _details(device: Device) -> _Details:
     text = device.metadata.annotations.get(DETAILS_ANNOTATION)
     if text is None:
-        return {}
+        return _Details(version=FORMAT_VERSION)
     details = msgspec.json.decode(text, type=_Details)
     if details.version != FORMAT_VERSION:
         raise DeviceError(f"{DETAILS_ANNOTATION} has version {details.version}")
-    return details.cards
+    return details
 
 
 def _gpu(card: _Card, details: _CardDetails, node_model: str) -> Gpu:
@@ -154,7 +160,14 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
         if (card := _CardDetails(nvlinks=dict(gpu.nvlinks), nvswitch_links=gpu.nvswitch_links))
         != _CardDetails()
     }
-    annotation = msgspec.json.encode(_Details(version=FORMAT_VERSION, cards=details)).decode()
+    annotation = msgspec.json.encode(
+        _Details(
+            version=FORMAT_VERSION,
+            cards=details,
+            enforcement=inventory.enforcement,
+            findings=inventory.findings,
+        )
+    ).decode()
     owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}
     return {
         "apiVersion": "scheduling.koordinator.sh/v1alpha1",

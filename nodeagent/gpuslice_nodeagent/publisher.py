@@ -6,14 +6,17 @@ import structlog
 
 from gpuslice.domain import names
 from gpuslice.kube.api import Api, Json
+from gpuslice.kube.cordons import orders_in
 from gpuslice.kube.devices import AGENT_LABEL, DETAILS_ANNOTATION, device_manifest
 from gpuslice.kube.events import timestamp
 from gpuslice.kube.informer import Informer, field_equals
 from gpuslice.kube.objects import KubeObject
-from gpuslice.kube.resources import DEVICES, NODES
+from gpuslice.kube.resources import DEVICES
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
 from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.latest import follow_any
+from gpuslice_nodeagent.own_node import OwnNode
 
 _OUR_LABELS = (AGENT_LABEL, names.VENDOR_LABEL, names.MODEL_LABEL, names.DRIVER_LABEL)
 
@@ -53,48 +56,37 @@ def _undated(card: Json) -> Json:
 
 
 class Publisher:
-    def __init__(self, api: Api, node_name: str, monitor: Monitor) -> None:
+    def __init__(self, api: Api, node: OwnNode, monitor: Monitor) -> None:
         self.published = False
         self._api = api
-        self._node_name = node_name
+        self._node = node
+        self._node_name = node.name
         self._monitor = monitor
         self._node_uid = ""
         self._queue = WorkQueue(self._reconcile)
-        self._log = structlog.get_logger().bind(node=node_name)
+        self._log = structlog.get_logger().bind(node=node.name)
 
     async def run(self) -> None:
-        this_node = field_equals("metadata.name", self._node_name)
-        nodes = Informer(
-            self._api,
-            NODES,
-            KubeObject,
-            lambda node: self._set_node(node.metadata.uid),
-            lambda key, uid: self._set_node(""),
-            field_selector=this_node,
-        )
         devices = Informer(
             self._api,
             DEVICES,
             KubeObject,
             lambda device: self._queue.add(self._node_name),
             lambda key, uid: self._queue.add(self._node_name),
-            field_selector=this_node,
+            field_selector=field_equals("metadata.name", self._node_name),
         )
-        await run_together(
-            nodes.run(), devices.run(), self._queue.run(), self._follow_inventory(nodes)
-        )
+        await run_together(devices.run(), self._queue.run(), self._follow())
 
-    async def _follow_inventory(self, nodes: Informer[KubeObject]) -> None:
-        await nodes.synced.wait()
-        if not self._node_uid:
-            self._log.warning("waiting for the Node to exist; is --node-name right?")
-        async for _ in self._monitor.follow():
-            self._queue.add(self._node_name)
-
-    def _set_node(self, uid: str) -> None:
-        if uid != self._node_uid:
-            self._node_uid = uid
-            self._queue.add(self._node_name)
+    async def _follow(self) -> None:
+        wanted = None
+        async for _ in follow_any(self._node, self._monitor.latest):
+            node = self._node.value
+            if node is not None:
+                # Here, so that a starting agent never shows a cordoned card as in service.
+                self._monitor.obey(orders_in(node.metadata.annotations))
+            self._node_uid = node.metadata.uid if node else ""
+            if wanted != (wanted := (self._node_uid, self._monitor.inventory)):
+                self._queue.add(self._node_name)
 
     async def _reconcile(self, name: str) -> None:
         if not self._node_uid:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.address import Address
+from gpuslice_nodeagent.health.faults import HealthPolicy
 
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _CDI_KIND = re.compile(r"[A-Za-z][\w.-]*/[A-Za-z][\w.-]*", re.ASCII)
@@ -55,11 +56,16 @@ class AgentSettings:
     kubelet_dir: Path | None = None
     # Such as "t4:1,a100-80gb:8". None reads real cards through NVML.
     simulate: str | None = None
+    simulate_conditions: Path | None = None
+    state_dir: Path | None = None
+    health: HealthPolicy = field(default_factory=HealthPolicy)
     listen: Address | None = None
     hand_over: HandOver = field(default_factory=HandOver)
-    scan_seconds: float = 10
+    scan_seconds: float = 5
     # How long Allocate keeps trying to identify a container before it refuses.
     patience_seconds: float = 10
+    # The kubelet keeps writing a departed plugin's resource for five minutes.
+    retire_seconds: float = 330
 
     def __post_init__(self) -> None:
         if not _NODE_NAME.fullmatch(self.node_name):
@@ -67,3 +73,14 @@ class AgentSettings:
                 f"--node-name: {self.node_name[:80]!r} is not a node name, which has at most 253 "
                 "lower-case letters, digits, '-' and '.'"
             )
+        if self.simulate_conditions and self.simulate is None:
+            raise UserError("--simulate-conditions needs --simulate")
+        if not 0.01 <= self.scan_seconds <= 3600:
+            raise UserError(f"--scan-seconds: {self.scan_seconds} is not from 0.01 to 3600")
+
+    @property
+    def state_path(self) -> Path | None:
+        """Where the agent keeps its files. The host and the agent must see it at the same path."""
+        if self.state_dir is not None:
+            return self.state_dir.absolute()
+        return None if self.kubelet_dir is None else self.kubelet_dir.absolute() / "gpuslice"

@@ -37,5 +37,11 @@ class StandIn:
     def fail(self, function: str, code: int, index: int = EVERY_CARD) -> None:
         self._library.standin_fail(function.encode(), index, code)
 
+    def xid(self, index: int, number: int) -> None:
+        self._library.standin_xid(index, number)
+
+    def ecc(self, index: int, count: int) -> None:
+        self._library.standin_ecc(index, count)
+
     def heal(self) -> None:
         self._library.standin_heal()

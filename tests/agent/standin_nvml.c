@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, VERSION_MISMATCH = 25 };
+enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, TIMEOUT = 10, VERSION_MISMATCH = 25 };
 enum { MAX_CARDS = 16, MAX_LINKS = 18, MAX_FAULTS = 32, SWITCH = -1, DOWN = -2, ALL = -1 };
 
 typedef unsigned long long u64;
@@ -19,16 +19,19 @@ typedef struct {
 typedef struct {
     char uuid[96], name[96];
     unsigned minor, bus, links;
-    u64 total, reserved;
+    u64 total, reserved, ecc_errors, event_types;
     int peer_bus[MAX_LINKS];
 } card;
 
 static card cards[MAX_CARDS];
 static struct { char function[64]; int index, code; } faults[MAX_FAULTS];
+typedef struct { card *device; u64 type, data; unsigned gpu_instance, compute_instance; } event;
+static event events[64];
+static int events_raised, events_read;
 static int card_count, fault_count, users;
 
 void standin_heal(void) { fault_count = 0; }
-void standin_reset(void) { card_count = fault_count = 0; }
+void standin_reset(void) { card_count = fault_count = events_raised = events_read = 0; }
 int standin_users(void) { return users; }
 
 void standin_add(const char *uuid, const char *name, unsigned minor, unsigned bus, u64 total,
@@ -110,6 +113,41 @@ int nvmlDeviceGetMemoryInfo_v2(card *c, memory_v2 *out) {
     ENTER(c - cards);
     if (out->version != (sizeof *out | 2 << 24)) return VERSION_MISMATCH;
     *out = (memory_v2){out->version, c->total, c->reserved, c->total - c->reserved, 0};
+    return OK;
+}
+
+enum { XID_EVENT = 8, UNCORRECTED = 1, VOLATILE = 0 };
+
+void standin_ecc(int index, unsigned count) { cards[index].ecc_errors = count; }
+
+/* As with the driver, only a registered card's events are delivered. */
+void standin_xid(int index, unsigned xid) {
+    if (cards[index].event_types & XID_EVENT)
+        events[events_raised++ % 64] = (event){&cards[index], XID_EVENT, xid, ~0u, ~0u};
+}
+
+int nvmlEventSetCreate(void **out) { ENTER(ALL); *out = events; return OK; }
+int nvmlEventSetFree(void *set) { return set == events ? OK : INVALID_ARGUMENT; }
+int nvmlDeviceGetSupportedEventTypes(card *c, u64 *out) { ENTER(c - cards); *out = XID_EVENT; return OK; }
+
+int nvmlDeviceRegisterEvents(card *c, u64 types, void *set) {
+    ENTER(c - cards);
+    if (set != events) return INVALID_ARGUMENT;
+    c->event_types = types;
+    return OK;
+}
+
+int nvmlEventSetWait_v2(void *set, event *out, unsigned milliseconds) {
+    ENTER(ALL);
+    if (set != events || milliseconds) return INVALID_ARGUMENT;
+    if (events_read == events_raised) return TIMEOUT;
+    *out = events[events_read++ % 64];
+    return OK;
+}
+
+int nvmlDeviceGetTotalEccErrors(card *c, unsigned kind, unsigned counter, u64 *out) {
+    ENTER(c - cards);
+    *out = kind == UNCORRECTED && counter == VOLATILE ? c->ecc_errors : 1000;
     return OK;
 }
 

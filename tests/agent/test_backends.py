@@ -16,13 +16,17 @@ from gpuslice.domain.quantity import GI, MI
 from gpuslice.kube.devices import device_manifest, inventory_of
 from gpuslice.kube.objects import Device
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
-from gpuslice_nodeagent.hardware.monitor import updated
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
+from gpuslice_nodeagent.health.faults import Health, HealthPolicy, after_scan
 from tests.agent.standin import DOWN, SWITCH, StandIn
 
 UUIDS = [f"GPU-{UUID(int=number)}" for number in range(3)]
-EMPTY = Inventory(gpus=())
+EMPTY = Health()
+
+
+def updated(before: Health, scan: Scan) -> Health:
+    return after_scan(before, scan, HealthPolicy(quiet_seconds=0), now=0, boot_id="")
 
 
 @pytest.fixture
@@ -75,7 +79,7 @@ def test_a_backend_tells_its_cards_apart_and_keeps_to_it(backend: GpuBackend) ->
 
 
 def test_a_backends_cards_survive_the_trip_through_a_device(backend: GpuBackend) -> None:
-    inventory = updated(EMPTY, backend.scan())
+    inventory = Inventory(gpus=updated(EMPTY, backend.scan()).gpus, findings=("mend it",))
     manifest = msgspec.json.encode(device_manifest("node", "uid", inventory, "now"))
     assert inventory_of(msgspec.json.decode(manifest, type=Device)) == inventory
 
@@ -108,6 +112,11 @@ def test_r13_the_drivers_reserve_is_not_offered(nvml: StandIn, machine: NvmlBack
         "nvmlDeviceGetMinorNumber",
         "nvmlDeviceGetMemoryInfo_v2",
         "nvmlDeviceGetPciInfo_v3",
+        "nvmlEventSetCreate",
+        "nvmlDeviceGetSupportedEventTypes",
+        "nvmlDeviceRegisterEvents",
+        "nvmlEventSetWait_v2",
+        "nvmlDeviceGetTotalEccErrors",
         "nvmlDeviceGetNvLinkState",
         "nvmlDeviceGetNvLinkRemoteDeviceType",
         "nvmlDeviceGetNvLinkRemotePciInfo_v2",
@@ -147,6 +156,20 @@ def test_r28_a_lost_card_leaves_the_others_and_can_return(
     assert updated(during, scan) == during
     nvml.heal()
     assert updated(during, machine.scan()) == before
+
+
+def test_nvml_reports_xids_once_even_from_a_lost_card(nvml: StandIn, machine: NvmlBackend) -> None:
+    machine.scan()
+    nvml.xid(1, 31)
+    nvml.xid(0, 79)
+    nvml.ecc(2, 3)
+    nvml.fail("*", pynvml.NVML_ERROR_GPU_IS_LOST, index=0)
+
+    scan = machine.scan()
+
+    assert scan.xids == ((UUIDS[1], 31), (UUIDS[0], 79))
+    assert scan.ecc_errors == {UUIDS[1]: 0, UUIDS[2]: 3}
+    assert machine.scan().xids == ()
 
 
 def test_r05_cards_are_followed_by_uuid(nvml: StandIn, machine: NvmlBackend) -> None:

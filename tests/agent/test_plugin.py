@@ -39,6 +39,9 @@ class Node:
     async def restart_agent(self, **changes: Any) -> None:
         await self.kubelet.drop_plugin()
         await self.agent.aclose()
+        if "simulate" in changes:
+            # Another machine, which does not miss the earlier one's cards.
+            changes["state_dir"] = self.kubelet.paths.root / "other"
         self.kubelet.device_lists = asyncio.Queue()
         settings = replace(self.settings, **changes)
         await self.agent.enter_async_context(running_agent(self.plane, settings))

@@ -12,6 +12,7 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
 from gpuslice.runtime.address import Address
 from gpuslice.sim.cluster import Admin, ControlPlane, free_port
+from gpuslice_nodeagent.health.faults import HealthPolicy
 from gpuslice_nodeagent.settings import AgentSettings
 from tests.agent.harness import running_agent
 from tests.agent.standin import StandIn
@@ -20,7 +21,7 @@ from tests.support.wait import eventually_async
 
 DEVICE = f"{DEVICES}/node"
 SIMULATED = AgentSettings(node_name="node", simulate="t4:2", scan_seconds=0.05)
-REAL = AgentSettings(node_name="node", scan_seconds=0.05)
+REAL = AgentSettings(node_name="node", scan_seconds=0.05, health=HealthPolicy(quiet_seconds=0))
 
 
 def add_node(admin: Admin) -> str:

@@ -1,6 +1,7 @@
 """What the agent needs from a source of GPUs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from gpuslice.domain.errors import UserError
@@ -20,6 +21,10 @@ class Scan:
     driver_version: str
     faults: tuple[str, ...] = ()
     """One line for each card that is present and could not be read."""
+    xids: tuple[tuple[str, int], ...] = ()
+    """The UUID and number of each XID event since the last scan."""
+    ecc_errors: Mapping[str, int] = field(default_factory=dict)
+    """Uncorrected errors since each card's last reset, where it counts them."""
 
 
 class GpuBackend(Protocol):

@@ -1,62 +1,138 @@
-"""The node's current inventory, kept up by scanning."""
+"""The node's current inventory: what the scans show, as amended by the rest of the agent."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from pathlib import Path
 
 import structlog
 from msgspec.structs import replace
+from prometheus_client import Counter, Gauge
 
 from gpuslice.domain.inventory import Inventory
+from gpuslice.kube.cordons import MAX_REASON_LENGTH, Order
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
+from gpuslice_nodeagent.health.faults import Health, after_clearing, after_scan
+from gpuslice_nodeagent.latest import Latest
+from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.state import StateFile
+
+_STATE_VERSION = 1
+_MAX_FINDINGS = 32
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+_HEALTHY = Gauge("gpuslice_gpu_healthy", "1 if the card may be sold.", ["node", "uuid"])
+_XIDS = Counter("gpuslice_gpu_xids", "XID events, ignored ones too.", ["node", "uuid", "xid"])
 
 log = structlog.get_logger()
 
 
-def updated(previous: Inventory, scan: Scan) -> Inventory:
-    """A card that no longer answers stays listed, as unhealthy, since pods may still hold it."""
-    reason = "; ".join(scan.faults) or "the driver no longer lists it"
-    gpus = {gpu.uuid: replace(gpu, healthy=False, note=f"lost: {reason}") for gpu in previous.gpus}
-    gpus |= {gpu.uuid: gpu for gpu in scan.gpus}
-    return Inventory(
-        gpus=tuple(sorted(gpus.values(), key=lambda gpu: (gpu.minor, gpu.uuid))),
-        driver_version=scan.driver_version or previous.driver_version,
-    )
-
-
 class Monitor:
-    def __init__(self, backend: GpuBackend, first: Scan, interval_seconds: float) -> None:
-        self.inventory = Inventory(gpus=())
+    """Each `source` below names a caller, whose new word replaces its last."""
+
+    def __init__(self, backend: GpuBackend, settings: AgentSettings) -> None:
+        self.latest = Latest(Inventory(gpus=()))
         self._backend = backend
-        self._interval_seconds = interval_seconds
-        self._faults: tuple[str, ...] = ()
-        self._changed = asyncio.Event()
-        self._apply(first)
+        self._settings = settings
+        self._file = StateFile(
+            settings.state_path, "health.json", settings.node_name, Health, _STATE_VERSION
+        )
+        self._health = self._file.load() or Health()
+        self._boot_id = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
+        self._scanning = asyncio.Lock()
+        self._amendments: dict[str, Callable[[Inventory], Inventory]] = {}
+        self._withheld: dict[str, Mapping[str, str]] = {}
+        self._findings: dict[str, tuple[str, ...]] = {}
+
+    @property
+    def inventory(self) -> Inventory:
+        return self.latest.value
+
+    def follow(self) -> AsyncIterator[Inventory]:
+        return self.latest.follow()
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(self._interval_seconds)
+            await asyncio.sleep(self._settings.scan_seconds)
+            await self.scan()
+
+    async def scan(self) -> None:
+        """Raises `BackendError` only while no card has ever been seen."""
+        async with self._scanning:
             try:
                 scan = await asyncio.to_thread(self._backend.scan)
             except BackendError as error:
+                if not self._health.cards and not self._health.driver_version:
+                    raise
                 scan = Scan((), "", (str(error),))
-            self._apply(scan)
+        for uuid, xid in scan.xids:
+            _XIDS.labels(self._settings.node_name, uuid, xid).inc()
+        policy = self._settings.health
+        self._health = after_scan(self._health, scan, policy, time.time(), self._boot_id)
+        self.report("scan", (f"{fault}; reset it or reboot the node" for fault in scan.faults))
 
-    async def follow(self) -> AsyncIterator[Inventory]:
-        """The inventory now, and the latest one after each change."""
-        while True:
-            changed = self._changed
-            yield self.inventory
-            await changed.wait()
+    def obey(self, orders: Mapping[str, Order]) -> None:
+        tokens = {uuid: order.cleared for uuid, order in orders.items()}
+        self._health = after_clearing(self._health, tokens)
+        reasons = {
+            uuid: f"cordoned: {order.reason[:MAX_REASON_LENGTH]}" if order.reason else "cordoned"
+            for uuid, order in orders.items()
+            if order.cordoned
+        }
+        self.withhold("cordon", reasons)
 
-    def _apply(self, scan: Scan) -> None:
-        for fault in scan.faults:
-            if fault not in self._faults:
-                log.error("GPU fault", fault=fault)
-        self._faults = scan.faults
-        inventory = updated(self.inventory, scan)
-        if inventory != self.inventory:
-            self.inventory = inventory
-            healthy = sum(gpu.healthy for gpu in inventory.gpus)
-            log.info("GPUs found", healthy=healthy, unhealthy=len(inventory.gpus) - healthy)
-            self._changed.set()
-            self._changed = asyncio.Event()
+    def withhold(self, source: str, reasons: Mapping[str, str]) -> None:
+        """Show these cards, by UUID, as unhealthy."""
+        self._withheld[source] = reasons
+        self._refresh()
+
+    def report(self, source: str, findings: Iterable[str]) -> None:
+        """Each finding is one sentence that names its fix."""
+        found = tuple(sorted(set(findings)))
+        for finding in found:
+            if finding not in self._findings.get(source, ()):
+                log.warning(finding)
+        self._findings[source] = found
+        self._refresh()
+
+    def amend(self, source: str, change: Callable[[Inventory], Inventory]) -> None:
+        """Pass every inventory from now on through `change`."""
+        self._amendments[source] = change
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self._file.save(self._health)
+        findings = sorted(each for found in self._findings.values() for each in found)
+        inventory = Inventory(
+            gpus=self._health.gpus,
+            driver_version=self._health.driver_version,
+            findings=tuple(findings[:_MAX_FINDINGS]),
+        )
+        for change in self._amendments.values():
+            inventory = change(inventory)
+        for _, reasons in sorted(self._withheld.items()):
+            inventory = _without(inventory, reasons)
+        self._show_changes(inventory)
+        self.latest.set(inventory)
+
+    def _show_changes(self, inventory: Inventory) -> None:
+        before = {gpu.uuid: (gpu.healthy, gpu.note) for gpu in self.inventory.gpus}
+        for gpu in inventory.gpus:
+            if before.pop(gpu.uuid, None) != (gpu.healthy, gpu.note):
+                _HEALTHY.labels(self._settings.node_name, gpu.uuid).set(gpu.healthy)
+                if gpu.healthy:
+                    log.info("GPU healthy", uuid=gpu.uuid)
+                else:
+                    log.error("GPU unhealthy", uuid=gpu.uuid, reason=gpu.note)
+        for uuid in before:
+            _HEALTHY.remove(self._settings.node_name, uuid)
+
+
+def _without(inventory: Inventory, reasons: Mapping[str, str]) -> Inventory:
+    gpus = (
+        replace(gpu, healthy=False, note=reason if gpu.healthy else f"{gpu.note}; {reason}")
+        if (reason := reasons.get(gpu.uuid))
+        else gpu
+        for gpu in inventory.gpus
+    )
+    return replace(inventory, gpus=tuple(gpus))

@@ -1,5 +1,7 @@
 """Real cards, through NVML. No other module imports pynvml, and no handle leaves this one."""
 
+import contextlib
+import ctypes
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -23,11 +25,16 @@ _UNSUPPORTED = frozenset(
         pynvml.NVML_ERROR_NO_PERMISSION,
     }
 )
+# A card in an XID storm must not keep a scan from ending.
+_MAX_EVENTS_PER_SCAN = 1000
 
 
 class NvmlBackend:
     def __init__(self, sysfs: Path = Path("/sys")) -> None:
         self._sysfs = sysfs
+        self._events: Any = None
+        # UUIDs by handle address: a card that has fallen off the bus cannot be asked for its own.
+        self._watched: dict[int | None, str] = {}
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
@@ -37,6 +44,9 @@ class NvmlBackend:
             ) from None
 
     def close(self) -> None:
+        if self._events is not None:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlEventSetFree(self._events)
         try:
             pynvml.nvmlShutdown()
         except pynvml.NVMLError as error:
@@ -48,17 +58,47 @@ class NvmlBackend:
             driver = _optional(pynvml.nvmlSystemGetDriverVersion) or ""
         except pynvml.NVMLError as error:
             raise BackendError(f"NVML cannot list the GPUs: {error}") from None
-        cards, faults = [], []
+        cards, faults, ecc_errors = [], [], {}
         for index in range(count):
             try:
-                cards.append(self._read(pynvml.nvmlDeviceGetHandleByIndex(index)))
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                gpu, peers = self._read(handle)
+                if (errors := _ecc_errors(handle)) is not None:
+                    ecc_errors[gpu.uuid] = errors
+                self._watch(handle, gpu.uuid)
+                cards.append((gpu, peers))
             except pynvml.NVMLError as error:
                 faults.append(f"the GPU at index {index} cannot be read: {error}")
         if faults and not cards:
             raise BackendError("; ".join(faults))
+        # A card that comes back needs its events registered anew.
+        xids, answering = self._xids(), {gpu.uuid for gpu, _ in cards}
+        self._watched = {key: uuid for key, uuid in self._watched.items() if uuid in answering}
         uuids = {gpu.bus_id: gpu.uuid for gpu, _ in cards if gpu.bus_id}
         gpus = (replace(gpu, nvlinks=_by_uuid(peers, uuids)) for gpu, peers in cards)
-        return Scan(tuple(gpus), driver, tuple(faults))
+        return Scan(tuple(gpus), driver, tuple(faults), xids, ecc_errors)
+
+    def _watch(self, handle: Any, uuid: str) -> None:
+        if self._watched.get(_address(handle)) == uuid:
+            return
+        # A card without events is still a good card.
+        with contextlib.suppress(pynvml.NVMLError):
+            if self._events is None:
+                self._events = pynvml.nvmlEventSetCreate()
+            kind = pynvml.nvmlEventTypeXidCriticalError
+            if pynvml.nvmlDeviceGetSupportedEventTypes(handle) & kind:
+                pynvml.nvmlDeviceRegisterEvents(handle, kind, self._events)
+            self._watched[_address(handle)] = uuid
+
+    def _xids(self) -> tuple[tuple[str, int], ...]:
+        found = []
+        # A timeout means that none is left. Any other error names no card, so it fails none.
+        with contextlib.suppress(pynvml.NVMLError):
+            for _ in range(_MAX_EVENTS_PER_SCAN if self._watched else 0):
+                event = pynvml.nvmlEventSetWait(self._events, 0)
+                if uuid := self._watched.get(_address(event.device)):
+                    found.append((uuid, int(event.eventData)))
+        return tuple(found)
 
     def _read(self, handle: Any) -> tuple[Gpu, Counter[str]]:
         """A card, and how many NVLinks lead to each other bus ID."""
@@ -89,6 +129,16 @@ def _optional(call: Callable[..., Any], *arguments: object) -> Any:
         if error.value in _UNSUPPORTED:
             return None
         raise
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _ecc_errors(handle: Any) -> int | None:
+    kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    count = _optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kind)
+    return None if count is None else int(count)
 
 
 def _usable_memory(handle: Any) -> int:

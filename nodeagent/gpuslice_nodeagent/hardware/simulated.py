@@ -2,11 +2,13 @@
 
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Gpu
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.hardware.backend import Scan
+from gpuslice_nodeagent.hardware.conditions import Condition, Conditions
 
 DRIVER_VERSION = "simulated"
 
@@ -51,7 +53,10 @@ def parse_cards(text: str) -> list[Model]:
 class SimulatedBackend:
     """Cards in pairs behind PCIe ports, four to a NUMA node."""
 
-    def __init__(self, node_name: str, cards: str) -> None:
+    def __init__(self, node_name: str, cards: str, conditions: Path | None = None) -> None:
+        self._conditions = Conditions(conditions)
+        # As with a real driver, events from before the start are not delivered.
+        self._raised = {minor: len(card.xids) for minor, card in self._conditions.read().items()}
         self._gpus = tuple(
             Gpu(
                 uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{node_name}/{model.name}/{index}')}",
@@ -67,7 +72,20 @@ class SimulatedBackend:
         )
 
     def scan(self) -> Scan:
-        return Scan(self._gpus, DRIVER_VERSION)
+        conditions = self._conditions.read()
+        cards = [(gpu, conditions.get(gpu.minor, Condition(gpu.minor))) for gpu in self._gpus]
+        raised, self._raised = self._raised, {card.minor: len(card.xids) for _, card in cards}
+        return Scan(
+            tuple(gpu for gpu, card in cards if not card.lost),
+            DRIVER_VERSION,
+            tuple(f"the GPU at index {card.minor} is lost" for _, card in cards if card.lost),
+            tuple(
+                (gpu.uuid, xid)
+                for gpu, card in cards
+                for xid in card.xids[raised.get(card.minor, 0) :]
+            ),
+            {gpu.uuid: card.ecc_errors for gpu, card in cards if not card.lost},
+        )
 
     def close(self) -> None:
         """There is nothing to release."""

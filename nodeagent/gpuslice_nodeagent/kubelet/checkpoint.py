@@ -1,5 +1,6 @@
 """The kubelet's record of which container holds which device IDs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class _Entry(msgspec.Struct):
 
 class _Data(msgspec.Struct):
     PodDeviceEntries: list[_Entry] | None = None
+    RegisteredDevices: dict[str, list[str] | None] | None = None
 
 
 class _Checkpoint(msgspec.Struct):
@@ -49,19 +51,37 @@ def parse_checkpoint(content: bytes, resource: str) -> list[Entry]:
 
 
 def read_checkpoint(path: Path, resource: str) -> list[Entry]:
+    return parse_checkpoint(_read(path), resource)
+
+
+def read_claims(path: Path, is_live: Callable[[str], bool]) -> dict[str, set[str]]:
+    """By resource, the IDs that any plugin offers or that a pod with a live UID holds."""
+    try:
+        data = msgspec.json.decode(_read(path), type=_Checkpoint).Data
+    except msgspec.DecodeError as error:
+        raise CheckpointError(f"the kubelet's checkpoint is malformed: {error}") from error
+    claims = {name: set(ids or ()) for name, ids in (data.RegisteredDevices or {}).items()}
+    for entry in data.PodDeviceEntries or ():
+        if is_live(entry.PodUID):
+            claims.setdefault(entry.ResourceName, set()).update(_ids(entry))
+    return claims
+
+
+def _read(path: Path) -> bytes:
     """The kubelet replaces the file atomically, and has none until a plugin lists devices."""
     try:
-        return parse_checkpoint(path.read_bytes(), resource)
+        return path.read_bytes()
     except FileNotFoundError:
-        return []
+        return b'{"Data": {}}'
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _convert(entry: _Entry) -> Entry:
+def _ids(entry: _Entry) -> frozenset[str]:
     ids = entry.DeviceIDs or []
-    groups = ids.values() if isinstance(ids, dict) else [ids]
+    return frozenset[str]().union(*(ids.values() if isinstance(ids, dict) else [ids]))
+
+
+def _convert(entry: _Entry) -> Entry:
     reply = pb.ContainerAllocateResponse.FromString(entry.AllocResp or b"")
-    return Entry(
-        entry.PodUID, entry.ContainerName, frozenset().union(*groups), dict(reply.annotations)
-    )
+    return Entry(entry.PodUID, entry.ContainerName, _ids(entry), dict(reply.annotations))

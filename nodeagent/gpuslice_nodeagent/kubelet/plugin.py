@@ -1,6 +1,6 @@
 """The device plugin API for one resource: a `DevicePlugin` decides, and this module speaks gRPC."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -35,8 +35,9 @@ class DevicePlugin(Protocol):
 
 
 class PluginService:
-    def __init__(self, plugin: DevicePlugin) -> None:
+    def __init__(self, plugin: DevicePlugin, on_offer: Callable[[Iterable[str]], None]) -> None:
         self._plugin = plugin
+        self._on_offer = on_offer
         self.watchers = 0
         """Open ListAndWatch streams. With none, the kubelet does not know of us."""
 
@@ -62,6 +63,7 @@ class PluginService:
         self.watchers += 1
         try:
             async for health in self._plugin.devices():
+                self._on_offer(health)
                 devices = [
                     pb.Device(ID=device, health="Healthy" if healthy else "Unhealthy")
                     for device, healthy in health.items()

@@ -6,6 +6,7 @@ two `stat` calls, and unlike inotify it also works before the directory exists.
 
 import asyncio
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import grpc
@@ -29,7 +30,14 @@ class _RegistrationError(Exception):
 
 
 class Registration:
-    def __init__(self, plugin: DevicePlugin, paths: KubeletPaths, socket_name: str) -> None:
+    def __init__(
+        self,
+        plugin: DevicePlugin,
+        paths: KubeletPaths,
+        socket_name: str,
+        on_offer: Callable[[Iterable[str]], None],
+    ) -> None:
+        self._on_offer = on_offer
         self._plugin = plugin
         self._paths = paths
         self._socket = paths.plugins / socket_name
@@ -57,7 +65,7 @@ class Registration:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _serve_one_kubelet(self) -> None:
-        service = PluginService(self._plugin)
+        service = PluginService(self._plugin, self._on_offer)
         server = grpc.aio.server(handlers=[service.handler()])
         try:
             server.add_insecure_port(f"unix:{self._socket}")

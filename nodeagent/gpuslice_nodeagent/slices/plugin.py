@@ -1,6 +1,7 @@
 """The device plugin for gpu.shared. It gathers the facts; the modules beside it decide."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,13 +20,14 @@ from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError, list_pods
 from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.latest import follow_any
 from gpuslice_nodeagent.settings import AgentSettings
 from gpuslice_nodeagent.slices.admission import objection
 from gpuslice_nodeagent.slices.handover import CONTROL_DEVICES, hand_over
 from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
 from gpuslice_nodeagent.slices.pods import NodePods
 from gpuslice_nodeagent.slices.receipts import handed_out, receipt, wrong_owner
-from gpuslice_nodeagent.slices.slots import preferred_slots, slot_ids
+from gpuslice_nodeagent.slices.slots import preferred_slots, slot_health
 
 _RETRY_SECONDS = 0.1
 # One hung request must not use up all of Allocate's patience.
@@ -62,8 +64,14 @@ class SlicePlugin:
         self._pods = pods
 
     async def devices(self) -> AsyncIterator[Mapping[str, bool]]:
-        async for inventory in self._monitor.follow():
-            yield {slot: gpu.in_service for gpu in inventory.gpus for slot in slot_ids(gpu.uuid)}
+        listed, held = None, set[str]()
+        async for _ in follow_any(self._monitor.latest, self._pods.live):
+            with contextlib.suppress(CheckpointError):
+                entries = read_checkpoint(self._paths.checkpoint, self.resource)
+                live = (entry for entry in entries if self._pods.may_be_live(entry.pod_uid))
+                held = {slot for entry in live for slot in entry.device_ids}
+            if (health := slot_health(self._monitor.inventory.gpus, held)) != listed:
+                yield (listed := health)
 
     async def prefer(
         self, available: Sequence[str], required: Sequence[str], count: int

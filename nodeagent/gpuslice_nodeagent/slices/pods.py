@@ -4,6 +4,7 @@ Anyone who can edit a pod can edit its annotations, so a later version changes n
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from cachetools import TTLCache
@@ -16,7 +17,9 @@ from gpuslice.kube.informer import Informer, field_equals, list_all
 from gpuslice.kube.objects import Container, Pod
 from gpuslice.kube.pods import UNFINISHED, allocation_of, containers_of
 from gpuslice.kube.resources import PODS
+from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.slices.identify import KnownPod
+from gpuslice_nodeagent.slices.node_pod import NodePod
 
 # Far longer than a kubelet takes to hear of a deletion.
 _REMEMBER_SECONDS = 600
@@ -28,40 +31,52 @@ class PodRecord:
     pod: KnownPod
     allocation: Allocation | str
     """Or why the pod has none that can be trusted."""
+    stored: NodePod
+    """As last seen."""
 
 
 class NodePods:
     def __init__(self, api: Api, node_name: str) -> None:
         self._api = api
         self._selector = f"{field_equals('spec.nodeName', node_name)},{UNFINISHED}"
-        self._live: dict[str, PodRecord] = {}
+        self.live = Latest[Mapping[str, PodRecord]]({})
+        """The unfinished pods, by UID."""
         self._gone: TTLCache[str, PodRecord] = TTLCache(_REMEMBER_PODS, _REMEMBER_SECONDS)
-
-    async def run(self) -> None:
-        """Watch, to see each allocation early and to know the pods that come and go quickly."""
-        await Informer(
-            self._api,
+        self._informer = Informer(
+            api,
             PODS,
-            Pod,
+            NodePod,
             self._see,
             lambda key, uid: self._retire(uid),
             field_selector=self._selector,
-        ).run()
+        )
+        self.synced = self._informer.synced
+
+    async def run(self) -> None:
+        """Watch, to see each allocation early and to know the pods that come and go quickly."""
+        await self._informer.run()
+
+    def may_be_live(self, uid: str) -> bool:
+        return uid in self.live.value or not self.synced.is_set()
 
     async def read(self) -> dict[str, PodRecord]:
         """Every pod by UID, from a consistent list: the watch may be behind the kubelet's."""
-        before = set(self._live)
-        pods = await list_all(self._api, PODS, Pod, field_selector=self._selector)
+        before = set(self.live.value)
+        pods = await list_all(self._api, PODS, NodePod, field_selector=self._selector)
         for pod in pods:
             self._see(pod)
-        listed = {pod.metadata.uid: self._live[pod.metadata.uid] for pod in pods}
-        for uid in before - listed.keys():
+        listed = {pod.metadata.uid for pod in pods}
+        for uid in before - listed:
             self._retire(uid)
-        return {**self._gone, **listed}
+        live = {uid: record for uid, record in self.live.value.items() if uid in listed}
+        return {**self._gone, **live}
 
-    def _see(self, pod: Pod) -> None:
+    def _see(self, pod: NodePod) -> None:
         metadata = pod.metadata
-        earlier = self._live.get(metadata.uid) or self._gone.pop(metadata.uid, None)
+        earlier = self.live.value.get(metadata.uid)
+        # Either of the watch and a list can be behind the other.
+        if metadata.uid in self._gone or (earlier and _version(pod) < _version(earlier.stored)):
+            return
         known = KnownPod(
             metadata.uid,
             metadata.namespace,
@@ -70,11 +85,18 @@ class NodePods:
             started=pod.status.start_time is not None,
         )
         allocation = earlier.allocation if earlier else _allocation(pod)
-        self._live[metadata.uid] = PodRecord(known, allocation)
+        self.live.set({**self.live.value, metadata.uid: PodRecord(known, allocation, pod)})
 
     def _retire(self, uid: str) -> None:
-        if record := self._live.pop(uid, None):
+        live = dict(self.live.value)
+        if record := live.pop(uid, None):
+            self.live.set(live)
             self._gone[uid] = replace(record, pod=replace(record.pod, gone=True))
+
+
+def _version(pod: Pod) -> tuple[int, str]:
+    """Orders the versions of one object: they are decimal numbers."""
+    return len(pod.metadata.resource_version), pod.metadata.resource_version
 
 
 def _allocation(pod: Pod) -> Allocation | str:

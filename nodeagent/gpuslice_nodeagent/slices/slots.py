@@ -3,13 +3,23 @@
 A slot only makes the kubelet call Allocate. The grant decides which card a container gets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from gpuslice.domain.inventory import SLOTS_PER_GPU
+from gpuslice.domain.inventory import SLOTS_PER_GPU, Gpu
 
 
 def slot_ids(uuid: str) -> list[str]:
     return [f"{uuid}::{number}" for number in range(SLOTS_PER_GPU)]
+
+
+def slot_health(gpus: Iterable[Gpu], held: Collection[str]) -> dict[str, bool]:
+    """The slots of cards in service are healthy, and so is every slot that a pod holds.
+
+    Those pods count against the node wherever their slots are. Without their slots, free ones
+    would be hidden from kube-scheduler, and a restarted kubelet could reject running pods.
+    """
+    offered = {slot: gpu.in_service for gpu in gpus for slot in slot_ids(gpu.uuid)}
+    return offered | dict.fromkeys(held, True)
 
 
 def card_of(slot: str) -> str:

@@ -1,0 +1,1 @@
+"""Which cards may be sold: faults and recovery, cordons, and rival device plugins."""

@@ -1,0 +1,137 @@
+"""When a card fails, and what shows it to be well again. No I/O and no clock.
+
+| Fault | Ends |
+| An XID not listed below | after the quiet period |
+| An XID that needs a reset | after a reboot, or once the card has gone and come back |
+| Uncorrected ECC errors | when the counter is back at zero, which takes a reset |
+| No answer | once the card has answered for the quiet period |
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.inventory import Gpu
+from gpuslice_nodeagent.hardware.backend import Scan
+
+APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+# Double-bit and uncontained ECC errors, a failed row remap, NVLink, off the bus, and firmware.
+_RESET_XIDS = frozenset({48, 62, 64, 74, 79, 95, 119, 120, 140})
+
+
+def parse_xids(text: str) -> frozenset[int]:
+    words = [word.strip() for word in text.split(",")] if text.strip() else []
+    for word in words:
+        if not (word.isascii() and word.isdecimal() and len(word) <= 4):
+            raise UserError(f"--ignore-xids: {word[:40]!r} is not an XID number, such as 13")
+    return frozenset(map(int, words))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthPolicy:
+    ignored_xids: frozenset[int] = APPLICATION_XIDS
+    quiet_seconds: float = 300
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.quiet_seconds < float("inf"):
+            raise UserError(f"--recovery-seconds: {self.quiet_seconds} is not a length of time")
+
+
+class Record(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    gpu: Gpu
+    """As last read, so that a lost card can still be listed."""
+    lost: str = ""
+    reset_xid: int | None = None
+    # A fault that time mends, and when it was last seen. A lost card's time starts on its return.
+    passing: str = ""
+    passing_at: float = 0
+    ecc_errors: int = 0
+    accepted_ecc_errors: int = 0
+    cleared: str = ""
+
+    @property
+    def fault(self) -> str:
+        if self.lost:
+            return self.lost
+        if self.reset_xid is not None:
+            return f"XID {self.reset_xid}: the card needs a reset, or the node a reboot"
+        if self.ecc_errors > self.accepted_ecc_errors:
+            return "uncorrected ECC errors: the card needs a reset, or the node a reboot"
+        return self.passing
+
+    @property
+    def judged(self) -> Gpu:
+        return replace(self.gpu, healthy=False, note=self.fault) if self.fault else self.gpu
+
+
+class Health(Struct, frozen=True, kw_only=True, rename="camel"):
+    boot_id: str = ""
+    driver_version: str = ""
+    cards: dict[str, Record] = {}
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        judged = (record.judged for record in self.cards.values())
+        return tuple(sorted(judged, key=lambda gpu: (gpu.minor, gpu.uuid)))
+
+
+def after_scan(
+    before: Health, scan: Scan, policy: HealthPolicy, now: float, boot_id: str
+) -> Health:
+    """A card that no longer answers stays listed, since pods may still hold it."""
+    found = {gpu.uuid: gpu for gpu in scan.gpus}
+    taken = {gpu.bus_id for gpu in scan.gpus if gpu.bus_id}
+    lost = "lost: " + ("; ".join(scan.faults) or "the driver no longer lists it")
+    cards = {
+        uuid: replace(record, lost=lost)
+        for uuid, record in before.cards.items()
+        # Another card in its slot has replaced it.
+        if uuid not in found and record.gpu.bus_id not in taken
+    }
+    for uuid, gpu in found.items():
+        record = replace(before.cards.get(uuid, Record(gpu=gpu)), gpu=gpu)
+        if boot_id != before.boot_id:
+            record = Record(gpu=gpu, cleared=record.cleared)
+        cards[uuid] = _answered(record, scan.ecc_errors.get(uuid), policy, now)
+    for uuid, xid in scan.xids:
+        if uuid in cards and xid not in policy.ignored_xids:
+            cards[uuid] = (
+                replace(cards[uuid], reset_xid=xid)
+                if xid in _RESET_XIDS
+                else replace(cards[uuid], passing=f"XID {xid}", passing_at=now)
+            )
+    driver = scan.driver_version or before.driver_version
+    return Health(boot_id=boot_id, driver_version=driver, cards=cards)
+
+
+def _answered(record: Record, ecc_errors: int | None, policy: HealthPolicy, now: float) -> Record:
+    if record.lost:
+        record = replace(record, lost="", reset_xid=None, passing=record.lost, passing_at=now)
+    if ecc_errors is not None:
+        if ecc_errors < record.ecc_errors:
+            # Only a reset lowers the counter.
+            record = replace(record, reset_xid=None, accepted_ecc_errors=0)
+        record = replace(record, ecc_errors=ecc_errors)
+    if record.passing and now - record.passing_at >= policy.quiet_seconds:
+        record = replace(record, passing="", passing_at=0)
+    return record
+
+
+def after_clearing(before: Health, tokens: Mapping[str, str]) -> Health:
+    """The operator vouches for each card with a new token. One that is absent is forgotten."""
+    cards = dict(before.cards)
+    for uuid, token in tokens.items():
+        record = cards.get(uuid)
+        if record is None or token in ("", record.cleared):
+            continue
+        if record.lost:
+            del cards[uuid]
+        else:
+            count = record.ecc_errors
+            cards[uuid] = Record(
+                gpu=record.gpu, ecc_errors=count, accepted_ecc_errors=count, cleared=token
+            )
+    return replace(before, cards=cards)
