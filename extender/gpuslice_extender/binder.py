@@ -22,9 +22,10 @@ from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, KubeError
-from gpuslice.kube.objects import Metadata, Pod
+from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.kube.resources import PODS, is_name
+from gpuslice_extender.preemption.nominations import Nominations
 from gpuslice_extender.waker import touch
 from gpuslice_extender.wire import BindArgs
 
@@ -43,28 +44,38 @@ class BindError(Exception):
 class _Expected(NamedTuple):
     demand: Demand
     resource_version: str
+    priority: int
 
 
 class Binder:
-    def __init__(self, api: Api, ledger: Ledger, why_closed: Callable[[], str | None]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        ledger: Ledger,
+        nominations: Nominations,
+        why_closed: Callable[[], str | None],
+    ) -> None:
+        self._nominations = nominations
         self._api = api
         self._ledger = ledger
         self._why_closed = why_closed
         self._expected: TTLCache[str, _Expected] = TTLCache(10_000, 60)
         self._unsettled: dict[str, tuple[BindArgs, float]] = {}
 
-    def expect(self, pod: Metadata, demand: Demand) -> None:
+    def expect(self, pod: Pod, demand: Demand) -> None:
         """Bind is told only a pod's name. Remembering it from filter saves reading it."""
-        if pod.uid and pod.resource_version:
-            self._expected[pod.uid] = _Expected(demand, pod.resource_version)
+        uid, version = pod.metadata.uid, pod.metadata.resource_version
+        if uid and version:
+            self._expected[uid] = _Expected(demand, version, pod.spec.priority)
 
     async def bind(self, args: BindArgs) -> None:
         if not (args.pod_uid and all(map(is_name, (args.pod_namespace, args.pod_name, args.node)))):
             raise BindError("PodName, PodNamespace, PodUID and Node must each be a name")
         expected = self._expected.pop(args.pod_uid, None)
-        demand, version = expected or await self._read(args)
+        demand, version, priority = expected or await self._read(args)
         try:
-            placement = self._ledger.book(args.pod_uid, demand, args.node)
+            with self._nominations.lifted_for(args.pod_uid, priority):
+                placement = self._ledger.book(args.pod_uid, demand, args.node)
         except AlreadyBoundError:
             raise BindError("the pod is bound already, or a bind is still being settled") from None
         if isinstance(placement, Refusal):
@@ -163,7 +174,7 @@ class Binder:
                 raise BindError("the pod is gone or going")
             if pod.spec.node_name:
                 raise BindError(f"the pod is bound already, to {pod.spec.node_name}")
-            return _Expected(demand_of(pod), pod.metadata.resource_version)
+            return _Expected(demand_of(pod), pod.metadata.resource_version, pod.spec.priority)
         except (KubeError, RequestError) as error:
             raise BindError(str(error)) from None
 

@@ -1,5 +1,7 @@
 """Watches that keep the ledger current."""
 
+import asyncio
+
 from gpuslice.domain.ledger import Ledger
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api
@@ -11,14 +13,24 @@ from gpuslice.kube.objects import Device, Metadata, Node, Pod
 from gpuslice.kube.pods import UNFINISHED, claim_on_node, demand_of
 from gpuslice.kube.resources import DEVICES, NODES, PODS
 from gpuslice.runtime.process import run_together
+from gpuslice_extender.preemption.nominations import Nominations
 from gpuslice_extender.waker import Waker
 
 
 class ClusterView:
-    def __init__(self, api: Api, ledger: Ledger, waker: Waker, events: EventRecorder) -> None:
+    def __init__(
+        self,
+        api: Api,
+        ledger: Ledger,
+        waker: Waker,
+        nominations: Nominations,
+        events: EventRecorder,
+    ) -> None:
+        self._nominations = nominations
         self._ledger = ledger
         self._waker = waker
         self._events = events
+        self._catching_up = False
         # A pod that finishes leaves this selection, and so arrives as a deletion.
         self._pods = Informer(
             api, PODS, Pod, self._pod_changed, self._pod_gone, field_selector=UNFINISHED
@@ -33,15 +45,24 @@ class ClusterView:
     async def run(self) -> None:
         await run_together(self._pods.run(), self._devices.run(), self._nodes.run())
 
+    async def catch_up(self) -> None:
+        """Return once the ledger holds everything written before this call."""
+        self._catching_up = True
+        try:
+            await asyncio.gather(self._pods.catch_up(), self._devices.catch_up())
+        finally:
+            self._catching_up = False
+
     def _pod_changed(self, pod: Pod) -> None:
         uid = pod.metadata.uid
         if pod.spec.node_name:
             self._waker.forget(uid)
             claim = claim_on_node(pod)
             self._ledger.observe(uid, claim)
+            self._nominations.pod_bound(pod, holds_gpu=bool(claim.shares))
             if claim.fault:
                 self._report_allocation(pod, claim.fault)
-        elif not self.synced and pod.unschedulable:
+        elif pod.unschedulable and (self._catching_up or not self.synced):
             self._adopt_waiting(pod)
 
     def _report_allocation(self, pod: Pod, fault: str) -> None:
@@ -58,10 +79,14 @@ class ClusterView:
             self._waker.remember(pod.metadata, demand_of(pod))
         except RequestError:
             return
+        if pod.spec.priority > 0:
+            # Room may have been made for it, and only another try reserves that again.
+            self._waker.wake_soon(pod.metadata.uid)
 
     def _pod_gone(self, key: str, uid: str) -> None:
         self._waker.forget(uid)
         self._ledger.forget(uid)
+        self._nominations.pod_gone(uid)
 
     def _device_changed(self, device: Device) -> None:
         name = device.metadata.name

@@ -19,6 +19,7 @@ def scheduler_config(
         "filterVerb": "filter",
         "prioritizeVerb": "prioritize",
         "bindVerb": "bind",
+        "preemptVerb": "preempt",
         # Our 0-10 becomes 0-100, and a soft affinity is worth up to 200.
         "weight": 1,
         "nodeCacheCapable": True,

@@ -13,6 +13,8 @@ from gpuslice.domain.request import RequestError
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice_extender.binder import Binder
+from gpuslice_extender.preemption.nominations import Nominations
+from gpuslice_extender.preemption.preemptor import Preemptor
 from gpuslice_extender.waker import Waker
 from gpuslice_extender.wire import ExtenderArgs, FilterResult, HostPriority, NodeList
 
@@ -20,7 +22,16 @@ HOLD_SECONDS = 5.0
 
 
 class Verbs:
-    def __init__(self, ledger: Ledger, waker: Waker, binder: Binder) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        waker: Waker,
+        binder: Binder,
+        nominations: Nominations,
+        preemptor: Preemptor,
+    ) -> None:
+        self._nominations = nominations
+        self._preemptor = preemptor
         self._ledger = ledger
         self._waker = waker
         self._binder = binder
@@ -36,14 +47,16 @@ class Verbs:
             return result
 
         self._ledger.release_hold(pod.metadata.uid)
-        fitting, refused = self._ledger.placer.filter(demand, names)
+        with self._nominations.lifted_for(pod.metadata.uid, pod.spec.priority):
+            fitting, refused = self._ledger.placer.filter(demand, names)
+            if len(fitting) == 1:  # kube-scheduler will skip prioritize.
+                self._hold(pod, demand, fitting[0])
         if fitting:
             self._waker.forget(pod.metadata.uid)
-            self._binder.expect(pod.metadata, demand)
+            self._binder.expect(pod, demand)
         else:
             self._waker.remember(pod.metadata, demand)
-        if len(fitting) == 1:  # kube-scheduler will skip prioritize.
-            self._hold(pod, demand, fitting[0])
+            self._preemptor.consider(pod, refused)
 
         result = _passing(args, names, fitting)
         for refusal, nodes in refused.items():
@@ -62,9 +75,10 @@ class Verbs:
         except RequestError:
             return [HostPriority(name, 0) for name in names]
         self._ledger.release_hold(pod.metadata.uid)
-        scores = self._ledger.placer.score(demand, names)
-        if MAX_SCORE in scores:
-            self._hold(pod, demand, names[scores.index(MAX_SCORE)])
+        with self._nominations.lifted_for(pod.metadata.uid, pod.spec.priority):
+            scores = self._ledger.placer.score(demand, names)
+            if MAX_SCORE in scores:
+                self._hold(pod, demand, names[scores.index(MAX_SCORE)])
         return list(map(HostPriority, names, scores))
 
     def _hold(self, pod: Pod, demand: Demand, node: str) -> None:

@@ -46,6 +46,7 @@ class Waker:
         self._ledger = ledger
         self._waiting: TTLCache[str, _Waiting] = TTLCache(MAX_WAITING, FORGET_SECONDS)
         self._nodes_to_check: set[str] = set()
+        self._urgent: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -55,18 +56,27 @@ class Waker:
             gpu_part = replace(demand, cpu_millis=0, ram_bytes=0)
             self._waiting[pod.uid] = _Waiting(pod.namespace, pod.name, gpu_part)
 
+    def wake_soon(self, uid: str) -> None:
+        """Have a remembered pod tried again, whether it seems to fit or not."""
+        if uid in self._waiting:
+            self._urgent.add(uid)
+
     def forget(self, uid: str) -> None:
         self._waiting.pop(uid, None)
 
     async def wake_those_that_fit(self) -> None:
         self._nodes_to_check |= self._ledger.take_roomier_nodes()
         nodes, self._nodes_to_check = list(self._nodes_to_check), set()
-        if not nodes or not self._waiting:
+        self._urgent = {uid for uid in self._urgent if uid in self._waiting}
+        if not self._waiting or not (nodes or self._urgent):
             return
         placer, waiting = self._ledger.placer, dict(self._waiting.items())
         demands = {pod.demand for pod in waiting.values()}
-        fitting = {demand for demand in demands if placer.filter(demand, nodes)[0]}
+        fitting = {demand for demand in demands if nodes and placer.filter(demand, nodes)[0]}
         due = [(uid, pod) for uid, pod in waiting.items() if pod.demand in fitting]
+        due = list(
+            ({uid: waiting[uid] for uid in self._urgent if uid in waiting} | dict(due)).items()
+        )
         # The first few may well take the room, and then the rest need not be disturbed.
         woken = await asyncio.gather(*(self._wake(*each) for each in due[:WAKES_PER_ROUND]))
         if woken.count(True) < len(due):

@@ -44,6 +44,38 @@ class HostPriority(_Envelope, gc=False):
     score: int
 
 
+class MetaPod(Struct):
+    uid: str = msgspec.field(name="UID")
+
+
+class MetaVictims(_Envelope):
+    pods: list[MetaPod] | None = None
+    budget_violations: int = msgspec.field(default=0, name="NumPDBViolations")
+
+
+class _Victims(_Envelope):
+    pods: list[KubeObject] | None = None
+    budget_violations: int = msgspec.field(default=0, name="NumPDBViolations")
+
+
+class PreemptArgs(_Envelope):
+    pod: Pod
+    node_name_to_victims: dict[str, _Victims] | None = None
+    node_name_to_meta_victims: dict[str, MetaVictims] | None = None
+
+    def proposals(self) -> dict[str, MetaVictims]:
+        return self.node_name_to_meta_victims or {
+            node: MetaVictims(
+                [MetaPod(pod.metadata.uid) for pod in victims.pods or ()], victims.budget_violations
+            )
+            for node, victims in (self.node_name_to_victims or {}).items()
+        }
+
+
+class PreemptResult(_Envelope):
+    node_name_to_meta_victims: dict[str, MetaVictims]
+
+
 class BindArgs(_Envelope):
     pod_name: str
     pod_namespace: str

@@ -5,16 +5,31 @@ import typer
 
 from gpuslice.cli.options import Kubeconfig, Level, LogLevel, run_server
 from gpuslice.domain.demand import Policy
+from gpuslice.kube.resources import parse_reference
 from gpuslice.runtime.address import Address
 
 
 def extender(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8888",
-    node_policy: Annotated[Policy, typer.Option(help="How to choose a node.")] = Policy.BINPACK,
-    card_policy: Annotated[Policy, typer.Option(help="How to choose a card.")] = Policy.BINPACK,
+    node_policy: Annotated[Policy, typer.Option(help="How to choose a node.")] = Policy.TIGHT,
+    card_policy: Annotated[Policy, typer.Option(help="How to choose a card.")] = Policy.TIGHT,
     tls_dir: Annotated[
         Path | None,
         typer.Option(help="Serve mutual TLS with the tls.crt, tls.key and ca.crt here."),
+    ] = None,
+    scheduler_lease: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMESPACE/NAME",
+            help="Act only while the scheduler beside us holds this Lease.",
+        ),
+    ] = None,
+    scheduler_host: Annotated[
+        str | None, typer.Option(help="That scheduler's host name, if it is not ours.")
+    ] = None,
+    probe_listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Also serve the probes and metrics, alone, here."),
     ] = None,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
@@ -23,6 +38,12 @@ def extender(
     from gpuslice.domain.placer import Placer
     from gpuslice_extender.service import Extender, ExtenderSettings
 
-    settings = ExtenderSettings(listen=Address.parse(listen), tls_dir=tls_dir)
+    settings = ExtenderSettings(
+        listen=Address.parse(listen),
+        tls_dir=tls_dir,
+        probe_listen=Address.parse(probe_listen) if probe_listen else None,
+        scheduler_lease=parse_reference(scheduler_lease) if scheduler_lease else None,
+        scheduler_host=scheduler_host,
+    )
     placer = Placer(node_policy, card_policy)
     run_server(lambda api: Extender(api, placer, settings).run(), kubeconfig, log_level)

@@ -1,6 +1,7 @@
 """Keep up with one kind of object: list, watch, resume, and relist when the watch is too old."""
 
 import asyncio
+import contextlib
 import random
 from collections.abc import AsyncIterator, Callable
 from typing import Generic, TypeVar
@@ -89,19 +90,30 @@ class Informer(Generic[T]):
         self._uids: dict[str, str] = {}
         self._version = ""
         self._failures = 0
+        self._catching_up: list[asyncio.Event] = []
+        self._interruption: asyncio.Timeout | None = None
 
     async def run(self) -> None:
         while True:
             try:
-                if not self._version:
+                while not self._version or self._catching_up:
                     await self._list()
-                await self._watch()
+                await self._watch_until_interrupted()
                 # A server that closes every watch at once must not be called in a tight loop.
                 await asyncio.sleep(0.05)
             except (KubeError, msgspec.DecodeError) as error:
                 await self._back_off(error)
 
+    async def catch_up(self) -> None:
+        """Return once everything written before this call has been reported."""
+        listed = asyncio.Event()
+        self._catching_up.append(listed)
+        if self._interruption and not self._interruption.expired():
+            self._interruption.reschedule(0)
+        await listed.wait()
+
     async def _list(self) -> None:
+        waiting = list(self._catching_up)
         missing = set(self._uids)
         listing = pages(
             self._api, self._resource, self._kind, self._namespace, self._field_selector
@@ -115,6 +127,17 @@ class Informer(Generic[T]):
             self._delete(key)
         self._version = version
         self.synced.set()
+        for listed in waiting:
+            self._catching_up.remove(listed)
+            listed.set()
+
+    async def _watch_until_interrupted(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            try:
+                async with asyncio.timeout(None) as self._interruption:
+                    await self._watch()
+            finally:
+                self._interruption = None
 
     async def _watch(self) -> None:
         seconds = random.randint(WATCH_SECONDS, 2 * WATCH_SECONDS)

@@ -61,6 +61,7 @@ class NodeRequirement(Fields):
 
 class NodeSelectorTerm(Fields):
     match_expressions: list[NodeRequirement] | None = None
+    match_fields: list[NodeRequirement] | None = None
 
 
 class NodeSelector(Fields):
@@ -78,6 +79,8 @@ class Affinity(Fields):
 class PodSpec(Fields):
     node_name: str = ""
     scheduler_name: str = ""
+    priority: int = 0
+    preemption_policy: str = ""
     init_containers: list[Container] | None = None
     containers: list[Container] | None = None
     overhead: dict[str, Quantity] = {}

@@ -49,6 +49,7 @@ NAMESPACES = Resource("/api/v1", "namespaces")
 NODES = Resource("/api/v1", "nodes")
 PODS = Resource("/api/v1", "pods")
 RESOURCE_QUOTAS = Resource("/api/v1", "resourcequotas")
+DISRUPTION_BUDGETS = Resource("/apis/policy/v1", "poddisruptionbudgets")
 LEASES = Resource("/apis/coordination.k8s.io/v1", "leases")
 MUTATING_WEBHOOKS = Resource(
     "/apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations"

@@ -1,0 +1,1 @@
+"""Making room for an urgent pod, and keeping that room for it."""

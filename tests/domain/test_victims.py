@@ -1,0 +1,86 @@
+import random
+from itertools import combinations
+
+import pytest
+
+from gpuslice.domain import names
+from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.victims import Tenant, choose_victims
+from tests.build import demand, ledger_with
+from tests.stack import cards
+
+
+def crowded(*tenants, gpus=2):
+    """Each tenant is (card, percent, priority), and perhaps more fields for `Tenant`."""
+    ledger, placed = ledger_with(n=cards("n", *[16] * gpus)), []
+    for index, (card, percent, priority, *more) in enumerate(tenants):
+        wanted = demand(gpu=percent, annotations={names.INCLUDE_UUIDS: f"GPU-n-{card}"})
+        if not isinstance(ledger.book(str(index), wanted, "n"), Refusal):
+            shares = ledger.claims_on("n")[str(index)].shares
+            placed.append(Tenant(uid=str(index), priority=priority, shares=shares, **dict(*more)))
+    return ledger, placed
+
+
+def victims(ledger, tenants, percent, **limits):
+    wanted, placer = demand(gpu=percent), ledger.placer
+    eviction = choose_victims(placer.node("n"), wanted, placer.card_cost(wanted), tenants, **limits)
+    return eviction and sorted(int(victim.uid) for victim in eviction.victims)
+
+
+def test_low_priority_counts_before_few():
+    assert victims(*crowded((0, 100, 5), (1, 50, 1), (1, 50, 1)), 100) == [1, 2]
+    assert victims(*crowded((0, 100, 1), (1, 50, 1), (1, 50, 1)), 100) == [0]
+
+
+def test_a_pod_that_is_leaving_anyway_costs_nothing():
+    assert victims(*crowded((0, 100, 1), (1, 100, 5, {"leaving": True})), 100) == []
+
+
+def test_a_budget_counts_all_of_its_victims():
+    web = {"budget": "web"}
+    node = crowded((0, 50, 1, web), (0, 50, 1, web), (1, 100, 5))
+    assert victims(*node, 100, allowances={"web": 2}) == [0, 1]
+    assert victims(*node, 100, allowances={"web": 1}) == [2]
+
+
+def test_the_nodes_totals_must_be_met_too():
+    node = crowded((0, 100, 1), (1, 100, 1, {"requests": {"cpu": 8}}))
+    assert victims(*node, 100, shortfall={"cpu": 4}) == [1]
+    assert victims(*node, 100, shortfall={"cpu": 9}) is None
+
+
+def test_a_required_victim_is_kept_and_its_budget_checked():
+    node = crowded((0, 100, 1), (1, 10, 1, {"required": True, "budget": "web"}), (1, 90, 5))
+    assert victims(*node, 100, allowances={"web": 1}) == [0, 1]
+    assert victims(*node, 10, allowances={"web": 0}) is None
+
+
+def test_whole_cards_come_from_those_with_the_fewest_pods():
+    many = [(card, 10, 1) for card in range(6) for _ in range(10)]
+    assert victims(*crowded(*many, (6, 100, 1), (7, 50, 1), (7, 50, 1), gpus=8), 200) == [
+        60,
+        61,
+        62,
+    ]
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_the_choice_is_as_good_as_trying_every_set(seed):
+    rng = random.Random(seed)
+    draws = [(rng.randrange(2), rng.randint(15, 60), rng.randint(1, 3)) for _ in range(9)]
+    ledger, tenants = crowded(*draws)
+    percent = rng.choice([60, 80, 100])
+
+    def harm(uids):
+        priorities = [draws[uid][2] for uid in uids]
+        return max(priorities, default=0), len(uids), sum(priorities)
+
+    def makes_room(gone):
+        staying = [draws[uid] for uid in present if uid not in gone]
+        return any(sum(p for c, p, _ in staying if c == card) + percent <= 100 for card in (0, 1))
+
+    present = [int(tenant.uid) for tenant in tenants]
+    sets = (some for size in range(len(present) + 1) for some in combinations(present, size))
+    chosen = victims(ledger, tenants, percent)
+    assert makes_room(chosen)
+    assert harm(chosen) == min(map(harm, filter(makes_room, sets)))
