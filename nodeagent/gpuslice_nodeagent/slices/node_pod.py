@@ -39,7 +39,7 @@ class NodePod(Pod):
     status: _Status = msgspec.field(default_factory=_Status)
 
     def container(self, name: str) -> NodeContainer:
-        every = (*(self.spec.init_containers or ()), *(self.spec.containers or ()))
+        every = (self.spec.init_containers or []) + (self.spec.containers or [])
         return next(container for container in every if container.name == name)
 
     @property
