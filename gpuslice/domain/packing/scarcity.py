@@ -7,7 +7,8 @@ from gpuslice.domain.packing.table import NodeTable
 from gpuslice.domain.packing.workload import Sample
 
 MODEL_WEIGHT = 2.0
-ROOM_WEIGHT = 0.3
+ROOM_WEIGHT = 0.2
+SAFETY_DEVIATIONS = 1.5
 _MAX_LARGE_SHAPES = 16
 
 
@@ -26,16 +27,22 @@ class Scarcity:
         large = sample.count > 1
         needs = np.vstack([sample.count[large], sample.host[:, large]])
         shapes, which = np.unique(needs, axis=1, return_inverse=True)
-        parts = np.bincount(which, sample.volume[large]) / sample.volume.sum()
-        common = parts.argsort(kind="stable")[-_MAX_LARGE_SHAPES:]
-        self._shapes: Ints = shapes[:, common, None]
-        self._shape_parts: Floats = parts[common]
+        volumes = np.bincount(which, sample.volume[large])
+        common = volumes.argsort(kind="stable")[-_MAX_LARGE_SHAPES:]
+        # The largest pods are the rarest, so one is expected before any has been seen.
+        giant = _nearly_the_largest_node(table)
+        volumes = np.append(volumes[common], giant[0])
+        self._shapes: Ints = np.column_stack([shapes[:, common], giant])[:, :, None]
+        self._shape_parts: Floats = volumes / max(sample.volume.sum() + giant[0], 1)
         self.reprice(table)
 
     def reprice(self, table: NodeTable) -> None:
         room = np.vstack([table.idle_cards, table.host_free])
         hosts = self._hosts(room).sum(axis=1)
-        self._shape_prices = self._shape_parts * table.idle_cards.sum() / np.maximum(hosts, 1)
+        expected = self._shape_parts * table.idle_cards.sum()
+        # Rare pods come in uncertain numbers, so a margin is kept above their mean.
+        margin = SAFETY_DEVIATIONS * np.sqrt(expected * self._shapes[0, :, 0])
+        self._shape_prices = (expected + margin) / np.maximum(hosts, 1)
         # The price of one GPU on each node.
         self.model_prices: Floats = np.zeros(len(table.gate))
         if self._confined.size:
@@ -54,10 +61,17 @@ class Scarcity:
         roomy = np.flatnonzero(before[0] > 1)
         before, after = before.take(roomy, axis=1), after.take(roomy, axis=1)
         lost = np.einsum("i,ij", self._shape_prices, self._hosts(before) ^ self._hosts(after))
-        costs[roomy] = ROOM_WEIGHT * np.minimum(before[0], lost)
+        costs[roomy] = np.minimum(before[0], ROOM_WEIGHT * lost)
         return costs
 
     def _hosts(self, room: Ints) -> Mask:
         cards, cpu, ram = self._shapes
         hosts: Mask = (cards <= room[0]) & (cpu <= room[1]) & (ram <= room[2])
         return hosts
+
+
+def _nearly_the_largest_node(table: NodeTable) -> Ints:
+    sizes = np.vstack([table.serving_cards, table.host_size])
+    largest: Ints = sizes[:, np.lexsort(sizes[::-1])[-1]]
+    largest[1:] -= largest[1:] // 8
+    return largest

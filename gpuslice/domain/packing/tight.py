@@ -19,7 +19,6 @@ CROWDING_WEIGHT = 0.15
 # A node's last GPUs are what makes its spare CPU and RAM of use to anyone.
 KEEP_ALIVE_WEIGHT = 0.2
 KEEP_ALIVE_GPUS = 1.5
-SIZE_WEIGHT = 0.03
 # Decides between equal costs, as when nothing is learned yet, in favour of the fuller card.
 _TIE_BREAK = 1e-5
 _RELEARN_EVERY = 1_024
@@ -58,15 +57,6 @@ class Tight:
         cost += self._scarcity.room_costs(
             np.vstack([idle, host]), np.vstack([idle_after, host_after])
         )
-        if SIZE_WEIGHT:
-            cost += (
-                SIZE_WEIGHT
-                * (idle == table.serving_cards.take(columns))
-                * idle
-                / 8
-                * table.host_size[0].take(columns)
-                / 128000
-            )
         cost += _TIE_BREAK * usable
         return cost
 
