@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import secrets
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -15,13 +16,18 @@ from gpuslice.sim.cluster.admin import Admin, AdminError
 from gpuslice.sim.cluster.binaries import ensure_binaries
 from gpuslice.sim.cluster.processes import Child, free_port
 
+# Only a controller manager would lift a new node's taint, or make service accounts.
+_WITHOUT_CONTROLLERS = "--disable-admission-plugins=TaintNodesByCondition,ServiceAccount"
+
 
 class ControlPlane:
     """A throwaway cluster with no nodes. Its state, credentials and logs live in `directory`."""
 
     admin: Admin
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, controllers: bool = False) -> None:
+        """With `controllers`, kube-controller-manager runs too, and Deployments get pods."""
+        self._controllers = controllers
         self.directory = directory.absolute()
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
@@ -39,6 +45,8 @@ class ControlPlane:
         try:
             self._start_etcd()
             self._start_api_server()
+            if self._controllers:
+                self._start_controller_manager()
         except BaseException:
             self._cleanup.close()
             raise
@@ -48,16 +56,16 @@ class ControlPlane:
         with self._cleanup:
             self.stop_schedulers()
 
-    def start_scheduler(self, config_yaml: str) -> Child:
-        """Run kube-scheduler as an administrator, with no port of its own."""
+    def start_scheduler(self, config_yaml: str, launcher: Sequence[str] = ()) -> Child:
+        """Run kube-scheduler with no port of its own, by default as an administrator."""
         config = yaml.safe_load(config_yaml)
-        config.setdefault("clientConnection", {})["kubeconfig"] = str(self.kubeconfig)
+        config.setdefault("clientConnection", {}).setdefault("kubeconfig", str(self.kubeconfig))
         config.setdefault("leaderElection", {"leaderElect": False})
         self._schedulers_started += 1
         path = self.directory / f"kube-scheduler-{self._schedulers_started}.yaml"
         path.write_text(yaml.safe_dump(config))
         scheduler = Child(
-            [self.binaries / "kube-scheduler", f"--config={path}", "--secure-port=0"],
+            [*launcher, self.binaries / "kube-scheduler", f"--config={path}", "--secure-port=0"],
             path.with_suffix(".log"),
         )
         self._schedulers.append(scheduler)
@@ -142,13 +150,27 @@ class ControlPlane:
                 "--service-account-issuer=https://kubernetes.default.svc",
                 "--service-cluster-ip-range=10.96.0.0/16",
                 "--allow-privileged",
-                # No controller manager runs to lift a new node's taint or make service accounts.
-                "--disable-admission-plugins=TaintNodesByCondition,ServiceAccount",
+                *([] if self._controllers else [_WITHOUT_CONTROLLERS]),
             ],
             self.directory / "kube-apiserver.log",
         )
         self._cleanup.callback(self._api_server.kill)
         self._api_server.wait_until(self._api_server_is_ready, timeout=120)
+
+    def _start_controller_manager(self) -> None:
+        manager = Child(
+            [
+                self.binaries / "kube-controller-manager",
+                f"--kubeconfig={self.kubeconfig}",
+                f"--root-ca-file={self.ca_file}",
+                f"--flex-volume-plugin-dir={self.directory / 'volume-plugins'}",
+                "--leader-elect=false",
+                "--secure-port=0",
+            ],
+            self.directory / "kube-controller-manager.log",
+        )
+        self._cleanup.callback(manager.kill)
+        manager.wait_until(lambda: self.admin.list("/api/v1/namespaces/default/serviceaccounts"))
 
     def _api_server_is_ready(self) -> bool:
         try:

@@ -1,0 +1,146 @@
+{{- /* A cluster has one gpuslice, so objects have fixed names. Takes a component's name. */}}
+{{- define "gpuslice.labels" -}}
+app.kubernetes.io/name: gpuslice
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- /* This and the next ones take (list $ "component"). */}}
+{{- define "gpuslice.metadata" -}}
+name: gpuslice-{{ last . }}
+namespace: {{ (first .).Release.Namespace }}
+labels:
+  {{- include "gpuslice.labels" (last .) | nindent 2 }}
+{{- end }}
+
+{{- define "gpuslice.subject" -}}
+subjects:
+  - {kind: ServiceAccount, name: gpuslice-{{ last . }}, namespace: {{ (first .).Release.Namespace | quote }}}
+{{- end }}
+
+{{- /* A component's ServiceAccount, bound to the ClusterRole of the same name. */}}
+{{- define "gpuslice.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-{{ last . }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-{{ last . }}}
+{{ include "gpuslice.subject" . }}
+{{- end }}
+
+{{- define "gpuslice.roleBinding" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-{{ last . }}}
+{{ include "gpuslice.subject" . }}
+{{- end }}
+
+{{- /* Made here, so that nobody needs to create Leases and helm uninstall removes them. */}}
+{{- define "gpuslice.lease" -}}
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+{{- end }}
+
+{{- define "gpuslice.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "gpuslice.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "gpuslice.labels" (last .) | nindent 6 }}
+{{- end }}
+
+{{- define "gpuslice.podSelector" -}}
+selector:
+  matchLabels:
+    {{- include "gpuslice.labels" (last .) | nindent 4 }}
+{{- end }}
+
+{{- /* The pod spec of everything that runs without root. */}}
+{{- define "gpuslice.controlPod" -}}
+{{- $values := (first .).Values -}}
+serviceAccountName: gpuslice-{{ last . }}
+priorityClassName: {{ $values.priorityClassName | quote }}
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+nodeSelector: {{ toJson $values.nodeSelector }}
+tolerations: {{ toJson $values.tolerations }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "gpuslice.labels" (last .) | nindent 8 }}
+{{- end }}
+
+{{- define "gpuslice.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "gpuslice.confined" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- /* Takes (list port scheme). */}}
+{{- define "gpuslice.probes" -}}
+ports:
+  - {name: serve, containerPort: {{ first . }}}
+startupProbe:
+  httpGet: {path: /healthz, port: serve, scheme: {{ last . }}}
+  periodSeconds: 2
+  failureThreshold: 60
+livenessProbe:
+  httpGet: {path: /healthz, port: serve, scheme: {{ last . }}}
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: /readyz, port: serve, scheme: {{ last . }}}
+  periodSeconds: 5
+  timeoutSeconds: 3
+{{- end }}
+
+{{- /* The pod spec of what runs on every GPU node. Takes (list $ "component"). */}}
+{{- define "gpuslice.nodePod" -}}
+{{- $values := (first .).Values -}}
+priorityClassName: {{ $values.agent.priorityClassName | quote }}
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+nodeSelector: {{ toJson $values.agent.nodeSelector }}
+tolerations: {{ toJson $values.agent.tolerations }}
+{{- with $values.agent.runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
+# The kubelet's sockets belong to root.
+securityContext: {runAsUser: 0, seccompProfile: {type: RuntimeDefault}}
+{{- end }}
+
+{{- /* Takes the policy's name. */}}
+{{- define "gpuslice.policyBinding" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ . }}
+spec:
+  policyName: {{ . }}
+  validationActions: [Deny]
+{{- end }}

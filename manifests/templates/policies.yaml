@@ -1,0 +1,66 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuslice-frozen-allocation
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # A write to a pod's status can change its annotations too.
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE]}
+  matchConditions:
+    - {name: bound, expression: "oldObject.spec.?nodeName.orValue('') != ''"}
+  validations:
+    - expression: >-
+        ['gpuslice.io/allocation', 'scheduling.koordinator.sh/device-allocated'].all(key,
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
+      message: a bound pod's GPU allocation cannot change; delete the pod to free its slices
+      reason: Forbidden
+---
+{{ include "gpuslice.policyBinding" "gpuslice-frozen-allocation" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuslice-agent-own-node
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [scheduling.koordinator.sh]
+        apiVersions: ["*"]
+        resources: [devices]
+        operations: [CREATE, UPDATE, DELETE]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [nodes, nodes/status, pods, pods/status]
+        operations: [UPDATE, DELETE]
+  matchConditions:
+    - name: from-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-agent'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+    - {name: kind, expression: request.resource.resource}
+    - {name: edits, expression: "request.operation == 'UPDATE' && variables.kind != 'devices'"}
+    - {name: before, expression: "oldObject.metadata.?annotations.orValue({})"}
+    - {name: after, expression: "object.metadata.?annotations.orValue({})"}
+  validations:
+    - expression: >-
+        variables.node != '' &&
+        variables.node == (variables.kind == 'pods' ? oldObject.spec.?nodeName.orValue('') : request.name)
+      message: a gpuslice agent may write only to the node that its token names
+      reason: Forbidden
+    - expression: >-
+        !variables.edits || (
+          object.?spec == oldObject.?spec &&
+          object.metadata.?labels == oldObject.metadata.?labels &&
+          object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+          object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+          [variables.before, variables.after].all(annotations, annotations.all(key,
+            key.matches('^(gpuslice[.]io/|nos[.]nebuly[.]com/status-)') ||
+            variables.before[?key] == variables.after[?key])))
+      message: a gpuslice agent may change no spec or label, and only its own annotations
+      reason: Forbidden
+---
+{{ include "gpuslice.policyBinding" "gpuslice-agent-own-node" }}

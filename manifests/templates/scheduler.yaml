@@ -1,0 +1,106 @@
+{{- $self := list . "scheduler" }}
+{{- /* Managed clusters report versions such as v1.34.1-gke.100, which name no image. */}}
+{{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+{{- $config := tpl (.Files.Get "files/scheduler-config.yaml") . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "gpuslice.metadata" $self | nindent 2 }}
+spec:
+  replicas: {{ .Values.scheduler.replicas }}
+  {{- include "gpuslice.podSelector" $self | nindent 2 }}
+  template:
+    metadata:
+      labels:
+        {{- include "gpuslice.labels" "scheduler" | nindent 8 }}
+      annotations:
+        checksum/config: {{ sha256sum $config }}
+    spec:
+      {{- include "gpuslice.controlPod" $self | nindent 6 }}
+      # As a sidecar, the extender is ready before the scheduler starts and outlives it.
+      initContainers:
+        - name: extender
+          restartPolicy: Always
+          {{- include "gpuslice.image" . | nindent 10 }}
+          args:
+            - extender
+            - --listen=127.0.0.1:8888
+            - --probe-listen=:8889
+            - --scheduler-lease={{ .Release.Namespace }}/gpuslice-scheduler
+            - --node-policy={{ .Values.extender.nodePolicy }}
+            - --card-policy={{ .Values.extender.cardPolicy }}
+            - --log-level={{ .Values.logLevel }}
+          resources: {{ toJson .Values.extender.resources }}
+          {{- include "gpuslice.probes" (list 8889 "HTTP") | nindent 10 }}
+          {{- include "gpuslice.confined" . | nindent 10 }}
+      containers:
+        - name: kube-scheduler
+          image: {{ printf "%s:%s" .Values.scheduler.image.repository (.Values.scheduler.image.tag | default $version) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [kube-scheduler, --config=/etc/gpuslice/scheduler.yaml]
+          resources: {{ toJson .Values.scheduler.resources }}
+          livenessProbe:
+            httpGet: {path: /livez, port: 10259, scheme: HTTPS}
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: 10259, scheme: HTTPS}
+            periodSeconds: 5
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpuslice, readOnly: true}
+          {{- include "gpuslice.confined" . | nindent 10 }}
+      volumes:
+        - {name: config, configMap: {name: gpuslice-scheduler}}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "gpuslice.metadata" $self | nindent 2 }}
+data:
+  scheduler.yaml: |
+    {{- trim $config | nindent 4 }}
+---
+{{ include "gpuslice.lease" $self }}
+---
+{{ include "gpuslice.disruptionBudget" $self }}
+---
+{{ include "gpuslice.account" $self }}
+---
+# The extender's needs. kube-scheduler's are in the built-in roles below.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-scheduler
+rules:
+  - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+{{- range $role := list "kube-scheduler" "volume-scheduler" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-as-{{ $role }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:{{ $role }}"}
+{{ include "gpuslice.subject" $self }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuslice-authentication-reader
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+{{ include "gpuslice.subject" $self }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "gpuslice.metadata" $self | nindent 2 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuslice-scheduler], verbs: [get, update]}
+---
+{{ include "gpuslice.roleBinding" $self }}
