@@ -1,6 +1,7 @@
 """Watches that keep the ledger current."""
 
 import asyncio
+from contextlib import suppress
 
 from gpuslice.domain.ledger import Ledger
 from gpuslice.domain.request import RequestError
@@ -58,12 +59,20 @@ class ClusterView:
         if pod.spec.node_name:
             self._waker.forget(uid)
             claim = claim_on_node(pod)
+            if claim.shares and self._ledger.is_new(uid):
+                self._learn(pod)
             self._ledger.observe(uid, claim)
             self._nominations.pod_bound(pod, holds_gpu=bool(claim.shares))
             if claim.fault:
                 self._report_allocation(pod, claim.fault)
         elif pod.unschedulable and (self._catching_up or not self.synced):
             self._adopt_waiting(pod)
+
+    def _learn(self, pod: Pod) -> None:
+        """A pod that was bound before we started, or by another replica."""
+        with suppress(RequestError):
+            backlog = not self._pods.synced.is_set()
+            self._ledger.learn(pod.metadata.uid, demand_of(pod), backlog=backlog)
 
     def _report_allocation(self, pod: Pod, fault: str) -> None:
         node = pod.spec.node_name

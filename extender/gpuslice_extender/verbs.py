@@ -46,6 +46,7 @@ class Verbs:
             result.failed_and_unresolvable_nodes = dict.fromkeys(names, reason)
             return result
 
+        self._ledger.learn(pod.metadata.uid, demand)
         self._ledger.release_hold(pod.metadata.uid)
         with self._nominations.lifted_for(pod.metadata.uid, pod.spec.priority):
             fitting, refused = self._ledger.placer.filter(demand, names)
