@@ -28,6 +28,8 @@ class Placer:
         self._table = NodeTable()
         self._tight = Tight(self._table)
         self._last_survey: Survey | None = None
+        # What the last filter passed, with the table's layout then and the nodes' columns.
+        self._last_passed: tuple[int, list[str], Ints] | None = None
 
     def update(self, node: NodeState) -> None:
         self._table.update(node)
@@ -62,13 +64,15 @@ class Placer:
         if not demand.containers:
             return list(names), {}
         survey = self._survey(demand)
-        verdicts = survey.verdicts.take(self._table.columns(names))
+        columns = self._table.columns(names)
+        verdicts = survey.verdicts.take(columns)
         listed = np.fromiter(names, object, len(names))
         by_verdict = {
             verdict: listed.compress(verdicts == verdict).tolist()
             for verdict in np.flatnonzero(np.bincount(verdicts)).tolist()
         }
         fitting = by_verdict.pop(0, [])
+        self._last_passed = self._table.layout_version, fitting.copy(), columns[verdicts == 0]
         return fitting, {survey.refusal(each): nodes for each, nodes in by_verdict.items()}
 
     def score(self, demand: Demand, names: Sequence[str]) -> list[int]:
@@ -77,7 +81,7 @@ class Placer:
         kube-scheduler breaks ties at random, and the hold must be on the node that it picks.
         """
         survey = self._survey(demand)
-        columns = self._table.columns(names)
+        columns = self._columns_to_score(names)
         fitting = np.flatnonzero(survey.verdicts.take(columns) == 0)
         scores = np.zeros(len(names), np.int64)
         if fitting.size:
@@ -87,9 +91,15 @@ class Placer:
             span = max(excess.max(), 100 * _SAME_COST)
             scores[fitting] = np.rint((MAX_SCORE - 1) * (1 - excess / span))
             tied = np.flatnonzero(excess <= _SAME_COST)
-            scores[fitting[tied[self._table.first_by_name(columns[tied])]]] = MAX_SCORE
+            scores[fitting[tied[self._table.columns.first_by_name(columns[tied])]]] = MAX_SCORE
         listed: list[int] = scores.tolist()
         return listed
+
+    def _columns_to_score(self, names: Sequence[str]) -> Ints:
+        # Comparing the names is several times quicker than looking each up again.
+        if self._last_passed and self._last_passed[:2] == (self._table.layout_version, names):
+            return self._last_passed[2]
+        return self._table.columns(names)
 
     def _survey(self, demand: Demand) -> Survey:
         # Prioritize follows filter for the same pod, mostly with no change between them.

@@ -75,7 +75,7 @@ class Survey:
         if not failed.size:
             return
         for index in failed[self._trial(columns[failed]).may_fit()].tolist():
-            node = self._table.nodes[self._table.names[columns[index]]]
+            node = self._table.nodes[self._table.columns.names[columns[index]]]
             placement = place(node, self.demand, self.prices)
             if not isinstance(placement, Refusal):
                 self.verdicts[columns[index]] = 0

@@ -4,14 +4,14 @@ Card arrays have a row for each card of the largest node. Column 0 is a node wit
 stands for every unknown name.
 """
 
-from collections.abc import Hashable, Sequence, Set
-from itertools import repeat
+from collections.abc import Hashable, Set
 
 import numpy as np
 
 from gpuslice.domain.demand import Scope
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.packing.columns import Columns
 from gpuslice.domain.packing.levels import IDLE, LEVELS, Ints, level_of
 from gpuslice.domain.packing.topology import groups_of, has_topology, nvlink_islands
 from gpuslice.domain.placement import Gate, gate_of
@@ -35,17 +35,14 @@ class NodeTable:
         self._clear()
 
     def _clear(self) -> None:
-        self.names = [""]
+        self.columns = Columns()
         # One card for each sort that requests tell apart. Kind 0 is the absence of a card.
         self.kinds: list[Gpu | None] = [None]
         self.gates: dict[Gate, int] = {gate_of(NodeState(name="")): 0}
         # How many cards stand at each level.
         self.crowd = np.zeros(LEVELS, np.int64)
-        self._columns: dict[str, int] = {}
-        self._vacant: list[int] = []
         self._kind_numbers: dict[Hashable, int] = {}
         self._kind_limit = _SPARE_KINDS
-        self._name_order: Ints | None = None
         self._by_uuid: dict[str, list[tuple[int, int]]] | None = None
         self._cards = np.zeros((_CARD_FIELDS, 1, 1), np.int64)
         self._hosts = np.zeros((_NODE_FIELDS, 1), np.int64)
@@ -54,7 +51,7 @@ class NodeTable:
     def _make_room(self, cards: int) -> None:
         _, height, width = self._cards.shape
         # Grown by a little at a time, since spare columns are computed on like any other.
-        wider = 0 if len(self.names) <= width else width // 16 + 1
+        wider = 0 if len(self.columns.names) <= width else width // 16 + 1
         if wider or cards > height:
             self._cards = np.pad(self._cards, ((0, 0), (0, max(0, cards - height)), (0, wider)))
             self._hosts = np.pad(self._hosts, ((0, 0), (0, wider)))
@@ -72,16 +69,6 @@ class NodeTable:
         self.wired: Ints = self._hosts[7]  # Whether the node's topology is known.
         self.changed_at: Ints = self._hosts[8]
 
-    def columns(self, names: Sequence[str]) -> Ints:
-        return np.fromiter(map(self._columns.get, names, repeat(0)), np.int64, len(names))
-
-    def first_by_name(self, columns: Ints) -> int:
-        """The index in `columns` of the node whose name sorts first."""
-        if self._name_order is None:
-            order = sorted(range(len(self.names)), key=self.names.__getitem__)
-            self._name_order = np.argsort(order)
-        return int(self._name_order[columns].argmin())
-
     def find(self, uuids: Set[str]) -> list[tuple[int, int]]:
         """The row and column of each card with one of these lower-case UUIDs."""
         if self._by_uuid is None:
@@ -89,37 +76,25 @@ class NodeTable:
             for name, node in self.nodes.items():
                 for card, gpu in enumerate(node.gpus):
                     places = self._by_uuid.setdefault(gpu.uuid.lower(), [])
-                    places.append((card, self._columns[name]))
+                    places.append((card, self.columns.assign(name)))
         return [place for uuid in uuids for place in self._by_uuid.get(uuid, ())]
 
     def update(self, node: NodeState) -> None:
         old = self.nodes.get(node.name)
         self.nodes[node.name] = node
-        self._write(self._column_for(node.name), node, old)
+        self._write(self.columns.assign(node.name), node, old)
         if len(self.kinds) > self._kind_limit:
             self._drop_unused_kinds()
 
     def remove(self, name: str) -> None:
         if self.nodes.pop(name, None) is not None:
-            column = self._columns.pop(name)
-            self._write(column, NodeState(name=""), None)
-            self._vacant.append(column)
+            self._write(self.columns.release(name), NodeState(name=""), None)
 
     def _drop_unused_kinds(self) -> None:
         self._clear()
         for node in self.nodes.values():
-            self._write(self._column_for(node.name), node, None)
+            self._write(self.columns.assign(node.name), node, None)
         self._kind_limit = 2 * len(self.kinds) + _SPARE_KINDS
-
-    def _column_for(self, name: str) -> int:
-        if name not in self._columns:
-            if not self._vacant:
-                self._vacant.append(len(self.names))
-                self.names.append(name)
-            column = self._columns[name] = self._vacant.pop()
-            self.names[column] = name
-            self._name_order = None
-        return self._columns[name]
 
     def _write(self, column: int, node: NodeState, old: NodeState | None) -> None:
         self.version += 1

@@ -35,12 +35,17 @@ class Outcome:
 
 def try_alone(table: NodeTable, columns: Ints, screening: Screening, prices: CardPrices) -> Outcome:
     """For one container with no scope, on nodes that have passed its screening."""
-    share = [of_cards(table.kind, amounts) for amounts in screening.share_by_kind]
-    after = _levels(
-        [free - each for free, each in zip(table.free, share, strict=True)], table.capacity
-    )
-    cost = _cost(prices, table.level, after, screening.fits)
-    chosen = _cheapest(cost.take(columns, axis=1), screening.count) * cost.shape[1] + columns
+    cards = np.flatnonzero(screening.fits)
+    kinds = table.kind.take(cards)
+    left = [
+        free.take(cards) - of_cards(kinds, amounts)
+        for free, amounts in zip(table.free, screening.share_by_kind, strict=True)
+    ]
+    levels = _levels(left, [capacity.take(cards) for capacity in table.capacity])
+    cost, after = np.full(table.kind.shape, _BARRED), np.empty_like(table.kind)
+    cost.ravel()[cards] = prices.after.take(levels) - prices.before.take(table.level.take(cards))
+    after.ravel()[cards] = levels
+    chosen = _cheapest(cost.take(columns, axis=1), screening.count) * len(table.gate) + columns
     return Outcome(np.ones(len(columns), np.bool_), table.level.take(chosen), after.take(chosen))
 
 
@@ -133,7 +138,7 @@ class Trial:
         return chosen & fits
 
 
-def _levels(free: Ints | Sequence[Ints], capacity: Ints) -> Ints:
+def _levels(free: Ints | Sequence[Ints], capacity: Ints | Sequence[Ints]) -> Ints:
     """As `level_of`, but meaningless for a card that is short of anything."""
     level = percent_left(free[1], capacity[1]) * SIDE + percent_left(free[0], capacity[0])
     levels: Ints = level * (free[2] > 0)

@@ -1,0 +1,97 @@
+"""GPU allocation at 100% load on Alibaba's openb traces, against the published policies."""
+
+import random
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from msgspec.structs import replace
+
+from benchmarks.measure import Targets, openb
+from gpuslice.sim.packing.comparison import Summary, simulate_policy
+from gpuslice.sim.packing.synthetic import synthetic_trace
+from gpuslice.sim.packing.trace import Trace
+
+
+class Goal(NamedTuple):
+    # The means published by Weng et al., and ours to reach.
+    best_fit: float
+    fgd: float
+    tight: float
+
+
+GOALS = {
+    "default": Goal(92.86, 95.23, 95.9),
+    "gpushare100": Goal(84.62, 86.64, 87.4),
+    "gpuspec33": Goal(80.40, 87.84, 95.0),
+    "multigpu40": Goal(95.10, 96.91, 96.9),
+    "cpu250": Goal(91.21, 93.20, 94.0),
+}
+OTHER_CASES = ("unequal-shares", "synthetic", "departures", "synthetic-departures")
+POLICIES = ("best-fit", "fgd", "tight")
+
+
+def main(
+    traces: Annotated[Path, typer.Argument(help="The directory of the openb CSV files.")],
+    case: Annotated[list[str] | None, typer.Option(help="Run only these cases.")] = None,
+    seed: int = 42,
+    seeds: int = 10,
+    jobs: int = 1,
+) -> None:
+    if unknown := set(case or ()) - {*GOALS, *OTHER_CASES}:
+        raise typer.BadParameter(f"{min(unknown)} is not one of {[*GOALS, *OTHER_CASES]}")
+    targets = Targets()
+    with ProcessPoolExecutor(jobs) as pool:
+        for name in case or (*GOALS, *OTHER_CASES):
+            run = partial(
+                simulate_policy,
+                _trace(traces, name),
+                load=1.0,
+                seeds=range(seed, seed + seeds),
+                turnovers=3.0 if name.endswith("departures") else 0.0,
+            )
+            _judge(targets, name, *pool.map(run, POLICIES))
+    targets.finish()
+
+
+def _trace(directory: Path, case: str) -> Trace:
+    if case.startswith("synthetic"):
+        return synthetic_trace()
+    trace = openb(directory, case if case in GOALS else "default")
+    if case != "unequal-shares":
+        return trace
+    # Each share keeps its compute and takes the memory of another.
+    rng, sizes = random.Random(0), [pod.memory for pod in trace.pods if 0 < pod.memory < 100]
+    pods = [
+        replace(pod, memory=rng.choice(sizes)) if 0 < pod.memory < 100 else pod
+        for pod in trace.pods
+    ]
+    return Trace(trace.nodes, pods)
+
+
+def _judge(targets: Targets, name: str, best_fit: Summary, fgd: Summary, tight: Summary) -> None:
+    for each in (best_fit, fgd, tight):
+        by_seed, eights = each.gpu_allocation_percent_by_seed, each.eight_gpu_pods_placed_percent
+        print(
+            f"{name}, {each.policy}: {each.gpu_allocation_percent:.2f}% allocated "
+            f"({min(by_seed):.2f} to {max(by_seed):.2f})"
+            + ("" if eights is None else f", {eights:.1f}% of 8-GPU pods placed")
+        )
+    if name not in GOALS:
+        lead = tight.gpu_allocation_percent - best_fit.gpu_allocation_percent
+        targets.at_least(f"{name}, lead over best-fit", lead, 0)
+        return
+    goal = GOALS[name]
+    targets.at_least(f"{name}, allocation", tight.gpu_allocation_percent, goal.tight)
+    for each, published in ((best_fit, goal.best_fit), (fgd, goal.fgd)):
+        distance = abs(each.gpu_allocation_percent - published)
+        targets.at_most(f"{name}, {each.policy} from its published mean", distance, 0.3)
+    ours, theirs = tight.eight_gpu_pods_placed_percent, fgd.eight_gpu_pods_placed_percent
+    if ours is not None and theirs is not None:
+        targets.at_least(f"{name}, 8-GPU pods placed less FGD's", ours - theirs, -1)
+
+
+if __name__ == "__main__":
+    typer.run(main)
