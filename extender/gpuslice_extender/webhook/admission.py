@@ -8,6 +8,7 @@ import msgspec
 from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError
+from gpuslice.domain.tokens import Tariff
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.objects import Fields, KubeObject
@@ -17,6 +18,7 @@ from gpuslice_extender.webhook.mutation import (
     Mutation,
     NewPod,
     asks_for_nvidia_gpu,
+    check_tokens,
     mutate,
     own_choice_to_convert,
 )
@@ -51,7 +53,8 @@ class _Quota(KubeObject):
 
 
 class Admission:
-    def __init__(self, api: Api, scheduler_name: str) -> None:
+    def __init__(self, api: Api, scheduler_name: str, tariff: Tariff | None = None) -> None:
+        self._tariff = tariff or Tariff()
         self._api = api
         self._scheduler_name = scheduler_name
 
@@ -85,10 +88,11 @@ class Admission:
         # Both reads go to the API server, since a cache would let pods past a new quota.
         convert = asks_for_nvidia_gpu(pod) and await self._opted_in(pod, namespace)
         mutation = mutate(pod, self._scheduler_name, convert_nvidia_gpu=convert)
+        check_tokens(pod, mutation.demand, self._tariff)
         if mutation.demand.containers:
             quotas = await list_all(self._api, RESOURCE_QUOTAS, _Quota, namespace)
             limits = (key for quota in quotas for key in quota.spec.hard)
-            check_quota(mutation.demand, limits, converted=convert)
+            check_quota(mutation.demand, limits, converted=mutation.converted)
         return mutation
 
     async def _opted_in(self, pod: NewPod, namespace: str) -> bool:

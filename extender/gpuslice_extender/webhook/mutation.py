@@ -11,11 +11,18 @@ from gpuslice.domain import names
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import GpuRequest, RequestError, normal_form, parse_request
+from gpuslice.domain.tokens import Tariff
 from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources
 from gpuslice.kube.pods import demand_of, resources_of
+from gpuslice_extender.webhook.spellings import (
+    FOREIGN_RESOURCES,
+    foreign_request,
+    translated_annotations,
+    unheeded_annotations,
+)
 
 DEFAULT_SCHEDULER = "default-scheduler"
-_OUR_RESOURCES = names.SLICE_RESOURCES | {names.NVIDIA_GPU}
+_OUR_RESOURCES = names.SLICE_RESOURCES | FOREIGN_RESOURCES | {names.NVIDIA_GPU}
 _OUR_VARIABLES = (names.VISIBLE_DEVICES_ENV, names.MEMORY_BYTES_ENV, names.CORE_PERCENT_ENV)
 _DEVICE_LIST_DIRECTORY = "/run/nvidia-container-devices"
 _CDI_PREFIX = "cdi.k8s.io/"
@@ -52,6 +59,8 @@ class Mutation:
     demand: Demand
     patch: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Whether nvidia.com/gpu was taken out of the pod, so that a quota on it sees nothing.
+    converted: bool = False
 
 
 def asks_for_nvidia_gpu(pod: NewPod) -> bool:
@@ -69,7 +78,7 @@ def own_choice_to_convert(pod: NewPod, scheduler_name: str) -> bool | None:
 def mutate(pod: NewPod, scheduler_name: str, *, convert_nvidia_gpu: bool) -> Mutation:
     """Raises RequestError to refuse the pod."""
     patch = [
-        {"op": "remove", "path": f"/metadata/annotations/{key.replace('/', '~1')}"}
+        {"op": "remove", "path": _annotation_path(key)}
         for key in (names.ALLOCATION, names.KOORDINATOR_ALLOCATION)
         if key in pod.metadata.annotations
     ]
@@ -77,17 +86,42 @@ def mutate(pod: NewPod, scheduler_name: str, *, convert_nvidia_gpu: bool) -> Mut
     for path, container in _containers(normalised):
         if request := _request(container, convert_nvidia_gpu):
             patch += _normalise(path, container, request)
+    translated = translated_annotations(pod.metadata.annotations)
+    normalised.metadata.annotations |= translated
     demand = demand_of(normalised) if _wants_us(normalised, scheduler_name) else Demand()
     if not demand.containers:
         return Mutation(demand, patch)
 
     _refuse_bypasses(pod, demand)
-    warnings = []
+    patch += [
+        {"op": "add", "path": _annotation_path(key), "value": value}
+        for key, value in translated.items()
+    ]
+    warnings = unheeded_annotations(pod.metadata.annotations)
     if pod.spec.scheduler_name != scheduler_name:
         patch.append({"op": "add", "path": "/spec/schedulerName", "value": scheduler_name})
         if pod.spec.scheduler_name not in ("", DEFAULT_SCHEDULER):
             warnings.append(f"schedulerName is now {scheduler_name}, which places GPU slices")
-    return Mutation(demand, patch, warnings)
+    converted = convert_nvidia_gpu or asks_for_nvidia_gpu(pod) != asks_for_nvidia_gpu(normalised)
+    return Mutation(demand, patch, warnings, converted)
+
+
+def check_tokens(pod: NewPod, demand: Demand, tariff: Tariff) -> None:
+    """Raises RequestError if a container's tokens cannot pay for the share that it asks for."""
+    requests = {container.name: container.request for container in demand.containers}
+    for _, container in _containers(pod):
+        request = requests.get(container.name, GpuRequest(count=0))
+        try:
+            tokens = int(parse_quantity(resources_of(container).get(tariff.resource, 0)))
+            reason = tokens and tariff.shortfall(tokens, request.count, request.core)
+        except QuantityError as error:
+            reason = f"{tariff.resource}: {error}"
+        if reason:
+            raise RequestError(f"container {container.name[:63]!r}: {reason}")
+
+
+def _annotation_path(key: str) -> str:
+    return f"/metadata/annotations/{key.replace('/', '~1')}"
 
 
 def _containers(pod: NewPod) -> Iterator[tuple[str, _NewContainer]]:
@@ -105,11 +139,13 @@ def _wants_us(pod: NewPod, scheduler_name: str) -> bool:
 
 def _request(container: Container, convert_nvidia_gpu: bool) -> GpuRequest | None:
     resources = resources_of(container)
-    named = sorted(names.SLICE_RESOURCES & resources.keys())
+    named = sorted((names.SLICE_RESOURCES | FOREIGN_RESOURCES) & resources.keys())
     if not named and not convert_nvidia_gpu:
         return None
     try:
-        request = parse_request(resources, convert_nvidia_gpu=convert_nvidia_gpu)
+        request = foreign_request(resources) or parse_request(
+            resources, convert_nvidia_gpu=convert_nvidia_gpu
+        )
         if request is None and named:
             raise RequestError(f"{named[0]}: 0 asks for nothing; remove it or write more than 0")
         for name in _OUR_RESOURCES & container.resources.requests.keys():

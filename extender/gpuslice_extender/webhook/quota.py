@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from gpuslice.domain import names
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.request import GpuRequest, RequestError
+from gpuslice_extender.webhook.spellings import FOREIGN_RESOURCES
 
 _CHARGED = {names.GPU_MEMORY, names.GPU_MEMORY_RATIO, names.GPU_CORE, names.GPU_SHARED}
 
@@ -19,7 +20,9 @@ def check_quota(demand: Demand, hard_limits: Iterable[str], *, converted: bool) 
     limited = {key.removeprefix("requests.") for key in keys if key.startswith("requests.")}
     if not limited & _CHARGED:
         # Quotas on these would see nothing, because the normal form does not have them.
-        blind = names.SLICE_RESOURCES | ({names.NVIDIA_GPU} if converted else set())
+        blind = (
+            names.SLICE_RESOURCES | FOREIGN_RESOURCES | ({names.NVIDIA_GPU} if converted else set())
+        )
         for key in sorted(keys):
             if key.removeprefix("requests.").removeprefix("limits.") in blind:
                 raise RequestError(
