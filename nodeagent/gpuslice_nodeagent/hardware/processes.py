@@ -1,0 +1,104 @@
+"""The processes on each card, from NVML or from the file of simulated conditions."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import pynvml
+
+from gpuslice.domain.inventory import Gpu
+from gpuslice_nodeagent.hardware.conditions import Conditions
+
+# The driver samples about six times a second, so a shorter window could be empty.
+_LEAST_WINDOW_SECONDS = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    """In the host's PID namespace."""
+    memory_bytes: int = 0
+    core_percent: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    processes: tuple[Process, ...]
+    core_known: bool = True
+
+
+class ProcessSource(Protocol):
+    def read(self, gpus: Sequence[Gpu]) -> dict[str, Activity]:
+        """By UUID, leaving out the cards that cannot tell. May block."""
+
+
+class SimulatedProcesses:
+    def __init__(self, conditions: Conditions) -> None:
+        self._conditions = conditions
+
+    def read(self, gpus: Sequence[Gpu]) -> dict[str, Activity]:
+        cards = self._conditions.read()
+        found = {}
+        for gpu in gpus:
+            card = cards.get(gpu.minor)
+            if card is None or not card.lost:
+                listed = card.processes if card else ()
+                processes = (Process(p.pid, p.memory_bytes, p.core_percent) for p in listed)
+                found[gpu.uuid] = Activity(tuple(processes))
+        return found
+
+
+class NvmlProcesses:
+    """For use while an `NvmlBackend` keeps the library open."""
+
+    def __init__(self) -> None:
+        self._last_read = time.time()
+
+    def read(self, gpus: Sequence[Gpu]) -> dict[str, Activity]:
+        now = time.time()
+        since, self._last_read = min(self._last_read, now - _LEAST_WINDOW_SECONDS), now
+        found = {}
+        for gpu in gpus:
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+                memory = _memory_by_pid(handle)
+            except pynvml.NVMLError:
+                # Whether the card is unwell is for the scan to say.
+                continue
+            core = _core_by_pid(handle, since)
+            processes = (
+                Process(pid, used, (core or {}).get(pid, 0)) for pid, used in memory.items()
+            )
+            found[gpu.uuid] = Activity(tuple(processes), core_known=core is not None)
+        return found
+
+
+def _memory_by_pid(handle: Any) -> dict[int, int]:
+    listed = list(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    for call in (
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
+    ):
+        try:
+            listed += call(handle)
+        except pynvml.NVMLError:
+            continue
+    # A process can be on several lists, each time with all its memory.
+    memory: dict[int, int] = {}
+    for process in listed:
+        memory[process.pid] = max(memory.get(process.pid, 0), process.usedGpuMemory or 0)
+    return memory
+
+
+def _core_by_pid(handle: Any, since: float) -> dict[int, int] | None:
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int(since * 1e6))
+    except pynvml.NVMLError as error:
+        # That is how NVML says that the card was idle.
+        return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+    by_pid: dict[int, list[int]] = {}
+    for sample in samples:
+        if sample.smUtil <= 100:
+            by_pid.setdefault(sample.pid, []).append(sample.smUtil)
+    return {pid: round(sum(values) / len(values)) for pid, values in by_pid.items()}

@@ -1,0 +1,1 @@
+"""Hands each container the library that holds it to its slice."""

@@ -1,0 +1,99 @@
+"""Each container's directory on the host, named by pod UID and container.
+
+    limits/limits.json  its cards and limits; mounted read-only
+    scratch/*           what its library writes; emptied before each start
+    the rest            its library's files; mounted read-only
+
+The agent reads and writes nothing in scratch/, where a container could leave a link.
+"""
+
+import asyncio
+import re
+import shutil
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from gpuslice.domain.allocation import Slice
+from gpuslice.kube.objects import Fields
+from gpuslice_nodeagent.kubelet.plugin import Refused
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.state import write_atomically
+
+LIMITS_DIRECTORY = "/var/run/gpuslice"
+_LIMITS_VERSION = 1
+_NAME = re.compile(r"[a-z0-9][-a-z0-9]{0,62}")
+
+log = structlog.get_logger()
+
+
+class TokenLimits(Fields):
+    budget: int
+    cpu_percent: int
+    # False means that the figure is only advice.
+    cpu_applied: bool = False
+    gpu_applied: bool = False
+
+
+class _Limits(Fields, omit_defaults=True):
+    version: int
+    gpus: tuple[Slice, ...]
+    tokens: TokenLimits | None = None
+
+
+class ContainerDirectory:
+    def __init__(self, root: Path, pod_uid: str, container: str) -> None:
+        if not (_NAME.fullmatch(pod_uid) and _NAME.fullmatch(container)):
+            raise Refused(f"{pod_uid[:80]!r} and {container[:80]!r} cannot name a directory")
+        self.path = root / f"{pod_uid}_{container}"
+        self.limits = self.path / "limits" / "limits.json"
+
+    def write_limits(self, slices: tuple[Slice, ...], tokens: TokenLimits | None = None) -> None:
+        content = msgspec.json.encode(_Limits(_LIMITS_VERSION, slices, tokens)) + b"\n"
+        if not self.limits.exists() or self.limits.read_bytes() != content:
+            self.folder("limits")
+            write_atomically(self.limits, content)
+
+    def limits_mount(self) -> pb.Mount:
+        # The directory, since a mounted file would stay the old one once it is replaced.
+        return read_only(self.limits.parent, LIMITS_DIRECTORY)
+
+    def folder(self, name: str, mode: int = 0o755) -> Path:
+        self.path.parent.parent.mkdir(exist_ok=True)
+        # Keeps the host's users away from the folders that any user of a container may write.
+        self.path.parent.mkdir(0o700, exist_ok=True)
+        (folder := self.path / name).mkdir(parents=True, exist_ok=True)
+        folder.chmod(mode)
+        return folder
+
+    def scratch(self, name: str, container_path: str) -> pb.Mount:
+        folder = self.folder(f"scratch/{name}", 0o777)
+        return pb.Mount(host_path=str(folder), container_path=container_path)
+
+    def file(self, name: str, content: str, container_path: str) -> pb.Mount:
+        write_atomically(path := self.folder("files") / name, content.encode())
+        return read_only(path, container_path)
+
+    def empty_scratch(self) -> None:
+        for folder in list(self.path.glob("scratch/*")):
+            shutil.rmtree(folder)
+            self.folder(f"scratch/{folder.name}", 0o777)
+
+
+def read_only(host_path: Path, container_path: str) -> pb.Mount:
+    return pb.Mount(host_path=str(host_path), container_path=container_path, read_only=True)
+
+
+async def sweep(root: Path, pods: NodePods) -> None:
+    """Remove the directories of pods that are gone, those from before a crash too."""
+    await pods.synced.wait()
+    async for _ in pods.live.follow():
+        # Listed first: a pod is known here before it has a directory.
+        for path in await asyncio.to_thread(lambda: list(root.glob("*_*"))):
+            if path.name.partition("_")[0] not in pods.live.value:
+                try:
+                    await asyncio.to_thread(shutil.rmtree, path)
+                except (OSError, RecursionError) as error:
+                    log.warning("directory not removed", path=str(path), error=str(error))

@@ -1,0 +1,32 @@
+"""What the agent needs from a way of enforcing limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpuslice.domain.allocation import Slice
+from gpuslice.kube.objects import Metadata
+from gpuslice_nodeagent.isolation.directories import ContainerDirectory
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    pod: Metadata
+    container: str
+    slices: Sequence[Slice]
+    """In the order in which the container numbers its cards."""
+    directory: ContainerDirectory
+
+
+class Provider(Protocol):
+    variables: tuple[str, ...]
+    """How the names begin of the variables that would lift its limits."""
+    paths: tuple[str, ...]
+    """Where a pod's own volume would hide its files."""
+
+    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
+        """Write the container's files, and give its environment and mounts. Safe to repeat."""
+
+    async def check(self, subject: Subject) -> None:
+        """Raises `Refused` if the container would now start without limits."""

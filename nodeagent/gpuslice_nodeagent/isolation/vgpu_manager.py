@@ -1,0 +1,95 @@
+"""vgpu-manager's libvgpu-control.so.
+
+Recent builds take their limits from a file that we can change while they run. Earlier ones have
+other layouts for that file, so they get only the environment, and write the file themselves.
+"""
+
+from pathlib import Path
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.quantity import MI
+from gpuslice_nodeagent.isolation import vgpu_config
+from gpuslice_nodeagent.isolation.directories import read_only
+from gpuslice_nodeagent.isolation.library import PRELOAD, Library
+from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.state import write_atomically
+
+_HOME = "/etc/vgpu-manager"
+_LIBRARY = f"{_HOME}/driver/libvgpu-control.so"
+# The library has no version to ask for. Builds that check the file's layout contain this text.
+_CHECKS_LAYOUT = b"config header mismatch"
+# Builds with this text find a container's processes through its pod's cgroup directory.
+_NEEDS_POD_CGROUP = b"host_cgroup"
+
+
+class VgpuManager:
+    variables: tuple[str, ...] = (
+        "CUDA_MEM_LIMIT",
+        "CUDA_MEM_RATIO",
+        "CUDA_MEM_OVERSOLD",
+        "CUDA_CORE_",
+        "CUDA_SM_",
+        "ENV_COMPATIBILITY_MODE",
+        "GPU_DEVICES_UUID",
+        "MANAGER_COMPATIBILITY_MODE",
+        "MANAGER_VISIBLE_DEVICE",
+    )
+    paths: tuple[str, ...] = (_HOME, PRELOAD)
+
+    def __init__(self, library: Path | None, state: Path, *, cgroup_v2: bool) -> None:
+        self._library = Library(library or Path(_LIBRARY), state, _LIBRARY)
+        self._cgroup_mode = 2 if cgroup_v2 else 1
+        self._maps_config = _CHECKS_LAYOUT in self._library.content
+        if cgroup_v2 and _NEEDS_POD_CGROUP in self._library.content:
+            raise UserError(
+                "this build of libvgpu-control.so can be used only with cgroup v1; "
+                "install a current one"
+            )
+
+    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
+        directory = subject.directory
+        mounts = [
+            *self._library.mounts(subject),
+            self._config(subject),
+            # The name has changed between releases.
+            read_only(Path("/proc"), f"{_HOME}/host_proc"),
+            read_only(Path("/proc"), f"{_HOME}/.host_proc"),
+            directory.scratch("locks", "/tmp/.vgpu_lock"),
+            directory.scratch("compute", "/tmp/.sm_node"),
+        ]
+        return pb.ContainerAllocateResponse(envs=self._environment(subject), mounts=mounts)
+
+    async def check(self, subject: Subject) -> None:
+        """Its files are all that it needs."""
+
+    def _config(self, subject: Subject) -> pb.Mount:
+        if not self._maps_config:
+            return subject.directory.scratch("config", f"{_HOME}/config")
+        folder = subject.directory.folder("config")
+        content = vgpu_config.encode(
+            subject.pod, subject.container, subject.slices, self._cgroup_mode
+        )
+        write_atomically(vgpu_config.config_path(subject.directory.path), content)
+        return read_only(folder, f"{_HOME}/config")
+
+    def _environment(self, subject: Subject) -> dict[str, str]:
+        uuids = ",".join(piece.uuid for piece in subject.slices)
+        envs = {
+            "VGPU_POD_NAME": subject.pod.name,
+            "VGPU_POD_NAMESPACE": subject.pod.namespace,
+            "VGPU_POD_UID": subject.pod.uid,
+            "VGPU_CONTAINER_NAME": subject.container,
+            "GPU_DEVICES_UUID": uuids,
+            "MANAGER_VISIBLE_DEVICES": uuids,
+            "ENV_COMPATIBILITY_MODE": str(self._cgroup_mode),
+            "MANAGER_COMPATIBILITY_MODE": str(self._cgroup_mode),
+            # One compute allowance for all the container's processes.
+            "CUDA_SM_SHARED_BUCKET": "true",
+        }
+        for index, piece in enumerate(subject.slices):
+            if piece.memory_bytes:
+                envs[f"CUDA_MEM_LIMIT_{index}"] = f"{max(1, piece.memory_bytes // MI)}m"
+            if piece.core:
+                envs[f"CUDA_CORE_LIMIT_{index}"] = str(piece.core)
+        return envs

@@ -1,0 +1,1 @@
+"""Measures what each container really uses, and acts on what it finds."""

@@ -1,0 +1,73 @@
+"""Containers as the kernel sees them: cgroup v1 and v2, containerd and CRI-O, either driver."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_CONTAINER = re.compile(r"(?:.*:|(?:cri-containerd|crio|docker)-)?([0-9a-f]{64})(?:\.scope)?")
+
+
+def container_in(cgroup_file: str) -> str:
+    """The container ID in a /proc/<pid>/cgroup, or "" for a process of the host."""
+    for line in cgroup_file.splitlines():
+        # The outermost, since a container may name the groups below its own as it likes.
+        for part in line.split(":", 2)[-1].split("/"):
+            if found := _CONTAINER.fullmatch(part):
+                return found[1]
+    return ""
+
+
+def container_of(proc_root: Path, pid: int) -> str | None:
+    """None if the process has ended, or is hidden from us."""
+    try:
+        return container_in((proc_root / str(pid) / "cgroup").read_text(errors="replace"))
+    except OSError:
+        return None
+
+
+def is_unified(cgroup_root: Path) -> bool:
+    return (cgroup_root / "cgroup.controllers").exists()
+
+
+@dataclass(frozen=True, slots=True)
+class CpuGroup:
+    """One container's CPU controller. Its methods raise OSError once the container has gone."""
+
+    root: Path
+    path: Path
+
+    def used_seconds(self) -> float:
+        if is_unified(self.root):
+            lines = (self.root / self.path / "cpu.stat").read_text().splitlines()
+            return int(dict(line.split() for line in lines)["usage_usec"]) / 1e6
+        return int((self.root / "cpuacct" / self.path / "cpuacct.usage").read_text()) / 1e9
+
+    def limit(self, percent: int) -> None:
+        if is_unified(self.root):
+            file = self.root / self.path / "cpu.max"
+            period = int(file.read_text().split()[1])
+            wanted = f"{_quota(percent, period)} {period}"
+        else:
+            file = self.root / "cpu" / self.path / "cpu.cfs_quota_us"
+            wanted = str(_quota(percent, int(file.with_name("cpu.cfs_period_us").read_text())))
+        # Each write refills the group's quota.
+        if file.read_text().strip() != wanted:
+            file.write_text(wanted)
+
+
+def _quota(percent: int, period: int) -> int:
+    # The kernel takes nothing under a millisecond.
+    return max(1000, percent * period // 100)
+
+
+def find_cpu_group(cgroup_root: Path, container_id: str) -> CpuGroup | None:
+    """Searched for by name: in a cgroup namespace, the paths in /proc are relative to our own."""
+    top = cgroup_root if is_unified(cgroup_root) else cgroup_root / "cpu"
+    for directory, children, _ in os.walk(top):
+        for name in list(children):
+            if found := _CONTAINER.fullmatch(name):
+                if found[1] == container_id:
+                    return CpuGroup(cgroup_root, Path(directory, name).relative_to(top))
+                children.remove(name)
+    return None

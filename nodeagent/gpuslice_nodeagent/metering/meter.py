@@ -1,0 +1,121 @@
+"""Takes a reading every few seconds, and puts what lasts on the Device."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+from prometheus_client import REGISTRY
+
+from gpuslice.domain import names
+from gpuslice.domain.inventory import Control, Enforcement, Gpu, Inventory, Mode
+from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.hardware.processes import Activity, ProcessSource
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
+from gpuslice_nodeagent.kubelet.paths import KubeletPaths
+from gpuslice_nodeagent.latest import Latest
+from gpuslice_nodeagent.metering.audit import audit_hand_overs, audit_processes
+from gpuslice_nodeagent.metering.cgroups import container_of
+from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
+from gpuslice_nodeagent.metering.metrics import UseCollector
+from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
+from gpuslice_nodeagent.metering.settings import MeterSettings
+from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.state import StateFile
+
+_STATE_VERSION = 1
+
+
+class Meter:
+    def __init__(
+        self,
+        agent: AgentSettings,
+        settings: MeterSettings,
+        paths: KubeletPaths,
+        monitor: Monitor,
+        pods: NodePods,
+        source: ProcessSource,
+    ) -> None:
+        self.readings = Latest(Reading())
+        self.checkpoint: Sequence[Entry] = ()
+        """The slices' entries, as of the last reading."""
+        self.watching = Enforcement()
+        """What measuring alone does for a limit on this node."""
+        self._node = agent.node_name
+        self._settings = settings
+        self._paths = paths
+        self._monitor = monitor
+        self._pods = pods
+        self._source = source
+        self._file = StateFile(
+            agent.state_path, "unmanaged.json", self._node, dict[str, int], _STATE_VERSION
+        )
+        grace = self._settings.grace_seconds
+        self._unmanaged = SteadyBytes(grace, self._file.load() or {})
+        self._findings = Lasting[str](grace)
+        self._blind = Lasting[str](grace)
+
+    async def prepare(self) -> None:
+        """Before the Device is first written, so that a restart does not change it."""
+        activity, _ = await asyncio.to_thread(self._look, self._metered())
+        self._judge_sight(list(activity.values()))
+        self._monitor.amend("unmanaged", self._with_unmanaged)
+
+    async def run(self) -> None:
+        collector = UseCollector(
+            self._node, self._pods, lambda: (self._monitor.inventory, self.readings.value)
+        )
+        REGISTRY.register(collector)
+        try:
+            await self._pods.synced.wait()
+            while True:
+                await self._measure()
+                await asyncio.sleep(self._settings.interval_seconds)
+        finally:
+            REGISTRY.unregister(collector)
+
+    async def _measure(self) -> None:
+        activity, container_ids = await asyncio.to_thread(self._look, self._metered())
+        # The watch for rival plugins reports a checkpoint that cannot be read.
+        with contextlib.suppress(CheckpointError):
+            self.checkpoint = read_checkpoint(self._paths.checkpoint, names.GPU_SHARED)
+        pods, now = self._pods.live.value, time.monotonic()
+        tenants = tenants_of(pods, self.checkpoint)
+        reading = Reading(now, tenants, attribute(activity, container_ids, list(tenants.values())))
+
+        blind = self._blind.among(
+            (uuid for uuid, card in reading.cards.items() if card.unseen), now
+        )
+        self._judge_sight([seen for uuid, seen in activity.items() if uuid not in blind])
+        measured = dict.fromkeys(self._unmanaged.shown, 0) | {
+            uuid: card.unmanaged.memory_bytes for uuid, card in reading.cards.items()
+        }
+        self._unmanaged.update(measured, now)
+        self._file.save(self._unmanaged.shown)
+        findings = (*audit_hand_overs(pods, self.checkpoint), *audit_processes(reading))
+        self._monitor.report("audit", self._findings.among(findings, now))
+        self.readings.set(reading)
+
+    def _metered(self) -> list[Gpu]:
+        # On a card in another mode, no process has a grant.
+        return [gpu for gpu in self._monitor.inventory.gpus if gpu.mode is Mode.SLICES]
+
+    def _look(self, gpus: Sequence[Gpu]) -> tuple[dict[str, Activity], dict[int, str | None]]:
+        activity = self._source.read(gpus)
+        pids = {process.pid for seen in activity.values() for process in seen.processes}
+        return activity, {pid: container_of(self._settings.proc_root, pid) for pid in pids}
+
+    def _judge_sight(self, cards: Sequence[Activity]) -> None:
+        memory = len(cards) >= max(1, sum(gpu.healthy for gpu in self._metered()))
+        compute = memory and all(card.core_known for card in cards)
+        self.watching = Enforcement(
+            memory=Control.WATCHED if memory else Control.COUNTED,
+            compute=Control.WATCHED if compute else Control.COUNTED,
+        )
+
+    def _with_unmanaged(self, inventory: Inventory) -> Inventory:
+        shown = self._unmanaged.shown
+        gpus = (replace(gpu, unmanaged_bytes=shown.get(gpu.uuid, 0)) for gpu in inventory.gpus)
+        return replace(inventory, gpus=tuple(gpus))

@@ -1,0 +1,69 @@
+"""Names, and may evict, a container that stays over its memory grant."""
+
+from collections.abc import Iterator
+
+from cachetools import TTLCache
+from prometheus_client import Counter
+
+from gpuslice.domain.allocation import Slice
+from gpuslice.domain.quantity import readable_bytes
+from gpuslice.kube.api import Api, KubeError
+from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.objects import Metadata
+from gpuslice.kube.resources import PODS
+from gpuslice_nodeagent.latest import Latest
+from gpuslice_nodeagent.metering.damping import Lasting
+from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
+from gpuslice_nodeagent.metering.settings import MeterSettings
+
+_RETRY_SECONDS = 30
+_EVICTIONS = Counter("gpuslice_agent_evictions", "Pods evicted for using too much GPU memory.")
+
+
+def over_grant(reading: Reading) -> Iterator[tuple[ContainerKey, Slice]]:
+    for key, tenant in reading.tenants.items():
+        for piece in tenant.slices:
+            use = reading.use(tenant, piece.uuid)
+            # A grant of no bytes is the whole of a card of unknown size.
+            if use is not None and 0 < piece.memory_bytes < use.memory_bytes:
+                yield key, piece
+
+
+async def police_memory(
+    api: Api, readings: Latest[Reading], events: EventRecorder, settings: MeterSettings
+) -> None:
+    lasting = Lasting[tuple[ContainerKey, Slice]](settings.grace_seconds)
+    told: set[tuple[ContainerKey, Slice]] = set()
+    tried: TTLCache[str, bool] = TTLCache(4096, _RETRY_SECONDS)
+    async for reading in readings.follow():
+        greedy = lasting.among(over_grant(reading), reading.at)
+        for key, piece in greedy:
+            tenant = reading.tenants[key]
+            pod = tenant.pod.metadata
+            if (key, piece) not in told:
+                used = readable_bytes(reading.cards[piece.uuid].granted[key].memory_bytes)
+                message = (
+                    f"container {tenant.name} uses {used} of {piece.uuid}, "
+                    f"and was granted {readable_bytes(piece.memory_bytes)}"
+                )
+                events.warn("Pod", pod, "GpuMemoryOverGrant", message)
+            if settings.evict and not pod.deletion_timestamp and pod.uid not in tried:
+                tried[pod.uid] = True
+                await _evict(api, pod, events)
+        told = greedy
+
+
+async def _evict(api: Api, pod: Metadata, events: EventRecorder) -> None:
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    }
+    try:
+        await api.request("POST", PODS.path(pod.name, pod.namespace, "eviction"), eviction)
+    except KubeError as error:
+        events.warn("Pod", pod, "GpuEvictionFailed", f"not evicted yet: {error}")
+    else:
+        _EVICTIONS.inc()
+        events.warn("Pod", pod, "GpuEvicted", "evicted for staying over its GPU memory grant")

@@ -1,0 +1,22 @@
+"""How use is measured, and what follows from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuslice.domain.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeterSettings:
+    interval_seconds: float = 2
+    # How long something must stay wrong before it is reported or acted on.
+    grace_seconds: float = 30
+    evict: bool = False
+    proc_root: Path = Path("/proc")
+    cgroup_root: Path = Path("/sys/fs/cgroup")
+
+    def __post_init__(self) -> None:
+        if not 0.05 <= self.interval_seconds <= 3600:
+            raise UserError(f"--meter-seconds: {self.interval_seconds} is not from 0.05 to 3600")
+        if not 0 <= self.grace_seconds <= 86400:
+            raise UserError(f"--grace-seconds: {self.grace_seconds} is not from 0 to 86400")

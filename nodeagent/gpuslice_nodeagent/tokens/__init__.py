@@ -1,0 +1,1 @@
+"""One budget for a container's CPU and GPU together, divided by its load."""

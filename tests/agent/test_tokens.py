@@ -1,0 +1,87 @@
+"""The division of token budgets."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.tokens import FLOOR_PERCENT, Tariff
+from gpuslice_nodeagent.tokens.budget import Spender, Split, divide, opening
+
+WEIGHT = 3
+
+
+def settle(spender: Spender, cpu: float, gpu: float, others: int = 0, rounds: int = 20) -> Spender:
+    """A workload that would use this much, and uses what its limits allow."""
+    for _ in range(rounds):
+        last = spender.last or opening(spender, WEIGHT)
+        spender = replace(
+            spender, last=last, cpu_use=min(cpu, last.cpu), gpu_use=min(gpu, last.gpu)
+        )
+        spender = replace(spender, last=divide({0: spender}, {"a": others}, WEIGHT)[0])
+    return spender
+
+
+def test_limits_follow_the_load_and_the_requested_share_comes_back_at_once() -> None:
+    spender = Spender(250, ("a",), core=30)
+    assert opening(spender, WEIGHT) == Split(cpu=160, gpu=30)
+
+    on_cpu = settle(spender, cpu=1000, gpu=0)
+    assert on_cpu.last == Split(cpu=220, gpu=10)
+    assert settle(on_cpu, cpu=1000, gpu=100, rounds=1).last == Split(cpu=160, gpu=30)
+    assert settle(on_cpu, cpu=0, gpu=100).last == Split(cpu=10, gpu=80)
+
+
+def test_only_idle_share_is_lent() -> None:
+    borrower = settle(Spender(1000, ("a",), core=30), cpu=0, gpu=100)
+    assert borrower.last.gpu == 100
+    assert settle(borrower, cpu=0, gpu=100, others=40, rounds=1).last.gpu == 45
+    assert settle(borrower, cpu=0, gpu=100, others=90, rounds=1).last.gpu == 30
+
+    owner = Spender(400, ("a",), core=70, last=Split(370, 10), gpu_use=10)
+    splits = divide({"borrower": borrower, "owner": owner}, {}, WEIGHT)
+    assert (splits["borrower"].gpu, splits["owner"].gpu) == (30, 70)
+
+
+def test_nothing_is_lent_or_taken_where_use_is_unknown() -> None:
+    blind = Spender(250, ("a",), core=30, cpu_use=500, gpu_use=None)
+    assert divide({0: blind, 1: Spender(50)}, {}, WEIGHT) == {0: Split(160, 30), 1: Split(50, 0)}
+
+
+@st.composite
+def spenders(draw: st.DrawFn) -> Spender:
+    cards = draw(st.sampled_from([("a",), ("b",), ("a", "b")]))
+    core = draw(st.integers(0, 25))
+    tokens = FLOOR_PERCENT + WEIGHT * len(cards) * (core or 10) + draw(st.integers(0, 600))
+    last = Split(10, draw(st.integers(1, 100)))
+    return Spender(tokens, cards, core, last, draw(st.floats(0, 800)), draw(st.integers(0, 100)))
+
+
+@settings(deadline=None)
+@given(st.lists(spenders(), min_size=1, max_size=4), st.integers(0, 100))
+def test_every_split_keeps_the_budget_the_floors_and_the_guarantee(group, others) -> None:
+    splits = divide(dict(enumerate(group)), {"a": others}, WEIGHT)
+    claimed = others
+    for index, spender in enumerate(group):
+        split = splits[index]
+        assert Tariff().shortfall(spender.tokens, len(spender.cards), spender.core) is None
+        assert split.cpu + WEIGHT * len(spender.cards) * split.gpu <= spender.tokens
+        assert split.cpu >= FLOOR_PERCENT
+        assert min(FLOOR_PERCENT, spender.guarantee) <= split.gpu <= 100
+        assert split.gpu >= min(spender.gpu_use, spender.guarantee)
+        if "a" in spender.cards:
+            claimed += (
+                split.gpu if split.gpu > spender.guarantee else min(spender.gpu_use, split.gpu)
+            )
+    if any(splits[n].gpu > each.guarantee for n, each in enumerate(group) if "a" in each.cards):
+        assert claimed <= 100
+
+
+def test_too_few_tokens_and_bad_tariffs_are_explained() -> None:
+    assert "write at least 190" in Tariff().shortfall(189, cards=2, core=30)
+    assert Tariff(weight=1).shortfall(70, cards=2, core=30) is None
+    for bad in ({"resource": "token"}, {"resource": "nvidia.com/gpu"}, {"weight": 0}):
+        with pytest.raises(UserError, match="--token-"):
+            Tariff(**bad)
