@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from gpuslice.domain import names
+from gpuslice.domain.allocation import Allocation, Grant, Slice, encode_allocation
+from gpuslice.domain.demand import Role
 from gpuslice.domain.inventory import Gpu, Inventory
 from gpuslice.domain.quantity import GI, parse_quantity
 from gpuslice.kube.devices import device_manifest
@@ -154,3 +156,14 @@ class Stack(Installation):
             "Node": node,
         }
         return self.post("bind", body, port).json()["Error"]
+
+    def place(self, name, node, minor, core=0, memory_gi=1, **details):
+        """Bind a pod to a card as the extender would, without running one."""
+        pod = self.submit(name, core=core, memory=f"{memory_gi}Gi", **details)
+        piece = Slice(f"GPU-{node}-{minor}", core, memory_gi * GI)
+        grant = Grant("main", Role.APP, (piece,))
+        record = Allocation(pod_uid=pod["metadata"]["uid"], node=node, grants=(grant,))
+        metadata = {"name": name, "annotations": {names.ALLOCATION: encode_allocation(record)}}
+        self.admin.create(
+            f"{PODS}/{name}/binding", {"metadata": metadata, "target": {"name": node}}
+        )

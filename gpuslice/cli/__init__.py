@@ -1,37 +1,66 @@
 """The `gpuslice` command. Each subcommand imports its component only when it runs."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from gpuslice.cli import (
     agent,
+    cleanup,
+    cordon,
     demo,
+    doctor,
+    explain,
     extender,
+    mps_daemon,
     reconciler,
     scheduler_config,
     simulate,
     status,
+    timeslicing,
     webhook,
 )
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.terminal import printable
 
 app = typer.Typer(
-    help="Fractional GPU scheduling for Kubernetes.",
     no_args_is_help=True,
-    pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
 app.command()(status.status)
+app.command()(explain.explain)
+app.command()(doctor.doctor)
+app.command()(cordon.cordon)
+app.command()(cordon.uncordon)
+app.command()(timeslicing.timeslicing)
+app.command()(cleanup.cleanup)
 app.command()(simulate.simulate)
 app.command()(scheduler_config.scheduler_config)
 app.command()(extender.extender)
 app.command()(webhook.webhook)
 app.command()(reconciler.reconciler)
 app.command()(agent.agent)
+app.command()(mps_daemon.mps_daemon)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gpuslice {version('gpuslice')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fractional GPU scheduling for Kubernetes."""
 
 
 def main() -> None:

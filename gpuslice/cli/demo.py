@@ -49,6 +49,7 @@ def _interrupt(*_: object) -> None:
 
 
 def _tour(plane: "ControlPlane") -> None:
+    from gpuslice.cli.explain import explain
     from gpuslice.cli.status import status
     from gpuslice.sim.demo import EXAMPLES
 
@@ -64,7 +65,9 @@ def _tour(plane: "ControlPlane") -> None:
     typer.echo("\n$ gpuslice status")
     status(kubeconfig=plane.kubeconfig)
     for name, reason in waiting.items():
-        typer.echo(f"\nWhy {name} waits, as kubectl describe shows it:")
+        typer.echo(f"\n$ gpuslice explain {name}")
+        explain(name, kubeconfig=plane.kubeconfig)
+        typer.echo(f"\nkubectl describe pod {name} shows:")
         typer.echo(textwrap.fill(reason, 80, initial_indent="  ", subsequent_indent="  "))
 
 

@@ -31,6 +31,9 @@ Kubeconfig = Annotated[
     typer.Option(help="Else KUBECONFIG, else in-cluster credentials, else ~/.kube/config."),
 ]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig context to use.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="By default, the context's namespace.")
+]
 Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the answer.")]
 LogLevel = Annotated[Level, typer.Option(help="The least severe log lines to write.")]
 ProbeAddress = Annotated[

@@ -49,8 +49,10 @@ class UnreachableError(KubeError):
 
 
 class Api:
-    def __init__(self, client: ApiClient) -> None:
+    def __init__(self, client: ApiClient, namespace: str = "default") -> None:
         self._client = client
+        # The kubeconfig context's, for commands that follow kubectl.
+        self.namespace = namespace
 
     async def get(self, resource: Resource, name: str, namespace: str = "") -> bytes:
         return await self.request("GET", resource.path(name, namespace))
@@ -171,7 +173,7 @@ async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
 @asynccontextmanager
 async def connect(kubeconfig: Path | None = None, context: str | None = None) -> AsyncIterator[Api]:
     """Use `kubeconfig`, else KUBECONFIG, else in-cluster credentials, else ~/.kube/config."""
-    configuration = Configuration()
+    configuration, namespace = Configuration(), "default"
     source = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
     in_cluster = not source and "KUBERNETES_SERVICE_HOST" in os.environ
     source = source or "~/.kube/config"
@@ -179,13 +181,14 @@ async def connect(kubeconfig: Path | None = None, context: str | None = None) ->
         if in_cluster:
             config.load_incluster_config(client_configuration=configuration)
         else:
-            await config.load_kube_config(
+            loader = await config.load_kube_config(
                 source, context, client_configuration=configuration, persist_config=False
             )
+            namespace = loader.current_context["context"].get("namespace") or namespace
         client = ApiClient(configuration)
     except Exception as error:  # The loaders raise whatever a malformed file trips over.
         what = "the in-cluster credentials" if in_cluster else f"the kubeconfig {source}"
         raise UserError(f"cannot use {what}: {' '.join(str(error).split())}") from error
     client.user_agent = "gpuslice"
     async with client:
-        yield Api(client)
+        yield Api(client, namespace)

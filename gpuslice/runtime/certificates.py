@@ -14,12 +14,19 @@ import structlog
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from prometheus_client import Gauge
 
 from gpuslice.domain.errors import UserError
 
 RELOAD_SECONDS = 2.0
 _CLOCK_SKEW = timedelta(hours=1)
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+
+_EXPIRY = Gauge(
+    "gpuslice_certificate_expiry_seconds",
+    "When a served certificate expires, since 1970.",
+    ["role"],
+)
 
 log = structlog.get_logger()
 
@@ -48,6 +55,9 @@ def _present(context: ssl.SSLContext, pem: bytes, key_pem: bytes) -> None:
         file.write(key_pem + b"\n" + pem)
         file.flush()
         context.load_cert_chain(file.name, password="")
+    if context.protocol == ssl.PROTOCOL_TLS_SERVER:
+        expires = x509.load_pem_x509_certificate(pem).not_valid_after_utc
+        _EXPIRY.labels("server").set(expires.timestamp())
 
 
 def self_signed(hosts: frozenset[str], lifetime: timedelta) -> Certificate:

@@ -50,7 +50,7 @@ class _Webhook(Fields):
     client_config: _ClientConfig
 
 
-class _Configuration(KubeObject):
+class Configuration(KubeObject):
     webhooks: list[_Webhook] = msgspec.field(default_factory=list)
 
 
@@ -66,7 +66,7 @@ class OwnCertificate:
         self._store = Store(
             api,
             MUTATING_WEBHOOKS,
-            _Configuration,
+            Configuration,
             self._queue.add,
             field_selector=field_equals("metadata.name", configuration),
         )
@@ -111,7 +111,7 @@ class OwnCertificate:
         return (certificate.expires - self._lifetime / 2 - datetime.now(UTC)).total_seconds()
 
 
-def _bundle_patch(configuration: _Configuration, wanted: list[bytes]) -> Json | None:
+def _bundle_patch(configuration: Configuration, wanted: list[bytes]) -> Json | None:
     """Add our certificates beside the other replicas', and drop the expired ones meanwhile."""
     webhooks = []
     for webhook in configuration.webhooks:

@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from fastapi import Request, Response
+from prometheus_client import Counter
 
 from gpuslice.domain.names import SCHEDULER_NAME
 from gpuslice.kube.api import Api
@@ -14,6 +15,9 @@ from gpuslice.runtime.http import create_app, decode_json, json_response, read_b
 from gpuslice.runtime.process import run_together
 from gpuslice_extender.webhook.admission import MAX_BODY_BYTES, Admission, Review
 from gpuslice_extender.webhook.own_certificate import OwnCertificate
+
+_REVIEWS = Counter("gpuslice_webhook_reviews", "Pods reviewed, by result.", ["result"])
+_ALLOWED, _REFUSED = _REVIEWS.labels("allowed"), _REVIEWS.labels("refused")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
     @app.post("/mutate")
     async def mutate(request: Request) -> Response:
         review = decode_json(await read_body(request, MAX_BODY_BYTES), Review)
-        return json_response(await admission.review(review))
+        answer = await admission.review(review)
+        (_ALLOWED if answer["response"]["allowed"] else _REFUSED).inc()
+        return json_response(answer)
 
     await run_together(serve(app, settings.listen, context), certificate.run())

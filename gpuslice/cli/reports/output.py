@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -16,6 +16,10 @@ from gpuslice.cli.options import Format
 from gpuslice.runtime.terminal import printable
 
 T = TypeVar("T")
+
+
+class Report(msgspec.Struct, kw_only=True, rename="camel"):
+    """Base of what `-o json` prints."""
 
 
 class Screen:
@@ -66,3 +70,9 @@ def show(report: T, output: Format, lines: Callable[[T, Screen], Iterable[str]])
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listed(items: Sequence[str], most: int) -> str:
+    if len(items) > most:
+        return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from msgspec import Struct
-
+from gpuslice.cli.reports.output import Report
 from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain.inventory import Gpu, Share
 from gpuslice.domain.koordinator_record import minor_key
@@ -13,10 +12,6 @@ from gpuslice.kube.pods import demand_of
 
 # One card's part of a request, and the pod's millicores and RAM.
 _Shape = tuple[GpuRequest, int, int]
-
-
-class Report(Struct, kw_only=True, rename="camel"):
-    """Base of what `-o json` prints."""
 
 
 class PodUse(Report, kw_only=True):

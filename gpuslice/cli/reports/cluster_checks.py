@@ -1,0 +1,149 @@
+"""`doctor`'s checks of the CRD, the webhook and the scheduler, and the list of all checks."""
+
+from collections.abc import Awaitable, Iterator
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from gpuslice.cli.reports import node_checks
+from gpuslice.cli.reports.findings import Check, Finding, fault
+from gpuslice.cli.reports.output import listed
+from gpuslice.cli.reports.snapshot import Snapshot, read_snapshot
+from gpuslice.domain import names
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.informer import list_all
+from gpuslice.kube.lease import Lease
+from gpuslice.kube.objects import Pod
+from gpuslice.kube.pods import resources_of
+from gpuslice.kube.resources import DEVICES, LEASES, MUTATING_WEBHOOKS, PODS
+from gpuslice.runtime.certificates import unexpired
+from gpuslice_extender.webhook.own_certificate import Configuration
+
+# Longer than a failover takes.
+PATIENCE = timedelta(seconds=45)
+_WEBHOOK_LOG = "Check that the gpuslice-webhook pods are ready, and read their logs."
+_SCHEDULER_LOG = "Check that the gpuslice-scheduler pods are ready, and read both containers' logs."
+_PROBE = {
+    "metadata": {"generateName": "gpuslice-doctor-"},
+    "spec": {
+        "containers": [
+            {
+                "name": "probe",
+                "image": "none",
+                "resources": {"limits": {names.GPU: "1", "cpu": "10m", "memory": "16Mi"}},
+                # Acceptable at every Pod Security level.
+                "securityContext": {
+                    "runAsNonRoot": True,
+                    "allowPrivilegeEscalation": False,
+                    "capabilities": {"drop": ["ALL"]},
+                    "seccompProfile": {"type": "RuntimeDefault"},
+                },
+            }
+        ]
+    },
+}
+
+
+async def run_checks(api: Api, namespace: str) -> list[Check]:
+    """`namespace` is where a pod is submitted as a dry run, to try the webhook."""
+    crd = Check(name="crd", subject="the Device resource is served", findings=await _crd(api))
+    if crd.findings:
+        return [crd]
+    snapshot = await read_snapshot(api)
+    found = {
+        ("certificate", "the API server can trust the webhook"): await _allowed(_certificate(api)),
+        ("webhook", "a trial GPU pod is put in normal form"): await _webhook(api, namespace),
+        ("scheduler", "pods get their turn"): await _allowed(_scheduler(api, snapshot)),
+        ("agents", "each GPU node is published and served"): node_checks.check_agents(snapshot),
+        ("cards", "each card is healthy"): node_checks.check_cards(snapshot),
+        ("rivals", "no other plugin sells the cards"): node_checks.check_rivals(snapshot),
+        ("totals", "node resources match the Devices"): node_checks.check_totals(snapshot),
+        ("allocations", "no card is oversold"): node_checks.check_allocations(snapshot),
+        ("audit", "kubelets and processes match the allocations"): node_checks.check_audits(
+            snapshot
+        ),
+    }
+    checks = (Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items())
+    return [crd, *checks]
+
+
+async def _allowed(check: Awaitable[list[Finding]]) -> list[Finding]:
+    try:
+        return await check
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return [fault(f"Not checked: {error.message}", "Run doctor with that permission.")]
+
+
+async def _crd(api: Api) -> list[Finding]:
+    try:
+        await api.list_page(DEVICES, query={"limit": "1"})
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        fix = "Install the chart, or: kubectl apply -f manifests/crds/devices.yaml"
+        return [fault("The Device CRD is not installed.", fix)]
+    return []
+
+
+async def _certificate(api: Api) -> list[Finding]:
+    body = await api.find(MUTATING_WEBHOOKS, "gpuslice")
+    if body is None:
+        return [
+            fault("The MutatingWebhookConfiguration gpuslice is missing.", "Install the chart.")
+        ]
+    return [
+        fault(f"The CA bundle of {webhook.name} has no valid certificate.", _WEBHOOK_LOG)
+        for webhook in msgspec.json.decode(body, type=Configuration).webhooks
+        if not unexpired(webhook.client_config.ca_bundle)
+    ]
+
+
+async def _webhook(api: Api, namespace: str) -> list[Finding]:
+    try:
+        path = PODS.path(namespace=namespace)
+        body = await api.request("POST", path, _PROBE, query={"dryRun": "All"}, timeout=30)
+    except ApiError as error:
+        if 'gpuslice.io" denied the request' in error.message:
+            return []  # It answered, and this namespace's quota is not our subject.
+        if "failed calling webhook" in error.message:
+            return [fault(f"No GPU pod can be created: {error.message}", _WEBHOOK_LOG)]
+        return [fault(f"Not checked: {error.message}", "Pass -n with a namespace open to you.")]
+    containers = msgspec.json.decode(body, type=Pod).spec.containers or ()
+    if any(names.GPU_SHARED in resources_of(container) for container in containers):
+        return []
+    fix = "Restore the MutatingWebhookConfiguration with helm upgrade."
+    return [fault(f"A GPU pod in namespace {namespace} passes the webhook by.", fix)]
+
+
+async def _scheduler(api: Api, snapshot: Snapshot) -> list[Finding]:
+    now = datetime.now(UTC)
+    leases = await list_all(api, LEASES, Lease, field_selector="metadata.name=gpuslice-scheduler")
+    findings = [
+        fault(f"No scheduler has renewed the Lease {lease.metadata.key}.", _SCHEDULER_LOG)
+        for lease in leases
+        if _older_than_patience(lease.spec.renew_time, now)
+    ]
+    return [*findings, *_neglected_pods(snapshot, now)]
+
+
+def _neglected_pods(snapshot: Snapshot, now: datetime) -> Iterator[Finding]:
+    untried, errors = [], {}
+    for pod in snapshot.pods.values():
+        if pod.spec.node_name or pod.spec.scheduler_name != names.SCHEDULER_NAME:
+            continue
+        scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
+        if scheduled and scheduled.reason == "SchedulerError":
+            errors[pod.metadata.key] = scheduled.message
+        elif not scheduled and _older_than_patience(pod.metadata.creation_timestamp, now):
+            untried.append(pod.metadata.key)
+    if untried:
+        yield fault(f"No scheduler has tried {listed(untried, 3)}.", _SCHEDULER_LOG)
+    if errors:
+        latest = next(reversed(errors.values()))
+        yield fault(f"Scheduling {listed(list(errors), 3)} failed: {latest}", _SCHEDULER_LOG)
+
+
+def _older_than_patience(timestamp: str | None, now: datetime) -> bool:
+    return timestamp is None or now - datetime.fromisoformat(timestamp) > PATIENCE

@@ -1,0 +1,138 @@
+"""The pods that a manifest file would create."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpuslice.domain.errors import UserError
+from gpuslice.kube.api import Json
+
+MAX_FILE_BYTES = 4 << 20
+MAX_DEPTH = 64
+# Counted with aliases expanded, since a few lines of them can stand for billions of values.
+MAX_VALUES = 500_000
+
+# Where each kind keeps the spec that has its pod template, and the field that counts its pods.
+_KINDS = {
+    "Deployment": (("spec",), "replicas"),
+    "StatefulSet": (("spec",), "replicas"),
+    "ReplicaSet": (("spec",), "replicas"),
+    "DaemonSet": (("spec",), ""),
+    "Job": (("spec",), "parallelism"),
+    "CronJob": (("spec", "jobTemplate", "spec"), "parallelism"),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    namespace: str | None
+    replicas: int
+    pod: Json
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves dates as text, as Kubernetes does."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
+
+
+def read_workloads(path: Path) -> list[Workload]:
+    """`-` reads standard input. Objects that make no pods are passed over."""
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        workloads = [each for document in _documents(data) for each in _workloads(document)]
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    if not workloads:
+        raise UserError(f"{path} has no Pod, {', '.join(_KINDS)} or List of them")
+    return workloads
+
+
+def _documents(data: bytes) -> list[Any]:
+    if len(data) > MAX_FILE_BYTES:
+        raise UserError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if data.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
+        data = data.replace(b"\t", b" ")  # JSON may be indented with tabs, and YAML may not.
+    try:
+        documents = list(yaml.load_all(data, _Loader))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        raise UserError(f"line {mark.line + 1 if mark else '?'}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"it is not YAML text: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise UserError(f"it is nested deeper than {MAX_DEPTH} levels") from None
+    _check_size(documents)
+    return documents
+
+
+def _check_size(documents: list[Any]) -> None:
+    pending, values = [(document, 0) for document in documents], 0
+    while pending:
+        value, depth = pending.pop()
+        values += 1
+        if depth > MAX_DEPTH:
+            raise UserError(f"it is nested deeper than {MAX_DEPTH} levels")
+        if values > MAX_VALUES:
+            raise UserError(f"it has more than {MAX_VALUES:,} values")
+        if isinstance(value, dict):
+            if odd := [key for key in value if not isinstance(key, str)]:
+                raise UserError(f"the key {odd[0]!r} is not text; put it in quotes")
+            pending += [(each, depth + 1) for each in value.values()]
+        elif isinstance(value, list | tuple):
+            pending += [(each, depth + 1) for each in value]
+
+
+def _without_nulls(value: Any) -> Any:
+    """A key with nothing after it is as good as absent."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def _workloads(document: Any) -> Iterator[Workload]:
+    if document is None:
+        return
+    if not isinstance(document, dict) or not isinstance(kind := document.get("kind"), str):
+        raise UserError("a document has no kind, so it is not a Kubernetes object")
+    if kind.endswith("List") and isinstance(document.get("items"), list):
+        for item in document["items"]:
+            yield from _workloads(item)
+    elif kind == "Pod" or kind in _KINDS:
+        yield _workload(kind, _without_nulls(document))
+
+
+def _workload(kind: str, document: Json) -> Workload:
+    metadata = _mapping(document, ("metadata",), kind)
+    title = f"{kind.lower()} {metadata.get('name') or metadata.get('generateName') or '(unnamed)'}"
+    pod, replicas = document, 1
+    if kind in _KINDS:
+        path, counter = _KINDS[kind]
+        pod = _mapping(document, (*path, "template"), title)
+        replicas = _mapping(document, path, title).get(counter, 1)
+        if type(replicas) is not int or replicas < 0:
+            raise UserError(f"{title}: {counter} is not a number of pods")
+    spec = _mapping(pod, ("spec",), title)
+    if not spec.get("containers"):
+        raise UserError(f"{title} has no containers")
+    namespace = metadata.get("namespace")
+    template = {"metadata": pod.get("metadata", {}), "spec": spec}
+    return Workload(title, str(namespace) if namespace else None, max(replicas, 1), template)
+
+
+def _mapping(document: Json, path: tuple[str, ...], title: str) -> Json:
+    for key in path:
+        if not isinstance(document.get(key), dict):
+            raise UserError(f"{title} has no {'.'.join(path)}")
+        document = document[key]
+    return document

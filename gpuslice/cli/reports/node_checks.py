@@ -1,0 +1,131 @@
+"""`doctor`'s checks of nodes, Devices and allocations. Each reads only a snapshot."""
+
+from collections.abc import Iterator
+
+from gpuslice.cli.reports.findings import Finding, fault, warning
+from gpuslice.cli.reports.snapshot import Snapshot
+from gpuslice.domain import names
+from gpuslice.domain.inventory import NOTHING, Inventory, Mode, Share
+from gpuslice.domain.koordinator_record import minor_key
+from gpuslice.domain.quantity import readable_bytes
+from gpuslice.kube.cordons import orders_in
+from gpuslice.kube.nodes import allocatable
+from gpuslice.kube.objects import Node
+from gpuslice_reconciler.framework import Hardware, NodeView
+from gpuslice_reconciler.gpu_plugin import GpuPlugin
+from gpuslice_reconciler.settings import SyncSettings
+
+_AGENT_NODE_LABEL = "gpuslice.io/enabled"
+_AGENT_LOG = "Read the log of the gpuslice-agent pod on that node, or find out why it has none."
+_RECONCILER_LOG = "Check that the gpuslice-reconciler pods run, and read their logs."
+
+
+def _gpu_nodes(snapshot: Snapshot) -> Iterator[tuple[str, Node, Inventory]]:
+    for name in sorted(snapshot.devices.keys() & snapshot.nodes.keys()):
+        if inventory := snapshot.state(name).inventory:
+            yield name, snapshot.nodes[name], inventory
+
+
+def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
+    if not snapshot.devices:
+        yield fault(
+            "No node has a Device.",
+            f"Label each GPU node {_AGENT_NODE_LABEL}=true, then read its agent's log.",
+        )
+    for name in sorted(snapshot.nodes.keys() - snapshot.devices.keys()):
+        if snapshot.nodes[name].metadata.labels.get(_AGENT_NODE_LABEL) == "true":
+            yield fault(f"{name} is labelled for the agent, but has no Device.", _AGENT_LOG)
+    for name in sorted(snapshot.devices):
+        delete = f"kubectl delete devices.scheduling.koordinator.sh {name}"
+        if name not in snapshot.nodes:
+            yield warning(f"The Device {name} has no Node.", delete)
+        elif cause := snapshot.state(name).device_fault:
+            yield fault(f"The Device {name} cannot be read: {cause}", delete)
+    for name, node, inventory in _gpu_nodes(snapshot):
+        serves = inventory.served_by_agent and any(gpu.in_service for gpu in inventory.gpus)
+        if serves and not allocatable(node, names.GPU_SHARED):
+            yield fault(f"The kubelet of {name} does not hear from the agent.", _AGENT_LOG)
+
+
+def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
+    for name, node, inventory in _gpu_nodes(snapshot):
+        orders = orders_in(node.metadata.annotations)
+        for gpu in inventory.gpus:
+            card, undo = f"gpu-{gpu.minor} of {name}", f"gpuslice uncordon {name} {gpu.uuid}"
+            if gpu.uuid in orders and orders[gpu.uuid].cordoned:
+                yield warning(f"{card} is cordoned.", undo)
+            elif not gpu.healthy:
+                yield fault(
+                    f"{card} is unhealthy: {gpu.note or 'no reason is given'}",
+                    f"Reset or replace it. If it does not return by itself: {undo} --clear-faults",
+                )
+
+
+def check_rivals(snapshot: Snapshot) -> Iterator[Finding]:
+    for name, node, inventory in _gpu_nodes(snapshot):
+        all_slices = all(gpu.mode is Mode.SLICES for gpu in inventory.gpus)
+        if inventory.served_by_agent and all_slices and allocatable(node, names.NVIDIA_GPU):
+            yield fault(
+                f"Another device plugin offers {names.NVIDIA_GPU} on {name}.",
+                "Keep it off that node. With NVIDIA's GPU Operator, label the node "
+                "nvidia.com/gpu.deploy.device-plugin=false.",
+            )
+
+
+def _held(snapshot: Snapshot, name: str, inventory: Inventory) -> dict[str, Share]:
+    uuids = {minor_key(gpu.minor): gpu.uuid for gpu in inventory.gpus}
+    held: dict[str, Share] = {}
+    for claim in snapshot.ledger.claims_on(name).values():
+        for card, share in claim.shares:
+            uuid = uuids.get(card, card)
+            held[uuid] = held.get(uuid, NOTHING) + share
+    return held
+
+
+def check_totals(snapshot: Snapshot) -> Iterator[Finding]:
+    usual_lag = SyncSettings().resource_diff_threshold
+    for name, node, inventory in _gpu_nodes(snapshot):
+        hardware = Hardware(inventory=inventory, held=_held(snapshot, name, inventory))
+        for resource, amount in GpuPlugin().calculate(NodeView(), hardware).resources.items():
+            wanted, shown = amount or 0, allocatable(node, resource)
+            may_lag = resource == names.GPU_MEMORY
+            if abs(wanted - shown) > may_lag * usual_lag * shown:
+                spell = readable_bytes if may_lag else str
+                yield fault(
+                    f"{name} advertises {spell(shown)} of {resource}, "
+                    f"and its Device has {spell(wanted)}.",
+                    _RECONCILER_LOG,
+                )
+                break
+    for name in sorted(snapshot.nodes.keys() - snapshot.devices.keys()):
+        if allocatable(snapshot.nodes[name], names.GPU_MEMORY_RATIO):
+            yield fault(f"{name} advertises GPU slices, but has no Device.", _RECONCILER_LOG)
+
+
+def check_allocations(snapshot: Snapshot) -> Iterator[Finding]:
+    for name, _, inventory in _gpu_nodes(snapshot):
+        for claim in snapshot.ledger.claims_on(name).values():
+            if claim.fault:
+                yield fault(f"{name} is closed by {claim.fault}", "Delete that pod.")
+        gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+        see_pods = f"See gpuslice status {name}"
+        for uuid, held in _held(snapshot, name, inventory).items():
+            if uuid not in gpus:
+                yield fault(
+                    f"Pods on {name} hold {uuid}, which the node no longer has.",
+                    f"Delete the pods whose {names.ALLOCATION} annotation names it.",
+                )
+            elif gpus[uuid].healthy and not held.within(gpus[uuid].capacity):
+                yield fault(
+                    f"Pods hold more than gpu-{gpus[uuid].minor} of {name} can give: {held.core}% "
+                    f"and {readable_bytes(held.memory_bytes)}.",
+                    f"{see_pods}, and delete one of them.",
+                )
+
+
+def check_audits(snapshot: Snapshot) -> Iterator[Finding]:
+    """Only a node's agent can read its kubelet's records and its cards' processes."""
+    for name, _, inventory in _gpu_nodes(snapshot):
+        for finding in inventory.findings:
+            problem, _separator, fix = finding.rpartition("; ")
+            yield fault(f"On {name}: {problem or fix}", fix if problem else _AGENT_LOG)

@@ -1,0 +1,158 @@
+"""What `explain` is asked about: a pod in the cluster, or the workloads of a file."""
+
+import base64
+import copy
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuslice.cli.reports.explanation import Explanation, Trial, Verdict, spots_of
+from gpuslice.cli.reports.manifests import Workload
+from gpuslice.cli.reports.snapshot import Snapshot, read_snapshot
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.names import SCHEDULER_NAME
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.api import Api, Json
+from gpuslice.kube.node_fit import FullPod, FullSpec
+from gpuslice.kube.objects import Fields, PodStatus
+from gpuslice.kube.resources import PODS
+from gpuslice.runtime.http import BadRequestError
+from gpuslice_extender.webhook.admission import Admission, Review
+
+
+class _Gate(Fields):
+    name: str = ""
+
+
+class _Spec(FullSpec):
+    scheduling_gates: list[_Gate] = []
+
+
+class _Waiting(Fields):
+    reason: str = ""
+    message: str = ""
+
+
+class _State(Fields):
+    waiting: _Waiting | None = None
+
+
+class _ContainerStatus(Fields):
+    name: str = ""
+    state: _State = msgspec.field(default_factory=_State)
+
+
+class _Status(PodStatus):
+    message: str = ""
+    init_container_statuses: list[_ContainerStatus] = []
+    container_statuses: list[_ContainerStatus] = []
+
+
+class _LivePod(FullPod):
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+    status: _Status = msgspec.field(default_factory=_Status)
+
+
+async def explain_pod(api: Api, namespace: str, name: str) -> Explanation:
+    body = await api.find(PODS, name, namespace)
+    if body is None:
+        raise UserError(f"namespace {namespace} has no pod {name}")
+    pod = msgspec.json.decode(body, type=_LivePod)
+    subject, snapshot = f"pod {pod.metadata.key}", await read_snapshot(api)
+    if pod.spec.node_name:
+        return _about_bound(subject, pod, snapshot)
+    try:
+        told = Trial(snapshot).explain(subject, pod)
+    except RequestError as error:
+        return _refused(subject, f"can run nowhere: {error}")
+    return replace(told, advice=[*_held_back(pod, told), *told.advice])
+
+
+def _about_bound(subject: str, pod: _LivePod, snapshot: Snapshot) -> Explanation:
+    node, status = pod.spec.node_name, pod.status
+    notes = [f"The kubelet says: {status.message}"] if status.message else []
+    notes += [
+        f"Container {each.name} waits: {' '.join((waiting.reason, waiting.message)).strip()}"
+        for each in (*status.init_container_statuses, *status.container_statuses)
+        if (waiting := each.state.waiting)
+    ]
+    claim = snapshot.ledger.claims_on(node).get(pod.metadata.uid)
+    if claim and claim.fault:
+        notes.append(f"Delete it, as it closes the node to GPU pods: {claim.fault}")
+    return Explanation(
+        subject=subject,
+        verdict=Verdict.BOUND,
+        summary=f"is bound to {node}, and is {status.phase or 'Pending'}",
+        placements=spots_of(snapshot, node, pod.metadata.uid),
+        advice=notes,
+    )
+
+
+def _held_back(pod: _LivePod, told: Explanation) -> Iterator[str]:
+    """Reasons for a pod to wait that no node shows."""
+    scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
+    scheduler = pod.spec.scheduler_name
+    if gates := [gate.name for gate in pod.spec.scheduling_gates]:
+        yield f"It is not scheduled until these gates are removed: {', '.join(gates)}"
+    elif told.asks_for and scheduler != SCHEDULER_NAME:
+        yield f"It names the scheduler {scheduler}, which must be one that uses the extender."
+    elif scheduled is None:
+        yield f"The scheduler {scheduler} has not tried it yet. If that lasts, run gpuslice doctor."
+    elif scheduled.reason == "SchedulerError":
+        yield f"The scheduler's last try failed: {scheduled.message}"
+    elif told.verdict is Verdict.FITS:
+        yield (
+            "It should be bound within 15 s. If not, the cause is one that explain does not check "
+            "(volumes, ports, pod affinity, spread, or room kept for a more urgent pod). "
+            f"The scheduler last said: {scheduled.message}"
+        )
+
+
+async def explain_workloads(
+    api: Api, workloads: list[Workload], namespace: str
+) -> list[Explanation]:
+    trial, explanations = Trial(await read_snapshot(api)), []
+    for workload in workloads:
+        try:
+            pod = await _admitted(api, workload, workload.namespace or namespace)
+            explanations.append(trial.explain(workload.title, pod, workload.replicas))
+        except RequestError as error:
+            explanations.append(_refused(workload.title, f"would be refused: {error}"))
+    return explanations
+
+
+async def _admitted(api: Api, workload: Workload, namespace: str) -> FullPod:
+    """The pod as the webhook's own code leaves it."""
+    request = {"uid": "explain", "namespace": namespace, "object": workload.pod}
+    try:
+        review = msgspec.json.decode(msgspec.json.encode({"request": request}), type=Review)
+        response = (await Admission(api, SCHEDULER_NAME).review(review))["response"]
+        if not response["allowed"]:
+            failure = RequestError if response["status"]["code"] == 400 else UserError
+            raise failure(response["status"]["message"])
+        patch = msgspec.json.decode(base64.b64decode(response.get("patch", "")) or b"[]")
+        return msgspec.convert(_patched(workload.pod, patch), FullPod)
+    except (BadRequestError, msgspec.MsgspecError, UnicodeError) as error:
+        cause = str(error).removeprefix("bad request body: ")
+        raise UserError(f"{workload.title} is malformed: {cause}") from None
+
+
+def _patched(pod: Json, patch: list[Json]) -> Json:
+    pod = copy.deepcopy(pod)
+    for step in patch:
+        *parents, last = (part.replace("~1", "/") for part in step["path"].split("/")[1:])
+        target = pod
+        for part in parents:
+            target = target[int(part)] if isinstance(target, list) else target[part]
+        if step["op"] == "remove":
+            del target[last]
+        elif isinstance(target, list):
+            target.insert(len(target) if last == "-" else int(last), step["value"])
+        else:
+            target[last] = step["value"]
+    return pod
+
+
+def _refused(subject: str, summary: str) -> Explanation:
+    return Explanation(subject=subject, verdict=Verdict.REFUSED, summary=summary)

@@ -1,0 +1,195 @@
+"""Churn pods through a full cluster while every part of it fails in turn.
+
+`make chaos` runs it with 5,000 pods; CHAOS_PODS and CHAOS_SEED change that.
+"""
+
+import contextlib
+import http.client
+import os
+import random
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+import yaml
+
+from gpuslice.domain import names
+from gpuslice.sim.cluster import AdminError, free_port
+from gpuslice_extender.scheduler_config import scheduler_config
+from tests.chaos.audit import Audit
+from tests.proxy import Fault
+from tests.stack import allocated, container, pod_manifest
+from tests.support.cluster import DEVICES, PODS
+from tests.support.wait import eventually
+
+TARGET = int(os.environ.get("CHAOS_PODS", "300"))
+SEED = int(os.environ.get("CHAOS_SEED", "1"))
+NODES = {"n0": "a100-80gb:8", "n1": "t4:4,a100-40gb:4"}
+CARDS = 16
+POPULATION = 60
+# kube-scheduler signs the lease with its host name, so each replica needs its own.
+OWN_HOST_NAME = ("unshare", "--map-root-user", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"')
+
+
+class Cluster:
+    """Two scheduler replicas, as the chart runs them, and everything else once."""
+
+    def __init__(self, stack, proxy, rng):
+        self.stack, self.proxy, self.rng = stack, proxy, rng
+        self.ports = {"east": free_port(), "west": free_port()}
+        self.running = {}
+        for node in NODES:
+            stack.add_node(node, {names.GPU_SHARED: "800"})
+            self._start(f"agent/{node}")
+        for host in self.ports:
+            self._start(f"extender/{host}")
+            self._start(f"scheduler/{host}")
+        self._start("reconciler/")
+        self.running["webhook/"] = stack.start_webhook()
+
+    def _start(self, part):
+        kind, _, name = part.partition("/")
+        stack, through_proxy = self.stack, {"kubeconfig": self.proxy.kubeconfig}
+        if kind == "scheduler":
+            lease = ("default", "scheduler")
+            config = scheduler_config(f"http://127.0.0.1:{self.ports[name]}", lease=lease)
+            config["leaderElection"] |= {"leaseDuration": "6s", "renewDeadline": "5s"}
+            child = stack.plane.start_scheduler(yaml.safe_dump(config), (*OWN_HOST_NAME, name))
+        elif kind == "extender":
+            flags = "--scheduler-lease=default/scheduler", f"--scheduler-host={name}"
+            listen = f"--listen=127.0.0.1:{self.ports[name]}"
+            child = stack.start(kind, listen, *flags, **through_proxy)
+        elif kind == "agent":
+            flags = f"--node-name={name}", f"--simulate={NODES[name]}"
+            child = stack.start(kind, *flags, f"--kubelet-dir={stack.plane.directory / name}")
+        elif kind == "webhook":
+            child = stack.start(kind, f"--listen=127.0.0.1:{stack.webhook_port}")
+        else:
+            child = stack.start(kind, **through_proxy)
+        self.running[part] = child
+
+    def revive(self):
+        """As a kubelet would. A scheduler exits by itself when it loses the lease."""
+        for part, child in self.running.items():
+            if not child.running:
+                assert "Traceback" not in child.output(), child.output()[-3000:]
+                self._start(part)
+
+    def leader(self):
+        lease = self.stack.admin.get(
+            "/apis/coordination.k8s.io/v1/namespaces/default/leases/scheduler"
+        )
+        return lease["spec"]["holderIdentity"].partition("_")[0]
+
+    def inflict(self, fault, audit):
+        self.proxy.watch_delay = 0
+        if fault in ("extender", "scheduler"):
+            self.running[f"{fault}/{self.leader()}"].kill()
+        elif fault == "agent":
+            self.running[f"agent/{self.rng.choice(list(NODES))}"].kill()
+        elif fault in ("reconciler", "webhook"):
+            self.running[f"{fault}/"].kill()
+        elif fault == "api server":
+            lists = audit.lists
+            self.stack.plane.restart_api_server()
+            eventually(lambda: audit.lists > lists, 30)
+        elif fault == "slow watches":
+            self.proxy.watch_delay = self.rng.uniform(1, 3)
+        else:
+            self.proxy.faults += [
+                Fault("/binding", 3, lose_reply=True),
+                Fault("/binding", 3, status=500),
+                Fault("/binding", 3, deliver_late=self.rng.uniform(0.2, 2)),
+                Fault("/pods?watch", 2, status=410),
+            ]
+            self.proxy.watches_cut = True
+            time.sleep(0.2)
+            self.proxy.watches_cut = False
+
+
+FAULTS = [
+    "extender",
+    "scheduler",
+    "agent",
+    "reconciler",
+    "webhook",
+    "api server",
+    "slow watches",
+    "lost requests",
+]
+
+
+def random_pod(rng, name):
+    def amounts():
+        return rng.choice(
+            [
+                {"gpu": rng.choice([10, 25, 30, 50, 100])},
+                {"ratio": rng.randint(5, 70)},
+                {"core": rng.randint(5, 50), "memory": f"{rng.randint(1000, 30_000)}Mi"},
+                {"shared": 2, "memory": f"{rng.randint(2, 24)}Gi"},
+            ]
+        )
+
+    spec = {"priorityClassName": "chaos-urgent"} if rng.random() < 0.05 else {}
+    if rng.random() < 0.15:
+        spec["initContainers"] = [container("init", rng.random() < 0.5, **amounts())]
+    return pod_manifest(name, spec=spec, **amounts())
+
+
+def churn(stack, audit, rng, serial):
+    """One round: end a few pods, and submit enough to keep some waiting."""
+    pods = dict(audit.pods)
+    running = sorted(name for name, pod in pods.items() if "nodeName" in pod["spec"])
+    ending = [name for name in running if "deletionTimestamp" in pods[name]["metadata"]]
+    if len(running) > 20:
+        ending += rng.sample(running, 4)
+    elif waiting := sorted(pods.keys() - running):
+        ending.append(rng.choice(waiting))
+    for name in ending:
+        with contextlib.suppress(AdminError):
+            if rng.random() < 0.3:
+                stack.finish(name)
+            stack.delete(name)
+    # A pod is refused while the webhook is down.
+    with contextlib.suppress(AdminError, OSError, http.client.HTTPException):
+        for _ in range(min(8, POPULATION - len(pods))):
+            stack.admin.create(PODS, random_pod(rng, f"p{next(serial)}"))
+    # Between two of the audit's lists no pod ends unseen, so it misses no fullest moment.
+    eventually(lambda: not audit.pods.keys() & set(ending), 30, interval=0.01)
+
+
+def test_no_card_is_ever_oversold_and_none_leaks(stack, proxy):
+    if subprocess.run([*OWN_HOST_NAME, "trial", "true"], check=False).returncode:
+        assert not os.environ.get("CI"), "the chaos run must run in CI"
+        pytest.skip("the chaos run needs a private UTS namespace")
+    rng, serial = random.Random(SEED), iter(range(10**9))
+    urgent = {"metadata": {"name": "chaos-urgent"}, "value": 100}
+    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+    stack.admin.apply("/apis/scheduling.k8s.io/v1/priorityclasses", kind | urgent)
+    cluster = Cluster(stack, proxy, rng)
+    eventually(lambda: len(stack.admin.list(DEVICES)) == len(NODES), 60)
+    rounds = max(1, TARGET // 1000)
+    faults = [fault for _ in range(rounds) for fault in rng.sample(FAULTS, len(FAULTS))]
+
+    with contextlib.closing(Audit(stack.plane)) as audit:
+        for step, fault in enumerate([*faults, None], start=1):
+            deadline = time.monotonic() + 180
+            while len(audit.ever_bound) < TARGET * step / (len(faults) + 1):
+                assert time.monotonic() < deadline, f"stalled before step {step} of {faults}"
+                cluster.revive()
+                churn(stack, audit, rng, serial)
+                time.sleep(0.05)
+            if fault:
+                cluster.inflict(fault, audit)
+
+        proxy.watch_delay = 0
+        cluster.revive()
+        stack.admin.delete(PODS)
+        for index in range(CARDS):
+            stack.submit(f"whole-{index}", gpu=100)
+        whole = [allocated(stack.bound(f"whole-{index}", 90)) for index in range(CARDS)]
+        assert Counter(card for held in whole for card in held) == dict.fromkeys(audit.sizes, 1)
+        print(f"\n{len(audit.ever_bound)} pods bound through {len(faults)} faults")
+        assert audit.violations == []
+        cluster.revive()
