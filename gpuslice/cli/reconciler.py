@@ -14,16 +14,31 @@ def reconciler(
     lease: Annotated[
         str, typer.Option(metavar="NAMESPACE/NAME", help="Replicas elect a leader by this Lease.")
     ] = "kube-system/gpuslice-reconciler",
+    partition_batch_seconds: Annotated[
+        float, typer.Option(help="Plan partitions once no new pod has waited for this long.")
+    ] = 2,
+    partition_idle_seconds: Annotated[
+        float, typer.Option(help="A partitioned card unused for this long returns to slices.")
+    ] = 300,
+    partition_stuck_seconds: Annotated[
+        float, typer.Option(help="Plan around a node that takes longer than this over a plan.")
+    ] = 120,
     listen: ProbeAddress = None,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
-    """Turn Devices into node resources and labels."""
+    """Turn Devices into node resources and labels, and plan partitions for waiting pods."""
+    from gpuslice_reconciler.partitioning.controller import PartitionTimes
     from gpuslice_reconciler.service import ReconcilerSettings, run_reconciler
 
     settings = ReconcilerSettings(
         config_map=parse_reference(config_map),
         lease=parse_reference(lease),
         listen=Address.parse(listen) if listen else None,
+        partitioning=PartitionTimes(
+            batch_seconds=partition_batch_seconds,
+            idle_seconds=partition_idle_seconds,
+            stuck_seconds=partition_stuck_seconds,
+        ),
     )
     run_server(lambda api: run_reconciler(api, settings), kubeconfig, log_level)

@@ -1,7 +1,7 @@
 """Bring each node into line with its Device. Every event only queues the node's name."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import structlog
@@ -43,12 +43,14 @@ class NodeController:
         plugins: Sequence[NodePlugin],
         events: EventRecorder,
         config_map: tuple[str, str],
+        on_node: Callable[[str, Node | None], None] = lambda name, node: None,
     ) -> None:
+        self._on_node = on_node
         self._api = api
         self._plugins = plugins
         self._events = events
         self._queue = WorkQueue(self._reconcile, WORKERS)
-        self._nodes = Store(api, NODES, Node, self._queue.add)
+        self._nodes = Store(api, NODES, Node, self._node_changed)
         self._devices = Store(api, DEVICES, Device, self._queue.add)
         self._config = Store(
             api,
@@ -76,6 +78,10 @@ class NodeController:
         for name in self._nodes.objects:
             self._queue.add(name)
         await self._queue.run()
+
+    def _node_changed(self, name: str) -> None:
+        self._queue.add(name)
+        self._on_node(name, self._nodes.objects.get(name))
 
     def _config_changed(self, key: str) -> None:
         config = self._config.objects.get(key, ConfigMap())

@@ -1,6 +1,6 @@
 """The reconciler, assembled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
@@ -10,6 +10,7 @@ from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
 from gpuslice_reconciler.controller import NodeController
 from gpuslice_reconciler.gpu_plugin import GpuPlugin
+from gpuslice_reconciler.partitioning.controller import Partitioner, PartitionTimes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,16 +18,25 @@ class ReconcilerSettings:
     config_map: tuple[str, str]
     lease: tuple[str, str]
     listen: Address | None = None
+    partitioning: PartitionTimes = field(default_factory=PartitionTimes)
 
 
 async def run_reconciler(api: Api, settings: ReconcilerSettings) -> None:
     events = EventRecorder(api, "gpuslice-reconciler")
-    controller = NodeController(api, (GpuPlugin(),), events, settings.config_map)
+    partitioner = Partitioner(api, events, settings.partitioning)
+    controller = NodeController(
+        api, (GpuPlugin(),), events, settings.config_map, partitioner.node_changed
+    )
+
+    async def lead() -> None:
+        await run_together(controller.work(), partitioner.work())
+
     # A standby watches too, so that it can take over at once.
     jobs: list[Job] = [
         controller.watch(),
+        partitioner.watch(),
         events.run(),
-        Election(api, *settings.lease).run(controller.work),
+        Election(api, *settings.lease).run(lead),
     ]
     if settings.listen:
         jobs.append(serve(create_app(lambda: controller.synced), settings.listen))

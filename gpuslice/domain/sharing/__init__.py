@@ -1,0 +1,1 @@
+"""Sharing a card in other ways than slices: time-slicing, MPS and MIG."""

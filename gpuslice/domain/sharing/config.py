@@ -1,0 +1,224 @@
+"""The `version: v1` config of NVIDIA's device plugin."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import yaml
+
+from gpuslice.domain import names
+from gpuslice.domain.inventory import MAX_GPUS_PER_NODE
+from gpuslice.domain.sharing.document import Value, read_document
+from gpuslice.domain.sharing.profiles import MAX_MPS_CLIENTS, MIG_PREFIX, VENDOR_PREFIX
+
+CONFIG_LABEL = "nvidia.com/device-plugin.config"
+DEFAULT_KEY = "default"
+MAX_REPLICAS = 1000
+
+_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_DEVICE = re.compile(
+    rf"\d{{1,4}}(:\d{{1,4}})?|(gpu|mig)-{_UUID}|mig-gpu-{_UUID}/\d{{1,4}}/\d{{1,4}}", re.ASCII
+)
+_SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_LIST_STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """One entry of `sharing.timeSlicing.resources` or `sharing.mps.resources`."""
+
+    name: str
+    advertised_as: str
+    replicas: int
+    # None is all of them, and a number the first so many. Indexes and UUIDs are in lower case.
+    devices: int | tuple[str, ...] | None = None
+    mps: bool = False
+    one_only: bool = False
+    # Its line and key, for messages.
+    origin: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """None where the config does not say."""
+
+    list_strategies: frozenset[str] | None = None
+    pass_device_specs: bool | None = None
+    dev_root: str | None = None
+    packed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    rules: tuple[Rule, ...] = ()
+    flags: Flags = Flags()
+    warnings: tuple[str, ...] = ()
+
+
+def parse_config(content: bytes) -> Config:
+    """Raises ConfigError, naming the line and the key."""
+    return _Reader().config(read_document(content))
+
+
+def time_slicing_config(replicas: int, *, rename: bool, one_only: bool) -> str:
+    """Only what NVIDIA's own plugin honours too."""
+    time_slicing = {
+        "renameByDefault": rename,
+        "failRequestsGreaterThanOne": one_only,
+        "resources": [{"name": names.NVIDIA_GPU, "replicas": replicas}],
+    }
+    config = {
+        "version": "v1",
+        "flags": {"migStrategy": "none"},
+        "sharing": {"timeSlicing": time_slicing},
+    }
+    return yaml.safe_dump(config, sort_keys=False)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._warnings: list[str] = []
+
+    def config(self, document: Value) -> Config:
+        top = self._fields(document, ("version", "flags", "sharing", "kind"))
+        if "kind" in top:
+            raise top["kind"].error("belongs to a Kubernetes object; give the config inside it")
+        if not top:
+            raise document.error("has none of the keys version, flags and sharing")
+        if "version" in top:
+            top["version"].choice(("v1",))
+        flags = self._flags(top.get("flags"))
+        sharing = self._fields(top.get("sharing"), ("mps", "timeSlicing"))
+        rules = [
+            rule for key in sorted(sharing) for rule in self._rules(sharing[key], key == "mps")
+        ]
+        return Config(rules=tuple(rules), flags=flags, warnings=tuple(self._warnings))
+
+    def _fields(self, value: Value | None, known: Collection[str]) -> dict[str, Value]:
+        found, others = value.fields(known) if value else ({}, [])
+        for other in others:
+            self._ignore(other, "it has no meaning here")
+        return found
+
+    def _ignore(self, value: Value, why: str) -> None:
+        self._warnings.append(value.remark(f"is ignored: {why}"))
+
+    def _flags(self, value: Value | None) -> Flags:
+        flags = self._fields(
+            value,
+            (
+                "migStrategy",
+                "failOnInitError",
+                "nvidiaDriverRoot",
+                "nvidiaDevRoot",
+                "plugin",
+                "gfd",
+            ),
+        )
+        self._fields(flags.get("gfd"), ())
+        policy_key = "sharedDevicesAllocationPolicy"
+        plugin = self._fields(
+            flags.get("plugin"),
+            ("passDeviceSpecs", "deviceListStrategy", "deviceIDStrategy", policy_key),
+        )
+        if (mig := flags.get("migStrategy")) and mig.choice(
+            ("none", "single", "mixed")
+        ) == "single":
+            self._ignore(mig, f"instances are always advertised as {MIG_PREFIX}<profile>")
+        if (fail := flags.get("failOnInitError")) and not fail.boolean():
+            self._ignore(fail, "the agent always exits if NVML does not start")
+        if (ids := plugin.get("deviceIDStrategy")) and ids.choice(("uuid", "index")) == "index":
+            self._ignore(ids, "containers are always given UUIDs")
+        roots = [_path(flags[key]) for key in ("nvidiaDevRoot", "nvidiaDriverRoot") if key in flags]
+        strategy, specs = plugin.get("deviceListStrategy"), plugin.get("passDeviceSpecs")
+        policy = plugin.get(policy_key)
+        return Flags(
+            list_strategies=_strategies(strategy) if strategy else None,
+            pass_device_specs=specs.boolean() if specs else None,
+            dev_root=next(filter(None, roots), None),
+            packed=policy is not None and policy.choice(("distributed", "packed")) == "packed",
+        )
+
+    def _rules(self, section: Value, mps: bool) -> list[Rule]:
+        fields = self._fields(
+            section, ("renameByDefault", "failRequestsGreaterThanOne", "resources")
+        )
+        suffix = "renameByDefault" in fields and fields["renameByDefault"].boolean()
+        limit = fields.get("failRequestsGreaterThanOne")
+        one_only = limit.boolean() if limit else mps
+        if limit and mps and not one_only:
+            self._ignore(limit, "a container can reach only one card's MPS daemon")
+        entries = fields["resources"].items() if "resources" in fields else []
+        if not entries and not (fields or section.node.value):
+            return []
+        if not entries:
+            raise section.error("needs a list 'resources' with at least one entry")
+        return [self._rule(entry, mps, suffix, one_only or mps) for entry in entries]
+
+    def _rule(self, entry: Value, mps: bool, suffix: bool, one_only: bool) -> Rule:
+        fields = self._fields(entry, ("name", "rename", "replicas", "devices"))
+        for key in ("name", "replicas"):
+            if key not in fields:
+                raise entry.error(f"needs the key {key!r}")
+        name = advertised_as = _resource(fields["name"])
+        if "rename" in fields and fields["rename"].text():
+            advertised_as = _resource(fields["rename"])
+        elif suffix:
+            advertised_as = _resource(fields["name"], ".shared")
+        devices = _devices(fields["devices"]) if "devices" in fields else None
+        listed = devices if isinstance(devices, tuple) else ()
+        if mps and (name.startswith(MIG_PREFIX) or any(map(_is_instance, listed))):
+            raise entry.error("names MIG devices, which MPS cannot share")
+        return Rule(
+            name=name,
+            advertised_as=advertised_as,
+            replicas=fields["replicas"].integer(1, MAX_MPS_CLIENTS if mps else MAX_REPLICAS),
+            devices=devices,
+            mps=mps,
+            one_only=one_only,
+            origin=entry.remark("").strip(),
+        )
+
+
+def _is_instance(device: str) -> bool:
+    return ":" in device or device.startswith("mig-")
+
+
+def _resource(value: Value, suffix: str = "") -> str:
+    short = value.text().removeprefix(VENDOR_PREFIX) + suffix
+    if len(VENDOR_PREFIX + short) > 63 or not _SUBDOMAIN.fullmatch(short):
+        raise value.error(
+            f"gives {short[:80]!r}, but a resource is {VENDOR_PREFIX} and then lower-case "
+            "letters, digits, '-' and '.', at most 63 characters in all"
+        )
+    return VENDOR_PREFIX + short
+
+
+def _devices(value: Value) -> int | tuple[str, ...] | None:
+    if value.is_integer:
+        return value.integer(1, 8 * MAX_GPUS_PER_NODE)
+    if not value.is_list:
+        if value.text() != "all":
+            raise value.error("must be all, a count, or a list of indexes and UUIDs")
+        return None
+    if not value.items():
+        raise value.error("lists no device")
+    for item in value.items():
+        if not _DEVICE.fullmatch(item.text().lower()):
+            raise item.error(
+                f"must be an index such as 0, a MIG index such as '0:1', or a GPU- or MIG- UUID, "
+                f"not {item.text()[:80]!r}"
+            )
+    return tuple(item.text().lower() for item in value.items())
+
+
+def _strategies(value: Value) -> frozenset[str] | None:
+    items = value.items() if value.is_list else [value]
+    return frozenset(item.choice(_LIST_STRATEGIES) for item in items) or None
+
+
+def _path(value: Value) -> str:
+    path = value.text()
+    if path and not (path.startswith("/") and path.isprintable() and len(path) <= 255):
+        raise value.error("must be an absolute path of at most 255 characters")
+    return path

@@ -1,0 +1,157 @@
+"""A YAML or JSON document whose every value knows its key and line."""
+
+import codecs
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import yaml
+
+from gpuslice.domain.errors import UserError
+
+MAX_BYTES = 64 * 1024
+MAX_DEPTH = 16
+MAX_ALIASES = 16
+
+_TAG = "tag:yaml.org,2002:"
+
+
+class ConfigError(UserError):
+    """A config that cannot be used."""
+
+
+@dataclass(frozen=True)
+class Value:
+    node: yaml.Node
+    path: str
+    line: int
+
+    def remark(self, text: str) -> str:
+        return f"line {self.line}: {self.path or 'the config'} {text}"
+
+    def error(self, text: str) -> ConfigError:
+        return ConfigError(self.remark(text))
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_integer(self) -> bool:
+        return self._is("int")
+
+    def fields(self, known: Collection[str]) -> tuple[dict[str, "Value"], list["Value"]]:
+        """The known keys and the others. As in Go, case is ignored and null means absent."""
+        spelled = {key.lower(): key for key in known}
+        given = {key: value for key, value in self._entries(0).items() if not value._is("null")}
+        return (
+            {spelled[key]: value for key, value in given.items() if key in spelled},
+            [value for key, value in given.items() if key not in spelled],
+        )
+
+    def items(self) -> list["Value"]:
+        if not self.is_list:
+            raise self._expected("a list")
+        return [
+            Value(node, f"{self.path}[{index}]", node.start_mark.line + 1)
+            for index, node in enumerate(self.node.value)
+        ]
+
+    def text(self) -> str:
+        """Any scalar, as written: YAML alone would read the MIG index 1:0 as sixty."""
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self._expected("a single value")
+        return str(self.node.value).strip()
+
+    def choice(self, choices: Sequence[str]) -> str:
+        if self.text() not in choices:
+            raise self._expected(f"one of {', '.join(choices)}")
+        return self.text()
+
+    def boolean(self) -> bool:
+        if not self._is("bool"):
+            raise self._expected("true or false, without quotes")
+        return self.text().lower() in ("true", "yes", "on")
+
+    def integer(self, least: int, most: int) -> int:
+        text = self.text() if self.is_integer else ""
+        # A leading zero would be octal to NVIDIA's plugin.
+        plain = text.isdecimal() and len(text) < 10 and text == str(int(text))
+        if not (plain and least <= int(text) <= most):
+            raise self._expected(f"a whole number from {least} to {most}, without quotes")
+        return int(text)
+
+    def _is(self, kind: str) -> bool:
+        return isinstance(self.node, yaml.ScalarNode) and self.node.tag == _TAG + kind
+
+    def _expected(self, what: str) -> ConfigError:
+        scalar = isinstance(self.node, yaml.ScalarNode)
+        return self.error(f"must be {what}" + (f", not {self.node.value[:40]!r}" if scalar else ""))
+
+    def _entries(self, merges: int) -> dict[str, "Value"]:
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self._expected("a mapping of keys to values")
+        if merges > MAX_DEPTH:
+            raise self.error("merges itself")
+        inherited: dict[str, Value] = {}
+        own: dict[str, Value] = {}
+        for key, node in self.node.value:
+            line = key.start_mark.line + 1
+            if key.tag == _TAG + "merge":
+                for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+                    inherited = Value(source, self.path, line)._entries(merges + 1) | inherited
+                continue
+            name = Value(key, self.path, line).text()[:80]
+            value = Value(node, f"{self.path}.{name}" if self.path else name, line)
+            if earlier := own.get(name.lower()):
+                raise value.error(f"is given twice, first on line {earlier.line}")
+            own[name.lower()] = value
+        return inherited | own
+
+
+def read_document(content: bytes) -> Value:
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"the config is larger than the limit of {MAX_BYTES // 1024} KiB")
+    text = _decode(content)
+    if text.lstrip().startswith("{"):
+        # JSON may be indented with tabs, and YAML may not.
+        text = text.replace("\t", " ")
+    try:
+        _check_shape(text)
+        nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"line {line}: not valid YAML or JSON: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"line {line}: not valid YAML or JSON: a control character") from None
+    except (ValueError, OverflowError):
+        raise ConfigError("not valid YAML or JSON: an escape names no character") from None
+    if not nodes:
+        # Also what a file looks like while it is being rewritten.
+        raise ConfigError("the config is empty; to share nothing, write 'version: v1'")
+    if len(nodes) > 1:
+        raise ConfigError(f"line {nodes[1].start_mark.line + 1}: only one document is allowed")
+    return Value(nodes[0], "", nodes[0].start_mark.line + 1)
+
+
+def _decode(content: bytes) -> str:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line}: the text is not UTF-8") from None
+
+
+def _check_shape(text: str) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise ConfigError(
+                f"line {line}: the limits are {MAX_DEPTH} levels of nesting "
+                f"and {MAX_ALIASES} aliases"
+            )
