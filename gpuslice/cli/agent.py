@@ -53,11 +53,36 @@ def agent(
     cdi_kind: Annotated[
         str, typer.Option(metavar="VENDOR/CLASS", help="The kind in the node's CDI spec.")
     ] = "k8s.device-plugin.nvidia.com/gpu",
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A config in the format of NVIDIA's device plugin."),
+    ] = None,
+    config_map: Annotated[
+        str,
+        typer.Option(
+            metavar="NAMESPACE/NAME", help="Such configs, if no --config. Need not exist."
+        ),
+    ] = "kube-system/gpuslice-sharing",
+    drain_seconds: Annotated[
+        float, typer.Option(help="How long a card waits for binds before it leaves the slices.")
+    ] = 20,
+    nvidia_plugin_label: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="Let NVIDIA's plugin advertise MIG instances, and restart its pod, which has "
+            "this label, when they change.",
+        ),
+    ] = None,
+    nvidia_plugin_seconds: Annotated[
+        float, typer.Option(help="How long that pod may take to come back.")
+    ] = 60,
     listen: ProbeAddress = None,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
     """Publish this node's GPUs, and hand each container its slice."""
+    from gpuslice.kube.resources import parse_reference
     from gpuslice.runtime.address import Address
     from gpuslice_nodeagent.agent import run_agent
     from gpuslice_nodeagent.health.faults import HealthPolicy, parse_xids
@@ -72,6 +97,11 @@ def agent(
         scan_seconds=scan_seconds,
         health=HealthPolicy(ignored_xids=parse_xids(ignore_xids), quiet_seconds=recovery_seconds),
         listen=None if listen is None else Address.parse(listen),
+        config=config,
+        config_map=parse_reference(config_map),
+        drain_seconds=drain_seconds,
+        nvidia_plugin_label=nvidia_plugin_label,
+        nvidia_plugin_seconds=nvidia_plugin_seconds,
         hand_over=HandOver(
             strategies=parse_strategies(device_list_strategy),
             pass_device_specs=pass_device_specs,

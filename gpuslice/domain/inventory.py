@@ -48,6 +48,11 @@ class Mode(StrEnum):
     """How a card is shared. Only cards in `SLICES` are the extender's to place."""
 
     SLICES = "slices"
+    # Still serving its slices, and taking no new ones.
+    DRAINING = "draining"
+    TIME_SLICING = "time-slicing"
+    MPS = "mps"
+    MIG = "mig"
     # A mode that a later version wrote.
     UNKNOWN = "unknown"
 
@@ -78,6 +83,11 @@ class Gpu(Struct, frozen=True, kw_only=True):
     @property
     def in_service(self) -> bool:
         return self.healthy and self.mode is Mode.SLICES
+
+    @property
+    def serves_slices(self) -> bool:
+        """Whether a slice that was already promised can still be handed over."""
+        return self.healthy and self.mode in (Mode.SLICES, Mode.DRAINING)
 
 
 class Control(StrEnum):

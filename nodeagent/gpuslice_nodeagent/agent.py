@@ -18,6 +18,7 @@ from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.own_node import OwnNode
 from gpuslice_nodeagent.publisher import Publisher
 from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.sharing.manager import Sharing
 from gpuslice_nodeagent.slices.plugin import SlicePlugin
 from gpuslice_nodeagent.slices.pods import NodePods
 
@@ -31,7 +32,7 @@ async def run_agent(api: Api, settings: AgentSettings) -> None:
         await monitor.scan()
         node = OwnNode(api, settings.node_name)
         publisher = Publisher(api, node, monitor)
-        jobs: list[Job] = [monitor.run(), node.run(), publisher.run()]
+        jobs: list[Job] = []
         checks: list[Callable[[], bool]] = [lambda: publisher.published]
         offers = None
         if settings.kubelet_dir is not None:
@@ -41,23 +42,38 @@ async def run_agent(api: Api, settings: AgentSettings) -> None:
             offers = Offers(settings, paths)
             rivals = Rivals(monitor, offers, pods)
             rivals.look()
+            sharing = Sharing(
+                api,
+                settings,
+                mig=backend.mig,
+                monitor=monitor,
+                node=node,
+                pods=pods,
+                offers=offers,
+                events=events,
+            )
+            await sharing.start()
+            slices = SlicePlugin(settings, paths, monitor, pods, sharing.hand_over)
             jobs += [
                 pods.run(),
                 events.run(),
                 rivals.run(),
                 offers.tidy(api, node),
-                offers.serve(SlicePlugin(settings, paths, monitor, pods), SOCKET_NAME),
+                offers.serve(slices, SOCKET_NAME),
+                sharing.run(),
                 tell_affected_pods(monitor, pods, events),
             ]
             checks.append(lambda: offers.settled)
         if settings.listen is not None:
             app = create_app(lambda: all(check() for check in checks))
             jobs.append(serve(app, settings.listen))
-        agent = run_together(*jobs)
+        agent = run_together(monitor.run(), node.run(), publisher.run(), *jobs)
         await (offers.closing_gently(api, node, agent) if offers else agent)
 
 
 def _open_backend(settings: AgentSettings) -> GpuBackend:
     if settings.simulate is None:
         return NvmlBackend()
-    return SimulatedBackend(settings.node_name, settings.simulate, settings.simulate_conditions)
+    return SimulatedBackend(
+        settings.node_name, settings.simulate, settings.simulate_conditions, settings.state_path
+    )

@@ -10,6 +10,7 @@ from gpuslice.runtime.address import Address
 from gpuslice_nodeagent.health.faults import HealthPolicy
 
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_LABEL = re.compile(r"[\w./-]{1,317}=[\w.-]{1,63}", re.ASCII)
 _CDI_KIND = re.compile(r"[A-Za-z][\w.-]*/[A-Za-z][\w.-]*", re.ASCII)
 
 
@@ -66,6 +67,14 @@ class AgentSettings:
     patience_seconds: float = 10
     # The kubelet keeps writing a departed plugin's resource for five minutes.
     retire_seconds: float = 330
+    # NVIDIA's device plugin config: this file, or else an entry of this ConfigMap.
+    config: Path | None = None
+    config_map: tuple[str, str] = ("kube-system", "gpuslice-sharing")
+    # The extender holds a slice for 5 s, and a bind takes up to 15 s.
+    drain_seconds: float = 20
+    # Set where NVIDIA's plugin advertises the MIG instances: the label of its pods.
+    nvidia_plugin_label: str | None = None
+    nvidia_plugin_seconds: float = 60
 
     def __post_init__(self) -> None:
         if not _NODE_NAME.fullmatch(self.node_name):
@@ -75,8 +84,19 @@ class AgentSettings:
             )
         if self.simulate_conditions and self.simulate is None:
             raise UserError("--simulate-conditions needs --simulate")
-        if not 0.01 <= self.scan_seconds <= 3600:
-            raise UserError(f"--scan-seconds: {self.scan_seconds} is not from 0.01 to 3600")
+        for flag, seconds in (
+            ("--scan-seconds", self.scan_seconds),
+            ("--drain-seconds", self.drain_seconds),
+            ("--nvidia-plugin-seconds", self.nvidia_plugin_seconds),
+        ):
+            if not 0.01 <= seconds <= 3600:
+                raise UserError(f"{flag}: {seconds} is not from 0.01 to 3600")
+        label = self.nvidia_plugin_label
+        if label is not None and not _LABEL.fullmatch(label):
+            raise UserError(
+                f"--nvidia-plugin-label: {label[:80]!r} is not KEY=VALUE, such as "
+                "app=nvidia-device-plugin-daemonset"
+            )
 
     @property
     def state_path(self) -> Path | None:

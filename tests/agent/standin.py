@@ -2,7 +2,10 @@
 
 import ctypes
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
+
+from gpuslice.domain.sharing.geometry import Profile
 
 SWITCH, DOWN, EVERY_CARD = -1, -2, -1
 
@@ -42,6 +45,25 @@ class StandIn:
 
     def ecc(self, index: int, count: int) -> None:
         self._library.standin_ecc(index, count)
+
+    def support_mig(self, index: int, profiles: Sequence[Profile]) -> None:
+        """Names are NVML's. As on real cards, a profile's id is not its number."""
+        for number, it in enumerate(profiles):
+            starts = sum(1 << start for start in it.starts)
+            details = (it.name.encode(), it.compute, it.size, starts, it.most)
+            self._library.standin_profile(index, number, 30 - number, *details)
+
+    def busy(self, index: int, start: int, busy: bool = True) -> None:
+        self._library.standin_busy(index, start, busy)
+
+    def needs_reset(self, index: int, needs: bool = True) -> None:
+        self._library.standin_needs_reset(index, needs)
+
+    def mig_pending(self, index: int) -> bool:
+        return bool(self._library.standin_pending(index))
+
+    def reboot(self) -> None:
+        self._library.standin_reboot()
 
     def heal(self) -> None:
         self._library.standin_heal()

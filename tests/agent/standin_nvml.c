@@ -23,7 +23,8 @@ typedef struct {
     int peer_bus[MAX_LINKS];
 } card;
 
-static card cards[MAX_CARDS];
+/* The cards, and then eight MIG devices for each. */
+static card cards[MAX_CARDS * 9];
 static struct { char function[64]; int index, code; } faults[MAX_FAULTS];
 typedef struct { card *device; u64 type, data; unsigned gpu_instance, compute_instance; } event;
 static event events[64];
@@ -31,7 +32,8 @@ static int events_raised, events_read;
 static int card_count, fault_count, users;
 
 void standin_heal(void) { fault_count = 0; }
-void standin_reset(void) { card_count = fault_count = events_raised = events_read = 0; }
+static void mig_reset(void);
+void standin_reset(void) { card_count = fault_count = events_raised = events_read = 0; mig_reset(); }
 int standin_users(void) { return users; }
 
 void standin_add(const char *uuid, const char *name, unsigned minor, unsigned bus, u64 total,
@@ -167,3 +169,5 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(card *c, unsigned link, pci_info *out) {
     ENTER_LINK(c, link);
     return pci(out, c->peer_bus[link]);
 }
+
+#include "standin_mig.h"

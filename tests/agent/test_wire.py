@@ -32,7 +32,7 @@ def test_both_checkpoint_formats_are_read(ids: object) -> None:
     }
     content = {"Data": {"PodDeviceEntries": [ours, ours | {"ResourceName": "nic"}]}, "Checksum": 1}
     assert parse_checkpoint(json.dumps(content).encode(), "ours") == [
-        Entry("uid", "main", frozenset("ab"), {"k": "v"})
+        Entry("uid", "main", frozenset("ab"), {"k": "v"}, "ours")
     ]
 
 

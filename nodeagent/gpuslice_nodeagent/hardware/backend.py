@@ -6,6 +6,7 @@ from typing import Protocol
 
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Gpu
+from gpuslice_nodeagent.hardware.mig import Mig
 
 # Some platforms, such as WSL, have no /dev/nvidia<minor>.
 UNKNOWN_MINOR = -1
@@ -28,6 +29,9 @@ class Scan:
 
 
 class GpuBackend(Protocol):
+    @property
+    def mig(self) -> Mig: ...
+
     def scan(self) -> Scan:
         """Read every card. May block, and raises `BackendError`."""
 

@@ -1,4 +1,4 @@
-"""Real cards, through NVML. No other module imports pynvml, and no handle leaves this one."""
+"""Real cards, through NVML. No handle leaves this package."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,7 @@ from gpuslice.domain.inventory import Gpu
 from gpuslice.kube.devices import model_name
 from gpuslice_nodeagent.hardware import pci
 from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR, BackendError, Scan
+from gpuslice_nodeagent.hardware.nvml_mig import NvmlMig
 
 # Answers that say something about the call, and nothing about the card's health.
 _UNSUPPORTED = frozenset(
@@ -31,6 +32,7 @@ _MAX_EVENTS_PER_SCAN = 1000
 
 class NvmlBackend:
     def __init__(self, sysfs: Path = Path("/sys")) -> None:
+        self.mig = NvmlMig()
         self._sysfs = sysfs
         self._events: Any = None
         # UUIDs by handle address: a card that has fallen off the bus cannot be asked for its own.

@@ -7,8 +7,14 @@ from pathlib import Path
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Gpu
 from gpuslice.domain.quantity import MI
+from gpuslice.domain.sharing.geometry import Profile
 from gpuslice_nodeagent.hardware.backend import Scan
 from gpuslice_nodeagent.hardware.conditions import Condition, Conditions
+from gpuslice_nodeagent.hardware.simulated_mig import (
+    A30_PROFILES,
+    SimulatedMig,
+    seven_slice_profiles,
+)
 
 DRIVER_VERSION = "simulated"
 
@@ -18,20 +24,21 @@ class Model:
     name: str
     memory_mib: int
     nvswitch_links: int = 0
+    mig: tuple[Profile, ...] = ()
 
 
-_H100 = Model("H100-80GB-HBM3", 81559, nvswitch_links=18)
+_H100 = Model("H100-80GB-HBM3", 81559, 18, seven_slice_profiles(10, 20, 40, 80))
 MODELS = {
     "t4": Model("Tesla-T4", 15360),
     "a10": Model("A10", 23028),
-    "a30": Model("A30", 24576),
+    "a30": Model("A30", 24576, mig=A30_PROFILES),
     "l4": Model("L4", 23034),
     "l40s": Model("L40S", 46068),
-    "a100-40gb": Model("A100-SXM4-40GB", 40960, nvswitch_links=12),
-    "a100-80gb": Model("A100-SXM4-80GB", 81920, nvswitch_links=12),
+    "a100-40gb": Model("A100-SXM4-40GB", 40960, 12, seven_slice_profiles(5, 10, 20, 40)),
+    "a100-80gb": Model("A100-SXM4-80GB", 81920, 12, seven_slice_profiles(10, 20, 40, 80)),
     "h100": _H100,
     "h100-80gb": _H100,
-    "h200": Model("H200", 143771, nvswitch_links=18),
+    "h200": Model("H200", 143771, 18, seven_slice_profiles(18, 35, 71, 141)),
 }
 
 
@@ -53,7 +60,14 @@ def parse_cards(text: str) -> list[Model]:
 class SimulatedBackend:
     """Cards in pairs behind PCIe ports, four to a NUMA node."""
 
-    def __init__(self, node_name: str, cards: str, conditions: Path | None = None) -> None:
+    def __init__(
+        self,
+        node_name: str,
+        cards: str,
+        conditions: Path | None = None,
+        state_dir: Path | None = None,
+    ) -> None:
+        models = parse_cards(cards)
         self._conditions = Conditions(conditions)
         # As with a real driver, events from before the start are not delivered.
         self._raised = {minor: len(card.xids) for minor, card in self._conditions.read().items()}
@@ -68,8 +82,10 @@ class SimulatedBackend:
                 bus_id=f"0000:{index + 1:02x}:00.0",
                 nvswitch_links=model.nvswitch_links,
             )
-            for index, model in enumerate(parse_cards(cards))
+            for index, model in enumerate(models)
         )
+        profiles = {gpu.uuid: models[gpu.minor].mig for gpu in self._gpus}
+        self.mig = SimulatedMig(profiles, state_dir, node_name)
 
     def scan(self) -> Scan:
         conditions = self._conditions.read()

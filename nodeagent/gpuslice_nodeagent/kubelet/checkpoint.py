@@ -21,6 +21,7 @@ class Entry:
     device_ids: frozenset[str]
     annotations: dict[str, str]
     """From the plugin's reply to Allocate, which the kubelet stores whole."""
+    resource: str = ""
 
 
 class _Entry(msgspec.Struct):
@@ -41,16 +42,16 @@ class _Checkpoint(msgspec.Struct):
     Data: _Data
 
 
-def parse_checkpoint(content: bytes, resource: str) -> list[Entry]:
-    """The entries for `resource`."""
+def parse_checkpoint(content: bytes, resource: str | None) -> list[Entry]:
+    """The entries for `resource`, or for every resource."""
     try:
         entries = msgspec.json.decode(content, type=_Checkpoint).Data.PodDeviceEntries or []
-        return [_convert(entry) for entry in entries if entry.ResourceName == resource]
+        return [_convert(entry) for entry in entries if resource in (None, entry.ResourceName)]
     except (msgspec.DecodeError, DecodeError) as error:
         raise CheckpointError(f"the kubelet's checkpoint is malformed: {error}") from error
 
 
-def read_checkpoint(path: Path, resource: str) -> list[Entry]:
+def read_checkpoint(path: Path, resource: str | None = None) -> list[Entry]:
     return parse_checkpoint(_read(path), resource)
 
 
@@ -84,4 +85,6 @@ def _ids(entry: _Entry) -> frozenset[str]:
 
 def _convert(entry: _Entry) -> Entry:
     reply = pb.ContainerAllocateResponse.FromString(entry.AllocResp or b"")
-    return Entry(entry.PodUID, entry.ContainerName, _ids(entry), dict(reply.annotations))
+    return Entry(
+        entry.PodUID, entry.ContainerName, _ids(entry), dict(reply.annotations), entry.ResourceName
+    )

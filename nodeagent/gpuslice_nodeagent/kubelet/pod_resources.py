@@ -27,6 +27,24 @@ class ListedPod:
 
 async def list_pods(socket: Path, resource: str) -> list[ListedPod]:
     """Every active pod, with the IDs of `resource` that its containers hold."""
+    return [
+        ListedPod(pod.namespace, pod.name, {c.name: _ids(c, resource) for c in pod.containers})
+        for pod in (await _list(socket)).pod_resources
+    ]
+
+
+async def held_devices(socket: Path) -> set[tuple[str, str]]:
+    """The resource and ID of every device that a listed container holds."""
+    return {
+        (group.resource_name, device)
+        for pod in (await _list(socket)).pod_resources
+        for container in pod.containers
+        for group in container.devices
+        for device in group.device_ids
+    }
+
+
+async def _list(socket: Path) -> pb.ListPodResourcesResponse:
     async with dial(socket) as channel:
         call = channel.unary_unary(
             "/v1.PodResourcesLister/List",
@@ -34,13 +52,12 @@ async def list_pods(socket: Path, resource: str) -> list[ListedPod]:
             pb.ListPodResourcesResponse.FromString,
         )
         try:
-            reply = await call(pb.ListPodResourcesRequest(), timeout=_TIMEOUT_SECONDS)
+            reply: pb.ListPodResourcesResponse = await call(
+                pb.ListPodResourcesRequest(), timeout=_TIMEOUT_SECONDS
+            )
         except grpc.aio.AioRpcError as error:
             raise PodResourcesError(f"cannot list pods at {socket}: {error.details()}") from error
-    return [
-        ListedPod(pod.namespace, pod.name, {c.name: _ids(c, resource) for c in pod.containers})
-        for pod in reply.pod_resources
-    ]
+    return reply
 
 
 def _ids(container: pb.ContainerResources, resource: str) -> frozenset[str]:

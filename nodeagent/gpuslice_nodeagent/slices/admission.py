@@ -17,7 +17,7 @@ def objection(
         gpu = gpus.get(uuid)
         if gpu is None:
             return f"this node has no GPU {uuid[:80]}"
-        if not gpu.in_service:
+        if not gpu.serves_slices:
             return f"{uuid} is out of service ({gpu.note or gpu.mode})"
         free = gpu.capacity - sum((shares.get(uuid, NOTHING) for shares in others), NOTHING)
         # A share of no bytes means the whole of a card of unknown size.

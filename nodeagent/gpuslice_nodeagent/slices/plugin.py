@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 import structlog
@@ -20,10 +19,10 @@ from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError, list_pods
 from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.latest import follow_any
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.latest import Latest, follow_any
+from gpuslice_nodeagent.settings import AgentSettings, HandOver
 from gpuslice_nodeagent.slices.admission import objection
-from gpuslice_nodeagent.slices.handover import CONTROL_DEVICES, hand_over
+from gpuslice_nodeagent.slices.handover import control_devices, hand_over
 from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
 from gpuslice_nodeagent.slices.pods import NodePods
 from gpuslice_nodeagent.slices.receipts import handed_out, receipt, wrong_owner
@@ -56,8 +55,14 @@ class SlicePlugin:
     resource = names.GPU_SHARED
 
     def __init__(
-        self, settings: AgentSettings, paths: KubeletPaths, monitor: Monitor, pods: NodePods
+        self,
+        settings: AgentSettings,
+        paths: KubeletPaths,
+        monitor: Monitor,
+        pods: NodePods,
+        hand_over: Latest[HandOver],
     ) -> None:
+        self._hand_over = hand_over
         self._settings = settings
         self._paths = paths
         self._monitor = monitor
@@ -87,7 +92,7 @@ class SlicePlugin:
             with _ALLOCATE_SECONDS.time():
                 return self._serve(await self._find(len(ids), self._settings.patience_seconds))
         except Refused as refusal:
-            _report("Allocate", refusal)
+            report_refusal("Allocate", refusal)
             raise
 
     async def pre_start(self, ids: Sequence[str]) -> None:
@@ -96,7 +101,7 @@ class SlicePlugin:
         except CheckpointError as error:
             reason = str(error)
         if reason:
-            _report("PreStartContainer", refusal := Refused(reason))
+            report_refusal("PreStartContainer", refusal := Refused(reason))
             raise refusal
 
     def _serve(self, served: _Served) -> pb.ContainerAllocateResponse:
@@ -110,9 +115,8 @@ class SlicePlugin:
         if reason := objection(allocation, admitted, inventory):
             raise Refused(f"pod {key}: {reason}")
         gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
-        reply = hand_over(
-            served.pod.uid, grant, gpus, self._settings.hand_over, self._control_devices()
-        )
+        settings = self._hand_over.value
+        reply = hand_over(served.pod.uid, grant, gpus, settings, control_devices(settings))
         reply.annotations.update(receipt(allocation, served.container))
         cards = [piece.uuid for piece in grant.slices]
         log.info("slice handed over", pod=key, container=served.container, gpus=cards)
@@ -157,11 +161,6 @@ class SlicePlugin:
             },
         )
 
-    def _control_devices(self) -> list[str]:
-        # In a container, the driver's nodes are in our own /dev and not under the host's root.
-        roots = (self._settings.hand_over.dev_root, Path("/"))
-        return [path for path in CONTROL_DEVICES if any((root / path).exists() for root in roots)]
-
 
 def _own_grant(served: _Served) -> tuple[Allocation, Grant]:
     key = _key(served.pod)
@@ -179,6 +178,6 @@ def _key(pod: KnownPod) -> str:
     return f"{pod.namespace}/{pod.name}"
 
 
-def _report(call: str, refusal: Refused) -> None:
+def report_refusal(call: str, refusal: Refused) -> None:
     _REFUSALS.labels(call).inc()
     log.warning("container refused", call=call, reason=str(refusal))

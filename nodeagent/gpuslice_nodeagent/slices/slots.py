@@ -5,7 +5,7 @@ A slot only makes the kubelet call Allocate. The grant decides which card a cont
 
 from collections.abc import Collection, Iterable, Sequence
 
-from gpuslice.domain.inventory import SLOTS_PER_GPU, Gpu
+from gpuslice.domain.inventory import SLOTS_PER_GPU, Gpu, Mode
 
 
 def slot_ids(uuid: str) -> list[str]:
@@ -13,12 +13,13 @@ def slot_ids(uuid: str) -> list[str]:
 
 
 def slot_health(gpus: Iterable[Gpu], held: Collection[str]) -> dict[str, bool]:
-    """The slots of cards in service are healthy, and so is every slot that a pod holds.
+    """The slots of healthy sliced cards are healthy, and so is every slot that a pod holds.
 
     Those pods count against the node wherever their slots are. Without their slots, free ones
     would be hidden from kube-scheduler, and a restarted kubelet could reject running pods.
     """
-    offered = {slot: gpu.in_service for gpu in gpus for slot in slot_ids(gpu.uuid)}
+    sliced = (gpu for gpu in gpus if gpu.mode in (Mode.SLICES, Mode.DRAINING))
+    offered = {slot: gpu.healthy for gpu in sliced for slot in slot_ids(gpu.uuid)}
     return offered | dict.fromkeys(held, True)
 
 

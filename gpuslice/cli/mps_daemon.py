@@ -1,0 +1,26 @@
+"""`gpuslice mps-daemon`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuslice.cli.options import Level, LogLevel
+
+
+def mps_daemon(
+    state_dir: Annotated[Path, typer.Option(help="The agent's state directory.")] = Path(
+        "/var/lib/kubelet/gpuslice"
+    ),
+    multiuser: Annotated[
+        bool, typer.Option(help="Serve clients of any user ID at once. Older drivers cannot.")
+    ] = True,
+    log_level: LogLevel = Level.INFO,
+) -> None:
+    """Run the MPS daemons that this node's agent asks for, so that they outlive it."""
+    from gpuslice.runtime.logs import configure_logging
+    from gpuslice.runtime.process import run_until_signalled
+    from gpuslice_nodeagent.sharing.mps.supervisor import supervise
+
+    configure_logging(log_level)
+    run_until_signalled(supervise(state_dir.absolute(), multiuser=multiuser))

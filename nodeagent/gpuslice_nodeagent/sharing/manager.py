@@ -1,0 +1,269 @@
+"""Steers every card to its goal, and tells the kubelet, the Device and the Node the result."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+from prometheus_client import Gauge
+
+from gpuslice.domain.inventory import Inventory, Mode
+from gpuslice.domain.sharing import annotations as nos
+from gpuslice.domain.sharing.geometry import Profile
+from gpuslice.kube.api import Api, KubeError
+from gpuslice.kube.devices import DeviceError, inventory_of
+from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.objects import Device, Metadata
+from gpuslice.kube.resources import DEVICES, NODES
+from gpuslice.runtime.process import run_together
+from gpuslice_nodeagent.hardware.mig import Mig
+from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError
+from gpuslice_nodeagent.kubelet.offers import Offers
+from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError
+from gpuslice_nodeagent.own_node import OwnNode
+from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.sharing.card import Card, Surroundings
+from gpuslice_nodeagent.sharing.goals import assign, choose_goals, in_index_order
+from gpuslice_nodeagent.sharing.modes import CardState, Goal
+from gpuslice_nodeagent.sharing.nvidia_plugin import RestartError, restart_plugin
+from gpuslice_nodeagent.sharing.plugin import Shelf, serve_plugins
+from gpuslice_nodeagent.sharing.source import ConfigSource
+from gpuslice_nodeagent.sharing.usage import Usage
+from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.state import StateFile
+
+_STATE_VERSION = 1
+_TURN_SECONDS = 1
+
+_CARDS = Gauge("gpuslice_agent_cards", "Cards in each mode.", ["node", "mode"])
+_CONFIG_VALID = Gauge("gpuslice_agent_config_valid", "0 while a bad config is ignored.", ["node"])
+
+log = structlog.get_logger()
+
+
+class _Saved(msgspec.Struct, frozen=True):
+    cards: dict[str, CardState] = {}
+    profiles: dict[str, tuple[Profile, ...]] = {}
+    # The instances that there were when NVIDIA's plugin last started.
+    announced: frozenset[str] | None = None
+
+
+class Sharing:
+    def __init__(
+        self,
+        api: Api,
+        settings: AgentSettings,
+        *,
+        mig: Mig,
+        monitor: Monitor,
+        node: OwnNode,
+        pods: NodePods,
+        offers: Offers,
+        events: EventRecorder,
+    ) -> None:
+        self._api = api
+        self._settings = settings
+        self._monitor = monitor
+        self._node = node
+        self._pods = pods
+        self._offers = offers
+        self._events = events
+        self._source = ConfigSource(api, settings)
+        self.hand_over = self._source.hand_over
+        self._usage = Usage(offers.paths, pods)
+        self._cards: dict[str, Card] = {}
+        self._shelf = Shelf(self._cards, self._usage, self._source)
+        state_dir = settings.state_path
+        assert state_dir is not None  # An agent that serves a kubelet has one.
+        self._file = StateFile(state_dir, "sharing.json", node.name, _Saved, _STATE_VERSION)
+        self._saved = self._file.load() or _Saved()
+        self._around = Surroundings(
+            settings=settings,
+            state_dir=state_dir,
+            mig=mig,
+            usage=self._usage,
+            profiles=dict(self._saved.profiles),
+            changed=self._publish,
+            shows_draining=self._shows_draining,
+        )
+        self._observed = False
+        self._restart: asyncio.Task[None] | None = None
+        self._restart_error, self._next_restart = "", 0.0
+        self._stall = ""
+        self._warned: set[str] = set()
+
+    async def start(self) -> None:
+        """Before the Device is published, so that it never shows a shared card as free."""
+        await self._look()
+        if self._saved.announced is None:
+            self._saved = replace(self._saved, announced=self._instances())
+        self._publish()
+
+    async def run(self) -> None:
+        await run_together(
+            self._source.run(), serve_plugins(self._shelf, self._offers), self._keep_turning()
+        )
+
+    async def _keep_turning(self) -> None:
+        await self._pods.synced.wait()
+        async with asyncio.TaskGroup() as self._background:
+            while True:
+                try:
+                    if self._node.value:
+                        await self._turn(self._node.value.metadata)
+                    self._stall = ""
+                except (
+                    KubeError,
+                    PodResourcesError,
+                    CheckpointError,
+                    msgspec.DecodeError,
+                ) as error:
+                    if str(error) != self._stall:
+                        log.warning("no card changes mode for now", reason=str(error))
+                    self._stall = str(error)
+                await asyncio.sleep(min(_TURN_SECONDS, self._settings.scan_seconds))
+
+    async def _turn(self, node: Metadata) -> None:
+        self._source.poll(node.labels)
+        cards = await self._look()
+        partitioned = nos.is_partitioned(node.labels)
+        plan, spec_error = node.annotations.get(nos.SPEC_PLAN, ""), ""
+        spec: nos.Spec | None = None
+        try:
+            spec = _spec_for(node, len(cards)) if partitioned else {}
+        except nos.AnnotationError as error:
+            spec_error = f"{error}; correct or remove it"
+        states = [(card.gpu, card.state) for card in cards]
+        rules, warnings = assign(self._source.config.rules, states)
+        keep_mig = bool(self._settings.nvidia_plugin_label)
+        goals = choose_goals(states, rules, spec, plan, keep_mig=keep_mig)
+        self._tell(node, cards, spec_error, [*self._source.config.warnings, *warnings])
+        # A node that only sells slices never asks the kubelet.
+        if partitioned or rules or any(card.state != CardState() for card in cards):
+            await self._usage.refresh()
+            self._observed = True
+            await run_together(*(card.step(goal) for card, goal in zip(cards, goals, strict=True)))
+        self._publish()
+        settled = all(card.settled for card in cards) and self._announced()
+        finished = plan if settled else node.annotations.get(nos.STATUS_PLAN, "")
+        report = _report(cards, goals) if partitioned else None
+        # Annotations that another agent, such as nos's own, wrote are not ours to remove.
+        ours = partitioned or nos.REPORT in node.annotations
+        if ours and (patch := nos.status_patch(node.annotations, report, finished)):
+            await self._api.patch(NODES, node.name, {"metadata": {"annotations": patch}})
+
+    async def _look(self) -> list[Card]:
+        gpus = in_index_order(self._monitor.inventory)
+        for uuid in self._cards.keys() - {gpu.uuid for gpu in gpus}:
+            del self._cards[uuid]
+        for gpu in gpus:
+            if gpu.uuid not in self._cards:
+                state = self._saved.cards.get(gpu.uuid, CardState())
+                self._cards[gpu.uuid] = Card(gpu, state, self._around)
+            self._cards[gpu.uuid].gpu = gpu
+        cards = [self._cards[gpu.uuid] for gpu in gpus]
+        for card in cards:
+            await card.look()
+        return cards
+
+    def _publish(self) -> None:
+        # A card that is away keeps its entry, since pods may still hold it.
+        before = {uuid: state.shown for uuid, state in self._saved.cards.items()}
+        states = self._saved.cards | {uuid: card.state for uuid, card in self._cards.items()}
+        states = {uuid: state for uuid, state in states.items() if state != CardState()}
+        self._saved = replace(self._saved, cards=states, profiles=dict(self._around.profiles))
+        self._file.save(self._saved)
+        if not self._observed or before != {uuid: it.shown for uuid, it in states.items()}:
+            self._monitor.amend("sharing", self._with_modes)
+        # What pods hold stays healthy, or a restarted kubelet would reject them.
+        held = self._usage.held()
+        listed = defaultdict[str, dict[str, bool]](dict)
+        for card in self._cards.values():
+            well = card.gpu.healthy and not card.trouble
+            for unit in card.state.units:
+                listed[unit.resource][unit.id] = well or unit.key in held
+        self._shelf.listed.set(dict(listed))
+        for mode in set(Mode) - {Mode.UNKNOWN}:
+            count = sum(card.state.shown is mode for card in self._cards.values())
+            _CARDS.labels(self._node.name, mode).set(count)
+
+    def _with_modes(self, inventory: Inventory) -> Inventory:
+        states = self._saved.cards
+        gpus = (
+            replace(gpu, mode=states.get(gpu.uuid, CardState()).shown) for gpu in inventory.gpus
+        )
+        return replace(inventory, gpus=tuple(gpus))
+
+    def _tell(
+        self, node: Metadata, cards: Sequence[Card], spec_error: str, warnings: Sequence[str]
+    ) -> None:
+        bad_config = self._source.error and f"{self._source.error}; the last good config stays"
+        failures = [spec_error, self._restart_error, *(card.error for card in cards)]
+        troubles = [f"{card.gpu.uuid}: {card.trouble}" for card in cards if card.is_troubled]
+        events = {
+            **dict.fromkeys(warnings, "ConfigIgnored"),
+            **dict.fromkeys(failures, "PartitioningFailed"),
+            **dict.fromkeys(troubles, "SharingFailed"),
+            bad_config: "InvalidConfig",
+        }
+        for message in filter(None, events.keys() - self._warned):
+            self._events.warn("Node", node, events[message], message)
+        findings = list(filter(None, [bad_config, *failures, *troubles]))
+        if events.keys() != self._warned:
+            self._monitor.report("sharing", findings)
+        self._warned = set(events)
+        _CONFIG_VALID.labels(node.name).set(not bad_config)
+
+    async def _shows_draining(self, uuid: str) -> bool:
+        """Whether the extender can know. Its holds and binds are timed from then."""
+        found = await self._api.find(DEVICES, self._node.name)
+        try:
+            gpus = inventory_of(msgspec.json.decode(found, type=Device)).gpus if found else ()
+        except DeviceError:
+            return False
+        return any(gpu.uuid == uuid and gpu.mode is Mode.DRAINING for gpu in gpus)
+
+    def _instances(self) -> frozenset[str]:
+        return frozenset(uuid for card in self._cards.values() for uuid in card.instance_uuids)
+
+    def _announced(self) -> bool:
+        """Whether NVIDIA's plugin, if it does the advertising, has been given its chance."""
+        label, instances = self._settings.nvidia_plugin_label, self._instances()
+        if label is None or instances == self._saved.announced:
+            return True
+        if self._restart is None and time.monotonic() >= self._next_restart:
+            self._restart = self._background.create_task(self._announce(label, instances))
+        return bool(self._restart_error)
+
+    async def _announce(self, label: str, instances: frozenset[str]) -> None:
+        timeout = self._settings.nvidia_plugin_seconds
+        try:
+            await restart_plugin(self._api, self._node.name, label, timeout)
+            self._saved, self._restart_error = replace(self._saved, announced=instances), ""
+        except (RestartError, KubeError) as error:
+            self._restart_error = f"NVIDIA's device plugin was not restarted: {error}"
+            self._next_restart = time.monotonic() + 5 * timeout
+        self._restart = None
+
+
+def _spec_for(node: Metadata, cards: int) -> nos.Spec:
+    spec, partitioning = nos.read_spec(node.annotations), node.labels[nos.PARTITIONING_LABEL]
+    for index, pieces in spec.items():
+        for profile in pieces:
+            if index >= cards or not nos.allows(partitioning, profile):
+                raise nos.AnnotationError(
+                    f"the plan puts {profile} on GPU {index}, but this node has {cards} GPU(s) "
+                    f"and is labelled for {partitioning}"
+                )
+    return spec
+
+
+def _report(cards: Sequence[Card], goals: Sequence[Goal]) -> nos.Report:
+    shapes = tuple(dict.fromkeys(card.shape for card in cards))
+    pairs = zip(cards, goals, strict=True)
+    reports = (card.report(goal, shapes.index(card.shape)) for card, goal in pairs)
+    return nos.Report(shapes=shapes, cards=tuple(reports))

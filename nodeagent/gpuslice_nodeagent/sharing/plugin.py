@@ -1,0 +1,148 @@
+"""A device plugin for each resource that some card offers units of."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+
+from gpuslice.domain import names
+from gpuslice_nodeagent.hardware.mig import Instance
+from gpuslice_nodeagent.kubelet.offers import Offers
+from gpuslice_nodeagent.kubelet.plugin import Refused
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.latest import Latest
+from gpuslice_nodeagent.sharing import units
+from gpuslice_nodeagent.sharing.card import Card
+from gpuslice_nodeagent.sharing.source import ConfigSource
+from gpuslice_nodeagent.sharing.usage import Usage
+from gpuslice_nodeagent.slices.handover import attach, card_nodes, control_devices
+from gpuslice_nodeagent.slices.plugin import report_refusal
+
+_MIG_MINORS = Path("/proc/driver/nvidia-caps/mig-minors")
+# For the kubelet to read the empty list, which takes the node's capacity to zero at once.
+_FAREWELL_SECONDS = 1
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """What the plugins sell."""
+
+    cards: Mapping[str, Card]
+    usage: Usage
+    source: ConfigSource
+    # By resource, whether each ID is healthy.
+    listed: Latest[Mapping[str, Mapping[str, bool]]] = field(default_factory=lambda: Latest({}))
+
+
+async def serve_plugins(shelf: Shelf, offers: Offers) -> None:
+    async def serve(resource: str) -> None:
+        # A socket's path has no room for the name itself.
+        socket = f"gpuslice-{hashlib.sha256(resource.encode()).hexdigest()[:8]}.sock"
+        serving = group.create_task(offers.serve(_UnitPlugin(resource, shelf), socket))
+        while resource in shelf.listed.value:
+            async for listed in shelf.listed.follow():
+                if resource not in listed:
+                    break
+            await asyncio.sleep(_FAREWELL_SECONDS)
+        serving.cancel()
+        await asyncio.wait([serving])
+        if resource in shelf.listed.value:
+            group.create_task(serve(resource))
+        else:
+            served.remove(resource)
+
+    served: set[str] = set()
+    async with asyncio.TaskGroup() as group:
+        async for listed in shelf.listed.follow():
+            for resource in listed.keys() - served:
+                served.add(resource)
+                group.create_task(serve(resource))
+
+
+class _UnitPlugin:
+    def __init__(self, resource: str, shelf: Shelf) -> None:
+        self.resource = resource
+        self._shelf = shelf
+
+    async def devices(self) -> AsyncIterator[Mapping[str, bool]]:
+        sent = None
+        async for listed in self._shelf.listed.follow():
+            if (health := listed.get(self.resource, {})) != sent:
+                yield (sent := health)
+
+    async def prefer(
+        self, available: Sequence[str], required: Sequence[str], count: int
+    ) -> Sequence[str]:
+        packed = self._shelf.source.config.flags.packed
+        return units.preferred(self._units(), available, required, count, packed=packed)
+
+    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
+        try:
+            chosen = self._find(ids)
+            if reason := units.objection(chosen):
+                raise Refused(reason)
+            reply = self._reply(chosen)
+        except Refused as refusal:
+            report_refusal("Allocate", refusal)
+            raise
+        for unit in chosen:
+            self._shelf.usage.hand_out(unit.key)
+        log.info("devices handed over", resource=self.resource, ids=list(ids))
+        return reply
+
+    async def pre_start(self, ids: Sequence[str]) -> None:
+        try:
+            for unit in self._find(ids):
+                card = self._shelf.cards[unit.card]
+                if unit.limits and (reason := await card.daemon.objection()):
+                    raise Refused(f"the container would run without limits: {reason}")
+                if unit.device != unit.card and unit.device not in card.instance_uuids:
+                    raise Refused(f"the MIG instance {unit.device} does not exist now")
+        except Refused as refusal:
+            report_refusal("PreStartContainer", refusal)
+            raise
+
+    def _units(self) -> dict[str, units.Unit]:
+        offered = (unit for card in self._shelf.cards.values() for unit in card.state.units)
+        return {unit.id: unit for unit in offered if unit.resource == self.resource}
+
+    def _find(self, ids: Sequence[str]) -> list[units.Unit]:
+        offered = self._units()
+        if not ids or not offered.keys() >= set(ids):
+            raise Refused(f"this node no longer offers that {self.resource}")
+        return [offered[each] for each in sorted(ids)]
+
+    def _reply(self, chosen: Sequence[units.Unit]) -> pb.ContainerAllocateResponse:
+        reply, settings = pb.ContainerAllocateResponse(), self._shelf.source.hand_over.value
+        nodes = control_devices(settings)
+        for unit in chosen:
+            card = self._shelf.cards[unit.card]
+            nodes += card_nodes([card.gpu])
+            for instance in card.state.instances if settings.pass_device_specs else ():
+                if instance.uuid == unit.device:
+                    nodes += _instance_nodes(card.gpu.minor, instance)
+            if unit.limits:
+                memory_bytes, percent = unit.limits
+                card.daemon.attach(reply, [memory_bytes], percent)
+                reply.envs[names.MEMORY_BYTES_ENV] = str(memory_bytes)
+                reply.envs[names.CORE_PERCENT_ENV] = str(percent)
+        owner = f"{self.resource}/{chosen[0].id}"
+        attach(reply, owner, [unit.device for unit in chosen], dict.fromkeys(nodes), settings)
+        return reply
+
+
+def _instance_nodes(minor: int, instance: Instance) -> list[str]:
+    """Read for each container, since an instance may be seconds old."""
+    try:
+        words = _MIG_MINORS.read_text().split()
+    except OSError:
+        return []
+    minors = dict(zip(words[::2], words[1::2], strict=False))
+    parent = f"gpu{minor}/gi{instance.gpu_instance}"
+    wanted = (f"{parent}/access", f"{parent}/ci{instance.compute_instance}/access")
+    return [f"dev/nvidia-caps/nvidia-cap{minors[name]}" for name in wanted if name in minors]

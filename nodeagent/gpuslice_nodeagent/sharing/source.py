@@ -1,0 +1,110 @@
+"""The config in force: the last good one, from a file or from a ConfigMap's entry."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import structlog
+
+from gpuslice.domain.sharing.config import CONFIG_LABEL, DEFAULT_KEY, Config, Flags, parse_config
+from gpuslice.domain.sharing.document import MAX_BYTES, ConfigError
+from gpuslice.kube.api import Api
+from gpuslice.kube.informer import Store, field_equals
+from gpuslice.kube.objects import ConfigMap
+from gpuslice.kube.resources import CONFIG_MAPS
+from gpuslice_nodeagent.latest import Latest
+from gpuslice_nodeagent.settings import AgentSettings, HandOver, Strategy
+from gpuslice_nodeagent.state import StateFile
+
+_STATE_VERSION = 1
+_NOTHING_SHARED = b"version: v1"
+
+log = structlog.get_logger()
+
+
+def pick_entry(data: Mapping[str, str], labels: Mapping[str, str]) -> str | None:
+    """As NVIDIA's config manager does: the label's key, else `default`, else the only one."""
+    if key := labels.get(CONFIG_LABEL):
+        if key not in data:
+            raise ConfigError(f"it has no key {key!r}, which the node's label {CONFIG_LABEL} names")
+        return key
+    if DEFAULT_KEY in data:
+        return DEFAULT_KEY
+    return next(iter(data)) if len(data) == 1 else None
+
+
+def with_flags(own: HandOver, flags: Flags) -> HandOver:
+    """The config sets what the command line has left at its default."""
+    default = HandOver()
+    if flags.list_strategies and own.strategies == default.strategies:
+        own = replace(own, strategies=frozenset(map(Strategy, flags.list_strategies)))
+    if flags.dev_root and own.dev_root == default.dev_root:
+        own = replace(own, dev_root=Path(flags.dev_root))
+    return replace(own, pass_device_specs=own.pass_device_specs or bool(flags.pass_device_specs))
+
+
+class ConfigSource:
+    def __init__(self, api: Api, settings: AgentSettings) -> None:
+        """Raises ConfigError for a bad file, unless an earlier run had a good config."""
+        self.config = Config()
+        self.hand_over = Latest(settings.hand_over)
+        self.error = ""
+        self._settings = settings
+        self._content = self._glimpsed = _NOTHING_SHARED
+        namespace, name = settings.config_map
+        self._maps = Store(
+            api,
+            CONFIG_MAPS,
+            ConfigMap,
+            namespace=namespace,
+            field_selector=field_equals("metadata.name", name),
+        )
+        self._file = StateFile(
+            settings.state_path, "config.json", settings.node_name, bytes, _STATE_VERSION
+        )
+        last_good = self._file.load()
+        if last_good:
+            self._use(last_good)
+        if settings.config:
+            # Twice, as a file counts only once it has held still.
+            self.poll({})
+            self.poll({})
+            if self.error and not last_good:
+                raise ConfigError(self.error)
+
+    async def run(self) -> None:
+        if self._settings.config is None:
+            await self._maps.run()
+
+    def poll(self, labels: Mapping[str, str]) -> None:
+        path, reference = self._settings.config, "/".join(self._settings.config_map)
+        origin = str(path or f"ConfigMap {reference}")
+        try:
+            if path:
+                before, self._glimpsed = self._glimpsed, _read(path)
+                # Half of a file that is being written can be a valid config.
+                if before == self._glimpsed:
+                    self._use(before)
+            elif self._maps.synced.is_set():
+                data = self._maps.objects.get(reference, ConfigMap()).data
+                key = pick_entry(data, labels)
+                origin += f", key {key}"
+                self._use(_NOTHING_SHARED if key is None else data[key].encode())
+        except ConfigError as error:
+            self.error = f"{origin}: {error}"
+
+    def _use(self, content: bytes) -> None:
+        if content != self._content:
+            self.config, self._content = parse_config(content), content
+            self.hand_over.set(with_flags(self._settings.hand_over, self.config.flags))
+            self._file.save(content)
+            log.info("config loaded", rules=len(self.config.rules))
+        self.error = ""
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read it: {error.strerror}") from None
