@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.cli.options import Kubeconfig, Level, LogLevel, ProbeAddress, run_server
+from gpuslice.domain.tokens import Tariff
 
 
 def agent(
@@ -77,6 +78,45 @@ def agent(
     nvidia_plugin_seconds: Annotated[
         float, typer.Option(help="How long that pod may take to come back.")
     ] = 60,
+    isolation: Annotated[
+        str,
+        typer.Option(
+            metavar="PROVIDER", help="What enforces limits: none, mps, hami-core or vgpu-manager."
+        ),
+    ] = "none",
+    isolation_library: Annotated[
+        Path | None, typer.Option(help="Its library, if not where that project installs it.")
+    ] = None,
+    allow_isolation_opt_out: Annotated[
+        bool, typer.Option("--allow-isolation-opt-out", help="Let containers switch it off.")
+    ] = False,
+    meter_seconds: Annotated[float, typer.Option(help="How often use is measured.")] = 2,
+    grace_seconds: Annotated[
+        float, typer.Option(help="How long overuse or unmanaged use must last to count.")
+    ] = 30,
+    evict_over_grant: Annotated[
+        bool, typer.Option("--evict-over-grant", help="Evict pods that stay over their memory.")
+    ] = False,
+    memory_overcommit: Annotated[
+        float, typer.Option(metavar="FACTOR", help="Sell this multiple of each card's memory.")
+    ] = 1,
+    core_overcommit: Annotated[
+        float, typer.Option(metavar="FACTOR", help="Sell this multiple of each card's compute.")
+    ] = 1,
+    tokens: Annotated[
+        int, typer.Option(help="Offer this many tokens for CPU and GPU budgets.")
+    ] = 0,
+    token_resource: Annotated[
+        str, typer.Option(metavar="NAME", help="What pods call tokens.")
+    ] = Tariff.resource,
+    token_weight: Annotated[
+        int, typer.Option(help="The tokens that 1% of a GPU costs.")
+    ] = Tariff.weight,
+    tokens_observe_only: Annotated[
+        bool, typer.Option("--tokens-observe-only", help="Publish token limits, and apply none.")
+    ] = False,
+    proc_root: Annotated[Path, typer.Option(help="The host's /proc.")] = Path("/proc"),
+    cgroup_root: Annotated[Path, typer.Option(help="The host's cgroups.")] = Path("/sys/fs/cgroup"),
     listen: ProbeAddress = None,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
@@ -86,7 +126,10 @@ def agent(
     from gpuslice.runtime.address import Address
     from gpuslice_nodeagent.agent import run_agent
     from gpuslice_nodeagent.health.faults import HealthPolicy, parse_xids
+    from gpuslice_nodeagent.isolation.settings import IsolationSettings, Overcommit
+    from gpuslice_nodeagent.metering.settings import MeterSettings
     from gpuslice_nodeagent.settings import AgentSettings, HandOver, parse_strategies
+    from gpuslice_nodeagent.tokens.settings import TokenSettings
 
     settings = AgentSettings(
         node_name=node_name,
@@ -96,6 +139,24 @@ def agent(
         state_dir=state_dir,
         scan_seconds=scan_seconds,
         health=HealthPolicy(ignored_xids=parse_xids(ignore_xids), quiet_seconds=recovery_seconds),
+        isolation=IsolationSettings(
+            provider=isolation.lower(),
+            library=isolation_library,
+            allow_opt_out=allow_isolation_opt_out,
+        ),
+        overcommit=Overcommit(core=core_overcommit, memory=memory_overcommit),
+        metering=MeterSettings(
+            interval_seconds=meter_seconds,
+            grace_seconds=grace_seconds,
+            evict=evict_over_grant,
+            proc_root=proc_root,
+            cgroup_root=cgroup_root,
+        ),
+        tokens=TokenSettings(
+            count=tokens,
+            tariff=Tariff(token_resource, token_weight),
+            observe_only=tokens_observe_only,
+        ),
         listen=None if listen is None else Address.parse(listen),
         config=config,
         config_map=parse_reference(config_map),

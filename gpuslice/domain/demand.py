@@ -95,6 +95,8 @@ class Demand(Struct, frozen=True, kw_only=True):
     containers: tuple[ContainerDemand, ...] = ()
     cards: CardFilter = ANY_CARD
     scope: Scope | None = None
+    # The isolation provider that the node must have, in lower case.
+    isolation: str = ""
     # kube-scheduler checks these three; we only weigh them, since they can strand GPUs.
     node_models: ModelSet = ANY_MODEL
     cpu_millis: int = 0

@@ -63,7 +63,11 @@ class Gpu(Struct, frozen=True, kw_only=True):
     model: str = ""
     # Total less the driver's reserve. Zero when the size is unknown: the card is then sold whole.
     memory_bytes: int
+    # How much of the card is sold. Over 100 is overcommit.
     core: int = 100
+    memory_percent: int = 100
+    # Held by processes that belong to no grant.
+    unmanaged_bytes: int = 0
     healthy: bool = True
     # Why the card is unhealthy or sold only whole.
     note: str = ""
@@ -78,7 +82,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
 
     @property
     def capacity(self) -> Share:
-        return Share(self.core, self.memory_bytes, SLOTS_PER_GPU if self.memory_bytes else 1)
+        memory_bytes = self.memory_bytes * self.memory_percent // 100
+        return Share(self.core, memory_bytes, SLOTS_PER_GPU if self.memory_bytes else 1)
 
     @property
     def in_service(self) -> bool:

@@ -33,6 +33,7 @@ NODE_POLICY = "gpuslice.io/node-policy"
 CARD_POLICY = "gpuslice.io/card-policy"
 ALLOCATE_HINT = "scheduling.koordinator.sh/device-allocate-hint"
 CONVERT_NVIDIA_GPU = "gpuslice.io/convert-nvidia-gpu"
+ISOLATION_PROVIDER = "koordinator.sh/gpu-isolation-provider"
 
 # On Devices and Nodes.
 VENDOR_LABEL = "node.koordinator.sh/gpu-vendor"

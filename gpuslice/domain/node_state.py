@@ -25,4 +25,7 @@ class NodeState(Struct, frozen=True, kw_only=True):
         return self.inventory.gpus if self.inventory else ()
 
     def free(self, card: int) -> Share:
-        return self.gpus[card].capacity - self.used[card]
+        gpu = self.gpus[card]
+        free = gpu.capacity - self.used[card]
+        # Not off the capacity: a node whose totals shrank would fail pods that it has admitted.
+        return free - Share(memory_bytes=gpu.unmanaged_bytes) if gpu.unmanaged_bytes else free

@@ -13,6 +13,7 @@ from gpuslice.domain.inventory import NOTHING, Gpu, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.packing.topology import best_connected, connection, groups_of, has_topology
 from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.domain.request import GpuRequest
 
 # Several containers make this bin packing, so the search is cut off. Equal cards are tried once,
 # which keeps real pods far below the limit.
@@ -30,6 +31,7 @@ class Gate(Struct, frozen=True, gc=False):
     has_gpus: bool
     served_by_agent: bool
     allocation_unreadable: bool
+    isolation: str
 
 
 def place(node: NodeState, demand: Demand, card_cost: CardCost) -> Placement | Refusal:
@@ -56,7 +58,10 @@ def place(node: NodeState, demand: Demand, card_cost: CardCost) -> Placement | R
 
 def gate_of(node: NodeState) -> Gate:
     served = node.inventory is not None and node.inventory.served_by_agent
-    return Gate(bool(node.device_fault), bool(node.gpus), served, bool(node.allocation_fault))
+    isolation = node.inventory.enforcement.provider if node.inventory else ""
+    return Gate(
+        bool(node.device_fault), bool(node.gpus), served, bool(node.allocation_fault), isolation
+    )
 
 
 def closed(gate: Gate, demand: Demand) -> Cause | None:
@@ -66,7 +71,14 @@ def closed(gate: Gate, demand: Demand) -> Cause | None:
         return Cause.NO_GPUS
     if gate.served_by_agent and not demand.reaches_agent:
         return Cause.WEBHOOK_SKIPPED
+    if demand.isolation not in ("", gate.isolation):
+        return Cause.ISOLATION
     return Cause.ALLOCATION_UNREADABLE if gate.allocation_unreadable else None
+
+
+def share_on(gpu: Gpu, request: GpuRequest) -> Share | None:
+    """None if the card cannot give it. Overcommit makes no one slice larger than the card."""
+    return request.share_of(gpu) if request.memory_bytes <= gpu.memory_bytes else None
 
 
 def too_small(gpu: Gpu) -> Cause:
@@ -96,7 +108,7 @@ def _shortage(node: NodeState, container: ContainerDemand, cards: CardFilter) ->
     if len(node.gpus) < request.count:
         return Cause.TOO_FEW_GPUS
     obstacles = [
-        _obstacle(gpu, node.free(card), request.share_of(gpu), cards)
+        _obstacle(gpu, node.free(card), share_on(gpu, request), cards)
         for card, gpu in enumerate(node.gpus)
     ]
     missing = request.count - obstacles.count(None)
@@ -114,7 +126,8 @@ def _obstacle(gpu: Gpu, free: Share, share: Share | None, cards: CardFilter) -> 
     if cause := unsuitable(gpu):
         return cause
     if share.memory_bytes > free.memory_bytes:
-        return Cause.MEMORY
+        short = share.memory_bytes - free.memory_bytes
+        return Cause.UNMANAGED if short <= gpu.unmanaged_bytes else Cause.MEMORY
     if share.core > free.core:
         return Cause.CORE
     return Cause.SLOTS if share.slots > free.slots else None
@@ -240,7 +253,7 @@ class _Search:
         costed = []
         for uuid, gpu in self._gpus.items():
             free = self._free[uuid] - taken.get(uuid, NOTHING)
-            share = container.request.share_of(gpu)
+            share = share_on(gpu, container.request)
             if share is not None and share.within(free):
                 piece = Slice(uuid, share.core, share.memory_bytes)
                 costed.append((self._card_cost(gpu, free, share), piece))

@@ -20,6 +20,7 @@ class Cause(Enum):
     NO_GPUS = auto()
     DEVICE_UNREADABLE = auto()
     WEBHOOK_SKIPPED = auto()
+    ISOLATION = auto()
     ALLOCATION_UNREADABLE = auto()
     TOO_FEW_GPUS = auto()
     FILTERED_OUT = auto()
@@ -27,6 +28,7 @@ class Cause(Enum):
     UNHEALTHY = auto()
     OTHER_MODE = auto()
     MEMORY = auto()
+    UNMANAGED = auto()
     CORE = auto()
     SLOTS = auto()
     CONTAINERS_TOGETHER = auto()
@@ -36,6 +38,7 @@ class Cause(Enum):
 _CROWDING = {
     Cause.ALLOCATION_UNREADABLE,
     Cause.MEMORY,
+    Cause.UNMANAGED,
     Cause.CORE,
     Cause.SLOTS,
     Cause.CONTAINERS_TOGETHER,
@@ -65,6 +68,7 @@ _ABOUT_THE_NODE = {
         f"node(s) need {GPU_SHARED} in the pod's limits, which the gpuslice webhook adds "
         "(check that it runs, then recreate the pod)"
     ),
+    Cause.ISOLATION: "node(s) did not run the isolation provider that the pod's label names",
     Cause.ALLOCATION_UNREADABLE: "node(s) ran a pod whose GPU allocation is missing or unreadable",
     Cause.CONTAINERS_TOGETHER: "node(s) had GPU room for each container but not for all together",
     Cause.TOPOLOGY: "node(s) had too little GPU room within the pod's requiredTopologyScope",
@@ -86,6 +90,7 @@ def _about_the_request(cause: Cause, request: GpuRequest) -> str:
         Cause.UNHEALTHY: " both suitable and healthy",
         Cause.OTHER_MODE: " both suitable and in slice mode",
         Cause.MEMORY: " wholly free" if whole else f" with {memory} free",
+        Cause.UNMANAGED: f" with {memory} free, since unmanaged processes hold some",
         Cause.CORE: f" with both {request.core}% of compute and {memory} free",
         Cause.SLOTS: " with room for another container",
     }[cause]

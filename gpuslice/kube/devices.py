@@ -5,6 +5,7 @@ in its labels, and the rest is in one versioned annotation.
 """
 
 import re
+from typing import Annotated
 
 import msgspec
 
@@ -52,6 +53,8 @@ class _Spec(Fields):
 class _CardDetails(Fields, omit_defaults=True):
     nvlinks: dict[str, int] = {}
     nvswitch_links: int = 0
+    memory_percent: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+    unmanaged_bytes: Annotated[int, msgspec.Meta(ge=0, le=_MAX_AMOUNT)] = 0
 
 
 class _Details(Fields, omit_defaults=True):
@@ -96,9 +99,15 @@ def inventory_of(device: Device) -> Inventory:
         vendor=labels.get(names.VENDOR_LABEL, ""),
         driver_version=labels.get(names.DRIVER_LABEL, ""),
         served_by_agent=AGENT_LABEL in labels,
-        enforcement=details.enforcement,
+        enforcement=details.enforcement if AGENT_LABEL in labels else _declared(labels),
         findings=details.findings,
     )
+
+
+def _declared(labels: dict[str, str]) -> Enforcement:
+    """Another publisher's provider, from a label on its Device. We cannot vouch for it."""
+    provider = labels.get(names.ISOLATION_PROVIDER, "").lower()
+    return Enforcement(provider=provider) if provider else Enforcement()
 
 
 def _details(device: Device) -> _Details:
@@ -130,6 +139,8 @@ def _gpu(card: _Card, details: _CardDetails, node_model: str) -> Gpu:
         bus_id=card.topology.bus_id,
         nvlinks=tuple(sorted(details.nvlinks.items())),
         nvswitch_links=details.nvswitch_links,
+        memory_percent=details.memory_percent,
+        unmanaged_bytes=details.unmanaged_bytes,
     )
 
 
@@ -155,10 +166,7 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
         names.DRIVER_LABEL: label_value(inventory.driver_version),
     }
     details = {
-        gpu.uuid: card
-        for gpu in inventory.gpus
-        if (card := _CardDetails(nvlinks=dict(gpu.nvlinks), nvswitch_links=gpu.nvswitch_links))
-        != _CardDetails()
+        gpu.uuid: card for gpu in inventory.gpus if (card := _card_details(gpu)) != _CardDetails()
     }
     annotation = msgspec.json.encode(
         _Details(
@@ -180,6 +188,15 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
         },
         "spec": {"devices": [_card_manifest(gpu, timestamp) for gpu in inventory.gpus]},
     }
+
+
+def _card_details(gpu: Gpu) -> _CardDetails:
+    return _CardDetails(
+        nvlinks=dict(gpu.nvlinks),
+        nvswitch_links=gpu.nvswitch_links,
+        memory_percent=gpu.memory_percent,
+        unmanaged_bytes=gpu.unmanaged_bytes,
+    )
 
 
 def _card_manifest(gpu: Gpu, timestamp: str) -> Json:

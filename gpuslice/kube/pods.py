@@ -55,6 +55,7 @@ def demand_of(pod: Pod) -> Demand:
         containers=containers,
         cards=parse_card_filter(annotations if containers else {}),
         scope=parse_scope(annotations if containers else {}),
+        isolation=pod.metadata.labels.get(names.ISOLATION_PROVIDER, "").lower(),
         node_models=required_models(pod.spec),
         cpu_millis=_host_request(pod, "cpu", 1000),
         ram_bytes=_host_request(pod, "memory", 1),

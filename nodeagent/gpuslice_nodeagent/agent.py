@@ -13,8 +13,10 @@ from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 from gpuslice_nodeagent.health.notices import tell_affected_pods
 from gpuslice_nodeagent.health.rivals import Rivals
+from gpuslice_nodeagent.isolation.settings import MPS
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
+from gpuslice_nodeagent.limits import Limits
 from gpuslice_nodeagent.own_node import OwnNode
 from gpuslice_nodeagent.publisher import Publisher
 from gpuslice_nodeagent.settings import AgentSettings
@@ -29,6 +31,7 @@ async def run_agent(api: Api, settings: AgentSettings) -> None:
     """Run until cancelled. Several agents can share a process."""
     with closing(_open_backend(settings)) as backend:
         monitor = Monitor(backend, settings)
+        monitor.amend("overcommit", settings.overcommit.applied_to)
         await monitor.scan()
         node = OwnNode(api, settings.node_name)
         publisher = Publisher(api, node, monitor)
@@ -53,16 +56,23 @@ async def run_agent(api: Api, settings: AgentSettings) -> None:
                 events=events,
             )
             await sharing.start()
-            slices = SlicePlugin(settings, paths, monitor, pods, sharing.hand_over)
+            limits = Limits(api, settings, monitor=monitor, pods=pods, offers=offers, events=events)
+            await limits.start()
+            slices = SlicePlugin(
+                settings, paths, monitor, pods, sharing.hand_over, limits.outfitter
+            )
             jobs += [
                 pods.run(),
                 events.run(),
                 rivals.run(),
                 offers.tidy(api, node),
                 offers.serve(slices, SOCKET_NAME),
-                sharing.run(),
+                limits.run(),
                 tell_affected_pods(monitor, pods, events),
             ]
+            # The slices' one MPS daemon has every card, and giving one up would end its clients.
+            if settings.isolation.provider != MPS:
+                jobs.append(sharing.run())
             checks.append(lambda: offers.settled)
         if settings.listen is not None:
             app = create_app(lambda: all(check() for check in checks))

@@ -8,6 +8,9 @@ from pathlib import Path
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.address import Address
 from gpuslice_nodeagent.health.faults import HealthPolicy
+from gpuslice_nodeagent.isolation.settings import MPS, IsolationSettings, Overcommit
+from gpuslice_nodeagent.metering.settings import MeterSettings
+from gpuslice_nodeagent.tokens.settings import TokenSettings
 
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _LABEL = re.compile(r"[\w./-]{1,317}=[\w.-]{1,63}", re.ASCII)
@@ -60,6 +63,10 @@ class AgentSettings:
     simulate_conditions: Path | None = None
     state_dir: Path | None = None
     health: HealthPolicy = field(default_factory=HealthPolicy)
+    isolation: IsolationSettings = field(default_factory=IsolationSettings)
+    overcommit: Overcommit = field(default_factory=Overcommit)
+    metering: MeterSettings = field(default_factory=MeterSettings)
+    tokens: TokenSettings = field(default_factory=TokenSettings)
     listen: Address | None = None
     hand_over: HandOver = field(default_factory=HandOver)
     scan_seconds: float = 5
@@ -82,6 +89,8 @@ class AgentSettings:
                 f"--node-name: {self.node_name[:80]!r} is not a node name, which has at most 253 "
                 "lower-case letters, digits, '-' and '.'"
             )
+        if self.config and self.isolation.provider == MPS:
+            raise UserError("--isolation mps keeps every card for slices, so it takes no --config")
         if self.simulate_conditions and self.simulate is None:
             raise UserError("--simulate-conditions needs --simulate")
         for flag, seconds in (

@@ -43,6 +43,9 @@ class StandIn:
     def xid(self, index: int, number: int) -> None:
         self._library.standin_xid(index, number)
 
+    def process(self, index: int, pid: int, memory: int, percent: int) -> None:
+        self._library.standin_process(index, pid, ctypes.c_ulonglong(memory), percent)
+
     def ecc(self, index: int, count: int) -> None:
         self._library.standin_ecc(index, count)
 

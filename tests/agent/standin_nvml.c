@@ -19,7 +19,8 @@ typedef struct {
 typedef struct {
     char uuid[96], name[96];
     unsigned minor, bus, links;
-    u64 total, reserved, ecc_errors, event_types;
+    u64 total, reserved, ecc_errors, event_types, process_memory;
+    unsigned pid, sm;
     int peer_bus[MAX_LINKS];
 } card;
 
@@ -150,6 +151,35 @@ int nvmlEventSetWait_v2(void *set, event *out, unsigned milliseconds) {
 int nvmlDeviceGetTotalEccErrors(card *c, unsigned kind, unsigned counter, u64 *out) {
     ENTER(c - cards);
     *out = kind == UNCORRECTED && counter == VOLATILE ? c->ecc_errors : 1000;
+    return OK;
+}
+
+typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } process_info;
+typedef struct { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; } process_sample;
+enum { NO_SAMPLES = 6, TOO_SHORT = 7 };
+
+/* The card's one process, which uses it for both compute and graphics. */
+void standin_process(int index, unsigned pid, u64 memory, unsigned sm) {
+    cards[index].pid = pid, cards[index].process_memory = memory, cards[index].sm = sm;
+}
+
+static int list_process(card *c, unsigned *count, process_info *out) {
+    unsigned room = *count;
+    if (!(*count = c->pid != 0)) return OK;
+    if (!room) return TOO_SHORT;
+    *out = (process_info){c->pid, c->process_memory, ~0u, ~0u};
+    return OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(card *c, unsigned *count, process_info *out) { ENTER(c - cards); return list_process(c, count, out); }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(card *c, unsigned *count, process_info *out) { ENTER(c - cards); return list_process(c, count, out); }
+
+int nvmlDeviceGetProcessUtilization(card *c, process_sample *out, unsigned *count, u64 since) {
+    ENTER(c - cards);
+    if (!c->sm) return NO_SAMPLES;
+    *count = 1;
+    if (!out) return TOO_SHORT;
+    *out = (process_sample){c->pid, since + 1, c->sm, 0, 0, 0};
     return OK;
 }
 

@@ -17,6 +17,7 @@ from gpuslice.kube.devices import device_manifest, inventory_of
 from gpuslice.kube.objects import Device
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
+from gpuslice_nodeagent.hardware.processes import Activity, NvmlProcesses, Process
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 from gpuslice_nodeagent.health.faults import Health, HealthPolicy, after_scan
 from tests.agent.standin import DOWN, SWITCH, StandIn
@@ -170,6 +171,19 @@ def test_nvml_reports_xids_once_even_from_a_lost_card(nvml: StandIn, machine: Nv
     assert scan.xids == ((UUIDS[1], 31), (UUIDS[0], 79))
     assert scan.ecc_errors == {UUIDS[1]: 0, UUIDS[2]: 3}
     assert machine.scan().xids == ()
+
+
+def test_nvml_lists_processes_where_it_can(nvml: StandIn, machine: NvmlBackend) -> None:
+    gpus = machine.scan().gpus
+    nvml.process(0, 41, 5 * GI, 35)
+    nvml.process(1, 42, GI, 0)
+    nvml.fail("nvmlDeviceGetComputeRunningProcesses_v3", pynvml.NVML_ERROR_NOT_SUPPORTED, index=2)
+    assert NvmlProcesses().read(gpus) == {
+        UUIDS[0]: Activity((Process(41, 5 * GI, 35),)),
+        UUIDS[1]: Activity((Process(42, GI, 0),)),
+    }
+    nvml.fail("nvmlDeviceGetProcessUtilization", pynvml.NVML_ERROR_NOT_SUPPORTED)
+    assert NvmlProcesses().read(gpus)[UUIDS[0]] == Activity((Process(41, 5 * GI),), False)
 
 
 def test_r05_cards_are_followed_by_uuid(nvml: StandIn, machine: NvmlBackend) -> None:

@@ -24,6 +24,9 @@ def command(control_plane: ControlPlane, socket_dir: Path) -> list[str]:
         (["--node-name", "My Node"], "is not a node name"),
         (["--device-list-strategy", "envvar,cdi"], "'cdi' is not one of envvar"),
         (["--cdi-kind", "gpu"], "is not VENDOR/CLASS"),
+        (["--isolation", "hami"], "'hami' is not one of none, mps, hami-core"),
+        (["--isolation", "mps", "--config", "c.yaml"], "takes no --config"),
+        (["--memory-overcommit", "0.5"], "is not a factor from 1 to 10"),
         (["--dev-root", "driver"], "is not an absolute path"),
     ],
 )
@@ -32,6 +35,17 @@ def test_a_bad_flag_gets_one_line(command: list[str], flags: list[str], message:
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert message in line
+
+
+def test_a_missing_isolation_library_stops_it(command: list[str], tmp_path: Path) -> None:
+    flags = [
+        "--simulate=t4:1",
+        "--isolation=hami-core",
+        f"--isolation-library={tmp_path}/absent.so",
+    ]
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "absent.so: No such file or directory; install it" in result.stderr.splitlines()[-1]
 
 
 def test_without_simulate_it_loads_nvml_and_sigterm_ends_it_cleanly(

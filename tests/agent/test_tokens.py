@@ -31,7 +31,9 @@ def test_limits_follow_the_load_and_the_requested_share_comes_back_at_once() -> 
     on_cpu = settle(spender, cpu=1000, gpu=0)
     assert on_cpu.last == Split(cpu=220, gpu=10)
     assert settle(on_cpu, cpu=1000, gpu=100, rounds=1).last == Split(cpu=160, gpu=30)
-    assert settle(on_cpu, cpu=0, gpu=100).last == Split(cpu=10, gpu=80)
+    on_gpu = settle(on_cpu, cpu=0, gpu=100)
+    assert on_gpu.last == Split(cpu=10, gpu=80)
+    assert settle(on_gpu, cpu=1000, gpu=100).last == Split(cpu=85, gpu=55)
 
 
 def test_only_idle_share_is_lent() -> None:

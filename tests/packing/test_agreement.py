@@ -27,6 +27,8 @@ def random_gpu(rng: random.Random, name: str, minor: int, model: str, wired: boo
         model=model,
         memory_bytes=MODELS[model],
         core=rng.choice([100] * 20 + [50, 200]),
+        memory_percent=rng.choice([100] * 9 + [150]),
+        unmanaged_bytes=rng.choice([0] * 9 + [5 * GI]),
         healthy=rng.random() > 0.06,
         mode=Mode.SLICES if rng.random() > 0.06 else Mode.UNKNOWN,
     )
@@ -124,7 +126,13 @@ def test_filter_and_score_agree_with_place(seed: int) -> None:
         assert list(scores.values()).count(MAX_SCORE) == bool(fitting)
         assert all(0 <= scores[name] <= MAX_SCORE * (name in fitting) for name in names)
         causes |= {refusal.cause for refusal in expected}
-    assert causes >= {Cause.TOO_SMALL, Cause.SLOTS, Cause.CONTAINERS_TOGETHER, Cause.TOPOLOGY}
+    assert causes >= {
+        Cause.UNMANAGED,
+        Cause.TOO_SMALL,
+        Cause.SLOTS,
+        Cause.CONTAINERS_TOGETHER,
+        Cause.TOPOLOGY,
+    }
 
 
 @pytest.mark.parametrize("seed", range(3))

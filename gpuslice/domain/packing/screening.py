@@ -9,7 +9,7 @@ from gpuslice.domain.demand import CardFilter
 from gpuslice.domain.inventory import NOTHING
 from gpuslice.domain.packing.levels import Ints, Mask
 from gpuslice.domain.packing.table import NodeTable
-from gpuslice.domain.placement import too_small, unsuitable
+from gpuslice.domain.placement import share_on, too_small, unsuitable
 from gpuslice.domain.refusal import Cause
 from gpuslice.domain.request import GpuRequest
 
@@ -35,7 +35,7 @@ def screen(table: NodeTable, request: GpuRequest, cards: CardFilter, refused: Ma
     """`refused` marks the cards that the pod rules out by UUID."""
     by_kind = [(0, 0, 0, Cause.TOO_FEW_GPUS.value, Cause.TOO_FEW_GPUS.value)]
     for gpu in filter(None, table.kinds):
-        share = request.share_of(gpu)
+        share = share_on(gpu, request)
         cause = unsuitable(gpu) if share is not None else too_small(gpu)
         if not cards.accepts_model(gpu.model):
             cause = Cause.FILTERED_OUT
@@ -48,7 +48,8 @@ def screen(table: NodeTable, request: GpuRequest, cards: CardFilter, refused: Ma
     obstacles = kinds[3].astype(np.int8).take(table.kind)
     core, memory, slots = (of_cards(table.kind, amounts) for amounts in kinds[:3])
     for cause, applies in (
-        (Cause.MEMORY, memory > table.free[1]),
+        (Cause.MEMORY, memory > table.ungranted_memory),
+        (Cause.UNMANAGED, memory > table.free[1]),
         (Cause.CORE, core > table.free[0]),
         (Cause.SLOTS, slots > table.free[2]),
     ):

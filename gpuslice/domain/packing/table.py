@@ -21,7 +21,7 @@ WHOLE_CARD = GpuRequest(core=100, memory_ratio=100)
 # Stands for the CPU or RAM of a node that has not reported it.
 PLENTY = 1 << 52
 
-_CARD_FIELDS = 11
+_CARD_FIELDS = 12
 _NODE_FIELDS = 9
 _SPARE_KINDS = 256
 
@@ -57,10 +57,11 @@ class NodeTable:
             self._hosts = np.pad(self._hosts, ((0, 0), (0, wider)))
         self.free: Ints = self._cards[0:3]  # Compute, memory and slots.
         self.level: Ints = self._cards[3]
-        self.capacity: Ints = self._cards[4:6]  # Compute and memory.
-        self.kind: Ints = self._cards[6]
-        self.island: Ints = self._cards[7]
-        self.group: dict[Scope, Ints] = dict(zip(Scope, self._cards[8:], strict=True))
+        self.ungranted_memory: Ints = self._cards[4]  # Free, or held by unmanaged processes.
+        self.capacity: Ints = self._cards[5:7]  # Compute and memory.
+        self.kind: Ints = self._cards[7]
+        self.island: Ints = self._cards[8]
+        self.group: dict[Scope, Ints] = dict(zip(Scope, self._cards[9:], strict=True))
         self.host_free: Ints = self._hosts[0:2]  # CPU and RAM.
         self.host_size: Ints = self._hosts[2:4]
         self.gate: Ints = self._hosts[4]
@@ -108,9 +109,10 @@ class NodeTable:
             free = node.free(card)
             # Any deficit is as good as another, and a forged one may not fit 64 bits.
             amounts = max(free.core, -1), max(free.memory_bytes, -1), max(free.slots, -1)
-            rows.append((*amounts, level_of(gpu, free)))
+            ungranted = free.memory_bytes + gpu.unmanaged_bytes
+            rows.append((*amounts, level_of(gpu, free), max(ungranted, -1)))
         if rows:
-            self._cards[:4, : len(rows), column].T[:] = rows
+            self._cards[:5, : len(rows), column].T[:] = rows
             np.add.at(self.crowd, self.level[: len(rows), column], 1)
         self.host_free[0, column] = _host_free(node.cpu_millis, node.used_cpu_millis)
         self.host_free[1, column] = _host_free(node.ram_bytes, node.used_ram_bytes)
@@ -125,7 +127,7 @@ class NodeTable:
         self._make_room(len(gpus))
         np.subtract.at(self.crowd, self.level[self.kind[:, column] > 0, column], 1)
         self._cards[:, :, column] = 0
-        self._cards[4:, : len(gpus), column] = [
+        self._cards[5:, : len(gpus), column] = [
             [gpu.capacity.core for gpu in gpus],
             [gpu.capacity.memory_bytes for gpu in gpus],
             [self._kind_of(gpu) for gpu in gpus],

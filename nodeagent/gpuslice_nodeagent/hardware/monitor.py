@@ -48,6 +48,11 @@ class Monitor:
     def inventory(self) -> Inventory:
         return self.latest.value
 
+    @property
+    def faultless(self) -> set[str]:
+        """The cards that are well, whether or not they are withheld."""
+        return {gpu.uuid for gpu in self._health.gpus if gpu.healthy}
+
     def follow(self) -> AsyncIterator[Inventory]:
         return self.latest.follow()
 

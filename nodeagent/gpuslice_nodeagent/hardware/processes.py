@@ -1,5 +1,6 @@
 """The processes on each card, from NVML or from the file of simulated conditions."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,20 +76,26 @@ class NvmlProcesses:
 
 
 def _memory_by_pid(handle: Any) -> dict[int, int]:
-    listed = list(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
-    for call in (
-        pynvml.nvmlDeviceGetGraphicsRunningProcesses,
-        pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
-    ):
-        try:
-            listed += call(handle)
-        except pynvml.NVMLError:
-            continue
+    listed = _running(handle, "Compute")
+    for kind in ("Graphics", "MPSCompute"):
+        with contextlib.suppress(pynvml.NVMLError):
+            listed += _running(handle, kind)
     # A process can be on several lists, each time with all its memory.
     memory: dict[int, int] = {}
     for process in listed:
         memory[process.pid] = max(memory.get(process.pid, 0), process.usedGpuMemory or 0)
     return memory
+
+
+def _running(handle: Any, kind: str) -> list[Any]:
+    # The unversioned calls know only the newest drivers.
+    name = f"nvmlDeviceGet{kind}RunningProcesses"
+    try:
+        return list(getattr(pynvml, f"{name}_v3")(handle))
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            raise
+    return list(getattr(pynvml, f"{name}_v2")(handle))
 
 
 def _core_by_pid(handle: Any, since: float) -> dict[int, int] | None:

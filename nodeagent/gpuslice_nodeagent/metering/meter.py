@@ -20,7 +20,6 @@ from gpuslice_nodeagent.metering.cgroups import container_of
 from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
 from gpuslice_nodeagent.metering.metrics import UseCollector
 from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
-from gpuslice_nodeagent.metering.settings import MeterSettings
 from gpuslice_nodeagent.settings import AgentSettings
 from gpuslice_nodeagent.slices.pods import NodePods
 from gpuslice_nodeagent.state import StateFile
@@ -31,8 +30,7 @@ _STATE_VERSION = 1
 class Meter:
     def __init__(
         self,
-        agent: AgentSettings,
-        settings: MeterSettings,
+        settings: AgentSettings,
         paths: KubeletPaths,
         monitor: Monitor,
         pods: NodePods,
@@ -43,14 +41,14 @@ class Meter:
         """The slices' entries, as of the last reading."""
         self.watching = Enforcement()
         """What measuring alone does for a limit on this node."""
-        self._node = agent.node_name
-        self._settings = settings
+        self._node = settings.node_name
+        self._settings = settings.metering
         self._paths = paths
         self._monitor = monitor
         self._pods = pods
         self._source = source
         self._file = StateFile(
-            agent.state_path, "unmanaged.json", self._node, dict[str, int], _STATE_VERSION
+            settings.state_path, "unmanaged.json", self._node, dict[str, int], _STATE_VERSION
         )
         grace = self._settings.grace_seconds
         self._unmanaged = SteadyBytes(grace, self._file.load() or {})
@@ -100,7 +98,8 @@ class Meter:
 
     def _metered(self) -> list[Gpu]:
         # On a card in another mode, no process has a grant.
-        return [gpu for gpu in self._monitor.inventory.gpus if gpu.mode is Mode.SLICES]
+        modes = (Mode.SLICES, Mode.DRAINING)
+        return [gpu for gpu in self._monitor.inventory.gpus if gpu.mode in modes]
 
     def _look(self, gpus: Sequence[Gpu]) -> tuple[dict[str, Activity], dict[int, str | None]]:
         activity = self._source.read(gpus)

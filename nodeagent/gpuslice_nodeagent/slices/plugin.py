@@ -1,36 +1,33 @@
 """The device plugin for gpu.shared. It gathers the facts; the modules beside it decide."""
 
-import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import msgspec
 import structlog
 from prometheus_client import Counter, Histogram
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, Grant
-from gpuslice.kube.api import KubeError
 from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.isolation.outfitter import Outfitter, provider_of
+from gpuslice_nodeagent.isolation.settings import NONE
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_checkpoint
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError, list_pods
+from gpuslice_nodeagent.kubelet.pod_resources import list_pods
 from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.latest import Latest, follow_any
 from gpuslice_nodeagent.settings import AgentSettings, HandOver
 from gpuslice_nodeagent.slices.admission import objection
 from gpuslice_nodeagent.slices.handover import control_devices, hand_over
 from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
+from gpuslice_nodeagent.slices.node_pod import NodePod
+from gpuslice_nodeagent.slices.patience import patiently
 from gpuslice_nodeagent.slices.pods import NodePods
 from gpuslice_nodeagent.slices.receipts import handed_out, receipt, wrong_owner
 from gpuslice_nodeagent.slices.slots import preferred_slots, slot_health
 
-_RETRY_SECONDS = 0.1
-# One hung request must not use up all of Allocate's patience.
-_ATTEMPT_SECONDS = 5
 # A preference is only advice, and the kubelet admits nothing while it waits.
 _PREFER_SECONDS = 1
 
@@ -45,6 +42,7 @@ class _Served:
     """The container that the kubelet is asking about."""
 
     pod: KnownPod
+    stored: NodePod
     container: str
     # For this pod and each other one that holds slots: its allocation, or why that is unknown.
     allocation: Allocation | str
@@ -61,7 +59,9 @@ class SlicePlugin:
         monitor: Monitor,
         pods: NodePods,
         hand_over: Latest[HandOver],
+        outfitter: Outfitter,
     ) -> None:
+        self._outfitter = outfitter
         self._hand_over = hand_over
         self._settings = settings
         self._paths = paths
@@ -90,21 +90,36 @@ class SlicePlugin:
     async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
         try:
             with _ALLOCATE_SECONDS.time():
-                return self._serve(await self._find(len(ids), self._settings.patience_seconds))
+                served = await self._find(len(ids), self._settings.patience_seconds)
+                return await self._serve(served)
         except Refused as refusal:
             report_refusal("Allocate", refusal)
             raise
 
     async def pre_start(self, ids: Sequence[str]) -> None:
         try:
-            reason = wrong_owner(ids, read_checkpoint(self._paths.checkpoint, self.resource))
-        except CheckpointError as error:
-            reason = str(error)
-        if reason:
-            report_refusal("PreStartContainer", refusal := Refused(reason))
-            raise refusal
+            await self._check_start(ids)
+        except Refused as refusal:
+            report_refusal("PreStartContainer", refusal)
+            raise
 
-    def _serve(self, served: _Served) -> pb.ContainerAllocateResponse:
+    async def _check_start(self, ids: Sequence[str]) -> None:
+        try:
+            checkpoint = read_checkpoint(self._paths.checkpoint, self.resource)
+        except CheckpointError as error:
+            raise Refused(str(error)) from error
+        if reason := wrong_owner(ids, checkpoint):
+            raise Refused(reason)
+        for entry in checkpoint:
+            if entry.device_ids == frozenset(ids) and provider_of(entry) != NONE:
+                await self._pods.synced.wait()
+                record, given = self._pods.live.value.get(entry.pod_uid), handed_out(entry)
+                if not (record and given and (grant := given.grant_for(entry.container))):
+                    raise Refused("its pod has been deleted or has finished")
+                gpus = self._monitor.inventory.gpus
+                await self._outfitter.before_start(record.stored, grant, gpus, entry)
+
+    async def _serve(self, served: _Served) -> pb.ContainerAllocateResponse:
         allocation, grant = _own_grant(served)
         key, inventory = _key(served.pod), self._monitor.inventory
         admitted = []
@@ -117,27 +132,14 @@ class SlicePlugin:
         gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
         settings = self._hand_over.value
         reply = hand_over(served.pod.uid, grant, gpus, settings, control_devices(settings))
+        reply.MergeFrom(await self._outfitter.outfit(served.stored, grant, inventory.gpus))
         reply.annotations.update(receipt(allocation, served.container))
         cards = [piece.uuid for piece in grant.slices]
         log.info("slice handed over", pod=key, container=served.container, gpus=cards)
         return reply
 
     async def _find(self, count: int, patience: float) -> _Served:
-        deadline = time.monotonic() + patience
-        reason = "the kubelet or the API server did not answer in time"
-        while (left := deadline - time.monotonic()) > 0:
-            try:
-                async with asyncio.timeout(min(left, _ATTEMPT_SECONDS)):
-                    found = await self._look(count)
-                if isinstance(found, _Served):
-                    return found
-                reason = found.reason
-            except (KubeError, PodResourcesError, CheckpointError, msgspec.DecodeError) as error:
-                reason = str(error)
-            except TimeoutError:
-                continue
-            await asyncio.sleep(_RETRY_SECONDS)
-        raise Refused(f"cannot tell which container this is, and will not guess: {reason}")
+        return await patiently(lambda: self._look(count), patience)
 
     async def _look(self, count: int) -> _Served | Unidentified:
         # In this order, so that the API server's answer covers every pod the kubelet lists.
@@ -152,6 +154,7 @@ class SlicePlugin:
         holders = {entry.pod_uid for entry in checkpoint} - {found.pod.uid}
         return _Served(
             found.pod,
+            records[found.pod.uid].stored,
             found.container,
             receipts.get(found.pod.uid, records[found.pod.uid].allocation),
             {

@@ -87,7 +87,8 @@ def _split(spender: Spender, loan: int, weight: int) -> Split:
     cpu_wish = max(0, _with_headroom(spender.cpu_use) - FLOOR_PERCENT)
     wished = cpu_wish + price * loan
     if wished > left:
-        gpu += loan * left // wished
+        # Each side is due half, and gets what the other does not want.
+        gpu += min(loan, max(left - cpu_wish, left // 2) // price)
     else:
         # What nothing wants goes back to the requested share first.
         gpu += loan + min(spender.guarantee - gpu, (left - wished) // price)
