@@ -263,19 +263,24 @@ async def test_the_label_picks_a_config_and_the_last_good_one_stays(site: Site) 
         assert "key wide: line 6: sharing.timeSlicing.resources[0].replicas must be" in message
 
     site.hold("nvidia.com/gpu", f"{CARDS[0]}::3")
-    async with site.agent():
+    async with site.agent(retire_seconds=0.1):
         await site.finished(site.plan(gpu1={"3g.40gb": 2}))
         assert site.offered() == {"nvidia.com/gpu": 4, "nvidia.com/mig-3g.40gb": 2}
 
         store(wide=shared(5, "[1:0]", "mig-3g.40gb"))
         await until(lambda: site.offered() == {"nvidia.com/gpu": 1, "nvidia.com/mig-3g.40gb": 6})
         assert site.modes() == ["time-slicing", "mig"]
+        # As the kubelet leaves a resource whose plugin has gone.
+        site.admin.patch(f"{NODES}/node/status", {"status": {"capacity": {"nvidia.com/gpu": "0"}}})
         site.admin.delete(PODS)
         await until(lambda: site.modes() == ["slices", "mig"])
+        await until(lambda: not site.admin.get(f"{NODES}/node")["status"].get("capacity"))
     await kubelet.stop()
 
 
-async def test_instances_made_by_others_are_offered_and_left_alone(site: Site) -> None:
+async def test_instances_made_by_others_are_offered_and_left_alone(
+    site: Site, cards: StandIn
+) -> None:
     backend = NvmlBackend()
     backend.mig.set_enabled(CARDS[1], True)
     backend.mig.create(CARDS[1], Piece("2g.20gb", 2))
@@ -285,6 +290,11 @@ async def test_instances_made_by_others_are_offered_and_left_alone(site: Site) -
         assert await until(site.modes) == ["slices", "mig"]
         await site.finished(site.plan())
         await until(lambda: site.offered() == {"nvidia.com/mig-2g.20gb": 1})
+
+        site.hold("nvidia.com/mig-2g.20gb", before[Piece("2g.20gb", 2)])
+        cards.fail("nvmlDeviceGetName", UNKNOWN_ERROR, 1)
+        assert CARDS[1] in (await until(lambda: site.events("GpuUnhealthy")))[0]
+        await until(lambda: site.report(1).locked == "unhealthy")
     assert instances(CARDS[1]) == before
 
 

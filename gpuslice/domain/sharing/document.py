@@ -119,6 +119,9 @@ def read_document(content: bytes) -> Value:
         _check_shape(text)
         nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
+        if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            line = text.count("\n", 0, at) + 1
+            raise ConfigError(f"line {line}: replace the no-break space with a plain one") from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"line {line}: not valid YAML or JSON: {error.problem}") from None
     except yaml.reader.ReaderError as error:

@@ -95,6 +95,7 @@ class Sharing:
         self._restart_error, self._next_restart = "", 0.0
         self._stall = ""
         self._warned: set[str] = set()
+        self._pods_told: set[tuple[str, str]] = set()
 
     async def start(self) -> None:
         """Before the Device is published, so that it never shows a shared card as free."""
@@ -146,6 +147,7 @@ class Sharing:
         if partitioned or rules or any(card.state != CardState() for card in cards):
             await self._usage.refresh()
             self._observed = True
+            self._tell_pods(cards)
             await run_together(*(card.step(goal) for card, goal in zip(cards, goals, strict=True)))
         self._publish()
         settled = all(card.settled for card in cards) and self._announced()
@@ -217,6 +219,18 @@ class Sharing:
             self._monitor.report("sharing", findings)
         self._warned = set(events)
         _CONFIG_VALID.labels(node.name).set(not bad_config)
+
+    def _tell_pods(self, cards: Sequence[Card]) -> None:
+        live = self._pods.live.value
+        due = {
+            (uid, f"GPU {card.gpu.uuid} is out of service: {card.gpu.note}")
+            for card in cards
+            if not card.gpu.healthy
+            for uid in self._usage.holders(card.state) & live.keys()
+        }
+        for uid, message in due - self._pods_told:
+            self._events.warn("Pod", live[uid].stored.metadata, "GpuUnhealthy", message)
+        self._pods_told = due
 
     async def _shows_draining(self, uuid: str) -> bool:
         """Whether the extender can know. Its holds and binds are timed from then."""

@@ -52,6 +52,15 @@ class Usage:
         stored = {(it.resource, device) for it in self._live() for device in it.device_ids}
         return self._listed | stored | set(self._handed)
 
+    def holders(self, state: CardState) -> set[str]:
+        """The UIDs of the pods that hold the card's units."""
+        keys = {unit.key for unit in state.units}
+        return {
+            entry.pod_uid
+            for entry in self._live()
+            if any((entry.resource, device) in keys for device in entry.device_ids)
+        }
+
     def arriving(self) -> set[str]:
         """The resources of pods that are bound here and not yet admitted."""
         return {

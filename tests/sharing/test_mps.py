@@ -1,0 +1,50 @@
+"""The MPS supervisor against stand-ins for NVIDIA's programs."""
+
+import asyncio
+
+import pytest
+
+from gpuslice.domain.quantity import GI
+from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.sharing.mps.daemon import MpsDaemon
+from gpuslice_nodeagent.sharing.mps.files import MpsError
+from gpuslice_nodeagent.sharing.mps.supervisor import supervise
+from tests.support.wait import eventually_async as until
+
+
+async def test_r43_the_compute_mode_is_restored_even_after_a_crash(
+    mps, start_supervisor, socket_dir
+):
+    daemon = MpsDaemon(socket_dir, "both")
+    mps.set_compute_mode("GPU-b", "Prohibited")
+    daemon.request(["GPU-a", "GPU-b"])
+    assert "is `gpuslice mps-daemon` running" in await daemon.objection()
+
+    supervisor = start_supervisor(socket_dir)
+    (running,) = await until(mps.daemons, 30)
+    assert (running["cards"], running["flags"]) == ("GPU-a,GPU-b", ["-d", "-multiuser-server"])
+    assert await daemon.objection() is None
+    with pytest.raises(MpsError, match="another gpuslice mps-daemon"):
+        await supervise(socket_dir, multiuser=True)
+
+    supervisor.kill()
+    mps.kill_daemons()
+    assert "does not answer" in await daemon.objection()
+    assert not daemon.release()
+    assert mps.compute_mode("GPU-b") == "Exclusive_Process"
+
+    successor = asyncio.create_task(supervise(socket_dir, multiuser=False))
+    await until(daemon.release)
+    assert (mps.compute_mode("GPU-a"), mps.compute_mode("GPU-b")) == ("Default", "Prohibited")
+
+    daemon.request(["GPU-a"])
+    await until(mps.daemons)
+    successor.cancel()
+    await asyncio.wait([successor])
+    assert (mps.daemons(), mps.compute_mode("GPU-a")) == ([], "Default")
+
+
+def test_r42_limits_use_the_containers_own_device_numbers(socket_dir):
+    reply = pb.ContainerAllocateResponse()
+    MpsDaemon(socket_dir, "both").attach(reply, [20 * GI, GI // 2], 25)
+    assert reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20480M,1=512M"
