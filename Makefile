@@ -2,12 +2,19 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint chaos test-image
 demo: $(VENV)/.installed
 	$(BIN)/gpuslice demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+chaos: $(VENV)/.installed-dev
+	CHAOS_PODS=$${CHAOS_PODS:-5000} $(BIN)/pytest -s tests/chaos
+
+# Needs root, buildah and debootstrap, besides the kubelet tests' packages.
+test-image: $(VENV)/.installed-dev
+	$(BIN)/pytest -s -m image tests/image
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

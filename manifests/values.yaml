@@ -53,9 +53,27 @@ agent:
   kubeletDir: /var/lib/kubelet
   simulate: "" # Such as a100-80gb:8, to try gpuslice on nodes without GPUs.
   deviceListStrategy: envvar
+  # Configs in the format of NVIDIA's device plugin. It need not exist.
+  configMap: kube-system/gpuslice-sharing
+  mig: false # Makes the agent privileged, so that it can repartition cards.
+  nvidiaPluginLabel: "" # KEY=VALUE of NVIDIA's plugin pod, if that advertises the MIG instances.
+  isolation: none # none, mps, hami-core or vgpu-manager
+  isolationLibrary: "" # Its path on the nodes, if not the library's usual one.
+  evictOverGrant: false # Lets every agent evict pods, which no policy can confine to its node.
   extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 150Mi}
+
+# The MPS control daemons, in pods of their own so that they outlive the agent.
+mps:
+  enabled: false
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+tokens:
+  perNode: 0 # Above 0, the agent is privileged, so that it can set CPU limits.
+  resource: kuscale.com/token
+  weight: 3
 
 # A job that removes Devices, node labels and node resources after helm uninstall.
 cleanup:

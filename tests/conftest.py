@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.sim.cluster import ControlPlane
+from tests.accounts import install_accounts
 from tests.proxy import Proxy
 from tests.stack import Stack
 from tests.support.cluster import install_device_crd, wipe
@@ -29,6 +30,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def shared_control_plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ControlPlane]:
     with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
         install_device_crd(plane.admin)
+        install_accounts(plane.admin)
         yield plane
     shutil.rmtree(plane.directory / "etcd")
 

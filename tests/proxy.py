@@ -30,7 +30,7 @@ class Fault:
 
 
 class Proxy:
-    def __init__(self, plane, directory, kubeconfig=None):
+    def __init__(self, plane, directory):
         self.latency = 0.0
         self.watch_delay = 0.0
         self.lists_held = False
@@ -40,8 +40,7 @@ class Proxy:
         self.late_statuses: list[int] = []
         self._plane = plane
         self._port = free_port()
-        config = yaml.safe_load((kubeconfig or plane.kubeconfig).read_text())
-        self._token = config["users"][0]["user"]["token"]
+        config = yaml.safe_load(plane.kubeconfig.read_text())
         config["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self._port}"}
         self.kubeconfig = directory / f"kubeconfig-proxy-{self._port}"
         self.kubeconfig.write_text(yaml.safe_dump(config))
@@ -100,7 +99,7 @@ class Proxy:
         return _hang_up(request)
 
     def _forward(self, request, body):
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": request.content_type}
+        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
         url = self._plane.url + request.path_qs
         return self._session.request(request.method, url, data=body or None, headers=headers)
 

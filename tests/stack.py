@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import yaml
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, Grant, Slice, encode_allocation
@@ -12,7 +13,9 @@ from gpuslice.domain.inventory import Gpu, Inventory
 from gpuslice.domain.quantity import GI, parse_quantity
 from gpuslice.kube.devices import device_manifest
 from gpuslice.sim.installation import Installation
-from tests.support.cluster import DEVICES, EVENTS, NODES, PODS
+from gpuslice_extender.scheduler_config import scheduler_config
+from tests.accounts import ACCOUNTS, create_lease, credentials
+from tests.support.cluster import DEVICES, NAMESPACES, NODES, PODS
 from tests.support.wait import eventually
 
 _SHORT = {
@@ -75,6 +78,27 @@ class Stack(Installation):
     def admin(self):
         return self.plane.admin
 
+    def start(self, command, *flags, kubeconfig=None):
+        """A server runs under its ServiceAccount. `kubeconfig` then only says where to connect."""
+        if command == "reconciler":
+            create_lease(self.admin, command)
+            flags = ("--config-map=kube-system/gpuslice-reconciler", *flags)
+        if command in ACCOUNTS:
+            nodes = (flag.partition("=")[2] for flag in flags if flag.startswith("--node-name="))
+            kubeconfig = credentials(self.plane, command, next(nodes, None), kubeconfig)
+        return super().start(command, *flags, kubeconfig=kubeconfig)
+
+    def start_scheduler(self, config=None, launcher=()):
+        config = config or scheduler_config(f"http://127.0.0.1:{self.extender_port}")
+        connection = config.setdefault("clientConnection", {})
+        connection["kubeconfig"] = str(credentials(self.plane, "scheduler"))
+        return self.plane.start_scheduler(yaml.safe_dump(config), launcher)
+
+    def start_reconciler(self, *flags, kubeconfig=None):
+        child = self.start("reconciler", *flags, kubeconfig=kubeconfig)
+        child.wait_until(lambda: "leading" in child.output())
+        return child
+
     def start_scheduling(self, *extender_flags, kubeconfig=None):
         """The extender and a real kube-scheduler in front of it."""
         extender = self.start_extender(*extender_flags, kubeconfig=kubeconfig)
@@ -131,8 +155,9 @@ class Stack(Installation):
     def delete(self, name):
         self.admin.delete(f"{PODS}/{name}")
 
-    def events(self, reason):
-        return [event["message"] for event in self.admin.list(EVENTS) if event["reason"] == reason]
+    def events(self, reason, namespace="default"):
+        events = self.admin.list(f"{NAMESPACES}/{namespace}/events")
+        return [event["message"] for event in events if event["reason"] == reason]
 
     def post(self, verb, body=None, port=None, **request):
         url = f"http://127.0.0.1:{port or self.extender_port}/{verb}"

@@ -5,6 +5,7 @@ import typer
 
 from gpuslice.cli.options import Kubeconfig, Level, LogLevel, run_server
 from gpuslice.domain.names import SCHEDULER_NAME
+from gpuslice.domain.tokens import Tariff
 from gpuslice.runtime.address import Address
 
 
@@ -20,6 +21,12 @@ def webhook(
         Path | None,
         typer.Option(help="Use the tls.crt and tls.key here, instead of making a certificate."),
     ] = None,
+    token_resource: Annotated[
+        str, typer.Option(help="The agents' token resource.")
+    ] = Tariff().resource,
+    token_weight: Annotated[
+        int, typer.Option(help="The agents' tokens for 1% of a GPU.")
+    ] = Tariff().weight,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
@@ -31,5 +38,6 @@ def webhook(
         scheduler_name=scheduler_name,
         configuration=configuration,
         tls_dir=tls_dir,
+        tariff=Tariff(resource=token_resource, weight=token_weight),
     )
     run_server(lambda api: run_webhook(api, settings), kubeconfig, log_level)

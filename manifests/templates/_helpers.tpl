@@ -130,6 +130,8 @@ tolerations: {{ toJson $values.agent.tolerations }}
 {{- with $values.agent.runtimeClassName }}
 runtimeClassName: {{ quote . }}
 {{- end }}
+# NVML and MPS know processes by the host's IDs.
+hostPID: true
 # The kubelet's sockets belong to root.
 securityContext: {runAsUser: 0, seccompProfile: {type: RuntimeDefault}}
 {{- end }}

@@ -19,6 +19,8 @@ spec:
           args:
             - webhook
             - --listen=:9443
+            - --token-resource={{ .Values.tokens.resource }}
+            - --token-weight={{ .Values.tokens.weight }}
             - --log-level={{ .Values.logLevel }}
             {{- if $certManager.enabled }}
             - --tls-dir=/etc/gpuslice/tls
@@ -62,7 +64,7 @@ metadata:
   {{- end }}
 # The API server picks out GPU pods by itself, so no other pod depends on the webhook.
 webhooks:
-  {{- $slices := "name.matches('^(koordinator[.]sh|kubernetes[.]io)/gpu($|[-.])|^nvidia[.]com/(vgpu-|gpumem|gpucores)|/token$')" }}
+  {{- $slices := printf "name.matches('^(koordinator[.]sh|kubernetes[.]io)/gpu($|[-.])|^nvidia[.]com/(vgpu-|gpumem|gpucores)') || name == '%s'" .Values.tokens.resource }}
   {{- $choice := "object.metadata.?labels[?'gpuslice.io/convert-nvidia-gpu']" }}
   {{- $optsIn := printf "%s.orValue(object.spec.?schedulerName.orValue('') == 'gpuslice' ? 'true' : '') == 'true'" $choice }}
   {{- $conditions := dict

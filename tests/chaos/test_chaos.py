@@ -12,11 +12,11 @@ import time
 from collections import Counter
 
 import pytest
-import yaml
 
 from gpuslice.domain import names
 from gpuslice.sim.cluster import AdminError, free_port
 from gpuslice_extender.scheduler_config import scheduler_config
+from tests.accounts import LEASES, create_lease
 from tests.chaos.audit import Audit
 from tests.proxy import Fault
 from tests.stack import allocated, container, pod_manifest
@@ -42,6 +42,7 @@ class Cluster:
         for node in NODES:
             stack.add_node(node, {names.GPU_SHARED: "800"})
             self._start(f"agent/{node}")
+        create_lease(stack.admin, "scheduler")
         for host in self.ports:
             self._start(f"extender/{host}")
             self._start(f"scheduler/{host}")
@@ -52,12 +53,12 @@ class Cluster:
         kind, _, name = part.partition("/")
         stack, through_proxy = self.stack, {"kubeconfig": self.proxy.kubeconfig}
         if kind == "scheduler":
-            lease = ("default", "scheduler")
+            lease = ("kube-system", "gpuslice-scheduler")
             config = scheduler_config(f"http://127.0.0.1:{self.ports[name]}", lease=lease)
             config["leaderElection"] |= {"leaseDuration": "6s", "renewDeadline": "5s"}
-            child = stack.plane.start_scheduler(yaml.safe_dump(config), (*OWN_HOST_NAME, name))
+            child = stack.start_scheduler(config, (*OWN_HOST_NAME, name))
         elif kind == "extender":
-            flags = "--scheduler-lease=default/scheduler", f"--scheduler-host={name}"
+            flags = "--scheduler-lease=kube-system/gpuslice-scheduler", f"--scheduler-host={name}"
             listen = f"--listen=127.0.0.1:{self.ports[name]}"
             child = stack.start(kind, listen, *flags, **through_proxy)
         elif kind == "agent":
@@ -77,9 +78,7 @@ class Cluster:
                 self._start(part)
 
     def leader(self):
-        lease = self.stack.admin.get(
-            "/apis/coordination.k8s.io/v1/namespaces/default/leases/scheduler"
-        )
+        lease = self.stack.admin.get(f"{LEASES}/gpuslice-scheduler")
         return lease["spec"]["holderIdentity"].partition("_")[0]
 
     def inflict(self, fault, audit):

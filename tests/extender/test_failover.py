@@ -5,16 +5,14 @@ from datetime import timedelta
 
 import httpx
 import pytest
-import yaml
 
 from gpuslice.runtime.certificates import self_signed
 from gpuslice.sim.cluster import free_port
 from gpuslice.sim.installation import is_ready
 from gpuslice_extender.scheduler_config import scheduler_config
+from tests.accounts import LEASES
 from tests.stack import allocated, pod_manifest
 from tests.support.wait import eventually
-
-LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
 
 
 def test_r08_a_card_is_not_given_twice_across_failovers(stack, proxy):
@@ -23,7 +21,7 @@ def test_r08_a_card_is_not_given_twice_across_failovers(stack, proxy):
     def elect(host, transitions):
         kind = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"}
         spec = {"holderIdentity": f"{host}_1234", "leaseTransitions": transitions}
-        stack.admin.apply(LEASES, kind | {"metadata": {"name": "scheduler"}, "spec": spec})
+        stack.admin.apply(LEASES, kind | {"metadata": {"name": "gpuslice-scheduler"}, "spec": spec})
 
     def error(host):
         return stack.filter(pod_manifest("probe", gpu=1), "n", port=ports[host])["Error"]
@@ -31,7 +29,7 @@ def test_r08_a_card_is_not_given_twice_across_failovers(stack, proxy):
     stack.add_gpu_node("n", 16)
     elect("east", 0)
     for host, port in ports.items():
-        flags = "--scheduler-lease=default/scheduler", f"--scheduler-host={host}"
+        flags = "--scheduler-lease=kube-system/gpuslice-scheduler", f"--scheduler-host={host}"
         stack.start("extender", f"--listen=127.0.0.1:{port}", *flags, kubeconfig=proxy.kubeconfig)
     eventually(lambda: all(map(is_ready, ports.values())) and not error("east"), 40)
     assert "standby" in error("west")
@@ -83,7 +81,7 @@ def test_a_real_scheduler_binds_over_mutual_tls_and_strangers_cannot(stack, tmp_
         f"--tls-dir={tmp_path / 'server'}",
     ).wait_until(lambda: is_ready(probes))
     config = scheduler_config(url, tls_dir=str(tmp_path / "client"))
-    stack.plane.start_scheduler(yaml.safe_dump(config))
+    stack.start_scheduler(config)
     assert allocated(stack.run("a", gpu=10))
 
     assert stack.post("bind", {}, port=probes).status_code == 404

@@ -6,12 +6,14 @@ import time
 from msgspec.structs import replace
 
 from gpuslice.domain import names
+from gpuslice.sim.cluster import free_port
+from gpuslice.sim.installation import is_ready
 from gpuslice_reconciler.settings import CONFIG_KEY, NODE_ANNOTATION
 from tests.stack import cards, limits
 from tests.support.cluster import DEVICES, NODES
 from tests.support.wait import eventually
 
-CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"
+CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
 
 
 def offered(stack, node="n"):
@@ -28,7 +30,7 @@ def offers_memory(stack, amount, timeout=15):
 def test_a_nodes_life(stack, proxy):
     stack.add_gpu_node("n", 16, 16, totals={})
     stack.add_node("cpu-only")
-    stack.start("reconciler", kubeconfig=proxy.kubeconfig)
+    stack.start_reconciler(kubeconfig=proxy.kubeconfig)
     expected = limits(gpu=200, core=200, ratio=200, shared=200, memory="32Gi")
     eventually(lambda: stack.node("n")["metadata"]["labels"][names.MODEL_LABEL] == "A100")
     assert offered(stack) == expected
@@ -62,11 +64,15 @@ def test_a_nodes_life(stack, proxy):
 
 def test_threshold_and_timer_reload_live(stack):
     def configure(text):
-        config = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "sync"}}
+        config = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "gpuslice-reconciler"},
+        }
         stack.admin.apply(CONFIG_MAPS, config | {"data": {CONFIG_KEY: text}})
 
     stack.add_gpu_node("n", 100, totals={})
-    stack.start("reconciler", "--config-map=default/sync")
+    stack.start_reconciler()
     offers_memory(stack, "100Gi")
     stack.publish("n", cards("n", 95))
     time.sleep(1)
@@ -75,7 +81,7 @@ def test_threshold_and_timer_reload_live(stack):
     offers_memory(stack, "95Gi")
 
     configure('{"resourceDiffThreshold": -1}')
-    assert "last good" in eventually(lambda: stack.events("InvalidSettings"))[0]
+    assert "last good" in eventually(lambda: stack.events("InvalidSettings", "kube-system"))[0]
     stack.publish("n", cards("n", 91))
     offers_memory(stack, "91Gi")
 
@@ -87,7 +93,7 @@ def test_threshold_and_timer_reload_live(stack):
 
 def test_r28_pods_on_a_failed_card_stay_in_the_totals_until_they_end(stack):
     stack.add_gpu_node("n", 16, 16, totals={})
-    stack.start("reconciler")
+    stack.start_reconciler()
     stack.start_scheduling()
     stack.run("stuck", core=30, ratio=25, annotations={names.INCLUDE_UUIDS: "GPU-n-1"})
     good, bad = cards("n", 16, 16)
@@ -100,13 +106,14 @@ def test_r28_pods_on_a_failed_card_stay_in_the_totals_until_they_end(stack):
 
 def test_one_replica_leads_and_another_takes_over(stack):
     stack.add_gpu_node("n", 16, totals={})
-    first = stack.start("reconciler")
+    first = stack.start_reconciler()
     offers_memory(stack, "16Gi")
-    standbys = [stack.start("reconciler") for _ in range(2)]
-    time.sleep(3)
+    ports = free_port(), free_port()
+    standbys = [stack.start("reconciler", f"--listen=127.0.0.1:{port}") for port in ports]
+    eventually(lambda: all(map(is_ready, ports)), 60)
     stack.publish("n", cards("n", 32))
     offers_memory(stack, "32Gi")
-    assert [standby.output() for standby in standbys] == ["", ""]
+    assert not any("leading" in standby.output() for standby in standbys)
 
     assert first.stop() == 0
     stack.publish("n", cards("n", 48))

@@ -1,6 +1,6 @@
 """The webhook, assembled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from fastapi import Request, Response
 from prometheus_client import Counter
 
 from gpuslice.domain.names import SCHEDULER_NAME
+from gpuslice.domain.tokens import Tariff
 from gpuslice.kube.api import Api
 from gpuslice.runtime.address import Address
 from gpuslice.runtime.certificates import MountedCertificate, server_context
@@ -27,6 +28,7 @@ class WebhookSettings:
     configuration: str = "gpuslice"
     # Where someone else, such as cert-manager, keeps tls.crt and tls.key.
     tls_dir: Path | None = None
+    tariff: Tariff = field(default_factory=Tariff)
     certificate_lifetime: timedelta = timedelta(days=2)
 
 
@@ -37,7 +39,7 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
         if settings.tls_dir
         else OwnCertificate(api, settings.configuration, context, settings.certificate_lifetime)
     )
-    admission = Admission(api, settings.scheduler_name)
+    admission = Admission(api, settings.scheduler_name, settings.tariff)
     app = create_app(lambda: certificate.ready)
 
     @app.post("/mutate")

@@ -1,0 +1,54 @@
+"""The chart's ServiceAccounts, so that tests run each component with a release's own rights."""
+
+from functools import cache
+
+import yaml
+
+from tests.install.chart import account_kubeconfig, render
+from tests.support.wait import eventually
+
+NAMESPACE = "kube-system"
+LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
+ACCOUNTS = {"extender": "scheduler", "scheduler": "scheduler"} | {
+    name: name for name in ("webhook", "reconciler", "agent")
+}
+
+
+@cache
+def _objects():
+    return render("agent.evictOverGrant=true", "agent.nvidiaPluginLabel=a=b", namespace=NAMESPACE)
+
+
+def _apply(admin, manifest):
+    prefix = "/api" if manifest["apiVersion"] == "v1" else "/apis"
+    namespace = manifest["metadata"].get("namespace")
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    plural = (manifest["kind"].lower() + "s").replace("policys", "policies")
+    admin.apply(f"{prefix}/{manifest['apiVersion']}{scope}/{plural}", manifest)
+
+
+def install_accounts(admin):
+    for (kind, name), manifest in _objects().items():
+        if kind == "ServiceAccount" or "Role" in kind or name == "gpuslice-agent-own-node":
+            _apply(admin, manifest)
+    devices = {"group": "scheduling.koordinator.sh", "resource": "devices", "verb": "list"}
+    user = f"system:serviceaccount:{NAMESPACE}:gpuslice-scheduler"
+    review = {"spec": {"user": user, "resourceAttributes": devices}}
+    path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+    eventually(lambda: admin.create(path, review)["status"]["allowed"])
+
+
+def create_lease(admin, component):
+    _apply(admin, _objects()["Lease", f"gpuslice-{component}"])
+
+
+def credentials(plane, command, node=None, server_of=None):
+    """A kubeconfig for `command`'s account. `server_of` is another whose server to use."""
+    path = account_kubeconfig(plane, NAMESPACE, ACCOUNTS[command], node)
+    if server_of is None:
+        return path
+    config = yaml.safe_load(path.read_text())
+    config["clusters"] = yaml.safe_load(server_of.read_text())["clusters"]
+    path = path.with_name(f"{path.name}-{server_of.name}")
+    path.write_text(yaml.safe_dump(config))
+    return path

@@ -1,0 +1,75 @@
+import pytest
+import typer
+import yaml
+
+from gpuslice.cli import app
+from gpuslice_extender.scheduler_config import scheduler_config
+from tests.install.chart import CHART, containers_of, helm, render
+
+EVERYTHING = (
+    "agent.mig=true",
+    "agent.isolation=hami-core",
+    "agent.evictOverGrant=true",
+    "agent.nvidiaPluginLabel=app=nvidia",
+    "agent.runtimeClassName=nvidia",
+    "mps.enabled=true",
+    "tokens.perNode=6000",
+    "webhook.certManager.enabled=true",
+    "monitoring.serviceMonitor=true",
+    "monitoring.alerts=true",
+    "monitoring.dashboard=true",
+)
+
+
+def workloads(objects):
+    kinds = ("Deployment", "DaemonSet", "Job")
+    return {name: each for (kind, name), each in objects.items() if kind in kinds}
+
+
+def test_the_chart_lints_and_its_schema_catches_mistakes():
+    helm("lint", "--strict", "--kube-version=1.34.3", CHART)
+    for mistake in ("extender.nodePolicy=pack", "webhook.replica=3", "scheduler.replicas=0"):
+        with pytest.raises(AssertionError, match="schema"):
+            render(mistake)
+
+
+def test_the_scheduler_follows_the_cluster_and_has_the_printed_config():
+    objects = render(version="v1.35.2-gke.100")
+    assert containers_of(objects["Deployment", "gpuslice-scheduler"])[1]["image"].endswith(
+        ":v1.35.2"
+    )
+    config = yaml.safe_load(objects["ConfigMap", "gpuslice-scheduler"]["data"]["scheduler.yaml"])
+    assert config == scheduler_config(
+        "http://127.0.0.1:8888", lease=("gpuslice", "gpuslice-scheduler")
+    )
+
+
+def test_only_the_agent_runs_as_root():
+    for name, workload in workloads(render()).items():
+        pod = workload["spec"]["template"]["spec"]
+        assert pod["securityContext"].get("runAsNonRoot", False) == (name != "gpuslice-agent")
+        for container in containers_of(workload):
+            assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+            assert container["resources"]["requests"]
+            assert name == "gpuslice-cleanup" or container["readinessProbe"]
+
+
+@pytest.mark.parametrize("settings", [(), EVERYTHING], ids=["default", "everything"])
+def test_every_command_line_parses(settings, monkeypatch):
+    monkeypatch.setenv("NODE_NAME", "n")
+    commands = typer.main.get_command(app).commands
+    lines = [
+        c["args"]
+        for w in workloads(render(*settings)).values()
+        for c in containers_of(w)
+        if "args" in c
+    ]
+    assert len(lines) == 5 + bool(settings)
+    for command, *flags in lines:
+        commands[command].make_context(command, flags)
+
+
+def test_the_api_server_accepts_every_workload(control_plane):
+    for workload in workloads(render(*EVERYTHING, namespace="kube-system")).values():
+        path = f"/apis/{workload['apiVersion']}/namespaces/kube-system/{workload['kind'].lower()}s"
+        assert control_plane.admin.create(f"{path}?dryRun=All&fieldValidation=Strict", workload)
