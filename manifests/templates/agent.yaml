@@ -80,6 +80,12 @@ spec:
           {{- include "gpuslice.probes" (list 8891 "HTTP") | nindent 10 }}
           {{- if or $agent.mig $tokens.perNode }}
           securityContext: {privileged: true}
+          {{- else if ne $agent.isolation "none" }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            # To remove what containers of any user leave in their directories.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
           {{- else }}
           {{- include "gpuslice.confined" . | nindent 10 }}
           {{- end }}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 import structlog
+from prometheus_client import Counter
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import NOTHING, Inventory, Share
@@ -32,6 +33,8 @@ from gpuslice_reconciler.settings import (
 WORKERS = 16
 # Few nodes have pods on a failed card, so polling those is cheaper than watching every pod.
 HELD_POLL_SECONDS = 3.0
+
+_WRITES = Counter("gpuslice_reconciler_node_writes", "Writes of node resources and labels.")
 
 log = structlog.get_logger()
 
@@ -186,6 +189,7 @@ class NodeController:
         name = node.metadata.name
         body = {"metadata": {"uid": node.metadata.uid, **metadata}, **status}
         reply = await self._api.patch(NODES, name, body, subresource="status" if status else "")
+        _WRITES.inc()
         self._written[name] = msgspec.json.decode(reply, type=Node)
         log.info("node status written" if status else "node labelled", node=name, reason=reason)
 

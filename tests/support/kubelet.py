@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gpuslice.sim.cluster import AdminError, Child, ControlPlane
+from tests.accounts import credentials
 from tests.support.cluster import NODES, PODS
 from tests.support.image import IMAGE, write_busybox_image
 from tests.support.wait import eventually
@@ -153,7 +154,7 @@ class KubeletNode:
         """Run `gpuslice agent` for this node, and wait until the kubelet has heard from it."""
         command = [sys.executable, "-m", "gpuslice", "agent", "--node-name", self.name]
         command += ["--kubelet-dir", str(self.kubelet_dir)]
-        command += ["--kubeconfig", str(self.plane.kubeconfig), *flags]
+        command += ["--kubeconfig", str(credentials(self.plane, "agent", self.name)), *flags]
         before = self.plugin_connections()
         agent = self._start("agent", command)
         agent.wait_until(lambda: self.plugin_connections() > before)

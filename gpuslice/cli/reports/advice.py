@@ -145,11 +145,17 @@ def _fix(refusal: Refusal, demand: Demand, nodes: Sequence[NodeState], *, only_h
             return f"Delete the pod that closes {nodes[0].name}: {nodes[0].allocation_fault}"
         case Cause.WEBHOOK_SKIPPED:
             return "The pod missed the webhook. Run gpuslice doctor, then create the pod again."
+        case Cause.UNMANAGED:
+            name, gpu = max(accepted, key=lambda card: card[1].unmanaged_bytes)
+            held = readable_bytes(gpu.unmanaged_bytes)
+            return f"Stop the unmanaged processes that hold {held} on gpu-{gpu.minor} of {name}."
+        case Cause.ISOLATION if only_hope:
+            return "Run a node's agent with that --isolation, or remove the pod's provider label."
         case Cause.OTHER_MODE:
             modes = sorted({gpu.mode.value for _, gpu in accepted if not gpu.in_service})
             return f"Suitable cards on {nodes[0].name} are in another mode: {listed(modes, 5)}."
         case Cause.TOO_SMALL if only_hope:
-            largest = readable_bytes(max(gpu.capacity.memory_bytes for _, gpu in accepted))
+            largest = readable_bytes(max(gpu.memory_bytes for _, gpu in accepted))
             return (
                 f"The largest card has {largest} of usable memory. Ask for less, or divide the "
                 f"request among cards with {names.GPU_SHARED}."

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gpuslice.cli.reports.output import Report
 from gpuslice.cli.reports.snapshot import Snapshot
-from gpuslice.domain.inventory import Gpu, Share
+from gpuslice.domain.inventory import Enforcement, Gpu, Mode, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.request import GpuRequest, RequestError
@@ -28,10 +28,12 @@ class CardUse(Report, kw_only=True):
     mode: str
     healthy: bool
     note: str
+    # What the card sells, which is more than it has under overcommit.
     core: int
     memory_bytes: int
     granted_core: int
     granted_memory_bytes: int
+    unmanaged_bytes: int
     # What a new pod could have. Zero on a card or node that takes none.
     free_core: int
     free_memory_bytes: int
@@ -39,11 +41,16 @@ class CardUse(Report, kw_only=True):
     stranded: bool
     pods: list[PodUse]
 
+    @property
+    def sells_slices(self) -> bool:
+        return self.mode in (Mode.SLICES, Mode.DRAINING)
+
 
 class NodeUse(Report, kw_only=True):
     name: str
     # Why the node takes no GPU pod.
     fault: str
+    enforcement: Enforcement
     cards: list[CardUse]
 
 
@@ -58,6 +65,8 @@ class Totals(Report, kw_only=True):
     nodes: int
     cards: int
     unhealthy_cards: int
+    # These are left out of the amounts below.
+    cards_in_other_modes: int
     core: int
     memory_bytes: int
     granted_core: int
@@ -83,7 +92,8 @@ def usage_of(snapshot: Snapshot, wanted: Callable[[str, CardUse | None], bool]) 
         fault = _fault(snapshot, state)
         cards = [card for card in _cards(snapshot, state, shapes, fault) if wanted(name, card)]
         if cards or (state.device_fault and wanted(name, None)):
-            nodes.append(NodeUse(name=name, fault=fault, cards=cards))
+            limits = state.inventory.enforcement if state.inventory else Enforcement()
+            nodes.append(NodeUse(name=name, fault=fault, enforcement=limits, cards=cards))
     return Usage(nodes=nodes, totals=totals_of(nodes, waiting))
 
 
@@ -139,9 +149,10 @@ def _cards(snapshot: Snapshot, node: NodeState, shapes: list[_Shape], fault: str
                 healthy=gpu.healthy,
                 note=gpu.note,
                 core=gpu.core,
-                memory_bytes=gpu.memory_bytes,
+                memory_bytes=gpu.capacity.memory_bytes,
                 granted_core=used.core,
                 granted_memory_bytes=used.memory_bytes,
+                unmanaged_bytes=gpu.unmanaged_bytes,
                 free_core=max(free.core, 0),
                 free_memory_bytes=max(free.memory_bytes, 0),
                 stranded=free.memory_bytes > 0 and _stranded(node, gpu, free, shapes),
@@ -161,6 +172,7 @@ def _stranded(node: NodeState, gpu: Gpu, free: Share, shapes: list[_Shape]) -> b
 
 def totals_of(nodes: list[NodeUse], waiting_pods: int = 0) -> Totals:
     cards = [card for node in nodes for card in node.cards]
+    sliced = [card for card in cards if card.sells_slices]
     fits = (
         LargestFit(
             node=node.name,
@@ -176,8 +188,9 @@ def totals_of(nodes: list[NodeUse], waiting_pods: int = 0) -> Totals:
         nodes=len(nodes),
         cards=len(cards),
         unhealthy_cards=sum(not card.healthy for card in cards),
-        core=sum(card.core for card in cards),
-        memory_bytes=sum(card.memory_bytes for card in cards),
+        cards_in_other_modes=len(cards) - len(sliced),
+        core=sum(card.core for card in sliced),
+        memory_bytes=sum(card.memory_bytes for card in sliced),
         granted_core=sum(card.granted_core for card in cards),
         granted_memory_bytes=sum(card.granted_memory_bytes for card in cards),
         free_memory_bytes=sum(card.free_memory_bytes for card in cards),

@@ -30,7 +30,9 @@ def usage_lines(usage: Usage, screen: Screen, *, every_card: bool) -> Iterator[s
 
 
 def _node(node: NodeUse, screen: Screen) -> Iterator[str]:
-    yield screen.text(node.name, bold=True)
+    limits = node.enforcement
+    told = f"(memory {limits.memory}, compute {limits.compute})"
+    yield f"{screen.text(node.name, bold=True)} {screen.text(told, dim=True)}"
     if node.fault:
         yield from screen.wrap(f"takes no GPU pod: {node.fault}", "  ", "red")
     for card in node.cards:
@@ -39,11 +41,19 @@ def _node(node: NodeUse, screen: Screen) -> Iterator[str]:
 
 
 def _card(card: CardUse, screen: Screen) -> Iterator[str]:
-    health = screen.text(*(("healthy", "green") if card.healthy else ("unhealthy", "red")))
+    word, colour = ("healthy", "green") if card.healthy else ("unhealthy", "red")
+    health = screen.text(word, colour)
     name = screen.text(f"gpu-{card.minor} {card.model}".strip())
-    yield f"  {name}  {screen.text(card.uuid, dim=True)}  {card.mode}, {health}"
+    uuid, state = screen.text(card.uuid, dim=True), f"{card.mode}, {health}"
+    if len(f"  gpu-{card.minor} {card.model}  {card.uuid}  {card.mode}, {word}") <= screen.width:
+        yield f"  {name}  {uuid}  {state}"
+    else:
+        yield f"  {name}  {state}"
+        yield f"    {uuid}"
     if card.note:
         yield from screen.wrap(card.note, "    ", "yellow")
+    if not card.sells_slices:
+        return
     width = min(40, max(8, (screen.width - 48) // 2))
     compute = _bar([pod.core for pod in card.pods], card.core, width, screen)
     memory = _bar([pod.memory_bytes for pod in card.pods], card.memory_bytes, width, screen)
@@ -52,6 +62,9 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
     for index, pod in enumerate(card.pods):
         share = (f"{pod.core}%, " if pod.core else "") + readable_bytes(pod.memory_bytes)
         yield f"    {_fill(index, 1, screen)} {screen.text(f'{pod.namespace}/{pod.name}')}  {share}"
+    if card.unmanaged_bytes:
+        held = f"{readable_bytes(card.unmanaged_bytes)} is held by unmanaged processes"
+        yield from screen.wrap(held, "    ! ", "yellow")
 
 
 def _fill(index: int, length: int, screen: Screen) -> str:
@@ -111,8 +124,10 @@ def _percent(part: int, whole: int) -> str:
 
 def _totals(totals: Totals, screen: Screen) -> Iterator[str]:
     unhealthy = f", {totals.unhealthy_cards:,} unhealthy" if totals.unhealthy_cards else ""
+    others = totals.cards_in_other_modes
+    modes = f", {others:,} not sold in slices and left out below" if others else ""
     rows = {
-        "Cards": f"{totals.cards:,} on {counted(totals.nodes, 'node')}{unhealthy}",
+        "Cards": f"{totals.cards:,} on {counted(totals.nodes, 'node')}{unhealthy}{modes}",
         "Granted": f"{_percent(totals.granted_core, totals.core)} of compute, "
         f"{_percent(totals.granted_memory_bytes, totals.memory_bytes)} of memory "
         f"({readable_bytes(totals.granted_memory_bytes)} of {readable_bytes(totals.memory_bytes)})",

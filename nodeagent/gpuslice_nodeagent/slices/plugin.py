@@ -32,7 +32,7 @@ from gpuslice_nodeagent.slices.slots import preferred_slots, slot_health
 _PREFER_SECONDS = 1
 
 _ALLOCATE_SECONDS = Histogram("gpuslice_agent_allocate_seconds", "Time spent in Allocate.")
-_REFUSALS = Counter("gpuslice_agent_refusals", "Containers refused, by call.", ["call"])
+_REFUSALS = Counter("gpuslice_agent_refusals", "Containers that were refused a start.")
 
 log = structlog.get_logger()
 
@@ -182,5 +182,5 @@ def _key(pod: KnownPod) -> str:
 
 
 def report_refusal(call: str, refusal: Refused) -> None:
-    _REFUSALS.labels(call).inc()
+    _REFUSALS.inc()
     log.warning("container refused", call=call, reason=str(refusal))
