@@ -48,7 +48,7 @@ class StateFile(Generic[T]):
             self._stored = msgspec.json.decode(found.state, type=self._kind)
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
             log.warning("saved state ignored", file=str(self._path), reason=str(error))
             with contextlib.suppress(OSError):
                 self._path.replace(self._path.with_suffix(".ignored"))

@@ -12,7 +12,7 @@ from gpuslice.domain.quantity import GI, MI
 from gpuslice_nodeagent.hardware.processes import Activity, Process
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.metering.audit import audit_hand_overs, audit_processes
-from gpuslice_nodeagent.metering.cgroups import container_in, find_cpu_group
+from gpuslice_nodeagent.metering.cgroups import container_in, find_cpu_group, is_mps_server
 from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
 from gpuslice_nodeagent.metering.overuse import over_grant
 from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
@@ -89,6 +89,29 @@ def test_r12_r42_use_is_summed_by_container_and_the_rest_is_unmanaged() -> None:
         "container main of pod ns/p uses B, which it was not granted",
         "the agent cannot see the processes on B",
     ]
+
+
+def test_r42_an_mps_share_is_metered_and_the_server_is_no_trespasser() -> None:
+    pods, _ = placed("A", "A")
+    told = {names.CORE_PERCENT_ENV: "12", names.MEMORY_BYTES_ENV: str(10 * GI)}
+    share = Entry("u", "side", frozenset({"B::0"}), {}, "nvidia.com/gpu-10gb", told)
+    tenants = tenants_of(pods, [share])
+    # Each client keeps to the cap. The second has taken the server's name.
+    activity = {"B": Activity((Process(1, 6 * GI), Process(2, 6 * GI), Process(3, 30 * MI)))}
+
+    cards = attribute(activity, {1: OTHER, 2: OTHER, 3: ID}, list(tenants.values()), {2, 3})
+
+    reading = Reading(0, tenants, cards)
+    assert list(over_grant(reading)) == [(("u", "side"), Slice("B", 12, 10 * GI))]
+    assert cards["B"].unmanaged.memory_bytes == 30 * MI
+    assert list(audit_processes(reading)) == []
+
+
+def test_an_mps_server_is_known_by_its_name(tmp_path: Path) -> None:
+    for pid, name in ((1, "nvidia-cuda-mps"), (2, "python3")):
+        (tmp_path / str(pid)).mkdir()
+        (tmp_path / str(pid) / "comm").write_text(f"{name}\n")
+    assert [is_mps_server(tmp_path, pid) for pid in (1, 2, 3)] == [True, False, False]
 
 
 def test_the_audit_holds_annotations_to_the_checkpoint() -> None:

@@ -74,22 +74,12 @@ class Machine:
     def pod(self, name: str) -> dict[str, Any]:
         return self.admin.get(f"{PODS}/{name}")
 
-    def container_id(self, name: str) -> str:
-        return self.pod(name)["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
-
-    def cgroup(self, name: str) -> Path:
-        root, group = Path("/sys/fs/cgroup"), f"k8s.io/{self.container_id(name)}"
-        return root / group if (root / group).exists() else root / "cpu" / group
-
-    def pid(self, name: str) -> int:
-        return int((self.cgroup(name) / "cgroup.procs").read_text().split()[0])
-
     def cpu_quota(self, name: str) -> str:
-        files = (self.cgroup(name) / file for file in ("cpu.max", "cpu.cfs_quota_us"))
+        files = (self.kubelet.cgroup(name) / file for file in ("cpu.max", "cpu.cfs_quota_us"))
         return next(filter(Path.exists, files)).read_text().split()[0]
 
     def inside(self, name: str, path: str) -> Path:
-        return Path(f"/proc/{self.pid(name)}/root{path}")
+        return Path(f"/proc/{self.kubelet.pid(name)}/root{path}")
 
     def enforcement(self, name: str) -> tuple[str, ...]:
         text = eventually(lambda: self.pod(name)["metadata"]["annotations"][ENFORCEMENT])
@@ -190,7 +180,7 @@ def test_r12_a_greedy_pod_is_evicted_and_tokens_follow_the_load(machine: Machine
         machine.started(name)
     assert "write at least 100" in eventually(lambda: machine.pod("poor")["status"]["message"])
     assert machine.enforcement("modest") == ("none", "watched", "watched")
-    greedy, modest, budget = map(machine.pid, ("greedy", "modest", "budget"))
+    greedy, modest, budget = map(machine.kubelet.pid, ("greedy", "modest", "budget"))
 
     machine.load(
         [(greedy, 3 * GI, 0), (modest, 2 * GI, 7)], [(os.getpid(), 4 * GI, 0), (modest, GI, 0)]
@@ -199,7 +189,7 @@ def test_r12_a_greedy_pod_is_evicted_and_tokens_follow_the_load(machine: Machine
     assert f"main uses 3Gi of {machine.cards[0]}, and was granted 1Gi" in machine.events("greedy")
     eventually(lambda: "greedy" not in [p["metadata"]["name"] for p in machine.admin.list(PODS)])
     assert "Gpu" not in machine.events("modest")
-    assert machine.pid("modest") == modest
+    assert machine.kubelet.pid("modest") == modest
     assert machine.metric("gpuslice_container_memory_used_bytes", pod="modest") == [2 * GI]
     assert machine.metric("gpuslice_container_core_used_percent", pod="modest") == [7]
     eventually(lambda: machine.details()["cards"][machine.cards[1]]["unmanagedBytes"] == 5 * GI)

@@ -1,13 +1,15 @@
 """Every mode under a real kubelet, from a pending pod to a running container."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
 from gpuslice.domain import names
+from gpuslice.domain.quantity import GI
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
 from gpuslice.sim.cluster import Child
 from tests.stack import Stack
-from tests.support.cluster import DEVICES, NODES, PODS
+from tests.support.cluster import DEVICES, EVENTS, NODES, PODS
 from tests.support.grants import published_uuids
 from tests.support.kubelet import KubeletNode, container, pod
 from tests.support.standin_mps import StandInMps
@@ -102,10 +104,15 @@ def test_two_cards_are_time_sliced_and_two_are_cut_for_pending_pods(
 
 
 def test_r32_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(
-    kubelet: KubeletNode, stack: Stack, mps: StandInMps, start_supervisor: Callable[[Path], Child]
+    kubelet: KubeletNode,
+    stack: Stack,
+    mps: StandInMps,
+    start_supervisor: Callable[[Path], Child],
+    tmp_path: Path,
 ) -> None:
     cluster = Cluster(kubelet, stack, "hybrid")
-    flags = ("--simulate", "a100-80gb:2", "--drain-seconds", "1")
+    (conditions := tmp_path / "conditions.json").write_text('{"version": 1}')
+    flags = ("--simulate=a100-80gb:2", f"--simulate-conditions={conditions}", "--drain-seconds=1")
     stack.start("reconciler", "--partition-batch-seconds=0.5", "--partition-idle-seconds=2")
     supervisor = start_supervisor(kubelet.kubelet_dir / "gpuslice")
     agent = kubelet.start_agent(*flags)
@@ -128,10 +135,19 @@ def test_r32_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(
     (daemon,) = mps.daemons()
 
     agent.kill()
-    kubelet.start_agent(*flags)
+    kubelet.start_agent(*flags, "--grace-seconds=1")
+    assert cluster.undisturbed("mps-10")
+    # R42: MPS caps each process, so it is the meter that sees a container pass its share.
+    process = {"pid": kubelet.pid("mps-10"), "memoryBytes": 12 * GI}
+    conditions.write_text(
+        json.dumps({"version": 1, "cards": [{"minor": 1, "processes": [process]}]})
+    )
     cluster.submit("mps-40", "gpu-40gb")
     assert cluster.device("mps-40") == cards[1]
     assert mps.daemons() == [daemon]
+    over = f"container main uses 12Gi of {cards[1]}, and was granted 10Gi"
+    eventually(lambda: over in (event["message"] for event in stack.admin.list(EVENTS)))
+    conditions.write_text('{"version": 1}')
     assert cluster.undisturbed("whole", "mps-10", "mps-30")
 
     stack.admin.delete(PODS)

@@ -178,6 +178,15 @@ class KubeletNode:
         pairs = (line.partition("=") for line in self.output(pod_name, container_name).splitlines())
         return {key: value for key, _, value in pairs}
 
+    def cgroup(self, pod_name: str) -> Path:
+        """That of the pod's first container, with the CPU controller."""
+        status = self.plane.admin.get(f"{PODS}/{pod_name}")["status"]["containerStatuses"][0]
+        root, group = Path("/sys/fs/cgroup"), f"k8s.io/{status['containerID'].rpartition('/')[2]}"
+        return root / group if (root / group).exists() else root / "cpu" / group
+
+    def pid(self, pod_name: str) -> int:
+        return int((self.cgroup(pod_name) / "cgroup.procs").read_text().split()[0])
+
     def _start(self, name: str, command: list[str]) -> Child:
         child = Child(command, self._logs / f"{name}.log")
         self._cleanup.callback(child.kill)

@@ -1,7 +1,7 @@
 """The kubelet's record of which container holds which device IDs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -22,6 +22,7 @@ class Entry:
     annotations: dict[str, str]
     """From the plugin's reply to Allocate, which the kubelet stores whole."""
     resource: str = ""
+    envs: dict[str, str] = field(default_factory=dict)
 
 
 class _Entry(msgspec.Struct):
@@ -86,5 +87,10 @@ def _ids(entry: _Entry) -> frozenset[str]:
 def _convert(entry: _Entry) -> Entry:
     reply = pb.ContainerAllocateResponse.FromString(entry.AllocResp or b"")
     return Entry(
-        entry.PodUID, entry.ContainerName, _ids(entry), dict(reply.annotations), entry.ResourceName
+        entry.PodUID,
+        entry.ContainerName,
+        _ids(entry),
+        dict(reply.annotations),
+        entry.ResourceName,
+        dict(reply.envs),
     )

@@ -26,6 +26,14 @@ def container_of(proc_root: Path, pid: int) -> str | None:
         return None
 
 
+def is_mps_server(proc_root: Path, pid: int) -> bool:
+    try:
+        # The kernel keeps 15 characters of nvidia-cuda-mps-server.
+        return (proc_root / str(pid) / "comm").read_bytes() == b"nvidia-cuda-mps\n"
+    except OSError:
+        return False
+
+
 def is_unified(cgroup_root: Path) -> bool:
     return (cgroup_root / "cgroup.controllers").exists()
 

@@ -16,7 +16,7 @@ from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_c
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.metering.audit import audit_hand_overs, audit_processes
-from gpuslice_nodeagent.metering.cgroups import container_of
+from gpuslice_nodeagent.metering.cgroups import container_of, is_mps_server
 from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
 from gpuslice_nodeagent.metering.metrics import UseCollector
 from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
@@ -41,6 +41,7 @@ class Meter:
         """The slices' entries, as of the last reading."""
         self.watching = Enforcement()
         """What measuring alone does for a limit on this node."""
+        self._entries: Sequence[Entry] = ()
         self._node = settings.node_name
         self._settings = settings.metering
         self._paths = paths
@@ -57,7 +58,7 @@ class Meter:
 
     async def prepare(self) -> None:
         """Before the Device is first written, so that a restart does not change it."""
-        activity, _ = await asyncio.to_thread(self._look, self._metered())
+        activity = await asyncio.to_thread(self._source.read, self._metered())
         self._judge_sight(list(activity.values()))
         self._monitor.amend("unmanaged", self._with_unmanaged)
 
@@ -75,13 +76,15 @@ class Meter:
             REGISTRY.unregister(collector)
 
     async def _measure(self) -> None:
-        activity, container_ids = await asyncio.to_thread(self._look, self._metered())
+        activity, container_ids, servers = await asyncio.to_thread(self._look, self._metered())
         # The watch for rival plugins reports a checkpoint that cannot be read.
         with contextlib.suppress(CheckpointError):
-            self.checkpoint = read_checkpoint(self._paths.checkpoint, names.GPU_SHARED)
+            self._entries = read_checkpoint(self._paths.checkpoint)
+        self.checkpoint = [entry for entry in self._entries if entry.resource == names.GPU_SHARED]
         pods, now = self._pods.live.value, time.monotonic()
-        tenants = tenants_of(pods, self.checkpoint)
-        reading = Reading(now, tenants, attribute(activity, container_ids, list(tenants.values())))
+        tenants = tenants_of(pods, self._entries)
+        cards = attribute(activity, container_ids, list(tenants.values()), servers)
+        reading = Reading(now, tenants, cards)
 
         blind = self._blind.among(
             (uuid for uuid, card in reading.cards.items() if card.unseen), now
@@ -97,14 +100,18 @@ class Meter:
         self.readings.set(reading)
 
     def _metered(self) -> list[Gpu]:
-        # On a card in another mode, no process has a grant.
-        modes = (Mode.SLICES, Mode.DRAINING)
+        # A replica has no size to keep to, and the hardware holds a MIG instance to its own.
+        modes = (Mode.SLICES, Mode.DRAINING, Mode.MPS)
         return [gpu for gpu in self._monitor.inventory.gpus if gpu.mode in modes]
 
-    def _look(self, gpus: Sequence[Gpu]) -> tuple[dict[str, Activity], dict[int, str | None]]:
+    def _look(
+        self, gpus: Sequence[Gpu]
+    ) -> tuple[dict[str, Activity], dict[int, str | None], set[int]]:
         activity = self._source.read(gpus)
         pids = {process.pid for seen in activity.values() for process in seen.processes}
-        return activity, {pid: container_of(self._settings.proc_root, pid) for pid in pids}
+        proc = self._settings.proc_root
+        container_ids = {pid: container_of(proc, pid) for pid in pids}
+        return activity, container_ids, {pid for pid in pids if is_mps_server(proc, pid)}
 
     def _judge_sight(self, cards: Sequence[Activity]) -> None:
         memory = len(cards) >= max(1, sum(gpu.healthy for gpu in self._metered()))

@@ -6,7 +6,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpuslice.domain.allocation import peak_shares
-from gpuslice.domain.inventory import NOTHING, Inventory
+from gpuslice.domain.inventory import NOTHING, Inventory, Share
 from gpuslice_nodeagent.metering.reading import Reading
 from gpuslice_nodeagent.slices.pods import NodePods
 
@@ -52,6 +52,11 @@ class UseCollector(Collector):
     def _cards(self, inventory: Inventory, reading: Reading) -> Iterator[_Sample]:
         allocations = (record.allocation for record in self._pods.live.value.values())
         held = [peak_shares(each.grants) for each in allocations if not isinstance(each, str)]
+        held += (
+            {piece.uuid: Share(piece.core, piece.memory_bytes)}
+            for tenant in reading.tenants.values()
+            for piece in tenant.mps_shares
+        )
         for gpu in inventory.gpus:
             labels = (gpu.uuid,)
             granted = sum((shares.get(gpu.uuid, NOTHING) for shares in held), NOTHING)
@@ -68,7 +73,7 @@ class UseCollector(Collector):
 def _containers(reading: Reading) -> Iterator[_Sample]:
     for tenant in reading.tenants.values():
         pod = tenant.pod.metadata
-        for piece in tenant.slices:
+        for piece in tenant.granted:
             labels = (piece.uuid, pod.namespace, pod.name, tenant.name)
             yield "container_memory_granted_bytes", labels, piece.memory_bytes
             yield "container_core_granted_percent", labels, piece.core

@@ -22,7 +22,7 @@ _EVICTIONS = Counter("gpuslice_agent_evictions", "Pods evicted for using too muc
 
 def over_grant(reading: Reading) -> Iterator[tuple[ContainerKey, Slice]]:
     for key, tenant in reading.tenants.items():
-        for piece in tenant.slices:
+        for piece in tenant.granted:
             use = reading.use(tenant, piece.uuid)
             # A grant of no bytes is the whole of a card of unknown size.
             if use is not None and 0 < piece.memory_bytes < use.memory_bytes:

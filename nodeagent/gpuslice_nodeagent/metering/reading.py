@@ -1,13 +1,15 @@
 """Who uses what: processes, matched to containers and their grants. No I/O."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
+from gpuslice.domain import names
 from gpuslice.domain.allocation import Slice
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.kube.pods import containers_of
 from gpuslice_nodeagent.hardware.processes import Activity
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.sharing.units import device_of
 from gpuslice_nodeagent.slices.node_pod import NodePod
 from gpuslice_nodeagent.slices.pods import PodRecord
 from gpuslice_nodeagent.slices.receipts import handed_out
@@ -23,6 +25,12 @@ class Tenant:
     pod: NodePod
     name: str
     slices: tuple[Slice, ...] = ()
+    mps_shares: tuple[Slice, ...] = ()
+    """Of cards in MPS mode, which are in no allocation."""
+
+    @property
+    def granted(self) -> tuple[Slice, ...]:
+        return self.slices + self.mps_shares
 
     @property
     def key(self) -> ContainerKey:
@@ -42,10 +50,13 @@ class CardUse:
     """By PID, the processes of no pod."""
     unseen: dict[int, Share] = field(default_factory=dict)
     """Processes missing from /proc, which could be anyone's."""
+    mps_servers: dict[int, Share] = field(default_factory=dict)
+    """They have no grant, and belong there all the same."""
 
     @property
     def unmanaged(self) -> Share:
-        return sum((*self.trespassing.values(), *self.outsiders.values()), NOTHING)
+        groups = (self.trespassing, self.outsiders, self.mps_servers)
+        return sum((share for group in groups for share in group.values()), NOTHING)
 
     @property
     def total(self) -> Share:
@@ -65,24 +76,36 @@ class Reading:
 
 
 def tenants_of(
-    pods: Mapping[str, PodRecord], checkpoint: Iterable[Entry]
+    pods: Mapping[str, PodRecord], checkpoint: Sequence[Entry]
 ) -> dict[ContainerKey, Tenant]:
     """What was handed out counts for more than an annotation, which can be edited."""
     receipts = {entry.pod_uid: given for entry in checkpoint if (given := handed_out(entry))}
+    shares = {(each.pod_uid, each.container): got for each in checkpoint if (got := _mps(each))}
     tenants = {}
     for uid, record in pods.items():
         allocation = receipts.get(uid, record.allocation)
         for container, _ in containers_of(record.stored):
             grant = None if isinstance(allocation, str) else allocation.grant_for(container.name)
-            slices = grant.slices if grant else ()
-            tenants[uid, container.name] = Tenant(record.stored, container.name, slices)
+            key, slices = (uid, container.name), grant.slices if grant else ()
+            tenants[key] = Tenant(record.stored, container.name, slices, shares.get(key, ()))
     return tenants
+
+
+def _mps(entry: Entry) -> tuple[Slice, ...]:
+    """The share of a card in MPS mode, as the container was told of it."""
+    core, size = (
+        entry.envs.get(key, "") for key in (names.CORE_PERCENT_ENV, names.MEMORY_BYTES_ENV)
+    )
+    if entry.resource == names.GPU_SHARED or not (core.isdecimal() and size.isdecimal()):
+        return ()
+    return tuple(Slice(device_of(unit), int(core), int(size)) for unit in entry.device_ids)
 
 
 def attribute(
     activity: Mapping[str, Activity],
     container_ids: Mapping[int, str | None],
     tenants: Sequence[Tenant],
+    mps_servers: Set[int] = frozenset(),
 ) -> dict[str, CardUse]:
     """`container_ids` has, for each PID, what `cgroups.container_of` gives."""
     by_id = {found: each for each in tenants if (found := each.pod.container_ids.get(each.name))}
@@ -94,10 +117,15 @@ def attribute(
             container_id = container_ids[process.pid]
             if container_id is None:
                 card.unseen[process.pid] = share
-            elif (tenant := by_id.get(container_id)) is None:
-                card.outsiders[process.pid] = share
+                continue
+            tenant = by_id.get(container_id)
+            # Before the servers, or a process could hide from its grant by taking their name.
+            if tenant and any(piece.uuid == uuid for piece in tenant.granted):
+                card.granted[tenant.key] = card.granted.get(tenant.key, NOTHING) + share
+            elif process.pid in mps_servers:
+                card.mps_servers[process.pid] = share
+            elif tenant:
+                card.trespassing[tenant.key] = card.trespassing.get(tenant.key, NOTHING) + share
             else:
-                has_slice = any(piece.uuid == uuid for piece in tenant.slices)
-                uses = card.granted if has_slice else card.trespassing
-                uses[tenant.key] = uses.get(tenant.key, NOTHING) + share
+                card.outsiders[process.pid] = share
     return cards

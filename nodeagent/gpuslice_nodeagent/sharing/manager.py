@@ -203,7 +203,8 @@ class Sharing:
     def _tell(
         self, node: Metadata, cards: Sequence[Card], spec_error: str, warnings: Sequence[str]
     ) -> None:
-        bad_config = self._source.error and f"{self._source.error}; the last good config stays"
+        fix = "correct it, and until then the last good config stays"
+        bad_config = self._source.error and f"{self._source.error}; {fix}"
         failures = [spec_error, self._restart_error, *(card.error for card in cards)]
         troubles = [f"{card.gpu.uuid}: {card.trouble}" for card in cards if card.is_troubled]
         events = {

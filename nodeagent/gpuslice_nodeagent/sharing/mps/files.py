@@ -70,7 +70,7 @@ def load(path: Path, kind: type[R]) -> R | None:
         record = msgspec.json.decode(path.read_bytes(), type=kind)
     except FileNotFoundError:
         return None
-    except (OSError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise MpsError(f"cannot read {path}: {error}") from None
     if record.version != FORMAT_VERSION:
         raise MpsError(f"{path} has version {record.version}, not {FORMAT_VERSION}")

@@ -1,0 +1,28 @@
+"""A damaged file stops nothing, and is kept."""
+
+from pathlib import Path
+
+import pytest
+
+from gpuslice_nodeagent.sharing.mps.files import MpsError, Request, load
+from gpuslice_nodeagent.state import StateFile
+
+DAMAGED = pytest.mark.parametrize(
+    "content",
+    [b"", b'{"version": 1, "node": "\xff"', b'{"version": 2}', b'{"x": ' + b"[" * 100_000],
+    ids=["empty", "not UTF-8", "later version", "deep"],
+)
+
+
+@DAMAGED
+def test_a_damaged_state_file_is_set_aside(tmp_path: Path, content: bytes) -> None:
+    (tmp_path / "counts.json").write_bytes(content)
+    assert StateFile(tmp_path, "counts.json", "node", dict[str, int], 1).load() is None
+    assert (tmp_path / "counts.ignored").read_bytes() == content
+
+
+@DAMAGED
+def test_a_damaged_mps_record_is_named(tmp_path: Path, content: bytes) -> None:
+    (path := tmp_path / "request.json").write_bytes(content)
+    with pytest.raises(MpsError, match=r"request\.json"):
+        load(path, Request)
