@@ -1,0 +1,46 @@
+"""Every manifest in the manual, through the real API server, webhook and scheduler."""
+
+import yaml
+
+from tests.docs.pages import blocks
+from tests.stack import allocated, pod_manifest
+from tests.support.cluster import NAMESPACES, PODS
+
+EXAMPLES = [yaml.safe_load(block) for block in blocks("yaml")]
+
+
+def as_pod(name, example):
+    """An excerpt is a pod's metadata or a container's resources."""
+    if example.get("kind") == "Pod":
+        return example
+    pod = pod_manifest(name, gpu=30)
+    if example.keys() == {"metadata"}:
+        pod["metadata"] |= example["metadata"]
+    elif example.keys() == {"resources"}:
+        pod["spec"]["containers"][0] |= example
+    else:
+        return None
+    return pod
+
+
+def test_the_example_pods_get_a_slice(stack):
+    stack.start_webhook()
+    stack.start_scheduling()
+    stack.add_gpu_node("node", 80, 80)
+    tokens = {"kuscale.com/token": "1000"}
+    stack.admin.patch(
+        "/api/v1/nodes/node/status", {"status": {"capacity": tokens, "allocatable": tokens}}
+    )
+    pods = [pod for at, each in enumerate(EXAMPLES) if (pod := as_pod(f"excerpt-{at}", each))]
+    assert len(pods) >= 4
+    for pod in pods:
+        stack.admin.create(PODS, pod)
+        assert allocated(stack.bound(pod["metadata"]["name"]))
+
+
+def test_the_other_example_objects_are_accepted(control_plane):
+    others = [each for each in EXAMPLES if each.get("kind", "Pod") != "Pod"]
+    assert others
+    for each in others:
+        path = f"{NAMESPACES}/default/{each['kind'].lower()}s?dryRun=All&fieldValidation=Strict"
+        assert control_plane.admin.create(path, each)["spec"].keys() == each["spec"].keys()
