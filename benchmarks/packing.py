@@ -2,7 +2,6 @@
 
 import random
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from benchmarks.measure import Targets, openb
 from gpuslice.sim.packing.comparison import Summary, simulate_policy
+from gpuslice.sim.packing.plot import plot_allocation
 from gpuslice.sim.packing.synthetic import synthetic_trace
 from gpuslice.sim.packing.trace import Trace
 
@@ -35,31 +35,43 @@ POLICIES = ("best-fit", "fgd", "tight")
 
 def main(
     traces: Annotated[Path, typer.Argument(help="The directory of the openb CSV files.")],
-    case: Annotated[list[str] | None, typer.Option(help="Run only these cases.")] = None,
+    case: Annotated[
+        list[str] | None, typer.Option(help="Run only these cases, or other openb pod lists.")
+    ] = None,
     seed: int = 42,
     seeds: int = 10,
     jobs: int = 1,
+    plots: Annotated[Path | None, typer.Option(help="A directory for each case's plot.")] = None,
 ) -> None:
-    if unknown := set(case or ()) - {*GOALS, *OTHER_CASES}:
-        raise typer.BadParameter(f"{min(unknown)} is not one of {[*GOALS, *OTHER_CASES]}")
+    cases = {name: _trace(traces, name) for name in case or (*GOALS, *OTHER_CASES)}
     targets = Targets()
     with ProcessPoolExecutor(jobs) as pool:
-        for name in case or (*GOALS, *OTHER_CASES):
-            run = partial(
-                simulate_policy,
-                _trace(traces, name),
-                load=1.0,
-                seeds=range(seed, seed + seeds),
-                turnovers=3.0 if name.endswith("departures") else 0.0,
-            )
-            _judge(targets, name, *pool.map(run, POLICIES))
+        runs = {
+            name: [
+                pool.submit(
+                    simulate_policy,
+                    trace,
+                    policy,
+                    load=1.0,
+                    seeds=range(seed, seed + seeds),
+                    turnovers=3.0 if name.endswith("departures") else 0.0,
+                )
+                for policy in POLICIES
+            ]
+            for name, trace in cases.items()
+        }
+        for name, by_policy in runs.items():
+            summaries = [run.result() for run in by_policy]
+            _judge(targets, name, *summaries)
+            if plots:
+                plot_allocation(summaries[::-1], plots / f"{name}.svg")
     targets.finish()
 
 
 def _trace(directory: Path, case: str) -> Trace:
     if case.startswith("synthetic"):
         return synthetic_trace()
-    trace = openb(directory, case if case in GOALS else "default")
+    trace = openb(directory, "default" if case in OTHER_CASES else case)
     if case != "unequal-shares":
         return trace
     # Each share keeps its compute and takes the memory of another.
@@ -80,8 +92,9 @@ def _judge(targets: Targets, name: str, best_fit: Summary, fgd: Summary, tight: 
             + ("" if eights is None else f", {eights:.1f}% of 8-GPU pods placed")
         )
     if name not in GOALS:
-        lead = tight.gpu_allocation_percent - best_fit.gpu_allocation_percent
-        targets.at_least(f"{name}, lead over best-fit", lead, 0)
+        rival, margin = (best_fit, 0.0) if name in OTHER_CASES else (fgd, 0.3)
+        lead = tight.gpu_allocation_percent - rival.gpu_allocation_percent
+        targets.at_least(f"{name}, lead over {rival.policy}", lead, margin)
         return
     goal = GOALS[name]
     targets.at_least(f"{name}, allocation", tight.gpu_allocation_percent, goal.tight)
