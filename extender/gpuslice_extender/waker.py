@@ -73,12 +73,11 @@ class Waker:
         placer, waiting = self._ledger.placer, dict(self._waiting.items())
         demands = {pod.demand for pod in waiting.values()}
         fitting = {demand for demand in demands if nodes and placer.filter(demand, nodes)[0]}
-        due = [(uid, pod) for uid, pod in waiting.items() if pod.demand in fitting]
-        due = list(
-            ({uid: waiting[uid] for uid in self._urgent if uid in waiting} | dict(due)).items()
-        )
+        due = [uid for uid, pod in waiting.items() if uid in self._urgent or pod.demand in fitting]
+        due.sort(key=lambda uid: uid not in self._urgent)
         # The first few may well take the room, and then the rest need not be disturbed.
-        woken = await asyncio.gather(*(self._wake(*each) for each in due[:WAKES_PER_ROUND]))
+        first = due[:WAKES_PER_ROUND]
+        woken = await asyncio.gather(*(self._wake(uid, waiting[uid]) for uid in first))
         if woken.count(True) < len(due):
             self._nodes_to_check.update(nodes)
 

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpuslice.cli.options import Format, Output
 from gpuslice.domain.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 _MAX_LOAD = 5
 _MAX_TURNOVERS = 100
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-class Output(StrEnum):
-    TABLE = "table"
-    JSON = "json"
 
 
 def simulate(
@@ -49,15 +44,15 @@ def simulate(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw allocation against load.")
     ] = None,
-    output: Annotated[Output, typer.Option("--output", "-o")] = Output.TABLE,
+    output: Output = Format.TEXT,
 ) -> None:
     """Replay a workload through the placement code, and report how tightly it packs.
 
     With no files, a built-in synthetic workload runs.
     """
-    import msgspec
     from rich.console import Console
 
+    from gpuslice.cli.reports.output import show_data
     from gpuslice.sim.packing.report import comparison_table, heading
 
     if not 0 < load <= _MAX_LOAD:
@@ -68,12 +63,11 @@ def simulate(
         _check_plot(plot)
     policies, trace = _policies(policy or ["tight"]), _trace(nodes, pods)
     summaries = _run(trace, policies, load, range(seed, seed + seeds), turnovers * departures)
-    if output is Output.JSON:
-        document = msgspec.json.encode(summaries[0] if len(summaries) == 1 else summaries)
-        typer.echo(msgspec.json.format(document.decode()))
-    else:
+    if output is Format.TEXT:
         typer.echo(heading(summaries[0]) + "\n")
         Console().print(comparison_table(summaries))
+    else:
+        show_data(summaries[0] if len(summaries) == 1 else summaries, output)
     if plot:
         from gpuslice.sim.packing.plot import plot_allocation
 

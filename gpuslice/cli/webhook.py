@@ -23,10 +23,10 @@ def webhook(
     ] = None,
     token_resource: Annotated[
         str, typer.Option(help="The agents' token resource.")
-    ] = Tariff().resource,
+    ] = Tariff.resource,
     token_weight: Annotated[
         int, typer.Option(help="The agents' tokens for 1% of a GPU.")
-    ] = Tariff().weight,
+    ] = Tariff.weight,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:

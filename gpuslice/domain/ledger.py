@@ -232,6 +232,17 @@ class Ledger:
         return self._accounts[node]
 
 
+def held_by_card(claims: Iterable[Claim], inventory: Inventory) -> dict[str, Share]:
+    """By UUID, also for cards that the inventory no longer lists."""
+    uuids = {minor_key(gpu.minor): gpu.uuid for gpu in inventory.gpus}
+    held: dict[str, Share] = {}
+    for claim in claims:
+        for card, share in claim.shares:
+            uuid = uuids.get(card, card)
+            held[uuid] = held.get(uuid, NOTHING) + share
+    return held
+
+
 def claim_of(node: str, demand: Demand, shares: Mapping[str, Share], fault: str = "") -> Claim:
     return Claim(
         node=node,

@@ -8,8 +8,8 @@ import structlog
 from prometheus_client import Counter
 
 from gpuslice.domain import names
-from gpuslice.domain.inventory import NOTHING, Inventory, Share
-from gpuslice.domain.koordinator_record import minor_key
+from gpuslice.domain.inventory import Inventory, Share
+from gpuslice.domain.ledger import held_by_card
 from gpuslice.domain.quantity import QuantityError, exact_bytes, parse_quantity
 from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.devices import DeviceError, inventory_of
@@ -160,14 +160,10 @@ class NodeController:
     async def _held(self, node: str, inventory: Inventory) -> dict[str, Share]:
         """What pods hold of cards that are out of service or gone."""
         selector = f"{field_equals('spec.nodeName', node)},{UNFINISHED}"
-        uuids = {minor_key(gpu.minor): gpu.uuid for gpu in inventory.gpus}
+        pods = await list_all(self._api, PODS, Pod, field_selector=selector)
+        held = held_by_card(map(claim_on_node, pods), inventory)
         serving = {gpu.uuid for gpu in inventory.gpus if gpu.in_service}
-        held: dict[str, Share] = {}
-        for pod in await list_all(self._api, PODS, Pod, field_selector=selector):
-            for card, share in claim_on_node(pod).shares:
-                if (uuid := uuids.get(card, card)) not in serving:
-                    held[uuid] = held.get(uuid, NOTHING) + share
-        return held
+        return {uuid: share for uuid, share in held.items() if uuid not in serving}
 
     async def _write(self, node: Node, old: NodeView, decision: Plan) -> None:
         # The status goes first: until the record is written too, a crash repeats the whole plan.

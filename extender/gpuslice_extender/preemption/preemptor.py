@@ -16,8 +16,9 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.evictions import evict
 from gpuslice.kube.node_fit import requests_of
-from gpuslice.kube.objects import Metadata, Pod
+from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.kube.resources import PODS, is_name
 from gpuslice_extender import metrics
@@ -141,22 +142,11 @@ class Preemptor:
             for victim in plan.victims:
                 if reason := self._why_closed():
                     raise KubeError(reason)
-                await self._post_eviction(victim, rehearsal=rehearsal)
-
-    async def _post_eviction(self, victim: Metadata, *, rehearsal: bool) -> None:
-        options = {"preconditions": {"uid": victim.uid}, "dryRun": ["All"] if rehearsal else []}
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": victim.name, "namespace": victim.namespace},
-            "deleteOptions": options,
-        }
-        try:
-            path = PODS.path(victim.name, victim.namespace, "eviction")
-            await self._api.request("POST", path, eviction)
-        except ApiError as error:
-            if error.status not in (404, 409):  # Gone by itself.
-                raise
+                try:
+                    await evict(self._api, victim, dry_run=rehearsal)
+                except ApiError as error:
+                    if error.status not in (404, 409):  # Gone by itself.
+                        raise
 
     def _announce(self, pod: Pod, plan: Plan) -> None:
         metrics.PREEMPTED_PODS.inc(len(plan.victims))

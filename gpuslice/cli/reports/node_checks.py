@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from gpuslice.cli.reports.findings import Finding, fault, warning
 from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain import names
-from gpuslice.domain.inventory import NOTHING, Inventory, Mode, Share
-from gpuslice.domain.koordinator_record import minor_key
+from gpuslice.domain.inventory import Inventory, Mode, Share
+from gpuslice.domain.ledger import held_by_card
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.cordons import orders_in
 from gpuslice.kube.nodes import allocatable
@@ -73,13 +73,7 @@ def check_rivals(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _held(snapshot: Snapshot, name: str, inventory: Inventory) -> dict[str, Share]:
-    uuids = {minor_key(gpu.minor): gpu.uuid for gpu in inventory.gpus}
-    held: dict[str, Share] = {}
-    for claim in snapshot.ledger.claims_on(name).values():
-        for card, share in claim.shares:
-            uuid = uuids.get(card, card)
-            held[uuid] = held.get(uuid, NOTHING) + share
-    return held
+    return held_by_card(snapshot.ledger.claims_on(name).values(), inventory)
 
 
 def check_totals(snapshot: Snapshot) -> Iterator[Finding]:

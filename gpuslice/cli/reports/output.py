@@ -57,13 +57,21 @@ class Screen:
 
 def show(report: T, output: Format, lines: Callable[[T, Screen], Iterable[str]]) -> None:
     if output is Format.TEXT:
-        text = "\n".join(lines(report, Screen.detect()))
-    elif output is Format.JSON:
-        text = json.dumps(msgspec.to_builtins(report), indent=2)
+        _write("\n".join(lines(report, Screen.detect())))
+    else:
+        show_data(report, output)
+
+
+def show_data(report: object, output: Format) -> None:
+    plain = msgspec.json.decode(msgspec.json.encode(report))
+    if output is Format.JSON:
+        _write(json.dumps(plain, indent=2))
     else:
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-        plain = msgspec.json.decode(msgspec.json.encode(report))
-        text = yaml.dump(plain, Dumper=dumper, sort_keys=False).rstrip("\n")
+        _write(yaml.dump(plain, Dumper=dumper, sort_keys=False).rstrip("\n"))
+
+
+def _write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
 

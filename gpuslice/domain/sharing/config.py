@@ -20,6 +20,7 @@ _DEVICE = re.compile(
     rf"\d{{1,4}}(:\d{{1,4}})?|(gpu|mig)-{_UUID}|mig-gpu-{_UUID}/\d{{1,4}}/\d{{1,4}}", re.ASCII
 )
 _SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_MIG_STRATEGIES = ("none", "single", "mixed")
 _LIST_STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
 
 
@@ -121,9 +122,7 @@ class _Reader:
             flags.get("plugin"),
             ("passDeviceSpecs", "deviceListStrategy", "deviceIDStrategy", policy_key),
         )
-        if (mig := flags.get("migStrategy")) and mig.choice(
-            ("none", "single", "mixed")
-        ) == "single":
+        if (mig := flags.get("migStrategy")) and mig.choice(_MIG_STRATEGIES) == "single":
             self._ignore(mig, f"instances are always advertised as {MIG_PREFIX}<profile>")
         if (fail := flags.get("failOnInitError")) and not fail.boolean():
             self._ignore(fail, "the agent always exits if NVML does not start")

@@ -9,8 +9,8 @@ from gpuslice.domain.allocation import Slice
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.evictions import evict
 from gpuslice.kube.objects import Metadata
-from gpuslice.kube.resources import PODS
 from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.metering.damping import Lasting
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
@@ -54,14 +54,8 @@ async def police_memory(
 
 
 async def _evict(api: Api, pod: Metadata, events: EventRecorder) -> None:
-    eviction = {
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"name": pod.name, "namespace": pod.namespace},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
-    }
     try:
-        await api.request("POST", PODS.path(pod.name, pod.namespace, "eviction"), eviction)
+        await evict(api, pod)
     except KubeError as error:
         events.warn("Pod", pod, "GpuEvictionFailed", f"not evicted yet: {error}")
     else:

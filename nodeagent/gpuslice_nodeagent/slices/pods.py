@@ -75,7 +75,7 @@ class NodePods:
         metadata = pod.metadata
         earlier = self.live.value.get(metadata.uid)
         # Either of the watch and a list can be behind the other.
-        if metadata.uid in self._gone or (earlier and _version(pod) < _version(earlier.stored)):
+        if metadata.uid in self._gone or (earlier and _version(pod) <= _version(earlier.stored)):
             return
         known = KnownPod(
             metadata.uid,
