@@ -13,6 +13,7 @@ from benchmarks.manifests import in_parallel
 from benchmarks.measure import Targets, peak_megabytes
 from gpuslice.domain import names
 from gpuslice.sim.cluster import ControlPlane, free_port
+from tests.accounts import install_accounts
 from tests.support.cluster import NODES, PODS, install_device_crd
 from tests.support.grants import bind, published_uuids, slice_limits
 from tests.support.kubelet import KubeletNode, container, pod, why_no_kubelet
@@ -33,6 +34,7 @@ def main(bursts: int = 8, pods_per_burst: int = 40) -> None:
         ControlPlane(Path(logs)) as plane,
     ):
         install_device_crd(plane.admin)
+        install_accounts(plane.admin)
         with KubeletNode(plane, Path(sockets), Path(logs)) as node:
             listen = f"127.0.0.1:{free_port()}"
             agent = node.start_agent("--simulate", f"a100-80gb:{CARDS}", "--listen", listen)
