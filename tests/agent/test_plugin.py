@@ -56,6 +56,14 @@ class Node:
         bind(self.admin, stored, "node", [card])
         return stored
 
+    async def preferred(self) -> list[str]:
+        ask = {"available_deviceIDs": list(self.devices), "allocation_size": 1}
+        request = pb.PreferredAllocationRequest(container_requests=[ask])
+        reply = await self.kubelet.call(
+            "GetPreferredAllocation", request, pb.PreferredAllocationResponse
+        )
+        return list(reply.container_responses[0].deviceIDs)
+
     def rewrite(self, stored: dict[str, Any], card: str) -> None:
         record = {names.ALLOCATION: encode_allocation(allocation_on(stored, "node", [card]))}
         path = f"{PODS}/{stored['metadata']['name']}"
@@ -125,19 +133,34 @@ async def test_r01_r02_pods_admitted_out_of_order_get_their_own(node: Node) -> N
 
 
 async def test_a_preference_names_the_granted_card_and_never_fails(node: Node) -> None:
-    request = pb.PreferredAllocationRequest(
-        container_requests=[{"available_deviceIDs": list(node.devices), "allocation_size": 1}]
-    )
-
-    async def preferred() -> list[str]:
-        reply = await node.kubelet.call(
-            "GetPreferredAllocation", request, pb.PreferredAllocationResponse
-        )
-        return list(reply.container_responses[0].deviceIDs)
-
-    assert await preferred() == []
+    assert await node.preferred() == []
     node.kubelet.begin(node.place("a", 100, CARDS[1]))
-    assert await preferred() == [f"{CARDS[1]}::0"]
+    assert await node.preferred() == [f"{CARDS[1]}::0"]
+
+
+async def test_the_search_for_a_preference_serves_the_next_allocate_alone(node: Node) -> None:
+    first, second = node.place("a", 100), node.place("b", 200)
+    node.kubelet.begin(first)
+    ids = await node.preferred()
+
+    node.kubelet.rate_limited_calls = 1
+    assert await node.kubelet.allocate(first, "main", *ids) == environment(100)
+    assert node.kubelet.rate_limited_calls == 1
+    assert await node.kubelet.allocate(second, "main", *ids) == environment(200)
+
+
+@pytest.mark.parametrize("asks_again", [False, True])
+async def test_a_preference_for_an_abandoned_pod_serves_no_other(
+    node: Node, asks_again: bool
+) -> None:
+    abandoned, following = node.place("a", 100), node.place("b", 200)
+    node.kubelet.begin(abandoned)
+    await node.preferred()
+    node.kubelet.active.clear()
+
+    node.kubelet.begin(following)
+    ids = await node.preferred() if asks_again else ["other"]
+    assert await node.kubelet.allocate(following, "main", *ids) == environment(200)
 
 
 async def test_it_refuses_rather_than_guess(node: Node) -> None:

@@ -1,6 +1,7 @@
 """The device plugin for gpu.shared. It gathers the facts; the modules beside it decide."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -30,6 +31,8 @@ from gpuslice_nodeagent.slices.slots import preferred_slots, slot_health
 
 # A preference is only advice, and the kubelet admits nothing while it waits.
 _PREFER_SECONDS = 1
+# The kubelet allocates as soon as it has the preference.
+_ADVICE_SECONDS = 1
 
 _ALLOCATE_SECONDS = Histogram("gpuslice_agent_allocate_seconds", "Time spent in Allocate.")
 _REFUSALS = Counter("gpuslice_agent_refusals", "Containers that were refused a start.")
@@ -47,6 +50,15 @@ class _Served:
     # For this pod and each other one that holds slots: its allocation, or why that is unknown.
     allocation: Allocation | str
     others: Mapping[str, Allocation | str]
+
+
+@dataclass(frozen=True, slots=True)
+class _Advice:
+    """The IDs last preferred, and for whom."""
+
+    ids: frozenset[str]
+    served: _Served
+    expires: float
 
 
 class SlicePlugin:
@@ -67,6 +79,7 @@ class SlicePlugin:
         self._paths = paths
         self._monitor = monitor
         self._pods = pods
+        self._advice: _Advice | None = None
 
     async def devices(self) -> AsyncIterator[Mapping[str, bool]]:
         listed, held = None, set[str]()
@@ -81,16 +94,21 @@ class SlicePlugin:
     async def prefer(
         self, available: Sequence[str], required: Sequence[str], count: int
     ) -> Sequence[str]:
+        self._advice = None
         try:
-            _, grant = _own_grant(await self._find(count, _PREFER_SECONDS))
+            served = await self._find(count, _PREFER_SECONDS)
+            _, grant = _own_grant(served)
         except Refused:
             return required
-        return preferred_slots([piece.uuid for piece in grant.slices], available, required, count)
+        ids = preferred_slots([piece.uuid for piece in grant.slices], available, required, count)
+        self._advice = _Advice(frozenset(ids), served, time.monotonic() + _ADVICE_SECONDS)
+        return ids
 
     async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
         try:
             with _ALLOCATE_SECONDS.time():
-                served = await self._find(len(ids), self._settings.patience_seconds)
+                patience = self._settings.patience_seconds
+                served = self._take_advice(ids) or await self._find(len(ids), patience)
                 return await self._serve(served)
         except Refused as refusal:
             report_refusal("Allocate", refusal)
@@ -137,6 +155,13 @@ class SlicePlugin:
         cards = [piece.uuid for piece in grant.slices]
         log.info("slice handed over", pod=key, container=served.container, gpus=cards)
         return reply
+
+    def _take_advice(self, ids: Sequence[str]) -> _Served | None:
+        """The kubelet admits nothing between its two calls, so one search serves both."""
+        advice, self._advice = self._advice, None
+        if advice and advice.ids == frozenset(ids) and time.monotonic() < advice.expires:
+            return advice.served if self._pods.may_be_live(advice.served.pod.uid) else None
+        return None
 
     async def _find(self, count: int, patience: float) -> _Served:
         return await patiently(lambda: self._look(count), patience)
