@@ -50,11 +50,14 @@ def read_workloads(path: Path) -> list[Workload]:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     try:
-        workloads = [each for document in _documents(data) for each in _workloads(document)]
+        documents = _documents(data)
+        workloads = [each for document in documents for each in _workloads(document)]
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     if not workloads:
-        raise UserError(f"{path} has no Pod, {', '.join(_KINDS)} or List of them")
+        kinds = sorted({repr(each["kind"][:80]) for each in documents if each is not None})
+        found = f"only {', '.join(kinds[:5])}" if kinds else "it is empty"
+        raise UserError(f"{path} has no Pod, {', '.join(_KINDS)} or List of them: {found}")
     return workloads
 
 
