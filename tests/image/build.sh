@@ -21,7 +21,8 @@ buildah build --pull-never --build-arg BASE_IMAGE=localhost/base --tag localhost
     --volume "$out/pip.conf:/etc/pip.conf:ro" \
     --volume /etc/ssl/certs/ca-certificates.crt:/etc/ssl/certs/ca-certificates.crt:ro "$checkout"
 
-scheduler=$(buildah from scratch)
+# conda-forge's binary needs the system's loader.
+scheduler=$(buildah from --pull-never localhost/base)
 buildah add --quiet "$scheduler" "$(realpath "$2")" /usr/local/bin/kube-scheduler
 buildah config --env PATH=/usr/local/bin "$scheduler"
 buildah commit --quiet --rm "$scheduler" localhost/kube-scheduler:test
