@@ -11,12 +11,14 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
+from urllib.request import getproxies
 
 import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
 from gpuslice.domain.errors import UserError
+from gpuslice.kube.proxy import proxy_for
 from gpuslice.kube.resources import Resource
 
 TIMEOUT_SECONDS = 10.0
@@ -185,6 +187,9 @@ async def connect(kubeconfig: Path | None = None, context: str | None = None) ->
                 source, context, client_configuration=configuration, persist_config=False
             )
             namespace = loader.current_context["context"].get("namespace") or namespace
+        # Left to aiohttp, the proxy and ~/.netrc are looked up on two threads for every request.
+        configuration.client_session_kwargs = {"trust_env": False}
+        configuration.proxy = configuration.proxy or proxy_for(configuration.host, getproxies())
         client = ApiClient(configuration)
     except Exception as error:  # The loaders raise whatever a malformed file trips over.
         what = "the in-cluster credentials" if in_cluster else f"the kubeconfig {source}"
