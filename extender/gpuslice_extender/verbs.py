@@ -4,6 +4,7 @@ kube-scheduler decides on the next pod before this one is bound. Without the hol
 both to the same slice.
 """
 
+import asyncio
 import time
 
 from gpuslice.domain.demand import Demand
@@ -52,6 +53,9 @@ class Verbs:
             fitting, refused = self._ledger.placer.filter(demand, names)
             if len(fitting) == 1:  # kube-scheduler will skip prioritize.
                 self._hold(pod, demand, fitting[0])
+            elif fitting:
+                # After the reply, while kube-scheduler reads it and runs its own score plugins.
+                asyncio.get_running_loop().call_soon(self._score_ahead, demand, fitting)
         if fitting:
             self._waker.forget(pod.metadata.uid)
             self._binder.expect(pod, demand)
@@ -81,6 +85,9 @@ class Verbs:
             if MAX_SCORE in scores:
                 self._hold(pod, demand, names[scores.index(MAX_SCORE)])
         return list(map(HostPriority, names, scores))
+
+    def _score_ahead(self, demand: Demand, names: list[str]) -> None:
+        self._ledger.placer.score_ahead(demand, names)
 
     def _hold(self, pod: Pod, demand: Demand, node: str) -> None:
         if pod.metadata.uid:

@@ -30,6 +30,7 @@ class Placer:
         self._last_survey: Survey | None = None
         # What the last filter passed, with the table's layout then and the nodes' columns.
         self._last_passed: tuple[int, list[str], Ints] | None = None
+        self._scored_ahead: tuple[Survey, Sequence[str], list[int]] | None = None
 
     def update(self, node: NodeState) -> None:
         self._table.update(node)
@@ -81,6 +82,9 @@ class Placer:
         kube-scheduler breaks ties at random, and the hold must be on the node that it picks.
         """
         survey = self._survey(demand)
+        ahead, self._scored_ahead = self._scored_ahead, None
+        if ahead and ahead[0] is survey and ahead[1] == names:
+            return ahead[2]
         columns = self._columns_to_score(names)
         fitting = np.flatnonzero(survey.verdicts.take(columns) == 0)
         scores = np.zeros(len(names), np.int64)
@@ -94,6 +98,10 @@ class Placer:
             scores[fitting[tied[self._table.columns.first_by_name(columns[tied])]]] = MAX_SCORE
         listed: list[int] = scores.tolist()
         return listed
+
+    def score_ahead(self, demand: Demand, names: Sequence[str]) -> None:
+        """Do the work of the next `score` now. It is done again if anything changes meanwhile."""
+        self._scored_ahead = self._survey(demand), names, self.score(demand, names)
 
     def _columns_to_score(self, names: Sequence[str]) -> Ints:
         # Comparing the names is several times quicker than looking each up again.

@@ -18,6 +18,19 @@ def test_with_nothing_learned_it_takes_the_fullest_card_and_node() -> None:
     assert cards_given(placer, pod(30), "b") == [1]
 
 
+def test_scoring_ahead_never_gives_a_stale_answer() -> None:
+    placer, names = placer_of(node("a", [0, 0]), node("b", [0, 60])), ["a", "b"]
+    placer.score_ahead(pod(30), names)
+    assert placer.score(pod(30), names) == [0, 10]
+    placer.score_ahead(pod(30), names)
+    assert placer.score(pod(30), ["b", "a"]) == [10, 0]
+    placer.score_ahead(pod(30), names)
+    assert placer.score(pod(count=2), names) == [10, 0]
+    placer.score_ahead(pod(30), names)
+    placer.update(node("b", [100, 100]))
+    assert placer.score(pod(30), names) == [10, 0]
+
+
 def test_it_leaves_remainders_that_the_workload_can_use() -> None:
     placer = placer_of(node("a", [50, 30]), seen=[pod(50)] * 100)
     assert cards_given(placer, pod(20), "a") == [1]
