@@ -1,16 +1,19 @@
 """Replay a trace through a real kube-apiserver and kube-scheduler.
 
-It runs once with our extender, and once with one that does nothing and leaves binding to
-kube-scheduler. All pods exist before the scheduler starts, so that it never waits for work.
+One cluster has our extender. Another has one that does nothing and leaves binding to
+kube-scheduler. Their schedulers take turns, so that they share any drift in the machine's speed.
+All pods exist from the start, so that neither waits for work.
 """
 
 import json
+import os
+import re
+import signal
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +37,11 @@ from tests.support.cluster import PODS, install_device_crd
 
 # Speed is taken over this part of the pods, as the rest wait for room more than for a decision.
 TIMED_PART = 0.9
+TURN_SECONDS = 3
 TIMEOUT_SECONDS = 1_800
+_BINDS = re.compile(
+    r'^apiserver_request_total\{code="201".*subresource="binding".*\} (\d+)$', re.MULTILINE
+)
 
 
 def main(
@@ -47,30 +54,31 @@ def main(
     simulator = Scheduler(nodes, Placer())
     simulated = sum(pod.volume for at, pod in enumerate(pods) if simulator.schedule(str(at), pod))
 
-    with _cluster(nodes, pods) as stack:
-        extender = stack.start_extender()
-        scheduler = _start_scheduler(stack)
-        bound = _bound_pods("gpuslice", stack.plane, scheduler, extender, len(pods))
-        failed_binds = extender.output().count("bind failed")
     with (
         _cluster(nodes, pods) as stack,
-        start_null_extender(stack.extender_port, stack.plane.directory) as extender,
+        _cluster(nodes, pods) as null_stack,
+        start_null_extender(null_stack.extender_port, null_stack.plane.directory) as null_extender,
     ):
-        scheduler = _start_scheduler(stack, without=("bindVerb", "preemptVerb"))
-        baseline = _bound_pods("do-nothing", stack.plane, scheduler, extender, len(pods))
+        extender = stack.start_extender()
+        ours = _Contestant("gpuslice", stack, extender)
+        theirs = _Contestant("do-nothing", null_stack, null_extender, ("bindVerb", "preemptVerb"))
+        while (behind := min(ours, theirs, key=lambda each: each.bound)).bound < TIMED_PART * len(
+            pods
+        ):
+            behind.take_turn()
+        print(ours, theirs, sep="\n", flush=True)
+        bound = ours.finish(len(pods))
+        failed_binds = extender.output().count("bind failed")
 
     cores, memory = _granted(bound)
     real, simulated = cores.total() / trace.gpus, simulated / trace.gpus
-    timed = round(TIMED_PART * min(len(bound), len(baseline)))
-    ours, theirs = _rate(bound, timed), _rate(baseline, timed)
     print(f"allocation: {real:.2f}% in the cluster, {simulated:.2f}% in the simulator")
-    print(f"pods bound a second: {ours:.1f}, and {theirs:.1f} with the do-nothing extender")
     targets = Targets()
     targets.at_most("points from the simulator", abs(real - simulated), 0.3)
     targets.at_most("percent of binds failed", 100 * failed_binds / (failed_binds + len(bound)), 1)
     oversold = sum(cores[card] > 100 or memory[card] > CARD_BYTES for card in cores)
     targets.at_most("cards oversold", oversold, 0)
-    targets.at_least("speed against the do-nothing extender", ours / theirs, 0.8)
+    targets.at_least("speed against the do-nothing extender", ours.rate / theirs.rate, 0.8)
     targets.finish()
 
 
@@ -103,35 +111,69 @@ def _cluster(nodes: Sequence[TraceNode], pods: Sequence[TracePod]) -> Iterator[I
         yield stack
 
 
-def _start_scheduler(stack: Installation, without: Sequence[str] = ()) -> Child:
-    config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}")
-    for verb in without:
-        del config["extenders"][0][verb]
-    # The default of 50 requests a second would hold back the run in which kube-scheduler binds.
-    config["clientConnection"] = {"qps": 1_000, "burst": 1_000}
-    return stack.plane.start_scheduler(yaml.safe_dump(config))
+class _Contestant:
+    """A kube-scheduler that is frozen between its turns."""
 
+    def __init__(
+        self, label: str, stack: Installation, extender: Child, without: Sequence[str] = ()
+    ) -> None:
+        config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}")
+        for verb in without:
+            del config["extenders"][0][verb]
+        # The default of 50 requests a second would hold back the kube-scheduler that binds.
+        config["clientConnection"] = {"qps": 1_000, "burst": 1_000}
+        self._label, self._admin, self._extender = label, stack.plane.admin, extender
+        self._scheduler = stack.plane.start_scheduler(yaml.safe_dump(config))
+        self._scheduler.wait_until(lambda: self._binds() > 0, TIMEOUT_SECONDS)
+        self._freeze()
+        self._seconds, self._untimed, self._cpu_before = 0.0, self.bound, self._cpu_seconds()
 
-def _bound_pods(
-    label: str, plane: ControlPlane, scheduler: Child, extender: Child, count: int
-) -> list[Json]:
-    def last_is_decided() -> bool:
-        time.sleep(1)
-        return bool(plane.admin.get(f"{PODS}/{_name(count - 1)}")["status"].get("conditions"))
+    @property
+    def rate(self) -> float:
+        return (self.bound - self._untimed) / self._seconds
 
-    before = cpu_seconds(extender.pid)
-    scheduler.wait_until(last_is_decided, TIMEOUT_SECONDS)
-    print(
-        f"{label}: CPU a pod {1e3 * (cpu_seconds(extender.pid) - before) / count:.1f} ms in the "
-        f"extender and {1e3 * cpu_seconds(scheduler.pid) / count:.1f} ms in kube-scheduler; "
-        f"the extender peaked at {peak_megabytes(extender.pid):.0f} MB",
-        flush=True,
-    )
-    waiting = None
-    # Longer than kube-scheduler's longest back-off.
-    while waiting != (waiting := len(plane.admin.list(f"{PODS}?fieldSelector=spec.nodeName="))):
-        time.sleep(11)
-    return [pod for pod in plane.admin.list(PODS) if pod["spec"].get("nodeName")]
+    def take_turn(self) -> None:
+        before, started = self.bound, time.monotonic()
+        os.kill(self._scheduler.pid, signal.SIGCONT)
+        time.sleep(TURN_SECONDS)
+        self._seconds += time.monotonic() - started
+        self._freeze()
+        if self.bound == before:
+            raise RuntimeError(f"{self._label} binds no more pods after {before}")
+
+    def finish(self, count: int) -> list[Json]:
+        """Run on until each of the `count` pods is decided, and return the bound ones."""
+        os.kill(self._scheduler.pid, signal.SIGCONT)
+        last = f"{PODS}/{_name(count - 1)}"
+        self._scheduler.wait_until(
+            lambda: bool(self._admin.get(last)["status"].get("conditions")), TIMEOUT_SECONDS
+        )
+        waiting, unbound = None, f"{PODS}?fieldSelector=spec.nodeName="
+        # Longer than kube-scheduler's longest back-off.
+        while waiting != (waiting := len(self._admin.list(unbound))):
+            time.sleep(11)
+        return [pod for pod in self._admin.list(PODS) if pod["spec"].get("nodeName")]
+
+    def __str__(self) -> str:
+        extender, scheduler = (
+            1e3 * (now - before) / (self.bound - self._untimed)
+            for now, before in zip(self._cpu_seconds(), self._cpu_before, strict=True)
+        )
+        return (
+            f"{self._label}: {self.rate:.1f} pods bound a second; CPU a pod {extender:.1f} ms in "
+            f"the extender and {scheduler:.1f} ms in kube-scheduler; "
+            f"the extender peaked at {peak_megabytes(self._extender.pid):.0f} MB"
+        )
+
+    def _freeze(self) -> None:
+        os.kill(self._scheduler.pid, signal.SIGSTOP)
+        self.bound = self._binds()
+
+    def _binds(self) -> int:
+        return sum(map(int, _BINDS.findall(self._admin.get("/metrics")["message"])))
+
+    def _cpu_seconds(self) -> tuple[float, float]:
+        return cpu_seconds(self._extender.pid), cpu_seconds(self._scheduler.pid)
 
 
 def _granted(pods: Sequence[Json]) -> tuple[Counter[str], Counter[str]]:
@@ -145,14 +187,6 @@ def _granted(pods: Sequence[Json]) -> tuple[Counter[str], Counter[str]]:
                 cores[card["id"]] += int(parse_quantity(card["resources"][names.GPU_CORE]))
                 memory[card["id"]] += int(parse_quantity(card["resources"][names.GPU_MEMORY]))
     return cores, memory
-
-
-def _rate(pods: Sequence[Json], timed: int) -> float:
-    """The API server stamps whole seconds, so the first and the last second are left out."""
-    stamps = (pod["status"]["conditions"][0]["lastTransitionTime"] for pod in pods)
-    seconds = sorted(datetime.fromisoformat(stamp).timestamp() for stamp in stamps)[:timed]
-    between = sum(seconds[0] < second < seconds[-1] for second in seconds)
-    return between / (seconds[-1] - seconds[0] - 1)
 
 
 if __name__ == "__main__":
