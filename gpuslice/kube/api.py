@@ -193,7 +193,10 @@ async def connect(kubeconfig: Path | None = None, context: str | None = None) ->
         client = ApiClient(configuration)
     except Exception as error:  # The loaders raise whatever a malformed file trips over.
         what = "the in-cluster credentials" if in_cluster else f"the kubeconfig {source}"
-        raise UserError(f"cannot use {what}: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split())
+        if isinstance(error, TypeError):
+            cause = f"its context needs a cluster and a user that the file defines ({cause})"
+        raise UserError(f"cannot use {what}: {cause}") from error
     client.user_agent = "gpuslice"
     async with client:
         yield Api(client, namespace)

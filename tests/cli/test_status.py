@@ -97,10 +97,12 @@ def test_trouble_is_one_clear_line(cluster, gpuslice, tmp_path, command):
     text = cluster.plane.kubeconfig.read_text()
     (tmp_path / "down").write_text(text.replace(f":{cluster.plane.port}", f":{free_port()}"))
     (tmp_path / "garbled").write_text("{[")
+    (tmp_path / "userless").write_text(text.replace("users", "others"))
     for flags, cause in (
         (["--kubeconfig", tmp_path / "down"], "no answer from the API server"),
         (["--kubeconfig", tmp_path / "garbled"], "cannot use the kubeconfig"),
         (["--kubeconfig", tmp_path / "absent"], "cannot use the kubeconfig"),
+        (["--kubeconfig", tmp_path / "userless"], "needs a cluster and a user"),
         (["--context", "other"], "other"),
         (["--kubeconfig", cluster.plane.kubeconfig_for(token)], "forbidden"),
         (["--kubeconfig", cluster.plane.kubeconfig_for("wrong")], "Unauthorized"),
