@@ -6,6 +6,7 @@ both to the same slice.
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.ledger import Ledger
@@ -36,11 +37,14 @@ class Verbs:
         self._ledger = ledger
         self._waker = waker
         self._binder = binder
+        self._chore: Callable[[], None] | None = None
+        self._last_read: tuple[Pod, Demand] | None = None
 
     def filter(self, args: ExtenderArgs) -> FilterResult:
+        self._do_chore()
         pod, names = args.pod, args.names()
         try:
-            demand = demand_of(pod)
+            demand = self._demand_of(pod)
         except RequestError as error:
             reason = f"node(s) cannot meet an invalid GPU request: {error}"
             result = _passing(args, names, [])
@@ -51,11 +55,10 @@ class Verbs:
         self._ledger.release_hold(pod.metadata.uid)
         with self._nominations.lifted_for(pod.metadata.uid, pod.spec.priority):
             fitting, refused = self._ledger.placer.filter(demand, names)
-            if len(fitting) == 1:  # kube-scheduler will skip prioritize.
-                self._hold(pod, demand, fitting[0])
-            elif fitting:
-                # After the reply, while kube-scheduler reads it and runs its own score plugins.
-                asyncio.get_running_loop().call_soon(self._score_ahead, demand, fitting)
+        if len(fitting) == 1:  # kube-scheduler will skip prioritize.
+            self._after_reply(lambda: self._hold(pod, demand, fitting[0]))
+        elif fitting:
+            self._after_reply(lambda: self._ledger.placer.score_ahead(demand, fitting))
         if fitting:
             self._waker.forget(pod.metadata.uid)
             self._binder.expect(pod, demand)
@@ -74,24 +77,38 @@ class Verbs:
         return result
 
     def prioritize(self, args: ExtenderArgs) -> list[HostPriority]:
+        self._do_chore()
         pod, names = args.pod, args.names()
         try:
-            demand = demand_of(pod)
+            demand = self._demand_of(pod)
         except RequestError:
             return [HostPriority(name, 0) for name in names]
         self._ledger.release_hold(pod.metadata.uid)
         with self._nominations.lifted_for(pod.metadata.uid, pod.spec.priority):
             scores = self._ledger.placer.score(demand, names)
-            if MAX_SCORE in scores:
-                self._hold(pod, demand, names[scores.index(MAX_SCORE)])
+        if MAX_SCORE in scores:
+            self._after_reply(lambda: self._hold(pod, demand, names[scores.index(MAX_SCORE)]))
         return list(map(HostPriority, names, scores))
 
-    def _score_ahead(self, demand: Demand, names: list[str]) -> None:
-        self._ledger.placer.score_ahead(demand, names)
+    def _demand_of(self, pod: Pod) -> Demand:
+        if self._last_read is None or self._last_read[0] != pod:
+            self._last_read = pod, demand_of(pod)
+        return self._last_read[1]
+
+    def _after_reply(self, chore: Callable[[], None]) -> None:
+        """Do it while kube-scheduler reads the reply, and in any case before the next verb."""
+        self._chore = chore
+        asyncio.get_running_loop().call_soon(self._do_chore)
+
+    def _do_chore(self) -> None:
+        chore, self._chore = self._chore, None
+        if chore:
+            chore()
 
     def _hold(self, pod: Pod, demand: Demand, node: str) -> None:
         if pod.metadata.uid:
-            self._ledger.hold(pod.metadata.uid, demand, node, time.monotonic() + HOLD_SECONDS)
+            with self._nominations.lifted_for(pod.metadata.uid, pod.spec.priority):
+                self._ledger.hold(pod.metadata.uid, demand, node, time.monotonic() + HOLD_SECONDS)
 
 
 def _passing(args: ExtenderArgs, names: list[str], fitting: list[str]) -> FilterResult:

@@ -50,7 +50,10 @@ class Tight:
         host = table.host_free.take(columns, axis=1)
         host_after = np.maximum(host - [[demand.cpu_millis], [demand.ram_bytes]], 0)
         cost: Floats = (self._burden.take(after) - self._burden.take(before)).sum(axis=0)
-        cost += self._risk(np.maximum(usable - used_up, 0.0), host_after) - self._risk(usable, host)
+        # One call for both, as numpy's cost is more by the call than by the node.
+        both = np.concatenate([np.maximum(usable - used_up, 0.0), usable])
+        risks = self._risk(both, np.concatenate([host_after, host], axis=1))
+        cost += risks[: len(columns)] - risks[len(columns) :]
         cost += used_up * self._scarcity.model_prices.take(columns)
         idle = table.idle_cards.take(columns)
         idle_after = idle - ((before == IDLE) & (after != IDLE)).sum(axis=0)
