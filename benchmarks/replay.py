@@ -62,9 +62,8 @@ def main(
         extender = stack.start_extender()
         ours = _Contestant("gpuslice", stack, extender)
         theirs = _Contestant("do-nothing", null_stack, null_extender, ("bindVerb", "preemptVerb"))
-        while (behind := min(ours, theirs, key=lambda each: each.bound)).bound < TIMED_PART * len(
-            pods
-        ):
+        timed = TIMED_PART * len(pods)
+        while (behind := min(ours, theirs, key=lambda each: each.bound)).bound < timed:
             behind.take_turn()
         print(ours, theirs, sep="\n", flush=True)
         bound = ours.finish(len(pods))

@@ -128,7 +128,8 @@ LAUGHS = "kind: Pod\na0: &a0 [x]\n" + "".join(
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "it is empty"),
+        (b"", "has no Pod"),
+        (b"---\n", "it is empty"),
         (b"kind: deployment\n---\nkind: Service", "only 'Service', 'deployment'"),
         (b"a: b\n c: [", "line 2"),
         (b"\xff\x00\x80", "not YAML text"),
