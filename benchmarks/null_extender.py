@@ -22,7 +22,7 @@ def start_null_extender(port: int, log_dir: Path) -> Child:
 
 
 def main(listen: str) -> None:
-    app = create_app(lambda: True)
+    app = create_app()
 
     async def names_in(request: Request) -> list[str]:
         return decode_json(await read_body(request, MAX_BODY_BYTES), ExtenderArgs).names()

@@ -119,8 +119,6 @@ class _Contestant:
         config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}")
         for verb in without:
             del config["extenders"][0][verb]
-        # The default of 50 requests a second would hold back the kube-scheduler that binds.
-        config["clientConnection"] = {"qps": 1_000, "burst": 1_000}
         self._label, self._admin, self._extender = label, stack.plane.admin, extender
         self._scheduler = stack.plane.start_scheduler(yaml.safe_dump(config))
         self._scheduler.wait_until(lambda: self._binds() > 0, TIMEOUT_SECONDS)

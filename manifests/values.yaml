@@ -16,6 +16,7 @@ scheduler:
   image:
     repository: registry.k8s.io/kube-scheduler
     tag: "" # The cluster's own version.
+  featureGates: {} # Those of the cluster's own scheduler, such as {InPlacePodVerticalScaling: true}.
   resources:
     requests: {cpu: 200m, memory: 256Mi}
 
@@ -49,16 +50,21 @@ agent:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   priorityClassName: system-node-critical
-  runtimeClassName: "" # Such as nvidia, if that is not the nodes' default runtime.
-  kubeletDir: /var/lib/kubelet
+  runtimeClassName: "" # Only for a driver that the agent does not find on the host.
+  # Where the agent cannot find out: gpu-operator, nvidia-runtime, k3s, talos, bottlerocket, gke
+  # or openshift.
+  platform: auto
+  kubeletDir: /var/lib/kubelet # The kubelet's --root-dir.
+  unifiedMemory: "" # Such as 96Gi: the size of a card that reports none, as GB10 does.
   simulate: "" # Such as a100-80gb:8, to try gpuslice on nodes without GPUs.
-  deviceListStrategy: envvar
+  deviceListStrategy: auto
   # Configs in the format of NVIDIA's device plugin. It need not exist.
   configMap: kube-system/gpuslice-sharing
-  mig: false # Makes the agent privileged, so that it can repartition cards.
+  mig: false # Has NVIDIA's runtime, where it runs the agent, open MIG's configuration to it.
   nvidiaPluginLabel: "" # KEY=VALUE of NVIDIA's plugin pod, if that advertises the MIG instances.
   isolation: none # none, mps, hami-core or vgpu-manager
-  isolationLibrary: "" # Its path on the nodes, if not the library's usual one.
+  isolationImage: "" # The image to copy its library from, if not that project's own.
+  isolationLibrary: "" # Or its path on the nodes, where you install it yourself.
   evictOverGrant: false # Lets every agent evict pods, which no policy can confine to its node.
   extraArgs: []
   resources:
@@ -71,7 +77,7 @@ mps:
     requests: {cpu: 50m, memory: 128Mi}
 
 tokens:
-  perNode: 0 # Above 0, the agent is privileged, so that it can set CPU limits.
+  perNode: 0 # Above 0, the agent gets the host's cgroups, so that it can set CPU limits.
   resource: kuscale.com/token
   weight: 3
 

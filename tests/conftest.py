@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from tests.accounts import install_accounts
 from tests.proxy import Proxy
 from tests.stack import Stack
 from tests.support.cluster import install_device_crd, wipe
-from tests.support.kubelet import KubeletNode, why_no_kubelet
+from tests.support.kubelet import VERSIONS, KubeletNode, NodeSetup, why_no_cdi, why_no_kubelet
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,7 +23,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         fixtures = getattr(item, "fixturenames", ())
         if "control_plane" in fixtures:
             item.add_marker(pytest.mark.cluster)
-        if "kubelet" in fixtures:
+        if "start_node" in fixtures:
             item.add_marker(pytest.mark.kubelet)
 
 
@@ -49,15 +50,34 @@ def socket_dir() -> Iterator[Path]:
         yield Path(directory)
 
 
+def _needs(lacking: str | None) -> None:
+    if lacking and os.environ.get("CI", "").lower() == "true":
+        pytest.fail(f"kubelet tests must run in CI, but {lacking}")
+    if lacking:
+        pytest.skip(lacking)
+
+
 @pytest.fixture
-def kubelet(control_plane: ControlPlane, socket_dir: Path, tmp_path: Path) -> Iterator[KubeletNode]:
-    """A Ready node with a real kubelet and containerd. Their logs are in `tmp_path`."""
-    if reason := why_no_kubelet():
-        if os.environ.get("CI", "").lower() == "true":
-            pytest.fail(f"kubelet tests must run in CI, but {reason}")
-        pytest.skip(reason)
-    with KubeletNode(control_plane, socket_dir, tmp_path) as node:
-        yield node
+def start_node(control_plane: ControlPlane, socket_dir: Path, tmp_path: Path):
+    """Starts a Ready node with a real kubelet and containerd. Their logs are in `tmp_path`."""
+    _needs(why_no_kubelet())
+
+    def start(setup: NodeSetup) -> KubeletNode:
+        _needs(why_no_cdi() if setup.reads_cdi else None)
+        return nodes.enter_context(KubeletNode(control_plane, socket_dir, tmp_path, setup))
+
+    with ExitStack() as nodes:
+        yield start
+
+
+@pytest.fixture(params=VERSIONS)
+def version(request: pytest.FixtureRequest) -> str:
+    return request.param
+
+
+@pytest.fixture
+def kubelet(start_node, version: str) -> KubeletNode:
+    return start_node(NodeSetup(version=version))
 
 
 @pytest.fixture

@@ -111,9 +111,11 @@ class Stack(Installation):
         self.add_node(name, plenty if totals is None else totals, labels)
         self.publish(name, gpus or cards(name, *sizes_gi), by_agent=by_agent)
 
-    def publish(self, node, gpus, by_agent=False, driver="580.1"):
+    def publish(self, node, gpus, by_agent=False, driver="580.1", **details):
         uid = self.admin.get(f"{NODES}/{node}")["metadata"]["uid"]
-        inventory = Inventory(gpus=tuple(gpus), served_by_agent=by_agent, driver_version=driver)
+        inventory = Inventory(
+            gpus=tuple(gpus), served_by_agent=by_agent, driver_version=driver, **details
+        )
         return self.admin.apply(
             DEVICES, device_manifest(node, uid, inventory, "2026-01-01T00:00:00Z")
         )

@@ -43,6 +43,9 @@ class ClusterView:
     def synced(self) -> bool:
         return all(each.synced.is_set() for each in (self._pods, self._devices, self._nodes))
 
+    def why_stale(self) -> str | None:
+        return self._pods.why_stale() or self._devices.why_stale() or self._nodes.why_stale()
+
     async def run(self) -> None:
         await run_together(self._pods.run(), self._devices.run(), self._nodes.run())
 

@@ -34,6 +34,11 @@ class Leadership:
         self._term: object = None
         self._trusted_until = 0.0
         self._takeover: asyncio.Task[None] | None = None
+        self._problem: str | None = None
+
+    def why_unable(self) -> str | None:
+        """What would keep this replica from leading if its turn came."""
+        return self._problem
 
     def why_closed(self) -> str | None:
         if self._takeover is None:
@@ -58,7 +63,9 @@ class Leadership:
             lease = await read_lease(self._api, *self._lease)
         except KubeError as error:
             log.warning("cannot read the scheduler's lease", error=str(error))
+            self._problem = f"cannot read the scheduler's Lease: {error}"
             return
+        self._problem = None
         # kube-scheduler signs as "<host name>_<random>".
         if lease is None or lease.spec.holder_identity.rpartition("_")[0].lower() != self._host:
             self._enter(None)

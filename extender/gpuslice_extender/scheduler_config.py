@@ -40,6 +40,8 @@ def scheduler_config(
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
+        # The default of 50 a second would hold back a burst. The API server has its own limits.
+        "clientConnection": {"qps": 1000, "burst": 1000},
         "leaderElection": election,
         # A sample may miss the only node with room.
         "percentageOfNodesToScore": 100,

@@ -71,7 +71,8 @@ class Extender:
         )
         REGISTRY.register(collector)
         # A standby is ready too, or a rollout would never finish.
-        app = create_app(lambda: self._view.synced)
+        ready = [self._view.why_stale, *([self._leadership.why_unable] if self._leadership else [])]
+        app = create_app(ready)
         add_routes(app, self._verbs, self._binder, self._preemptor, self._why_closed)
         jobs: list[Job] = [
             self._serve(app),
@@ -82,7 +83,7 @@ class Extender:
             _repeat(self._preemptor.evict_for_refused_pods),
         ]
         if self._settings.probe_listen:
-            jobs.append(serve(create_app(lambda: self._view.synced), self._settings.probe_listen))
+            jobs.append(serve(create_app(ready), self._settings.probe_listen))
         if self._leadership:
             jobs.append(self._leadership.run())
         try:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import Kubeconfig, Level, LogLevel, ProbeAddress, run_server
+from gpuslice.cli.options import HostRoot, Kubeconfig, Level, LogLevel, ProbeAddress, run_server
 from gpuslice.domain.tokens import Tariff
 
 
@@ -13,9 +13,9 @@ def agent(
     node_name: Annotated[
         str, typer.Option(envvar="NODE_NAME", help="The Node that this machine is.")
     ],
-    kubelet_dir: Annotated[
-        Path, typer.Option(help="Holds the kubelet's device-plugins and pod-resources.")
-    ] = Path("/var/lib/kubelet"),
+    kubelet_dir: Annotated[Path, typer.Option(help="The kubelet's --root-dir.")] = Path(
+        "/var/lib/kubelet"
+    ),
     simulate: Annotated[
         str | None,
         typer.Option(
@@ -33,7 +33,7 @@ def agent(
     scan_seconds: Annotated[float, typer.Option(help="How often the cards are read.")] = 5,
     ignore_xids: Annotated[
         str, typer.Option(metavar="LIST", help="XIDs that say nothing of a card's health.")
-    ] = "13,31,43,45,68,109",
+    ] = "13,31,43,45,63,68,92,109,121,137",
     recovery_seconds: Annotated[
         float, typer.Option(help="How long a card must be quiet after a passing fault.")
     ] = 300,
@@ -41,10 +41,23 @@ def agent(
         str,
         typer.Option(
             metavar="LIST",
-            help="How cards are handed over: envvar, volume-mounts, cdi-annotations or cdi-cri, "
-            "or several with commas.",
+            help="How cards are handed over: auto, or one or more of envvar, volume-mounts, "
+            "cdi-annotations and cdi-cri, with commas.",
         ),
-    ] = "envvar",
+    ] = "auto",
+    host_root: HostRoot = None,
+    platform: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="Where the agent cannot find out: gpu-operator, nvidia-runtime, k3s, talos, "
+            "bottlerocket, gke or openshift.",
+        ),
+    ] = "auto",
+    unified_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The size of a card for which NVML gives none."),
+    ] = None,
     pass_device_specs: Annotated[
         bool, typer.Option("--pass-device-specs", help="Also pass the /dev/nvidia* nodes.")
     ] = False,
@@ -125,10 +138,12 @@ def agent(
     from gpuslice.kube.resources import parse_reference
     from gpuslice.runtime.address import Address
     from gpuslice_nodeagent.agent import run_agent
+    from gpuslice_nodeagent.handover.settings import HandOver, parse_platform, parse_strategies
+    from gpuslice_nodeagent.hardware.unified_memory import parse_size
     from gpuslice_nodeagent.health.faults import HealthPolicy, parse_xids
     from gpuslice_nodeagent.isolation.settings import IsolationSettings, Overcommit
     from gpuslice_nodeagent.metering.settings import MeterSettings
-    from gpuslice_nodeagent.settings import AgentSettings, HandOver, parse_strategies
+    from gpuslice_nodeagent.settings import AgentSettings
     from gpuslice_nodeagent.tokens.settings import TokenSettings
 
     settings = AgentSettings(
@@ -137,6 +152,9 @@ def agent(
         simulate=simulate,
         simulate_conditions=simulate_conditions,
         state_dir=state_dir,
+        host_root=host_root,
+        platform=parse_platform(platform),
+        unified_memory_bytes=0 if unified_memory is None else parse_size(unified_memory),
         scan_seconds=scan_seconds,
         health=HealthPolicy(ignored_xids=parse_xids(ignore_xids), quiet_seconds=recovery_seconds),
         isolation=IsolationSettings(

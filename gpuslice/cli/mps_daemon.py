@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import Level, LogLevel
+from gpuslice.cli.options import HostRoot, Level, LogLevel
 
 
 def mps_daemon(
@@ -13,8 +13,13 @@ def mps_daemon(
         "/var/lib/kubelet/gpuslice"
     ),
     multiuser: Annotated[
-        bool, typer.Option(help="Serve clients of any user ID at once. Older drivers cannot.")
+        bool, typer.Option(help="Serve clients of any user ID at once, if the driver can.")
     ] = True,
+    host_root: HostRoot = None,
+    shm_dir: Annotated[
+        Path | None,
+        typer.Option(help="Where the host has this process's /dev/shm, which must be a tmpfs."),
+    ] = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run the MPS daemons that this node's agent asks for, so that they outlive it."""
@@ -23,4 +28,11 @@ def mps_daemon(
     from gpuslice_nodeagent.sharing.mps.supervisor import supervise
 
     configure_logging(log_level)
-    run_until_signalled(supervise(state_dir.absolute(), multiuser=multiuser))
+    run_until_signalled(
+        supervise(
+            state_dir.absolute(),
+            multiuser=multiuser,
+            host_root=host_root and host_root.absolute(),
+            shm_dir=shm_dir and shm_dir.absolute(),
+        )
+    )

@@ -36,6 +36,10 @@ Namespace = Annotated[
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the answer.")]
 LogLevel = Annotated[Level, typer.Option(help="The least severe log lines to write.")]
+HostRoot = Annotated[
+    Path | None,
+    typer.Option(help="Where the host's / is mounted, to find its driver and its runtime."),
+]
 ProbeAddress = Annotated[
     str | None,
     typer.Option(

@@ -106,6 +106,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     card_policy: Policy | None = None
     # Whether every GPU container asks for gpu.shared, without which the kubelet skips our agent.
     reaches_agent: bool = True
+    names_runtime_class: bool = False
 
 
 def parse_card_filter(annotations: Mapping[str, str]) -> CardFilter:

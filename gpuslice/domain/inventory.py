@@ -5,6 +5,8 @@ from typing import Self
 
 from msgspec import Struct
 
+from gpuslice.domain.attachment import Attachment
+
 SLOTS_PER_GPU = 100
 MAX_GPUS_PER_NODE = 64
 
@@ -123,6 +125,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     # Whether our agent publishes it, and so serves gpu.shared to the node's kubelet.
     served_by_agent: bool = True
     enforcement: Enforcement = Enforcement()
+    attachment: Attachment = Attachment()
     # What the agent's audit found wrong: one sentence each, which names its fix.
     findings: tuple[str, ...] = ()
 

@@ -40,6 +40,9 @@ VENDOR_LABEL = "node.koordinator.sh/gpu-vendor"
 MODEL_LABEL = "node.koordinator.sh/gpu-model"
 DRIVER_LABEL = "node.koordinator.sh/gpu-driver-version"
 
+# Of the CDI spec that the agent writes.
+CDI_KIND = "gpuslice.io/gpu"
+
 VISIBLE_DEVICES_ENV = "NVIDIA_VISIBLE_DEVICES"
 MEMORY_BYTES_ENV = "GPUSLICE_MEMORY_BYTES"
 CORE_PERCENT_ENV = "GPUSLICE_CORE_PERCENT"

@@ -32,6 +32,7 @@ class Gate(Struct, frozen=True, gc=False):
     served_by_agent: bool
     allocation_unreadable: bool
     isolation: str
+    needs_runtime_class: bool
 
 
 def place(node: NodeState, demand: Demand, card_cost: CardCost) -> Placement | Refusal:
@@ -57,10 +58,14 @@ def place(node: NodeState, demand: Demand, card_cost: CardCost) -> Placement | R
 
 
 def gate_of(node: NodeState) -> Gate:
-    served = node.inventory is not None and node.inventory.served_by_agent
-    isolation = node.inventory.enforcement.provider if node.inventory else ""
+    inventory = node.inventory
     return Gate(
-        bool(node.device_fault), bool(node.gpus), served, bool(node.allocation_fault), isolation
+        device_unreadable=bool(node.device_fault),
+        has_gpus=bool(node.gpus),
+        served_by_agent=bool(inventory and inventory.served_by_agent),
+        allocation_unreadable=bool(node.allocation_fault),
+        isolation=inventory.enforcement.provider if inventory else "",
+        needs_runtime_class=bool(inventory and inventory.attachment.needed_handler),
     )
 
 
@@ -71,6 +76,8 @@ def closed(gate: Gate, demand: Demand) -> Cause | None:
         return Cause.NO_GPUS
     if gate.served_by_agent and not demand.reaches_agent:
         return Cause.WEBHOOK_SKIPPED
+    if gate.needs_runtime_class and not demand.names_runtime_class:
+        return Cause.RUNTIME_CLASS
     if demand.isolation not in ("", gate.isolation):
         return Cause.ISOLATION
     return Cause.ALLOCATION_UNREADABLE if gate.allocation_unreadable else None

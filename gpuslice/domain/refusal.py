@@ -20,6 +20,7 @@ class Cause(Enum):
     NO_GPUS = auto()
     DEVICE_UNREADABLE = auto()
     WEBHOOK_SKIPPED = auto()
+    RUNTIME_CLASS = auto()
     ISOLATION = auto()
     ALLOCATION_UNREADABLE = auto()
     TOO_FEW_GPUS = auto()
@@ -68,6 +69,7 @@ _ABOUT_THE_NODE = {
         f"node(s) need {GPU_SHARED} in the pod's limits, which the gpuslice webhook adds "
         "(check that it runs, then recreate the pod)"
     ),
+    Cause.RUNTIME_CLASS: "node(s) attach a GPU only to a pod that names NVIDIA's RuntimeClass",
     Cause.ISOLATION: "node(s) did not run the isolation provider that the pod's label names",
     Cause.ALLOCATION_UNREADABLE: "node(s) ran a pod whose GPU allocation is missing or unreadable",
     Cause.CONTAINERS_TOGETHER: "node(s) had GPU room for each container but not for all together",

@@ -117,12 +117,13 @@ class Api:
     async def stream(
         self, path: str, query: Mapping[str, str], timeout: float
     ) -> AsyncIterator[list[bytes]]:
-        """The lines of a long response, in the batches in which they arrive."""
+        """The lines of a long response, in batches. An empty one comes once it has begun."""
         with self._reaching():
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 response = await self._send("GET", path, query, None, "application/json", timeout)
             async with response:
                 await _raise_for_status(response)
+                yield []
                 unfinished = b""
                 async for chunk in response.content.iter_any():
                     *lines, unfinished = (unfinished + chunk).split(b"\n")

@@ -7,7 +7,7 @@ import yaml
 from gpuslice.kube.api import Json
 
 _IN_WHEEL = Path(__file__).with_name("devices.yaml")
-_IN_CHECKOUT = Path(__file__).parents[2] / "manifests" / "crds" / "devices.yaml"
+_IN_CHECKOUT = Path(__file__).parents[2] / "manifests" / "files" / "devices.yaml"
 
 
 def device_crd() -> Json:

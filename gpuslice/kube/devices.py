@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 
 from gpuslice.domain import names
+from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Enforcement, Gpu, Inventory, Mode
 from gpuslice.domain.quantity import Quantity, QuantityError, exact_bytes, parse_quantity
 from gpuslice.kube.api import Json
@@ -61,6 +62,7 @@ class _Details(Fields, omit_defaults=True):
     version: int
     cards: dict[str, _CardDetails] = {}
     enforcement: Enforcement = Enforcement()
+    attachment: Attachment = Attachment()
     findings: tuple[str, ...] = ()
 
 
@@ -100,6 +102,7 @@ def inventory_of(device: Device) -> Inventory:
         driver_version=labels.get(names.DRIVER_LABEL, ""),
         served_by_agent=AGENT_LABEL in labels,
         enforcement=details.enforcement if AGENT_LABEL in labels else _declared(labels),
+        attachment=details.attachment,
         findings=details.findings,
     )
 
@@ -173,6 +176,7 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
             version=FORMAT_VERSION,
             cards=details,
             enforcement=inventory.enforcement,
+            attachment=inventory.attachment,
             findings=inventory.findings,
         )
     ).decode()

@@ -16,6 +16,8 @@ from gpuslice.kube.resources import Resource
 PAGE_SIZE = 500
 WATCH_SECONDS = 60
 MAX_BACKOFF_SECONDS = 3.0
+# Fewer in a row are routine: an API server restarts, or a version is compacted away.
+FAILURES_UNTIL_STALE = 5
 
 T = TypeVar("T", bound=KubeObject)
 log = structlog.get_logger()
@@ -80,6 +82,8 @@ class Informer(Generic[T]):
         field_selector: str = "",
     ) -> None:
         self.synced = asyncio.Event()
+        self.error = ""
+        """Why the watch keeps failing, if it does."""
         self._api = api
         self._resource = resource
         self._kind = kind
@@ -92,6 +96,11 @@ class Informer(Generic[T]):
         self._failures = 0
         self._catching_up: list[asyncio.Event] = []
         self._interruption: asyncio.Timeout | None = None
+
+    def why_stale(self) -> str | None:
+        if self.error:
+            return f"cannot watch {self._resource.plural}: {self.error}"
+        return None if self.synced.is_set() else f"still listing {self._resource.plural}"
 
     async def run(self) -> None:
         while True:
@@ -151,9 +160,10 @@ class Informer(Generic[T]):
         path = self._resource.path(namespace=self._namespace)
         # Our own deadline ends a connection that died without a word.
         async for lines in self._api.stream(path, query, timeout=seconds + 5):
+            self.error = ""
             for line in filter(None, lines):
                 self._apply(msgspec.json.decode(line, type=_Event))
-            self._failures = 0
+                self._failures = 0
         self._failures = 0
 
     def _apply(self, event: _Event) -> None:
@@ -189,6 +199,8 @@ class Informer(Generic[T]):
         ):
             self._version = ""
         self._failures += 1
+        if self._failures >= FAILURES_UNTIL_STALE:
+            self.error = str(error)
         if self._failures & (self._failures - 1) == 0:
             log.warning("watch failed", resource=self._resource.plural, error=str(error))
         delay = min(MAX_BACKOFF_SECONDS, 0.1 * 2 ** min(self._failures, 8)) * random.uniform(0.5, 1)

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import structlog
 
-from gpuslice.kube.api import Api, ApiError, KubeError
+from gpuslice.kube.api import Api, ApiError, Json, KubeError
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import LEASES
 
@@ -53,6 +53,11 @@ class Election:
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._seen_version = ""
         self._seen_at = 0.0
+        self._problem: str | None = "the Lease has not been read yet"
+
+    def why_unable(self) -> str | None:
+        """What would keep this replica from leading if its turn came."""
+        return self._problem
 
     async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run `lead` whenever we hold the lease, and cancel it whenever we may not."""
@@ -90,14 +95,16 @@ class Election:
     async def _claim(self) -> bool:
         try:
             lease = await read_lease(self._api, self._namespace, self._name)
-            if lease and self._held_by_another(lease):
-                return False
-            await self._write(lease, self._identity)
+            is_free = not (lease and self._held_by_another(lease))
+            if is_free:
+                await self._write(lease, self._identity)
         except KubeError as error:
             if not (isinstance(error, ApiError) and error.status == 409):
                 log.warning("cannot claim the lease", lease=self._name, error=str(error))
+                self._problem = f"cannot claim the Lease {self._name}: {error}"
             return False
-        return True
+        self._problem = None
+        return is_free
 
     def _held_by_another(self, lease: Lease) -> bool:
         if lease.metadata.resource_version != self._seen_version:
@@ -120,10 +127,12 @@ class Election:
             renew_time=now,
             lease_transitions=old.lease_transitions + takes_over,
         )
-        metadata = {"name": self._name}
+        metadata: Json = {"name": self._name}
         body = {"metadata": metadata, "spec": msgspec.to_builtins(spec)}
         if lease is None:
             await self._api.create(LEASES, body, self._namespace)
         else:
             metadata["resourceVersion"] = lease.metadata.resource_version
+            # Helm knows its own objects by these.
+            metadata |= {"labels": lease.metadata.labels, "annotations": lease.metadata.annotations}
             await self._api.replace(LEASES, self._name, body, self._namespace)

@@ -13,31 +13,17 @@ from gpuslice.domain.demand import Role
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity, readable_bytes
 from gpuslice.domain.selectors import Requirement
 from gpuslice.kube.objects import (
-    Fields,
     Node,
     NodeRequirement,
     NodeSelectorTerm,
     Pod,
     PodSpec,
     Taint,
+    Toleration,
 )
 from gpuslice.kube.pods import containers_of
 
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
-
-
-class Toleration(Fields):
-    key: str = ""
-    operator: str = "Equal"
-    value: str = ""
-    effect: str = ""
-
-    def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.effect in ("", taint.effect)
-            and self.key in ("", taint.key)
-            and (self.operator == "Exists" or self.value == taint.value)
-        )
 
 
 class FullSpec(PodSpec):

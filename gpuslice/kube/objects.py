@@ -80,6 +80,7 @@ class Affinity(Fields):
 class PodSpec(Fields):
     node_name: str = ""
     scheduler_name: str = ""
+    runtime_class_name: str | None = None
     priority: int = 0
     preemption_policy: str = ""
     init_containers: list[Container] | None = None
@@ -121,6 +122,20 @@ class Taint(Fields):
     key: str = ""
     value: str = ""
     effect: str = ""
+
+
+class Toleration(Fields):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.effect in ("", taint.effect)
+            and self.key in ("", taint.key)
+            and (self.operator == "Exists" or self.value == taint.value)
+        )
 
 
 class NodeSpec(Fields):

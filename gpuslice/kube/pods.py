@@ -66,6 +66,7 @@ def demand_of(pod: Pod) -> Demand:
             for container, _ in containers_of(pod)
             if container.name in gpu_names
         ),
+        names_runtime_class=bool(pod.spec.runtime_class_name),
     )
 
 

@@ -55,3 +55,5 @@ MUTATING_WEBHOOKS = Resource(
     "/apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations"
 )
 DEVICES = Resource("/apis/scheduling.koordinator.sh/v1alpha1", "devices")
+RUNTIME_CLASSES = Resource("/apis/node.k8s.io/v1", "runtimeclasses")
+DAEMON_SETS = Resource("/apis/apps/v1", "daemonsets")

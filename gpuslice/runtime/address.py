@@ -8,6 +8,7 @@ from gpuslice.domain.errors import UserError
 
 @dataclass(frozen=True)
 class Address:
+    # Empty means every address, of IPv4 and IPv6 alike.
     host: str
     port: int
 
@@ -18,7 +19,7 @@ class Address:
             int(port) > 65535
         ):
             raise UserError(f"{text[:80]!r} is not HOST:PORT, such as 127.0.0.1:8888")
-        return cls(host.strip("[]") or "0.0.0.0", int(port))
+        return cls(host.strip("[]"), int(port))
 
     @property
     def is_loopback(self) -> bool:

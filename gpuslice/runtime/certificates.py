@@ -109,8 +109,6 @@ class MountedCertificate:
     With `verify_clients`, a client must show a certificate that the directory's ca.crt signed.
     """
 
-    ready = True
-
     def __init__(
         self, directory: Path, context: ssl.SSLContext, *, verify_clients: bool = False
     ) -> None:
@@ -121,6 +119,9 @@ class MountedCertificate:
         if verify_clients:
             context.verify_mode = ssl.CERT_REQUIRED
         self._load()
+
+    def why_untrusted(self) -> str | None:
+        return None if unexpired(self._loaded[0]) else f"{self._directory}/tls.crt has expired"
 
     async def run(self) -> None:
         while True:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -22,6 +22,8 @@ DRAIN_SECONDS = 15
 KEEP_ALIVE_SECONDS = 120
 
 T = TypeVar("T")
+# Says what is wrong, if anything is.
+Check = Callable[[], str | None]
 log = structlog.get_logger()
 
 
@@ -35,19 +37,17 @@ def json_response(body: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
-def create_app(is_ready: Callable[[], bool]) -> FastAPI:
-    """An app with /healthz, /readyz and /metrics."""
+def create_app(ready: Sequence[Check] = (), live: Sequence[Check] = ()) -> FastAPI:
+    """An app with /healthz, /readyz and /metrics. `live` checks for what a restart may mend."""
     app = FastAPI(openapi_url=None)
 
     @app.get("/healthz")
     async def healthz() -> Response:
-        return Response("ok\n", media_type="text/plain")
+        return _verdict(live)
 
     @app.get("/readyz")
     async def readyz() -> Response:
-        if is_ready():
-            return Response("ok\n", media_type="text/plain")
-        return Response("not ready\n", 503, media_type="text/plain")
+        return _verdict((*live, *ready))
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -59,6 +59,11 @@ def create_app(is_ready: Callable[[], bool]) -> FastAPI:
         return json_response({"Error": str(error)}, error.status)
 
     return app
+
+
+def _verdict(checks: Sequence[Check]) -> Response:
+    problems = "".join(f"{problem}\n" for check in checks if (problem := check()))
+    return Response(problems or "ok\n", 503 if problems else 200, media_type="text/plain")
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -95,9 +100,12 @@ class _Server(uvicorn.Server):
 
 async def serve(app: FastAPI, address: Address, tls: ssl.SSLContext | None = None) -> None:
     """Serve until cancelled, then finish the requests in flight."""
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    dual_stack = not address.host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual_stack or ":" in address.host else socket.AF_INET
     try:
-        listener = socket.create_server((address.host, address.port), family=family, backlog=2048)
+        listener = socket.create_server(
+            (address.host, address.port), family=family, backlog=2048, dualstack_ipv6=dual_stack
+        )
     except OSError as error:
         raise UserError(f"cannot listen on {address}: {error.strerror}") from None
     config = uvicorn.Config(

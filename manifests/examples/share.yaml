@@ -7,7 +7,7 @@ spec:
   containers:
     - name: main
       image: busybox
-      command: [sh, -c, "env | grep -e NVIDIA -e GPUSLICE; sleep 3600"]
+      command: [sh, -c, "ls /dev/nvidia*; env | grep GPUSLICE; sleep 3600"]
       resources:
         limits:
           koordinator.sh/gpu: 30

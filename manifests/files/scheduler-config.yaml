@@ -1,6 +1,9 @@
 # What gpuslice scheduler-config prints; a test keeps the two the same.
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
+clientConnection:
+  qps: 1000
+  burst: 1000
 leaderElection:
   leaderElect: true
   resourceNamespace: {{ .Release.Namespace | quote }}

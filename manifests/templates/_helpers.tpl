@@ -41,7 +41,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-{{ las
 {{ include "gpuslice.subject" . }}
 {{- end }}
 
-{{- /* Made here, so that nobody needs to create Leases and helm uninstall removes them. */}}
+{{- /* Made here so that helm uninstall removes it. Argo CD skips it, and its holder then makes it. */}}
 {{- define "gpuslice.lease" -}}
 apiVersion: coordination.k8s.io/v1
 kind: Lease
@@ -72,7 +72,8 @@ selector:
 {{- define "gpuslice.controlPod" -}}
 {{- $values := (first .).Values -}}
 serviceAccountName: gpuslice-{{ last . }}
-priorityClassName: {{ $values.priorityClassName | quote }}
+{{- /* The cleanup job runs once the quota that admits a critical pod on GKE has gone. */}}
+priorityClassName: {{ ternary "" $values.priorityClassName (eq (last .) "cleanup") | quote }}
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 nodeSelector: {{ toJson $values.nodeSelector }}
 tolerations: {{ toJson $values.tolerations }}
@@ -127,6 +128,17 @@ priorityClassName: {{ $values.agent.priorityClassName | quote }}
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 nodeSelector: {{ toJson $values.agent.nodeSelector }}
 tolerations: {{ toJson $values.agent.tolerations }}
+# These pods hold the driver open. The GPU Operator changes these labels to have it let go.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        {{- range $client := list (dict "operator" "DoesNotExist") (dict "operator" "In" "values" (list "true")) }}
+        - matchExpressions:
+            - {{ set $client "key" "nvidia.com/gpu.deploy.client" | toJson }}
+            - {key: nvidia.com/gpu.deploy.operator-validator, operator: NotIn, values: [paused-for-driver-upgrade]}
+        {{- end }}
+serviceAccountName: gpuslice-agent
 {{- with $values.agent.runtimeClassName }}
 runtimeClassName: {{ quote . }}
 {{- end }}
@@ -134,6 +146,11 @@ runtimeClassName: {{ quote . }}
 hostPID: true
 # The kubelet's sockets belong to root.
 securityContext: {runAsUser: 0, seccompProfile: {type: RuntimeDefault}}
+{{- end }}
+
+{{- /* The driver, the toolkit and the runtime's socket, wherever the platform has them. */}}
+{{- define "gpuslice.hostMount" -}}
+- {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
 {{- end }}
 
 {{- /* Takes the policy's name. */}}

@@ -1,8 +1,13 @@
 {{- $self := list . "agent" }}
 {{- $agent := .Values.agent }}
 {{- $tokens := .Values.tokens }}
-{{- $usualLibraries := dict "hami-core" "/usr/local/vgpu/libvgpu.so" "vgpu-manager" "/etc/vgpu-manager/driver/libvgpu-control.so" }}
-{{- $library := $agent.isolationLibrary | default (get $usualLibraries $agent.isolation) }}
+{{- $real := not $agent.simulate }}
+{{- $libraryImages := dict
+  "hami-core" (dict "image" "docker.io/projecthami/hami:v2.10.0" "file" "/k8s-vgpu/lib/nvidia/libvgpu.so")
+  "vgpu-manager" (dict "image" "docker.io/coldzerofear/vgpu-manager:v1.0.0" "file" "/installed/libvgpu-control.so") }}
+{{- $source := get $libraryImages $agent.isolation }}
+{{- $copied := and (not $agent.isolationLibrary) (not (empty $source)) }}
+{{- $library := ternary "/library/library.so" $agent.isolationLibrary $copied }}
 {{- $configMap := splitList "/" $agent.configMap }}
 {{- if $agent.enabled }}
 apiVersion: apps/v1
@@ -19,7 +24,18 @@ spec:
         {{- include "gpuslice.labels" "agent" | nindent 8 }}
     spec:
       {{- include "gpuslice.nodePod" $self | nindent 6 }}
-      serviceAccountName: gpuslice-agent
+      {{- if $copied }}
+      initContainers:
+        - name: library
+          image: {{ $agent.isolationImage | default $source.image | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          # The file's name ends in the image's version.
+          command: [sh, -c, 'set -- {{ $source.file }}*; cp "$1" {{ $library }}']
+          resources: {{ toJson $agent.resources }}
+          volumeMounts:
+            - {name: library, mountPath: /library}
+          {{- include "gpuslice.confined" . | nindent 10 }}
+      {{- end }}
       containers:
         - name: agent
           {{- include "gpuslice.image" . | nindent 10 }}
@@ -28,6 +44,13 @@ spec:
             - --listen=:8891
             - {{ printf "--kubelet-dir=%s" $agent.kubeletDir | quote }}
             - --device-list-strategy={{ $agent.deviceListStrategy }}
+            {{- if $real }}
+            - --host-root=/host
+            - --platform={{ $agent.platform | default "auto" }}
+            {{- end }}
+            {{- with $agent.unifiedMemory }}
+            - {{ printf "--unified-memory=%s" . | quote }}
+            {{- end }}
             - --config-map={{ $agent.configMap }}
             - --isolation={{ $agent.isolation }}
             {{- with $library }}
@@ -43,7 +66,7 @@ spec:
             - --tokens={{ int $tokens.perNode }}
             - --token-resource={{ $tokens.resource }}
             - --token-weight={{ $tokens.weight }}
-            - --cgroup-root=/host/cgroup
+            - --cgroup-root=/cgroups
             {{- end }}
             - --log-level={{ .Values.logLevel }}
             {{- with $agent.simulate }}
@@ -54,7 +77,8 @@ spec:
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            {{- if not $agent.simulate }}
+            {{- if $real }}
+            # For a driver in a place that only NVIDIA's runtime knows.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             {{- if $agent.mig }}
@@ -63,22 +87,25 @@ spec:
             {{- end }}
           resources: {{ toJson $agent.resources }}
           volumeMounts:
-            # At the host's own paths, which the agent passes on to the kubelet.
             - {name: device-plugins, mountPath: {{ printf "%s/device-plugins" $agent.kubeletDir | quote }}}
             - {name: pod-resources, mountPath: {{ printf "%s/pod-resources" $agent.kubeletDir | quote }}}
+            # At the host's own path, which the agent passes on to the kubelet.
             - {name: state, mountPath: {{ printf "%s/gpuslice" $agent.kubeletDir | quote }}}
             {{- with $library }}
-            - {name: library, mountPath: {{ quote . }}, readOnly: true}
+            - {name: library, mountPath: {{ ternary (dir .) . $copied | quote }}, readOnly: true}
             {{- end }}
             {{- if $tokens.perNode }}
-            - {name: cgroups, mountPath: /host/cgroup}
+            - {name: cgroups, mountPath: /cgroups}
             {{- end }}
-            {{- if not $agent.simulate }}
+            {{- if $real }}
+            {{- include "gpuslice.hostMount" . | nindent 12 }}
+            - {name: cdi, mountPath: /host/run/cdi}
             # How a container asks for every card where the variable is not trusted.
             - {name: "null", mountPath: /var/run/nvidia-container-devices/all, readOnly: true}
             {{- end }}
           {{- include "gpuslice.probes" (list 8891 "HTTP") | nindent 10 }}
-          {{- if or $agent.mig $tokens.perNode }}
+          {{- if or $real $agent.mig $tokens.perNode }}
+          # No runtime can be counted on to give this pod the cards, so it opens them itself.
           securityContext: {privileged: true}
           {{- else if ne $agent.isolation "none" }}
           securityContext:
@@ -90,12 +117,19 @@ spec:
           {{- include "gpuslice.confined" . | nindent 10 }}
           {{- end }}
       volumes:
-        - {name: device-plugins, hostPath: {path: {{ printf "%s/device-plugins" $agent.kubeletDir | quote }}}}
+        # The kubelet's --root-dir does not move this one.
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $agent.kubeletDir | quote }}}}
         - {name: state, hostPath: {path: {{ printf "%s/gpuslice" $agent.kubeletDir | quote }}, type: DirectoryOrCreate}}
+        {{- if $real }}
+        - {name: host, hostPath: {path: /}}
+        - {name: cdi, hostPath: {path: /run/cdi, type: DirectoryOrCreate}}
         - {name: "null", hostPath: {path: /dev/null}}
-        {{- with $library }}
-        - {name: library, hostPath: {path: {{ quote . }}, type: File}}
+        {{- end }}
+        {{- if $copied }}
+        - {name: library, emptyDir: {}}
+        {{- else if $library }}
+        - {name: library, hostPath: {path: {{ quote $library }}, type: File}}
         {{- end }}
         {{- if $tokens.perNode }}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup}}

@@ -1,5 +1,7 @@
 {{- $self := list . "mps" }}
 {{- $state := printf "%s/gpuslice" .Values.agent.kubeletDir }}
+{{- /* In the host's own tmpfs, so that there is nothing to mount or to leave mounted. */}}
+{{- $shm := "/dev/shm/gpuslice-mps" }}
 {{- if and .Values.agent.enabled (or .Values.mps.enabled (eq .Values.agent.isolation "mps")) }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -19,7 +21,12 @@ spec:
       containers:
         - name: mps
           {{- include "gpuslice.image" . | nindent 10 }}
-          args: [mps-daemon, {{ printf "--state-dir=%s" $state | quote }}, --log-level={{ .Values.logLevel }}]
+          args:
+            - mps-daemon
+            - {{ printf "--state-dir=%s" $state | quote }}
+            - --host-root=/host
+            - --shm-dir={{ $shm }}
+            - --log-level={{ .Values.logLevel }}
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
@@ -29,7 +36,9 @@ spec:
           volumeMounts:
             - {name: state, mountPath: {{ quote $state }}}
             - {name: shm, mountPath: /dev/shm}
+            {{- include "gpuslice.hostMount" . | nindent 12 }}
       volumes:
         - {name: state, hostPath: {path: {{ quote $state }}, type: DirectoryOrCreate}}
-        - {name: shm, hostPath: {path: {{ printf "%s/mps/shm" $state | quote }}, type: DirectoryOrCreate}}
+        - {name: shm, hostPath: {path: {{ $shm }}, type: DirectoryOrCreate}}
+        - {name: host, hostPath: {path: /}}
 {{- end }}

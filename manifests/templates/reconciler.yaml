@@ -55,6 +55,7 @@ metadata:
   {{- include "gpuslice.metadata" $self | nindent 2 }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuslice-reconciler], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-reconciler], verbs: [list, watch]}
 ---
 {{ include "gpuslice.roleBinding" $self }}

@@ -1,6 +1,7 @@
 {{- $self := list . "scheduler" }}
-{{- /* Managed clusters report versions such as v1.34.1-gke.100, which name no image. */}}
-{{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+{{- /* Neither a managed cluster's v1.34.1-gke.100 nor Argo CD's 1.34 names an image. */}}
+{{- $cluster := semver (regexFind "[0-9]+(\\.[0-9]+){1,2}" .Capabilities.KubeVersion.Version) }}
+{{- $version := printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch }}
 {{- $config := tpl (.Files.Get "files/scheduler-config.yaml") . }}
 apiVersion: apps/v1
 kind: Deployment
@@ -37,7 +38,12 @@ spec:
         - name: kube-scheduler
           image: {{ printf "%s:%s" .Values.scheduler.image.repository (.Values.scheduler.image.tag | default $version) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [kube-scheduler, --config=/etc/gpuslice/scheduler.yaml]
+          command:
+            - kube-scheduler
+            - --config=/etc/gpuslice/scheduler.yaml
+            {{- range $gate, $enabled := .Values.scheduler.featureGates }}
+            - --feature-gates={{ $gate }}={{ $enabled }}
+            {{- end }}
           resources: {{ toJson .Values.scheduler.resources }}
           livenessProbe:
             httpGet: {path: /livez, port: 10259, scheme: HTTPS}
@@ -102,5 +108,6 @@ metadata:
   {{- include "gpuslice.metadata" $self | nindent 2 }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuslice-scheduler], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 ---
 {{ include "gpuslice.roleBinding" $self }}

@@ -58,8 +58,10 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: gpuslice
-  {{- if $certManager.enabled }}
   annotations:
+    # Or AKS edits each namespaceSelector, and the next upgrade conflicts with that.
+    admissions.enforcer/disabled: "true"
+  {{- if $certManager.enabled }}
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/gpuslice-webhook
   {{- end }}
 # The API server picks out GPU pods by itself, so no other pod depends on the webhook.
@@ -69,12 +71,14 @@ webhooks:
   {{- $optsIn := printf "%s.orValue(object.spec.?schedulerName.orValue('') == 'gpuslice' ? 'true' : '') == 'true'" $choice }}
   {{- $conditions := dict
     "pods" (printf "%s || (name == 'nvidia.com/gpu' && %s)" $slices $optsIn)
+    "partitions" "name.matches('^nvidia[.]com/(mig-|gpu[-.])')"
     "namespaces" (printf "name == 'nvidia.com/gpu' && !%s.hasValue()" $choice) }}
   {{- range $name, $condition := $conditions }}
   - name: {{ $name }}.gpuslice.io
     admissionReviewVersions: [v1]
     sideEffects: None
-    failurePolicy: Fail
+    {{- /* A partition's pod gets only a toleration and a RuntimeClass, and may need neither. */}}
+    failurePolicy: {{ eq $name "partitions" | ternary "Ignore" "Fail" }}
     # Another webhook may add a GPU container after us.
     reinvocationPolicy: IfNeeded
     clientConfig:
@@ -102,6 +106,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   {{- if not $certManager.enabled }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]

@@ -1,18 +1,24 @@
 """The node agent, put together."""
 
-from collections.abc import Callable
-from contextlib import closing
+import asyncio
+from contextlib import suppress
+from functools import partial
 
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
 from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
-from gpuslice_nodeagent.hardware.backend import GpuBackend
+from gpuslice_nodeagent.handover.controller import HandOverController
+from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend
 from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
+from gpuslice_nodeagent.hardware.unified_memory import with_size
 from gpuslice_nodeagent.health.notices import tell_affected_pods
 from gpuslice_nodeagent.health.rivals import Rivals
+from gpuslice_nodeagent.host.driver import DriverLoader
+from gpuslice_nodeagent.host.root import HostError, Root
+from gpuslice_nodeagent.host.selinux import share_with_containers
 from gpuslice_nodeagent.isolation.settings import MPS
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
@@ -23,65 +29,141 @@ from gpuslice_nodeagent.settings import AgentSettings
 from gpuslice_nodeagent.sharing.manager import Sharing
 from gpuslice_nodeagent.slices.plugin import SlicePlugin
 from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.state import make_directory
 
 SOCKET_NAME = "gpuslice.sock"
 
 
 async def run_agent(api: Api, settings: AgentSettings) -> None:
     """Run until cancelled. Several agents can share a process."""
-    with closing(_open_backend(settings)) as backend:
-        monitor = Monitor(backend, settings)
-        monitor.amend("overcommit", settings.overcommit.applied_to)
-        await monitor.scan()
-        node = OwnNode(api, settings.node_name)
-        publisher = Publisher(api, node, monitor)
-        jobs: list[Job] = []
-        checks: list[Callable[[], bool]] = [lambda: publisher.published]
-        offers = None
-        if settings.kubelet_dir is not None:
-            paths = KubeletPaths(settings.kubelet_dir.absolute())
-            pods = NodePods(api, settings.node_name)
-            events = EventRecorder(api, "gpuslice-agent")
-            offers = Offers(settings, paths)
-            rivals = Rivals(monitor, offers, pods)
-            rivals.look()
-            sharing = Sharing(
-                api,
-                settings,
-                mig=backend.mig,
-                monitor=monitor,
-                node=node,
-                pods=pods,
-                offers=offers,
-                events=events,
-            )
-            await sharing.start()
-            limits = Limits(api, settings, monitor=monitor, pods=pods, offers=offers, events=events)
-            await limits.start()
-            slices = SlicePlugin(
-                settings, paths, monitor, pods, sharing.hand_over, limits.outfitter
-            )
-            jobs += [
-                pods.run(),
-                events.run(),
-                rivals.run(),
-                offers.tidy(api, node),
-                offers.serve(slices, SOCKET_NAME),
-                limits.run(),
-                tell_affected_pods(monitor, pods, events),
-            ]
+    agent = _Agent(api, settings)
+    jobs: list[Job] = [agent.run()]
+    if settings.listen is not None:
+        app = create_app(ready=[agent.why_unready], live=[agent.why_stuck])
+        jobs.append(serve(app, settings.listen))
+    await run_together(*jobs)
+
+
+class _Agent:
+    def __init__(self, api: Api, settings: AgentSettings) -> None:
+        self._api = api
+        self._settings = settings
+        self._host = Root(settings.host_root.absolute()) if settings.host_root else None
+        self._loader = DriverLoader(self._host) if self._host else None
+        self._backend = _backend(settings)
+        self._monitor = Monitor(self._backend, settings)
+        self._monitor.amend("size", partial(with_size, settings.unified_memory_bytes))
+        self._monitor.amend("overcommit", settings.overcommit.applied_to)
+        self._node = OwnNode(api, settings.node_name)
+        self._publisher = Publisher(api, self._node, self._monitor)
+        self._not_started: str | None = "it is starting"
+        self._checks = [self._publisher.why_unpublished]
+
+    def why_stuck(self) -> str | None:
+        outdated = self._loader.why_outdated() if self._loader else None
+        return self._monitor.watchdog.why_hung() or outdated
+
+    def why_unready(self) -> str | None:
+        problems = (self._not_started, self._monitor.inventory.attachment.problem)
+        return next(filter(None, (*problems, *(check() for check in self._checks))), None)
+
+    async def run(self) -> None:
+        try:
+            await self._open_driver()
+            await self._monitor.scan()
+            if self._settings.kubelet_dir is None:
+                await self._work()
+            else:
+                await self._serve_kubelet(KubeletPaths(self._settings.kubelet_dir.absolute()))
+        finally:
+            self._monitor.watchdog.when_idle(self._backend.close)
+
+    async def _work(self, *jobs: Job) -> None:
+        self._not_started = None
+        await run_together(self._monitor.run(), self._node.run(), self._publisher.run(), *jobs)
+
+    async def _open_driver(self) -> None:
+        """On a new node the driver comes minutes after us. Meanwhile the Device says so."""
+        if await self._try_driver():
+            return
+        publishing = asyncio.create_task(run_together(self._node.run(), self._publisher.run()))
+        try:
+            while not await self._try_driver():  # noqa: ASYNC110
+                await asyncio.sleep(self._settings.scan_seconds)
+        finally:
+            publishing.cancel()
+            await asyncio.wait([publishing])
+        self._monitor.withhold("driver", {})
+        self._monitor.report("driver", [])
+
+    async def _try_driver(self) -> bool:
+        try:
+            if self._loader:
+                await self._monitor.watchdog.call(self._loader.load)
+            await self._monitor.watchdog.call(self._backend.open)
+        except (BackendError, HostError) as error:
+            # Without the host's root, only a new container could have a driver that this lacks.
+            if self._loader is None:
+                raise
+            self._not_started = str(error)
+            known = (gpu.uuid for gpu in self._monitor.inventory.gpus)
+            self._monitor.withhold("driver", dict.fromkeys(known, "the driver is not ready"))
+            self._monitor.report("driver", [str(error)])
+            return False
+        return True
+
+    async def _serve_kubelet(self, paths: KubeletPaths) -> None:
+        api, settings, monitor = self._api, self._settings, self._monitor
+        self._label_state()
+        pods = NodePods(api, settings.node_name)
+        events = EventRecorder(api, "gpuslice-agent")
+        offers = Offers(settings, paths)
+        rivals = Rivals(monitor, offers, pods)
+        rivals.look()
+        hand_over = HandOverController(settings, paths, monitor)
+        sharing = Sharing(
+            api,
+            settings,
+            mig=self._backend.mig,
+            monitor=monitor,
+            node=self._node,
+            pods=pods,
+            offers=offers,
+            events=events,
+            hand_over=hand_over,
+        )
+        await sharing.start()
+        await hand_over.look()
+        limits = Limits(api, settings, monitor=monitor, pods=pods, offers=offers, events=events)
+        await limits.start()
+        slices = SlicePlugin(settings, paths, monitor, pods, hand_over, limits.outfitter)
+        self._checks += [offers.why_unregistered, pods.why_stale]
+        work = self._work(
+            pods.run(),
+            events.run(),
+            rivals.run(),
+            hand_over.run(),
+            offers.tidy(api, self._node),
+            offers.serve(slices, SOCKET_NAME),
+            limits.run(),
+            tell_affected_pods(monitor, pods, events),
             # The slices' one MPS daemon has every card, and giving one up would end its clients.
-            if settings.isolation.provider != MPS:
-                jobs.append(sharing.run())
-            checks.append(lambda: offers.settled)
-        if settings.listen is not None:
-            app = create_app(lambda: all(check() for check in checks))
-            jobs.append(serve(app, settings.listen))
-        agent = run_together(monitor.run(), node.run(), publisher.run(), *jobs)
-        await (offers.closing_gently(api, node, agent) if offers else agent)
+            sharing.watch_only() if settings.isolation.provider == MPS else sharing.run(),
+        )
+        await offers.closing_gently(api, self._node, work)
+
+    def _label_state(self) -> None:
+        if self._host and (state := self._settings.state_path):
+            # Whoever saves a file there reports a directory that cannot be made.
+            with suppress(OSError):
+                make_directory(state)
+            try:
+                share_with_containers(self._host, state)
+            except HostError as error:
+                self._monitor.report("selinux", [str(error)])
 
 
-def _open_backend(settings: AgentSettings) -> GpuBackend:
+def _backend(settings: AgentSettings) -> GpuBackend:
     if settings.simulate is None:
         return NvmlBackend()
     return SimulatedBackend(

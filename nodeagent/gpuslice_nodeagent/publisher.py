@@ -5,7 +5,7 @@ import json
 import structlog
 
 from gpuslice.domain import names
-from gpuslice.kube.api import Api, Json
+from gpuslice.kube.api import Api, Json, KubeError
 from gpuslice.kube.cordons import orders_in
 from gpuslice.kube.devices import AGENT_LABEL, DETAILS_ANNOTATION, device_manifest
 from gpuslice.kube.events import timestamp
@@ -57,7 +57,7 @@ def _undated(card: Json) -> Json:
 
 class Publisher:
     def __init__(self, api: Api, node: OwnNode, monitor: Monitor) -> None:
-        self.published = False
+        self._problem: str | None = "the Device is not published yet"
         self._api = api
         self._node = node
         self._node_name = node.name
@@ -65,6 +65,9 @@ class Publisher:
         self._node_uid = ""
         self._queue = WorkQueue(self._reconcile)
         self._log = structlog.get_logger().bind(node=node.name)
+
+    def why_unpublished(self) -> str | None:
+        return self._problem
 
     async def run(self) -> None:
         devices = Informer(
@@ -89,9 +92,15 @@ class Publisher:
                 self._queue.add(self._node_name)
 
     async def _reconcile(self, name: str) -> None:
+        try:
+            self._problem = await self._publish(name)
+        except KubeError as error:
+            self._problem = f"cannot write the Device: {error}"
+            raise
+
+    async def _publish(self, name: str) -> str | None:
         if not self._node_uid:
-            self.published = False
-            return
+            return f"there is no Node {name}"
         # Read afresh: the watch may not yet show our own last write.
         found = await self._api.find(DEVICES, name)
         wanted = device_manifest(name, self._node_uid, self._monitor.inventory, timestamp())
@@ -100,10 +109,10 @@ class Publisher:
             self._log.info("Device created")
         elif not is_ours(current := json.loads(found)):
             # Two writers would undo each other for ever.
-            self._log.error("another program publishes this Device; stop it and delete the Device")
-            self.published = False
-            return
+            problem = "another program publishes this Device; stop it and delete the Device"
+            self._log.error(problem)
+            return problem
         elif patch := device_patch(current, wanted):
             await self._api.patch(DEVICES, name, patch)
             self._log.info("Device updated")
-        self.published = True
+        return None

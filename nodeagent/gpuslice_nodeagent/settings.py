@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.address import Address
+from gpuslice_nodeagent.handover.settings import HandOver, Platform
 from gpuslice_nodeagent.health.faults import HealthPolicy
 from gpuslice_nodeagent.isolation.settings import MPS, IsolationSettings, Overcommit
 from gpuslice_nodeagent.metering.settings import MeterSettings
@@ -14,43 +14,6 @@ from gpuslice_nodeagent.tokens.settings import TokenSettings
 
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _LABEL = re.compile(r"[\w./-]{1,317}=[\w.-]{1,63}", re.ASCII)
-_CDI_KIND = re.compile(r"[A-Za-z][\w.-]*/[A-Za-z][\w.-]*", re.ASCII)
-
-
-class Strategy(StrEnum):
-    """How the container runtime learns of a container's cards. The names are NVIDIA's."""
-
-    ENVVAR = "envvar"
-    VOLUME_MOUNTS = "volume-mounts"
-    CDI_ANNOTATIONS = "cdi-annotations"
-    CDI_CRI = "cdi-cri"
-
-
-def parse_strategies(text: str) -> frozenset[Strategy]:
-    words = [word.strip() for word in text.split(",")]
-    for word in words:
-        if word not in tuple(Strategy):
-            raise UserError(
-                f"--device-list-strategy: {word[:40]!r} is not one of {', '.join(Strategy)}"
-            )
-    return frozenset(map(Strategy, words))
-
-
-@dataclass(frozen=True, kw_only=True)
-class HandOver:
-    strategies: frozenset[Strategy] = frozenset({Strategy.ENVVAR})
-    pass_device_specs: bool = False
-    # Where the host has the driver's /dev.
-    dev_root: Path = Path("/")
-    cdi_kind: str = "k8s.device-plugin.nvidia.com/gpu"
-
-    def __post_init__(self) -> None:
-        if not self.dev_root.is_absolute():
-            raise UserError(f"--dev-root: {self.dev_root} is not an absolute path")
-        if not _CDI_KIND.fullmatch(self.cdi_kind):
-            raise UserError(
-                f"--cdi-kind: {self.cdi_kind[:80]!r} is not VENDOR/CLASS, such as nvidia.com/gpu"
-            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +32,14 @@ class AgentSettings:
     tokens: TokenSettings = field(default_factory=TokenSettings)
     listen: Address | None = None
     hand_over: HandOver = field(default_factory=HandOver)
+    # Where the host's root is mounted. None takes the driver and the runtime on trust.
+    host_root: Path | None = None
+    platform: Platform = Platform.AUTO
+    # The size of a card for which NVML gives none.
+    unified_memory_bytes: int = 0
     scan_seconds: float = 5
+    # Starting NVML on eight cards without persistence mode can take over ten seconds.
+    hang_seconds: float = 30
     # How long Allocate keeps trying to identify a container before it refuses.
     patience_seconds: float = 10
     # The kubelet keeps writing a departed plugin's resource for five minutes.
@@ -91,6 +61,10 @@ class AgentSettings:
             )
         if self.config and self.isolation.provider == MPS:
             raise UserError("--isolation mps keeps every card for slices, so it takes no --config")
+        if self.host_root and not self.host_root.is_dir():
+            raise UserError(f"--host-root: {self.host_root} is not a directory")
+        if self.platform is not Platform.AUTO and self.host_root is None:
+            raise UserError("--platform needs --host-root")
         if self.simulate_conditions and self.simulate is None:
             raise UserError("--simulate-conditions needs --simulate")
         for flag, seconds in (

@@ -1,6 +1,7 @@
 """The files that the agent keeps across restarts."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,11 +13,31 @@ log = structlog.get_logger()
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """A reader sees the old content or the new, and one that has the file open keeps the old."""
+    """A reader sees the old content or the new, after a power cut too.
+
+    One that has the file open keeps the old.
+    """
     draft = path.with_name(f".{path.name}.new")
     draft.write_bytes(content)
     draft.chmod(mode)
+    flush_to_disk(draft)
     draft.replace(path)
+    flush_to_disk(path.parent)
+
+
+def make_directory(path: Path) -> None:
+    """So that it outlasts a power cut. Its parent must exist."""
+    if not path.is_dir():
+        path.mkdir(exist_ok=True)
+        flush_to_disk(path.parent)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class _Envelope(msgspec.Struct):
@@ -59,7 +80,7 @@ class StateFile(Generic[T]):
             return
         envelope = _Envelope(self._version, self._node, msgspec.Raw(msgspec.json.encode(value)))
         try:
-            self._path.parent.mkdir(exist_ok=True)
+            make_directory(self._path.parent)
             write_atomically(self._path, msgspec.json.encode(envelope))
         except OSError as error:
             if not self._failing:

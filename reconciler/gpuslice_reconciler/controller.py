@@ -68,9 +68,8 @@ class NodeController:
         self._in_sync_at: dict[str, float] = {}
         self._use(ClusterSettings())
 
-    @property
-    def synced(self) -> bool:
-        return all(store.synced.is_set() for store in (self._nodes, self._devices, self._config))
+    def why_stale(self) -> str | None:
+        return self._nodes.why_stale() or self._devices.why_stale() or self._config.why_stale()
 
     async def watch(self) -> None:
         await run_together(self._nodes.run(), self._devices.run(), self._config.run())

@@ -31,13 +31,15 @@ async def run_reconciler(api: Api, settings: ReconcilerSettings) -> None:
     async def lead() -> None:
         await run_together(controller.work(), partitioner.work())
 
+    election = Election(api, *settings.lease)
     # A standby watches too, so that it can take over at once.
     jobs: list[Job] = [
         controller.watch(),
         partitioner.watch(),
         events.run(),
-        Election(api, *settings.lease).run(lead),
+        election.run(lead),
     ]
     if settings.listen:
-        jobs.append(serve(create_app(lambda: controller.synced), settings.listen))
+        app = create_app(ready=[controller.why_stale, election.why_unable])
+        jobs.append(serve(app, settings.listen))
     await run_together(*jobs)

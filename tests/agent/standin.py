@@ -7,16 +7,20 @@ from pathlib import Path
 
 from gpuslice.domain.sharing.geometry import Profile
 
-SWITCH, DOWN, EVERY_CARD = -1, -2, -1
+SWITCH, DOWN, EVERY_CARD, HANG = -1, -2, -1, -1
+SOURCE = Path(__file__).with_name("standin_nvml.c")
+
+
+def compile_library(source: Path, library: Path, soname: str, *flags: str) -> None:
+    flags = ("-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{soname}", *flags)
+    subprocess.run(["gcc", *flags, "-o", library, source], check=True)
 
 
 class StandIn:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         library = directory / "libnvidia-ml.so.1"
-        source = Path(__file__).with_name("standin_nvml.c")
-        flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{library.name}"]
-        subprocess.run(["gcc", *flags, "-o", library, source], check=True)
+        compile_library(SOURCE, library, library.name)
         # Once it is loaded, pynvml's own dlopen finds it by that soname.
         self._library = ctypes.CDLL(str(library))
 
@@ -39,6 +43,10 @@ class StandIn:
 
     def fail(self, function: str, code: int, index: int = EVERY_CARD) -> None:
         self._library.standin_fail(function.encode(), index, code)
+
+    def architecture(self, index: int, number: int) -> None:
+        """Hopper unless set."""
+        self._library.standin_architecture(index, number)
 
     def xid(self, index: int, number: int) -> None:
         self._library.standin_xid(index, number)

@@ -1,12 +1,13 @@
 /* A stand-in libnvidia-ml.so.1: the C interface that pynvml calls, over cards set up by a test.
  *
  * standin_add() adds a card. standin_fail() makes one function, or with "*" every function,
- * return an error for one card or for all (-1). */
+ * return an error for one card or for all (-1). With the code HANG it blocks until healed. */
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, TIMEOUT = 10, VERSION_MISMATCH = 25 };
-enum { MAX_CARDS = 16, MAX_LINKS = 18, MAX_FAULTS = 32, SWITCH = -1, DOWN = -2, ALL = -1 };
+enum { MAX_CARDS = 16, MAX_LINKS = 18, MAX_FAULTS = 32, SWITCH = -1, DOWN = -2, ALL = -1, HANG = -1 };
 
 typedef unsigned long long u64;
 typedef struct { u64 total, free, used; } memory_v1;
@@ -18,7 +19,7 @@ typedef struct {
 } pci_info;
 typedef struct {
     char uuid[96], name[96];
-    unsigned minor, bus, links;
+    unsigned minor, bus, links, architecture;
     u64 total, reserved, ecc_errors, event_types, process_memory;
     unsigned pid, sm;
     int peer_bus[MAX_LINKS];
@@ -30,7 +31,8 @@ static struct { char function[64]; int index, code; } faults[MAX_FAULTS];
 typedef struct { card *device; u64 type, data; unsigned gpu_instance, compute_instance; } event;
 static event events[64];
 static int events_raised, events_read;
-static int card_count, fault_count, users;
+static int card_count, users;
+static volatile int fault_count;
 
 void standin_heal(void) { fault_count = 0; }
 static void mig_reset(void);
@@ -40,7 +42,7 @@ int standin_users(void) { return users; }
 void standin_add(const char *uuid, const char *name, unsigned minor, unsigned bus, u64 total,
                  u64 reserved) {
     card *c = &cards[card_count++];
-    *c = (card){.minor = minor, .bus = bus, .total = total, .reserved = reserved};
+    *c = (card){.architecture = 9, .minor = minor, .bus = bus, .total = total, .reserved = reserved};
     snprintf(c->uuid, sizeof c->uuid, "%s", uuid);
     snprintf(c->name, sizeof c->name, "%s", name);
 }
@@ -57,8 +59,10 @@ void standin_fail(const char *function, int index, int code) {
 static int fault(const char *function, int index) {
     for (int i = 0; i < fault_count; i++)
         if ((faults[i].index == ALL || faults[i].index == index) &&
-            (!strcmp(faults[i].function, "*") || !strcmp(faults[i].function, function)))
-            return faults[i].code;
+            (!strcmp(faults[i].function, "*") || !strcmp(faults[i].function, function))) {
+            if (faults[i].code != HANG) return faults[i].code;
+            while (fault_count) usleep(1000);
+        }
     return OK;
 }
 
@@ -103,6 +107,8 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, card **out) {
 
 int nvmlDeviceGetUUID(card *c, char *out, unsigned size) { ENTER(c - cards); return text(out, size, c->uuid); }
 int nvmlDeviceGetName(card *c, char *out, unsigned size) { ENTER(c - cards); return text(out, size, c->name); }
+void standin_architecture(int index, unsigned number) { cards[index].architecture = number; }
+int nvmlDeviceGetArchitecture(card *c, unsigned *out) { ENTER(c - cards); *out = c->architecture; return OK; }
 int nvmlDeviceGetMinorNumber(card *c, unsigned *out) { ENTER(c - cards); *out = c->minor; return OK; }
 int nvmlDeviceGetPciInfo_v3(card *c, pci_info *out) { ENTER(c - cards); return pci(out, c->bus); }
 
@@ -201,3 +207,11 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(card *c, unsigned link, pci_info *out) {
 }
 
 #include "standin_mig.h"
+
+/* For a process that no test can reach into: two cards, whose minors are not in index order. */
+#ifdef WITH_CARDS
+__attribute__((constructor)) static void add_cards(void) {
+    standin_add("GPU-00000000-0000-0000-0000-0000000000a1", "NVIDIA L4", 1, 7, 24ull << 30, 0);
+    standin_add("GPU-00000000-0000-0000-0000-0000000000a0", "NVIDIA L4", 0, 8, 24ull << 30, 0);
+}
+#endif

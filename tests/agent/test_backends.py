@@ -49,6 +49,7 @@ def machine(nvml: StandIn, tmp_path: Path) -> Iterator[NvmlBackend]:
         (device / "numa_node").write_text(f"{numa_node}\n")
         (tmp_path / "bus/pci/devices" / device.name).symlink_to(f"../../../devices/{place}")
     with closing(NvmlBackend(tmp_path)) as backend:
+        backend.open()
         yield backend
 
 
@@ -173,6 +174,17 @@ def test_nvml_reports_xids_once_even_from_a_lost_card(nvml: StandIn, machine: Nv
     assert machine.scan().xids == ()
 
 
+def test_the_xid_that_takes_every_card_away_is_not_lost(
+    nvml: StandIn, machine: NvmlBackend
+) -> None:
+    machine.scan()
+    nvml.xid(0, 79)
+    for index in range(3):
+        nvml.fail("*", pynvml.NVML_ERROR_GPU_IS_LOST, index)
+    scan = machine.scan()
+    assert (scan.gpus, len(scan.faults), scan.xids) == ((), 3, ((UUIDS[0], 79),))
+
+
 def test_nvml_lists_processes_where_it_can(nvml: StandIn, machine: NvmlBackend) -> None:
     gpus = machine.scan().gpus
     nvml.process(0, 41, 5 * GI, 35)
@@ -213,11 +225,12 @@ def test_a_broken_nvml_is_never_a_node_without_gpus(
 def test_a_missing_driver_is_an_error_and_not_a_simulation(nvml: StandIn) -> None:
     nvml.fail("nvmlInitWithFlags", pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
     with pytest.raises(BackendError, match=r"Driver Not Loaded.*--simulate"):
-        NvmlBackend()
+        NvmlBackend().open()
 
 
 def test_closing_releases_nvml(nvml: StandIn) -> None:
-    with closing(NvmlBackend()):
+    with closing(NvmlBackend()) as backend:
+        backend.open()
         assert nvml.users == 1
     assert nvml.users == 0
 

@@ -27,6 +27,10 @@ def command(control_plane: ControlPlane, socket_dir: Path) -> list[str]:
         (["--isolation", "hami"], "'hami' is not one of none, mps, hami-core"),
         (["--isolation", "mps", "--config", "c.yaml"], "takes no --config"),
         (["--memory-overcommit", "0.5"], "is not a factor from 1 to 10"),
+        (["--platform", "eks"], "'eks' is not one of auto, gpu-operator"),
+        (["--platform", "gke"], "needs --host-root"),
+        (["--host-root", "/no/such"], "is not a directory"),
+        (["--unified-memory", "96"], "write it as 96Gi"),
         (["--dev-root", "driver"], "is not an absolute path"),
     ],
 )

@@ -9,10 +9,11 @@ from gpuslice.domain.allocation import Allocation, Grant, Slice
 from gpuslice.domain.demand import Role
 from gpuslice.domain.inventory import Gpu, Inventory
 from gpuslice.domain.quantity import GI
+from gpuslice_nodeagent.handover.choice import as_asked
+from gpuslice_nodeagent.handover.reply import hand_over
+from gpuslice_nodeagent.handover.settings import HandOver, parse_strategies
 from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.settings import HandOver, parse_strategies
 from gpuslice_nodeagent.slices.admission import objection
-from gpuslice_nodeagent.slices.handover import hand_over
 from gpuslice_nodeagent.slices.slots import preferred_slots
 
 GPUS = {
@@ -28,7 +29,7 @@ def reply_with(strategies: str, specs: bool = False) -> pb.ContainerAllocateResp
     settings = HandOver(
         strategies=parse_strategies(strategies), pass_device_specs=specs, dev_root=Path("/driver")
     )
-    return hand_over("uid", GRANT, GPUS, settings, ["dev/nvidiactl"])
+    return hand_over("uid", GRANT, GPUS, as_asked(settings), ["dev/nvidiactl"])
 
 
 def test_by_environment() -> None:

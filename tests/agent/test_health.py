@@ -1,6 +1,7 @@
 """Faults, recovery, cordons and rival plugins."""
 
 import asyncio
+import inspect
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 import pytest
 
+from gpuslice.cli.agent import agent
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Inventory
 from gpuslice.kube.cordons import orders_in
@@ -58,6 +60,23 @@ def test_r27_each_kind_of_xid_ends_in_its_own_way() -> None:
     back = step(step(struck, 1000, gpus=GPUS[:2]), 2000)
     assert well(step(back, 2299)) == [True, True, False]
     assert well(step(back, 2300)) == [True] * 3
+
+
+@pytest.mark.parametrize("xid", [46, 110, 136, 143, 155, 156, 158])
+def test_a_failed_scan_is_no_proof_of_a_reset(xid: int) -> None:
+    struck = step(Health(), 0, xids=((A, xid),))
+    for gpus in ((), GPUS[1:]):
+        failed = step(struck, 1, gpus=gpus, faults=("Unknown Error",))
+        assert well(step(step(failed, 2), 10**6)) == [False, True, True]
+    # Not even when the first scan after a reboot fails is the old verdict kept.
+    rebooted = step(struck, 1, gpus=(), faults=("Unknown Error",), boot="two")
+    assert well(step(step(rebooted, 2, boot="two"), 10**6, boot="two")) == [True] * 3
+
+
+def test_xids_that_ask_for_no_action_cost_no_card() -> None:
+    assert well(step(Health(), 0, xids=tuple((A, xid) for xid in (63, 92, 121, 137))))[0]
+    default = inspect.signature(agent).parameters["ignore_xids"].default
+    assert parse_xids(default) == POLICY.ignored_xids
 
 
 def test_r27_the_ignored_xids_are_configurable() -> None:

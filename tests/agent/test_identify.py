@@ -80,6 +80,18 @@ def test_a_pod_deleted_during_its_admission_is_recognised() -> None:
     assert identify(1, [listed("a")], [], [gone, B]) == Identified(gone, "main")
 
 
+def test_rejected_and_finished_pods_that_an_old_kubelet_lists_are_passed_over() -> None:
+    rejected = replace(known("rejected"), gone=True)
+    finished = replace(known("finished"), gone=True, started=True)
+    listing = [listed("rejected"), listed("finished"), listed("a")]
+    assert identify(1, listing, [], [rejected, finished, A]) == Identified(A, "main")
+
+
+def test_a_finished_pod_that_is_still_listed_does_not_make_its_successor_a_rival() -> None:
+    old, new = replace(known("a", "old"), started=True, gone=True), known("a", "new")
+    assert identify(1, [listed("a"), listed("b")], [], [old, new, B]) == Identified(B, "main")
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.data(), st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), max_size=8))
 def test_every_call_of_any_admission_order_is_identified(

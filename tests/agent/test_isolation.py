@@ -84,7 +84,8 @@ async def test_vgpu_manager_sees_a_new_limit_in_the_file_that_it_has_mapped(tmp_
         return struct.unpack_from("=I4x5s43x2Q7i", mapped, 512 + 128)
 
     assert struct.unpack_from("=4I", mapped) == (0x56474346, 1, 2560, 16)
-    assert struct.unpack_from("=i", mapped, 416) == (2,)
+    assert struct.unpack_from("=i", mapped, 416) == (102,)
+    assert reply.envs["MANAGER_COMPATIBILITY_MODE"] == reply.envs["ENV_COMPATIBILITY_MODE"] == "102"
     assert second_card() == (0, b"GPU-a", 20 * GI, 20 * GI, 25, 25, 1, 1, 1, 0, 1)
     vgpu_config.set_compute(path, 2, 60)
     assert second_card() == (2, b"GPU-a", 20 * GI, 20 * GI, 60, 60, 1, 1, 1, 0, 1)

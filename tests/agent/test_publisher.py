@@ -77,6 +77,17 @@ async def test_r28_r40_it_writes_once_for_each_change_and_never_otherwise(
     assert device_writes(admin) - before == 3
 
 
+async def test_a_unified_memory_part_is_sliced_by_its_configured_size(
+    control_plane: ControlPlane,
+) -> None:
+    add_node(admin := control_plane.admin)
+    settings = AgentSettings(node_name="node", simulate="gb10:1,t4:1", unified_memory_bytes=96 * GI)
+    async with running_agent(control_plane, settings):
+        published = await eventually_async(lambda: cards(admin))
+    assert [card["resources"][names.GPU_MEMORY] for card in published] == ["96Gi", "15Gi"]
+    assert "conditions" not in published[0]
+
+
 async def test_an_edited_or_deleted_device_is_repaired(control_plane: ControlPlane) -> None:
     admin = control_plane.admin
     add_node(admin)

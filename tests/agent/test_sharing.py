@@ -2,23 +2,30 @@
 
 import asyncio
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import grpc
+import httpx
+import pynvml
 import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Piece, Profile
-from gpuslice.sim.cluster import ControlPlane
+from gpuslice.runtime.address import Address
+from gpuslice.sim.cluster import ControlPlane, free_port
 from gpuslice_nodeagent.hardware.mig import MigError
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.simulated import MODELS, SimulatedBackend
+from gpuslice_nodeagent.health.faults import HealthPolicy
+from gpuslice_nodeagent.isolation.settings import IsolationSettings
+from gpuslice_nodeagent.metering.settings import MeterSettings
 from gpuslice_nodeagent.settings import AgentSettings
 from tests.agent.harness import ScriptedKubelet, running_agent
-from tests.agent.standin import StandIn
+from tests.agent.standin import HANG, StandIn
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS
 from tests.support.grants import bind, slice_limits
 from tests.support.kubelet import container, pod
@@ -30,6 +37,11 @@ MAPS = f"{NAMESPACES}/kube-system/configmaps"
 UNKNOWN_ERROR = 999
 
 
+def opened() -> NvmlBackend:
+    (backend := NvmlBackend()).open()
+    return backend
+
+
 def shared(replicas: object, devices: str = "[0]", name: str = "gpu") -> str:
     entry = f"- name: {name}\n      devices: {devices}\n      replicas: {replicas}"
     return f"sharing:\n  timeSlicing:\n    resources:\n    {entry}\n"
@@ -39,7 +51,7 @@ def shared(replicas: object, devices: str = "[0]", name: str = "gpu") -> str:
 def cards(nvml: StandIn) -> StandIn:
     for index, uuid in enumerate(CARDS):
         # Minors in the other order than indexes.
-        nvml.add(uuid, "NVIDIA A100-SXM4-80GB", 1 - index, 7 + index, 80 * GI)
+        nvml.add(uuid, "NVIDIA H100 80GB HBM3", 1 - index, 7 + index, 80 * GI)
         spelled = [replace(it, name=f"MIG {it.name.replace('.me', '+me')}") for it in A100]
         nvml.support_mig(index, spelled)
     return nvml
@@ -118,7 +130,7 @@ def site(control_plane: ControlPlane, socket_dir: Path, cards: StandIn) -> Site:
 
 
 def instances(card: str = CARDS[0]) -> dict[Piece, str]:
-    backend = NvmlBackend()
+    backend = opened()
     try:
         return {it.piece: it.uuid for it in backend.mig.read(card).instances}
     finally:
@@ -127,7 +139,7 @@ def instances(card: str = CARDS[0]) -> dict[Piece, str]:
 
 @pytest.mark.parametrize("simulated", [False, True])
 def test_both_backends_enforce_the_placement_rules(cards: StandIn, simulated: bool) -> None:
-    backend = SimulatedBackend("node", "a100-80gb:1") if simulated else NvmlBackend()
+    backend = SimulatedBackend("node", "a100-80gb:1") if simulated else opened()
     mig, card = backend.mig, backend.scan().gpus[0].uuid
     assert mig.read(card).profiles == A100
     with pytest.raises(MigError):
@@ -152,7 +164,7 @@ def test_r44_an_unknown_model_brings_its_own_profiles(nvml: StandIn) -> None:
     nvml.add(CARDS[0], "NVIDIA Z9", 0, 7, 96 * GI)
     spelled = ("MIG 1g.24gb", "MIG 1g.24gb+me.all", "MIG 1g.24gb-me", "MIG 1g.24gb+gfx")
     nvml.support_mig(0, [Profile(name, 1, 2, (0, 3), 2) for name in spelled])
-    backend = NvmlBackend()
+    backend = opened()
 
     assert backend.mig.read(CARDS[0]).profiles == tuple(
         Profile(f"1g.24gb{suffix}", 1, 2, (0, 3), 2) for suffix in ("", ".me.all", "-me", ".gfx")
@@ -204,7 +216,7 @@ async def test_a_plan_that_the_driver_fails_is_undone_and_one_cut_short_is_finis
         cards.busy(0, 0, False)
 
     # What a crash between the two calls that make an instance leaves behind.
-    backend = NvmlBackend()
+    backend = opened()
     for piece in instances():
         backend.mig.destroy(CARDS[0], piece)
     for call in ("nvmlGpuInstanceCreateComputeInstance", "nvmlGpuInstanceDestroy"):
@@ -281,7 +293,7 @@ async def test_the_label_picks_a_config_and_the_last_good_one_stays(site: Site) 
 async def test_instances_made_by_others_are_offered_and_left_alone(
     site: Site, cards: StandIn
 ) -> None:
-    backend = NvmlBackend()
+    backend = opened()
     backend.mig.set_enabled(CARDS[1], True)
     backend.mig.create(CARDS[1], Piece("2g.20gb", 2))
     backend.close()
@@ -322,3 +334,91 @@ async def test_nvidias_plugin_is_restarted_on_this_node_and_waited_for(site: Sit
 
         await site.finished(site.plan(gpu0={"7g.80gb": 1}))
         assert "within 2 s" in (await until(lambda: site.events("PartitioningFailed")))[0]
+
+
+def findings(site: Site) -> str:
+    return site.admin.get(f"{DEVICES}/node")["metadata"]["annotations"]["gpuslice.io/cards"]
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "said"),
+    [
+        ("nvmlDeviceGetGpuInstances", pynvml.NVML_ERROR_NO_PERMISSION, "run the agent privileged"),
+        ("nvmlDeviceGetGpuInstanceProfileInfoV", pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, "upgrade"),
+    ],
+    ids=["unprivileged", "driver 470"],
+)
+async def test_a_mig_card_is_never_sold_as_an_ordinary_one(
+    site: Site, cards: StandIn, call: str, code: int, said: str
+) -> None:
+    with closing(opened()) as backend:
+        backend.mig.set_enabled(CARDS[1], True)
+    cards.fail(call, code)
+    async with site.agent():
+        assert await until(site.modes) == ["slices", "mig"]
+        await until(lambda: said in findings(site))
+
+
+async def test_mig_that_is_turned_on_under_isolation_by_mps_is_noticed(site: Site) -> None:
+    async with site.agent(isolation=IsolationSettings(provider="mps")):
+        await until(site.modes)
+        with closing(opened()) as backend:
+            backend.mig.set_enabled(CARDS[1], True)
+        await until(lambda: site.modes() == ["slices", "mig"])
+
+
+async def test_before_hopper_mig_mode_is_the_administrators(site: Site, cards: StandIn) -> None:
+    with closing(opened()) as backend:
+        backend.mig.set_enabled(CARDS[1], True)
+        for index in (0, 1):
+            cards.architecture(index, pynvml.NVML_DEVICE_ARCH_AMPERE)
+        with pytest.raises(MigError, match="before Hopper"):
+            backend.mig.set_enabled(CARDS[0], True)
+    async with site.agent():
+        await site.finished(site.plan(gpu0={"7g.80gb": 1}, gpu1={"3g.40gb": 2}))
+        assert (site.status(), cards.mig_pending(0)) == ({"1-3g.40gb-free": "2"}, False)
+        shapes = nos.read_report(site.annotations()).shapes
+        assert [(it.gibibytes, bool(it.profiles)) for it in shapes] == [(80, False), (0, True)]
+        await until(lambda: f"nvidia-smi -i {CARDS[0]} -mig 1" in findings(site))
+
+        await site.finished(site.plan())
+        await asyncio.sleep(0.5)
+        assert (site.modes(), len(instances(CARDS[1]))) == (["slices", "mig"], 2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["nvmlDeviceGetCount_v2", "nvmlDeviceGetMigMode", "nvmlDeviceGetComputeRunningProcesses_v3"],
+    ids=["scan", "sharing", "meter"],
+)
+async def test_a_hang_in_any_nvml_call_takes_the_cards_off_sale(
+    site: Site, cards: StandIn, call: str
+) -> None:
+    address = Address("127.0.0.1", free_port())
+    (config := site.directory / "config.yaml").write_text(shared(2))
+    await (kubelet := ScriptedKubelet(site.directory)).start()
+
+    def state() -> tuple[list[bool], int]:
+        devices = site.admin.get(f"{DEVICES}/node")["spec"]["devices"]
+        live = httpx.get(f"http://{address}/healthz", trust_env=False).status_code
+        return [card["health"] for card in devices], live
+
+    async def replicas_become(health: str) -> None:
+        async with asyncio.timeout(15):
+            while await kubelet.device_lists.get() != {f"{CARDS[0]}::{n}": health for n in (0, 1)}:
+                pass
+
+    quick = {
+        "health": HealthPolicy(quiet_seconds=0),
+        "metering": MeterSettings(interval_seconds=0.1),
+    }
+    async with site.agent(config=config, listen=address, hang_seconds=1, **quick):
+        await replicas_become("Healthy")
+        try:
+            cards.fail(call, HANG)
+            await replicas_become("Unhealthy")
+            await until(lambda: state() == ([False, False], 503))
+        finally:
+            cards.heal()
+        await until(lambda: state() == ([True, True], 200))
+    await kubelet.stop()

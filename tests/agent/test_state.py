@@ -1,5 +1,6 @@
-"""A damaged file stops nothing, and is kept."""
+"""A file outlasts a power cut. A damaged one stops nothing, and is kept."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -26,3 +27,17 @@ def test_a_damaged_mps_record_is_named(tmp_path: Path, content: bytes) -> None:
     (path := tmp_path / "request.json").write_bytes(content)
     with pytest.raises(MpsError, match=r"request\.json"):
         load(path, Request)
+
+
+def test_a_file_is_on_the_disk_before_it_has_its_name_and_its_name_soon_after(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    flushed = []
+    target = tmp_path / "state" / "counts.json"
+
+    def fsync(descriptor: int) -> None:
+        flushed.append((Path(f"/proc/self/fd/{descriptor}").readlink().name, target.exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    StateFile(target.parent, target.name, "node", dict[str, int], 1).save({"a": 1})
+    assert flushed == [(tmp_path.name, False), (".counts.json.new", False), ("state", True)]

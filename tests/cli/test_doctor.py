@@ -51,6 +51,11 @@ def test_a_sound_cluster_passes_and_each_fault_is_found(cluster, gpuslice):
     allocatable("away", shared=0)
     allocatable("stale", ratio=0)
     cluster.add_node("bare", labels={"gpuslice.io/enabled": "true"})
+    paused = {
+        "gpuslice.io/enabled": "true",
+        "nvidia.com/gpu.deploy.client": "paused-for-driver-upgrade",
+    }
+    cluster.add_node("upgrading", labels=paused)
     audited = Inventory(gpus=cards("audited", 16), findings=("pid 7 has no grant; stop it",))
     uid = cluster.node("audited")["metadata"]["uid"]
     cluster.admin.apply(DEVICES, device_manifest("audited", uid, audited, "2026-01-01T00:00:00Z"))
@@ -66,6 +71,7 @@ def test_a_sound_cluster_passes_and_each_fault_is_found(cluster, gpuslice):
     assert "No scheduler has renewed" in found["scheduler"]
     assert "Scheduling default/unlucky failed" in found["scheduler"]
     assert "bare is labelled for the agent" in found["agents"]
+    assert "agent stays off upgrading" in found["agents"]
     assert "kubelet of away" in found["agents"]
     assert "XID 79" in found["cards"]
     assert "on rival" in found["rivals"]

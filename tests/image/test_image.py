@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from gpuslice.domain import names
-from gpuslice.sim.cluster import ControlPlane
+from gpuslice.sim.cluster import KUBERNETES_VERSION, ControlPlane
 from tests.install.chart import CHART, call_webhook_on_loopback, helm
 from tests.stack import allocated
 from tests.support import kubelet as real
@@ -35,6 +35,11 @@ def control_plane(tmp_path):
     with ControlPlane(tmp_path / "control-plane", controllers=True) as plane:
         plane.start_scheduler(STOCK_SCHEDULER)
         yield plane
+
+
+@pytest.fixture
+def version():
+    return KUBERNETES_VERSION
 
 
 def load_images(kubelet, directory):

@@ -27,13 +27,13 @@ from tests.support.cluster import DEVICES, MUTATING_WEBHOOKS, NAMESPACES, NODES,
 from tests.support.wait import eventually
 
 NAMESPACE = "gpuslice"
-SETTINGS = ("agent.simulate=a100-80gb:4",)
+SETTINGS = ("agent.simulate=a100-80gb:4", "scheduler.featureGates.InPlacePodVerticalScaling=true")
 
 
 @pytest.fixture
-def control_plane(tmp_path):
+def control_plane(tmp_path, version):
     """A cluster of its own, since a release's policies reach every pod."""
-    with ControlPlane(tmp_path / "control-plane") as plane:
+    with ControlPlane(tmp_path / "control-plane", version=version) as plane:
         yield plane
 
 
@@ -46,6 +46,10 @@ class Release:
         self.running = {}
         self.helm("install", "gpuslice", CHART, "--create-namespace", f"--set={SETTINGS[0]}")
         call_webhook_on_loopback(self.admin, stack.webhook_port)
+        # No quota controller runs here, and a quota admits no pod until it has been counted.
+        counted = {"status": {"hard": {"pods": "1M"}, "used": {"pods": "0"}}}
+        quota = f"{NAMESPACES}/{NAMESPACE}/resourcequotas/gpuslice-critical-pods/status"
+        self.admin.patch(quota, counted)
 
     def helm(self, *arguments):
         helm(*arguments, f"--namespace={NAMESPACE}", f"--kubeconfig={self.plane.kubeconfig}")
@@ -69,7 +73,17 @@ class Release:
             text = self.objects["ConfigMap", "gpuslice-scheduler"]["data"]["scheduler.yaml"]
             config = yaml.safe_load(text.replace(":8888", f":{self.stack.extender_port}"))
             config["clientConnection"] = {"kubeconfig": str(kubeconfig)}
-            self.running["kube-scheduler"] = self.plane.start_scheduler(yaml.safe_dump(config))
+            # The chart's flags go after the config's.
+            launcher = [
+                "sh",
+                "-c",
+                f'exec "$@" {" ".join(containers_of(workload)[1]["command"][2:])}',
+                "sh",
+            ]
+            assert "InPlacePodVerticalScaling=true" in launcher[2]
+            self.running["kube-scheduler"] = self.plane.start_scheduler(
+                yaml.safe_dump(config), launcher
+            )
 
     def wait_until_ready(self):
         for component, port in self.ports.items():
@@ -164,6 +178,7 @@ def check_life_without_the_webhook(release):
     assert [create("kube-system"), create(cpu=1), create("team", "gpuslice"), create(nvidia=1)] == [
         ""
     ] * 4
+    assert create(**{"nvidia.com/mig-1g.10gb": 1}) == ""
     assert create("team", nvidia=1, labels={names.CONVERT_NVIDIA_GPU: "false"}) == ""
     spellings = [*names.SLICE_RESOURCES, "nvidia.com/gpumem", "nvidia.com/vgpu-number"]
     for refusal in (
@@ -217,6 +232,9 @@ def test_install_run_and_uninstall(stack, kubelet):
     release.wait_until_ready()
 
     run_the_examples(stack, kubelet)
+    cut = pod_manifest("p", spec={"schedulerName": "other"}, **{"nvidia.com/mig-1g.10gb": 1})
+    tolerations = stack.admin.create(f"{PODS}?dryRun=All", cut)["spec"]["tolerations"]
+    assert names.NVIDIA_GPU in [each["key"] for each in tolerations]
     doctor = stack.start("doctor")
     assert doctor.wait(60) == 0, doctor.output()
 

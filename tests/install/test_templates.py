@@ -12,6 +12,9 @@ EVERYTHING = (
     "agent.evictOverGrant=true",
     "agent.nvidiaPluginLabel=app=nvidia",
     "agent.runtimeClassName=nvidia",
+    "agent.platform=openshift",
+    "agent.unifiedMemory=96Gi",
+    "scheduler.featureGates.InPlacePodVerticalScaling=true",
     "mps.enabled=true",
     "tokens.perNode=6000",
     "webhook.certManager.enabled=true",
@@ -44,8 +47,10 @@ def test_the_scheduler_follows_the_cluster_and_has_the_printed_config():
     )
 
 
-def test_only_the_agent_runs_as_root():
-    for name, workload in workloads(render()).items():
+def test_only_the_agent_runs_as_root_and_only_on_real_cards_is_it_privileged():
+    containers = (c for each in workloads(render()).values() for c in containers_of(each))
+    assert [c["name"] for c in containers if "privileged" in c["securityContext"]] == ["agent"]
+    for name, workload in workloads(render("agent.simulate=t4:1")).items():
         pod = workload["spec"]["template"]["spec"]
         assert pod["securityContext"].get("runAsNonRoot", False) == (name != "gpuslice-agent")
         for container in containers_of(workload):

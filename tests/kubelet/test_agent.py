@@ -95,6 +95,19 @@ def test_an_oversold_pod_fails_with_the_reason_and_blocks_nobody(kubelet: Kubele
     assert slice_in(kubelet, "modest") == (cards[0], 5000)
 
 
+def test_a_rejected_pod_and_a_finished_one_block_nobody(kubelet: KubeletNode) -> None:
+    cards, admin = serve(kubelet, 1), kubelet.plane.admin
+    run(kubelet, pod("rejected", container("main", slice_limits(100) | {"cpu": 999})), cards)
+    run(kubelet, pod("finished", container("main", slice_limits(100), "true")), cards)
+    for name, phase in (("rejected", "Failed"), ("finished", "Succeeded")):
+        eventually(lambda n=name, p=phase: admin.get(f"{PODS}/{n}")["status"]["phase"] == p, 60)
+
+    for n in range(12):
+        run(kubelet, small(f"p{n}", 100 + n), cards)
+
+    assert [slice_in(kubelet, f"p{n}")[1] for n in range(12)] == list(range(100, 112))
+
+
 def test_a_pod_that_came_before_the_agent_blocks_nobody(kubelet: KubeletNode) -> None:
     admin = kubelet.plane.admin
     admin.create(PODS, pod("stray", container("main", slice_limits(100)), nodeName=kubelet.name))

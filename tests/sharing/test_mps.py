@@ -23,6 +23,7 @@ async def test_r43_the_compute_mode_is_restored_even_after_a_crash(
     supervisor = start_supervisor(socket_dir)
     (running,) = await until(mps.daemons, 30)
     assert (running["cards"], running["flags"]) == ("GPU-a,GPU-b", ["-d", "-multiuser-server"])
+    await until(lambda: mps.compute_mode("GPU-b") == "Exclusive_Process")
     assert await daemon.objection() is None
     with pytest.raises(MpsError, match="another gpuslice mps-daemon"):
         await supervise(socket_dir, multiuser=True)
@@ -48,3 +49,38 @@ def test_r42_limits_use_the_containers_own_device_numbers(socket_dir):
     reply = pb.ContainerAllocateResponse()
     MpsDaemon(socket_dir, "both").attach(reply, [20 * GI, GI // 2], 25)
     assert reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20480M,1=512M"
+
+
+@pytest.mark.parametrize("driver", [535, 550])
+async def test_it_starts_on_a_driver_without_multiuser_and_under_a_long_path(
+    mps, start_supervisor, tmp_path, driver
+):
+    mps.set_driver(driver)
+    daemon = MpsDaemon(state := tmp_path / ("long" * 30), "GPU-a")
+    daemon.request(["GPU-a"])
+    supervisor = start_supervisor(state)
+    await until(lambda: mps.compute_mode("GPU-a") == "Exclusive_Process", 30)
+    assert [each["flags"] for each in mps.daemons()] == [["-d"]]
+    assert await daemon.objection() is None
+    assert "one user ID at a time" in supervisor.output()
+
+
+async def test_no_failed_start_leaves_a_card_in_exclusive_mode(mps, start_supervisor, socket_dir):
+    daemon, other = MpsDaemon(socket_dir, "a"), MpsDaemon(socket_dir, "b")
+    daemon.request(["GPU-a"])
+    other.request(["GPU-b", "GPU-stubborn"])
+    supervisor = start_supervisor(socket_dir)
+    await until(lambda: "Insufficient Permissions" in supervisor.output(), 30)
+    assert "Insufficient Permissions" in await other.objection()
+    await until(other.release)
+    assert (mps.compute_mode("GPU-a"), mps.compute_mode("GPU-b")) == (
+        "Exclusive_Process",
+        "Default",
+    )
+
+    mps.break_daemon()
+    mps.kill_daemons()
+    await until(lambda: mps.compute_mode("GPU-a") == "Default")
+    mps.break_daemon(False)
+    await until(lambda: mps.compute_mode("GPU-a") == "Exclusive_Process")
+    assert await daemon.objection() is None

@@ -9,6 +9,7 @@ NAMESPACES = "/api/v1/namespaces"
 PODS = f"{NAMESPACES}/default/pods"
 EVENTS = f"{NAMESPACES}/default/events"
 DEVICES = "/apis/scheduling.koordinator.sh/v1alpha1/devices"
+RUNTIME_CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 MUTATING_WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 VALIDATING_WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
@@ -25,7 +26,7 @@ def wipe(plane: ControlPlane) -> None:
     """Remove what a test left behind."""
     plane.stop_schedulers()
     admin = plane.admin
-    for path in (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, DEVICES, NODES):
+    for path in (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, DEVICES, NODES, RUNTIME_CLASSES):
         admin.delete(path)
     for namespace in admin.list(NAMESPACES):
         name = namespace["metadata"]["name"]
@@ -43,6 +44,7 @@ def _empty(admin: Admin, namespace: str) -> None:
     admin.delete(f"{base}/pods")
     for pod in admin.list(f"{base}/pods"):
         admin.patch(f"{base}/pods/{pod['metadata']['name']}", {"metadata": {"finalizers": None}})
+    admin.delete(f"/apis/apps/v1/namespaces/{namespace}/daemonsets")
     admin.delete(f"{base}/events")
     admin.delete(f"{base}/secrets")
     admin.delete(f"{base}/resourcequotas")

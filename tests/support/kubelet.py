@@ -8,16 +8,29 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from gpuslice.sim.cluster import AdminError, Child, ControlPlane
+from gpuslice.sim.cluster import (
+    KUBERNETES_VERSION,
+    AdminError,
+    Child,
+    ControlPlane,
+    ensure_binaries,
+)
 from tests.accounts import credentials
-from tests.support.cluster import NODES, PODS
+from tests.support.cluster import NAMESPACES, NODES, PODS
 from tests.support.image import IMAGE, write_busybox_image
 from tests.support.wait import eventually
 
+# The newest, and the oldest that we support.
+VERSIONS = (KUBERNETES_VERSION, "1.31.4")
+
 _HERE = Path(__file__).parent
+# With the containerd that fetch_containerd.sh unpacks, if it has.
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+_FETCHED = _CACHE / "gpuslice" / "containerd"
 _CNI_PLUGINS = Path("/usr/lib/cni")
 _UNSHARE = ("unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child")
 
@@ -30,12 +43,28 @@ sandbox_image = "{image}"
 restrict_oom_score_adj = true
 disable_hugetlb_controller = true
 disable_apparmor = true
+enable_cdi = {cdi}
 [plugins."io.containerd.grpc.v1.cri".containerd]
 snapshotter = "native"
+default_runtime_name = "{default}"
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "{plugins}"
 conf_dir = "{directory}/cni"
 """
+_HANDLER_CONFIG = """\
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{name}]
+runtime_type = "io.containerd.runc.v2"
+options = {{BinaryName = "{binary}"}}
+"""
+
+# For pods that no test writes, such as the probe's. These addresses are reserved for
+# documentation, and exist only in the node's network namespace.
+_POD_NETWORK = {
+    "cniVersion": "0.3.1",
+    "name": "pods",
+    "type": "ptp",
+    "ipam": {"type": "host-local", "subnet": "198.51.100.0/24"},
+}
 
 _KUBELET_CONFIG = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -76,6 +105,23 @@ def why_no_kubelet() -> str | None:
     return None
 
 
+def why_no_cdi() -> str | None:
+    program = shutil.which("containerd", path=f"{_FETCHED}:{os.environ['PATH']}")
+    version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
+    is_old = re.search(r" v?1\.[0-6]\.", version.stdout)
+    return "CDI needs containerd 1.7; run tests/support/fetch_containerd.sh" if is_old else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSetup:
+    version: str = KUBERNETES_VERSION
+    reads_cdi: bool = False
+    # NVIDIA's runtime, as the handler `nvidia`.
+    nvidia_runtime: str = ""
+    default_handler: str = "runc"
+    root_dir: str = "/var/lib/kubelet"
+
+
 def container(
     name: str, limits: Mapping[str, object] | None = None, script: str = "env; exec sleep 3600"
 ) -> dict[str, Any]:
@@ -90,7 +136,7 @@ def container(
 
 
 def pod(name: str, *containers: Mapping[str, Any], **spec: object) -> dict[str, Any]:
-    """A pod that runs on a test node, which has no pod network."""
+    """A pod that runs on a test node, on the node's own network."""
     defaults = {"hostNetwork": True, "restartPolicy": "Never", "terminationGracePeriodSeconds": 0}
     return {
         "apiVersion": "v1",
@@ -101,12 +147,18 @@ def pod(name: str, *containers: Mapping[str, Any], **spec: object) -> dict[str, 
 
 
 class KubeletNode:
-    """One node. `kubelet_dir` is its /var/lib/kubelet, as seen from outside the namespaces."""
+    """One node. `kubelet_dir` is its /var/lib/kubelet, as seen from outside the namespaces.
+
+    What is in `directory`/files when it starts is laid over the node's own files.
+    """
 
     name = "real-node"
 
-    def __init__(self, plane: ControlPlane, directory: Path, logs: Path) -> None:
+    def __init__(
+        self, plane: ControlPlane, directory: Path, logs: Path, setup: NodeSetup | None = None
+    ) -> None:
         self.plane = plane
+        self._setup = setup or NodeSetup()
         self.kubelet_dir = directory / "kubelet"
         self._directory = directory
         self._logs = logs
@@ -133,7 +185,8 @@ class KubeletNode:
 
     def start_kubelet(self) -> None:
         command = self._inside(
-            str(self.plane.binaries / "kubelet"),
+            str(ensure_binaries(self._setup.version) / "kubelet"),
+            f"--root-dir={self._setup.root_dir}",
             f"--config={self._directory / 'kubelet.json'}",
             f"--kubeconfig={self.plane.kubeconfig}",
             f"--hostname-override={self.name}",
@@ -164,10 +217,30 @@ class KubeletNode:
         """How often a device plugin has registered with this node's kubelets."""
         return self._kubelet.output().count("Got registration request from device plugin")
 
-    def output(self, pod_name: str, container_name: str) -> str:
-        """What a container of the default namespace has printed so far, in its latest run."""
-        uid = self.plane.admin.get(f"{PODS}/{pod_name}")["metadata"]["uid"]
-        directory = self._directory / "pod-logs" / f"default_{pod_name}_{uid}" / container_name
+    def path(self, inside: str) -> Path:
+        """One of the node's files, as seen from outside."""
+        return Path(f"/proc/{self._init.pid}/root{inside}")
+
+    def fetch(self, url: str) -> str:
+        """The body of any reply from a server in the node's own network, or else nothing."""
+        program = "import httpx, sys; print(httpx.get(sys.argv[1], trust_env=False).text, end='')"
+        command = self._inside(sys.executable, "-c", program, url)
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+    def load_image(self, name: str, files: Mapping[str, Path], **links: str) -> None:
+        archive = self._directory / "image.tar"
+        write_busybox_image(
+            Path(shutil.which("busybox") or ""), archive, name, files, links.items()
+        )
+        load = ["ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native"]
+        importer = self._start("import", self._inside(*load, str(archive)))
+        assert importer.wait(60) == 0, importer.output()
+        archive.unlink()
+
+    def output(self, pod_name: str, container_name: str, namespace: str = "default") -> str:
+        """What a container has printed so far, in its latest run."""
+        uid = self.plane.admin.get(f"{NAMESPACES}/{namespace}/pods/{pod_name}")["metadata"]["uid"]
+        directory = self._directory / "pod-logs" / f"{namespace}_{pod_name}_{uid}" / container_name
         runs = sorted(directory.glob("*.log"), key=lambda path: int(path.stem))
         lines = runs[-1].read_text().split("\n")[:-1] if runs else []
         # Each line is: time, stream, flag, text.
@@ -188,7 +261,9 @@ class KubeletNode:
         return int((self.cgroup(pod_name) / "cgroup.procs").read_text().split()[0])
 
     def _start(self, name: str, command: list[str]) -> Child:
-        child = Child(command, self._logs / f"{name}.log")
+        child = Child(
+            command, self._logs / f"{name}.log", {"PATH": f"{_FETCHED}:{os.environ['PATH']}"}
+        )
         self._cleanup.callback(child.kill)
         return child
 
@@ -201,22 +276,26 @@ class KubeletNode:
         directory = self._directory
         for name in ("kubelet", "pod-logs", "cni"):
             (directory / name).mkdir()
-        network = {"cniVersion": "0.3.1", "name": "lo", "type": "loopback"}
-        (directory / "cni" / "loopback.conf").write_text(json.dumps(network))
-        (directory / "containerd.toml").write_text(
-            _CONTAINERD_CONFIG.format(image=IMAGE, plugins=_CNI_PLUGINS, directory=directory)
+        (directory / "cni" / "pods.conf").write_text(json.dumps(_POD_NETWORK))
+        setup = self._setup
+        config = _CONTAINERD_CONFIG.format(
+            image=IMAGE,
+            plugins=_CNI_PLUGINS,
+            directory=directory,
+            cdi=json.dumps(setup.reads_cdi),
+            default=setup.default_handler,
         )
+        for name, binary in (("runc", "runc"), ("nvidia", setup.nvidia_runtime)):
+            config += _HANDLER_CONFIG.format(name=name, binary=binary) if binary else ""
+        (directory / "containerd.toml").write_text(config)
         (directory / "kubelet.json").write_text(json.dumps(_KUBELET_CONFIG))
-        write_busybox_image(Path(shutil.which("busybox") or ""), directory / "busybox.tar")
 
     def _start_containerd(self) -> None:
         script = str(_HERE / "node_init.sh")
         self._init = self._start("containerd", [*_UNSHARE, "sh", script, str(self._directory)])
         # Only now is it certain that `nsenter` finds the private namespaces, fully set up.
         self._init.wait_until(lambda: "containerd successfully booted" in self._init.output())
-        load = ["ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native"]
-        importer = self._start("import", self._inside(*load, f"{self._directory}/busybox.tar"))
-        assert importer.wait(60) == 0, importer.output()
+        self.load_image(IMAGE, {})
 
     def _is_ready(self) -> bool:
         try:

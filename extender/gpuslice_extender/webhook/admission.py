@@ -1,6 +1,7 @@
 """Answer an AdmissionReview."""
 
 import base64
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -53,7 +54,14 @@ class _Quota(KubeObject):
 
 
 class Admission:
-    def __init__(self, api: Api, scheduler_name: str, tariff: Tariff | None = None) -> None:
+    def __init__(
+        self,
+        api: Api,
+        scheduler_name: str,
+        tariff: Tariff | None = None,
+        runtime_class: Callable[[], str] = lambda: "",
+    ) -> None:
+        self._runtime_class = runtime_class
         self._tariff = tariff or Tariff()
         self._api = api
         self._scheduler_name = scheduler_name
@@ -87,7 +95,9 @@ class Admission:
     async def _mutation(self, pod: NewPod, namespace: str) -> Mutation:
         # Both reads go to the API server, since a cache would let pods past a new quota.
         convert = asks_for_nvidia_gpu(pod) and await self._opted_in(pod, namespace)
-        mutation = mutate(pod, self._scheduler_name, convert_nvidia_gpu=convert)
+        mutation = mutate(
+            pod, self._scheduler_name, self._runtime_class(), convert_nvidia_gpu=convert
+        )
         check_tokens(pod, mutation.demand, self._tariff)
         if mutation.demand.containers:
             quotas = await list_all(self._api, RESOURCE_QUOTAS, _Quota, namespace)

@@ -12,7 +12,7 @@ from gpuslice.domain.demand import Demand
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import GpuRequest, RequestError, normal_form, parse_request
 from gpuslice.domain.tokens import Tariff
-from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources
+from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources, Taint, Toleration
 from gpuslice.kube.pods import demand_of, resources_of
 from gpuslice_extender.webhook.spellings import (
     FOREIGN_RESOURCES,
@@ -25,7 +25,11 @@ DEFAULT_SCHEDULER = "default-scheduler"
 _OUR_RESOURCES = names.SLICE_RESOURCES | FOREIGN_RESOURCES | {names.NVIDIA_GPU}
 _OUR_VARIABLES = (names.VISIBLE_DEVICES_ENV, names.MEMORY_BYTES_ENV, names.CORE_PERCENT_ENV)
 _DEVICE_LIST_DIRECTORY = "/run/nvidia-container-devices"
-_CDI_PREFIX = "cdi.k8s.io/"
+# The runtime reads the first, and NVIDIA's NRI plugin the second.
+_CDI_PREFIXES = ("cdi.k8s.io/", "nvidia.cdi.k8s.io/")
+# MIG instances, MPS shares and renamed replicas. Any scheduler can place those.
+_PARTITION_PREFIXES = ("nvidia.com/mig-", "nvidia.com/gpu-", "nvidia.com/gpu.")
+_GPU_TAINT = Taint(key=names.NVIDIA_GPU, effect="NoSchedule")
 
 
 class _Variable(Fields):
@@ -46,6 +50,7 @@ class _NewContainer(Container):
 class _NewSpec(PodSpec):
     init_containers: list[_NewContainer] | None = None  # type: ignore[assignment]
     containers: list[_NewContainer] | None = None  # type: ignore[assignment]
+    tolerations: list[Toleration] | None = None
 
 
 class NewPod(Pod):
@@ -75,8 +80,10 @@ def own_choice_to_convert(pod: NewPod, scheduler_name: str) -> bool | None:
     return True if pod.spec.scheduler_name == scheduler_name != DEFAULT_SCHEDULER else None
 
 
-def mutate(pod: NewPod, scheduler_name: str, *, convert_nvidia_gpu: bool) -> Mutation:
-    """Raises RequestError to refuse the pod."""
+def mutate(
+    pod: NewPod, scheduler_name: str, runtime_class: str, *, convert_nvidia_gpu: bool
+) -> Mutation:
+    """Raises RequestError to refuse the pod. `runtime_class` is empty if no node needs one."""
     patch = [
         {"op": "remove", "path": _annotation_path(key)}
         for key in (names.ALLOCATION, names.KOORDINATOR_ALLOCATION)
@@ -89,6 +96,10 @@ def mutate(pod: NewPod, scheduler_name: str, *, convert_nvidia_gpu: bool) -> Mut
     translated = translated_annotations(pod.metadata.annotations)
     normalised.metadata.annotations |= translated
     demand = demand_of(normalised) if _wants_us(normalised, scheduler_name) else Demand()
+    if demand.containers or _asks_for_partition(pod):
+        patch += _tolerate_gpu_nodes(pod.spec.tolerations)
+        if runtime_class and not pod.spec.runtime_class_name:
+            patch.append({"op": "add", "path": "/spec/runtimeClassName", "value": runtime_class})
     if not demand.containers:
         return Mutation(demand, patch)
 
@@ -118,6 +129,21 @@ def check_tokens(pod: NewPod, demand: Demand, tariff: Tariff) -> None:
             reason = f"{tariff.resource}: {error}"
         if reason:
             raise RequestError(f"container {container.name[:63]!r}: {reason}")
+
+
+def _asks_for_partition(pod: NewPod) -> bool:
+    asked = (name for _, container in _containers(pod) for name in resources_of(container))
+    return any(name.startswith(_PARTITION_PREFIXES) for name in asked)
+
+
+def _tolerate_gpu_nodes(present: list[Toleration] | None) -> list[dict[str, Any]]:
+    """Kubernetes does this only for a pod that asks for the very resource that the taint names."""
+    if any(each.operator == "Exists" and each.tolerates(_GPU_TAINT) for each in present or ()):
+        return []
+    toleration = {"key": _GPU_TAINT.key, "operator": "Exists", "effect": _GPU_TAINT.effect}
+    if present:
+        return [{"op": "add", "path": "/spec/tolerations/-", "value": toleration}]
+    return [{"op": "add", "path": "/spec/tolerations", "value": [toleration]}]
 
 
 def _annotation_path(key: str) -> str:
@@ -182,7 +208,7 @@ def _refuse_bypasses(pod: NewPod, demand: Demand) -> None:
             "and use a nodeSelector on kubernetes.io/hostname to pick the node"
         )
     for key, value in pod.metadata.annotations.items():
-        if key.startswith(_CDI_PREFIX) and "nvidia.com/" in value:
+        if key.startswith(_CDI_PREFIXES) and ("nvidia.com/" in value or names.CDI_KIND in value):
             raise RequestError(f"annotation {key[:80]} picks GPUs by hand; remove it")
     with_gpu = {container.name for container in demand.containers}
     for _, container in _containers(pod):

@@ -73,7 +73,14 @@ class OwnCertificate:
         self._serving = self._next = self_signed(_LOCAL_HOSTS, lifetime)
         self._serving.load_into(context)
         self._published_at: float | None = None
-        self.ready = False
+        self._presented = False
+
+    def why_untrusted(self) -> str | None:
+        if not self._presented or self._serving.expires < datetime.now(UTC):
+            return self._store.why_stale() or f"its certificate is not in {self._name}'s CA bundle"
+        if self._name not in self._store.objects:
+            return f"the MutatingWebhookConfiguration {self._name} is missing"
+        return None
 
     async def run(self) -> None:
         await run_together(self._store.run(), self._work())
@@ -92,18 +99,18 @@ class OwnCertificate:
         if self._seconds_to_renewal(self._next) <= 0 or not hosts <= self._next.hosts:
             self._next, self._published_at = self_signed(hosts, self._lifetime), None
 
-        wanted = [self._serving.pem, self._next.pem] if self.ready else [self._next.pem]
+        wanted = [self._serving.pem, self._next.pem] if self._presented else [self._next.pem]
         if configuration and (patch := _bundle_patch(configuration, wanted)):
             await self._api.patch(MUTATING_WEBHOOKS, name, patch, kind="strategic")
             # The watch now brings the patched object, and with it another turn.
             return PROPAGATION_SECONDS
-        if self._next is not self._serving or not self.ready:
+        if self._next is not self._serving or not self._presented:
             self._published_at = self._published_at or time.monotonic()
             wait = self._published_at + PROPAGATION_SECONDS - time.monotonic()
             if configuration and wait > 0:
                 return wait
             self._next.load_into(self._context)
-            self._serving, self.ready = self._next, True
+            self._serving, self._presented = self._next, True
             log.info("serving a new certificate", expires=self._serving.expires.isoformat())
         return self._seconds_to_renewal(self._serving)
 

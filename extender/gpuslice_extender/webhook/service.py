@@ -16,6 +16,7 @@ from gpuslice.runtime.http import create_app, decode_json, json_response, read_b
 from gpuslice.runtime.process import run_together
 from gpuslice_extender.webhook.admission import MAX_BODY_BYTES, Admission, Review
 from gpuslice_extender.webhook.own_certificate import OwnCertificate
+from gpuslice_extender.webhook.runtime_classes import RuntimeClasses
 
 _REVIEWS = Counter("gpuslice_webhook_reviews", "Pods reviewed, by result.", ["result"])
 _ALLOWED, _REFUSED = _REVIEWS.labels("allowed"), _REVIEWS.labels("refused")
@@ -39,8 +40,9 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
         if settings.tls_dir
         else OwnCertificate(api, settings.configuration, context, settings.certificate_lifetime)
     )
-    admission = Admission(api, settings.scheduler_name, settings.tariff)
-    app = create_app(lambda: certificate.ready)
+    runtime_classes = RuntimeClasses(api)
+    admission = Admission(api, settings.scheduler_name, settings.tariff, runtime_classes.needed)
+    app = create_app(ready=[certificate.why_untrusted, runtime_classes.why_unsure])
 
     @app.post("/mutate")
     async def mutate(request: Request) -> Response:
@@ -49,4 +51,6 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
         (_ALLOWED if answer["response"]["allowed"] else _REFUSED).inc()
         return json_response(answer)
 
-    await run_together(serve(app, settings.listen, context), certificate.run())
+    await run_together(
+        serve(app, settings.listen, context), certificate.run(), runtime_classes.run()
+    )

@@ -145,6 +145,11 @@ def _fix(refusal: Refusal, demand: Demand, nodes: Sequence[NodeState], *, only_h
             return f"Delete the pod that closes {nodes[0].name}: {nodes[0].allocation_fault}"
         case Cause.WEBHOOK_SKIPPED:
             return "The pod missed the webhook. Run gpuslice doctor, then create the pod again."
+        case Cause.RUNTIME_CLASS:
+            return (
+                f"{nodes[0].name} needs runtimeClassName, which the webhook sets on new pods. "
+                "Create the pod again; if it still has none, run gpuslice doctor."
+            )
         case Cause.UNMANAGED:
             name, gpu = max(accepted, key=lambda card: card[1].unmanaged_bytes)
             held = readable_bytes(gpu.unmanaged_bytes)

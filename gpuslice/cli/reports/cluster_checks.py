@@ -10,12 +10,14 @@ from gpuslice.cli.reports.findings import Check, Finding, fault
 from gpuslice.cli.reports.output import listed
 from gpuslice.cli.reports.snapshot import Snapshot, read_snapshot
 from gpuslice.domain import names
+from gpuslice.domain.attachment import common_handler
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.lease import Lease
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import resources_of
-from gpuslice.kube.resources import DEVICES, LEASES, MUTATING_WEBHOOKS, PODS
+from gpuslice.kube.resources import DEVICES, LEASES, MUTATING_WEBHOOKS, PODS, RUNTIME_CLASSES
+from gpuslice.kube.runtime_classes import RuntimeClass, class_for
 from gpuslice.runtime.certificates import unexpired
 from gpuslice_extender.webhook.own_certificate import Configuration
 
@@ -23,7 +25,14 @@ from gpuslice_extender.webhook.own_certificate import Configuration
 PATIENCE = timedelta(seconds=45)
 _WEBHOOK_LOG = "Check that the gpuslice-webhook pods are ready, and read their logs."
 _SCHEDULER_LOG = "Check that the gpuslice-scheduler pods are ready, and read both containers' logs."
-_PROBE = {
+# Acceptable at every Pod Security level.
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+_TRIAL_POD = {
     "metadata": {"generateName": "gpuslice-doctor-"},
     "spec": {
         "containers": [
@@ -31,13 +40,7 @@ _PROBE = {
                 "name": "probe",
                 "image": "none",
                 "resources": {"limits": {names.GPU: "1", "cpu": "10m", "memory": "16Mi"}},
-                # Acceptable at every Pod Security level.
-                "securityContext": {
-                    "runAsNonRoot": True,
-                    "allowPrivilegeEscalation": False,
-                    "capabilities": {"drop": ["ALL"]},
-                    "seccompProfile": {"type": "RuntimeDefault"},
-                },
+                "securityContext": RESTRICTED,
             }
         ]
     },
@@ -55,6 +58,7 @@ async def run_checks(api: Api, namespace: str) -> list[Check]:
         ("webhook", "a trial GPU pod is put in normal form"): await _webhook(api, namespace),
         ("scheduler", "pods get their turn"): await _allowed(_scheduler(api, snapshot)),
         ("agents", "each GPU node is published and served"): node_checks.check_agents(snapshot),
+        ("handover", "each node can attach its cards"): await _hand_over(api, snapshot),
         ("cards", "each card is healthy"): node_checks.check_cards(snapshot),
         ("rivals", "no other plugin sells the cards"): node_checks.check_rivals(snapshot),
         ("totals", "node resources match the Devices"): node_checks.check_totals(snapshot),
@@ -82,7 +86,7 @@ async def _crd(api: Api) -> list[Finding]:
     except ApiError as error:
         if error.status != 404:
             raise
-        fix = "Install the chart, or: kubectl apply -f manifests/crds/devices.yaml"
+        fix = "Install the chart, or: kubectl apply -f manifests/files/devices.yaml"
         return [fault("The Device CRD is not installed.", fix)]
     return []
 
@@ -103,7 +107,7 @@ async def _certificate(api: Api) -> list[Finding]:
 async def _webhook(api: Api, namespace: str) -> list[Finding]:
     try:
         path = PODS.path(namespace=namespace)
-        body = await api.request("POST", path, _PROBE, query={"dryRun": "All"}, timeout=30)
+        body = await api.request("POST", path, _TRIAL_POD, query={"dryRun": "All"}, timeout=30)
     except ApiError as error:
         if 'gpuslice.io" denied the request' in error.message:
             return []  # It answered, and this namespace's quota is not our subject.
@@ -115,6 +119,20 @@ async def _webhook(api: Api, namespace: str) -> list[Finding]:
         return []
     fix = "Restore the MutatingWebhookConfiguration with helm upgrade."
     return [fault(f"A GPU pod in namespace {namespace} passes the webhook by.", fix)]
+
+
+async def _hand_over(api: Api, snapshot: Snapshot) -> list[Finding]:
+    findings = list(node_checks.check_hand_over(snapshot))
+    if handler := common_handler(snapshot.attachments.values()):
+        findings += await _allowed(_runtime_class(api, handler))
+    return findings
+
+
+async def _runtime_class(api: Api, handler: str) -> list[Finding]:
+    if class_for(handler, await list_all(api, RUNTIME_CLASSES, RuntimeClass)):
+        return []
+    problem = f"Some nodes need the runtime handler {handler}, and no RuntimeClass has it."
+    return [fault(problem, f"Create a RuntimeClass with handler: {handler}")]
 
 
 async def _scheduler(api: Api, snapshot: Snapshot) -> list[Finding]:

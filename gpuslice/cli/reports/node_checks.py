@@ -3,20 +3,26 @@
 from collections.abc import Iterator
 
 from gpuslice.cli.reports.findings import Finding, fault, warning
+from gpuslice.cli.reports.output import listed
 from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain import names
+from gpuslice.domain.attachment import NOT_ATTACHABLE, common_handler
 from gpuslice.domain.inventory import Inventory, Mode, Share
 from gpuslice.domain.ledger import held_by_card
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.cordons import orders_in
 from gpuslice.kube.nodes import allocatable
-from gpuslice.kube.objects import Node
+from gpuslice.kube.objects import Node, Pod
+from gpuslice.kube.pods import containers_of, resources_of
 from gpuslice_reconciler.framework import Hardware, NodeView
 from gpuslice_reconciler.gpu_plugin import GpuPlugin
 from gpuslice_reconciler.settings import SyncSettings
 
 _AGENT_NODE_LABEL = "gpuslice.io/enabled"
 _AGENT_LOG = "Read the log of the gpuslice-agent pod on that node, or find out why it has none."
+# The chart keeps the agent off a node while either says that the driver must be let go.
+_CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
+_VALIDATOR_LABEL = "nvidia.com/gpu.deploy.operator-validator"
 _RECONCILER_LOG = "Check that the gpuslice-reconciler pods run, and read their logs."
 
 
@@ -32,8 +38,15 @@ def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
             "No node has a Device.",
             f"Label each GPU node {_AGENT_NODE_LABEL}=true, then read its agent's log.",
         )
-    for name in sorted(snapshot.nodes.keys() - snapshot.devices.keys()):
-        if snapshot.nodes[name].metadata.labels.get(_AGENT_NODE_LABEL) == "true":
+    for name, node in sorted(snapshot.nodes.items()):
+        is_labelled = node.metadata.labels.get(_AGENT_NODE_LABEL) == "true"
+        if (is_labelled or name in snapshot.devices) and (label := _pausing_label(node)):
+            yield warning(
+                f"The agent stays off {name} while it has the label {label}.",
+                "For a driver upgrade, drain the node: the GPU Operator does not know slices for "
+                "GPU pods. Otherwise remove the label.",
+            )
+        elif is_labelled and name not in snapshot.devices:
             yield fault(f"{name} is labelled for the agent, but has no Device.", _AGENT_LOG)
     for name in sorted(snapshot.devices):
         delete = f"kubectl delete devices.scheduling.koordinator.sh {name}"
@@ -43,8 +56,63 @@ def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
             yield fault(f"The Device {name} cannot be read: {cause}", delete)
     for name, node, inventory in _gpu_nodes(snapshot):
         serves = inventory.served_by_agent and any(gpu.in_service for gpu in inventory.gpus)
-        if serves and not allocatable(node, names.GPU_SHARED):
+        if serves and not allocatable(node, names.GPU_SHARED) and not _pausing_label(node):
             yield fault(f"The kubelet of {name} does not hear from the agent.", _AGENT_LOG)
+
+
+def _pausing_label(node: Node) -> str | None:
+    labels = node.metadata.labels
+    if labels.get(_CLIENT_LABEL, "true") != "true":
+        return f"{_CLIENT_LABEL}={labels[_CLIENT_LABEL]}"
+    paused = labels.get(_VALIDATOR_LABEL) == "paused-for-driver-upgrade"
+    return f"{_VALIDATOR_LABEL}={labels[_VALIDATOR_LABEL]}" if paused else None
+
+
+def check_hand_over(snapshot: Snapshot) -> Iterator[Finding]:
+    for name, _, inventory in _gpu_nodes(snapshot):
+        if problem := inventory.attachment.problem:
+            yield _reported(f"{name} sells no card: ", problem)
+            continue
+        for gpu in inventory.gpus:
+            if gpu.note.startswith(NOT_ATTACHABLE):
+                yield _reported(f"gpu-{gpu.minor} of {name} ", gpu.note)
+    yield from _runtime_findings(snapshot)
+
+
+def _runtime_findings(snapshot: Snapshot) -> Iterator[Finding]:
+    nodes = snapshot.attachments
+    for pod in snapshot.pods.values():
+        needs_class = pod.spec.node_name in nodes and nodes[pod.spec.node_name].needed_handler
+        if needs_class and not pod.spec.runtime_class_name and _asks_for_nvidias(pod):
+            yield fault(
+                f"{pod.metadata.key} has no card, as {pod.spec.node_name} needs a RuntimeClass.",
+                "Set its runtimeClassName to gpuslice-nvidia, and create it again.",
+            )
+    common = common_handler(nodes.values())
+    if unserved := [name for name, it in nodes.items() if it.needed_handler not in ("", common)]:
+        yield warning(
+            f"GPU pods need a RuntimeClass on {listed(unserved, 3)}. The webhook does not set it, "
+            "as other GPU nodes lack its handler.",
+            "Turn CDI on in containerd there, or set runtimeClassName on the pods meant for them.",
+        )
+    if exposed := [name for name, it in nodes.items() if it.obeys_any_pod]:
+        yield warning(
+            f"On {listed(exposed, 3)}, a pod with no request gets every card if its image sets "
+            f"{names.VISIBLE_DEVICES_ENV}, as CUDA images do.",
+            "In the toolkit's config.toml, set accept-nvidia-visible-devices-envvar-when-"
+            "unprivileged = false and accept-nvidia-visible-devices-as-volume-mounts = true.",
+        )
+
+
+def _asks_for_nvidias(pod: Pod) -> bool:
+    asked = (name for container, _ in containers_of(pod) for name in resources_of(container))
+    return any(name.startswith("nvidia.com/") for name in asked)
+
+
+def _reported(subject: str, sentence: str) -> Finding:
+    """An agent puts the fix after a semicolon."""
+    problem, _, fix = sentence.rpartition("; ")
+    return fault(subject + (problem or fix), fix if problem else _AGENT_LOG)
 
 
 def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
@@ -54,7 +122,7 @@ def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
             card, undo = f"gpu-{gpu.minor} of {name}", f"gpuslice uncordon {name} {gpu.uuid}"
             if gpu.uuid in orders and orders[gpu.uuid].cordoned:
                 yield warning(f"{card} is cordoned.", undo)
-            elif not gpu.healthy:
+            elif not gpu.healthy and not gpu.note.startswith(NOT_ATTACHABLE):
                 yield fault(
                     f"{card} is unhealthy: {gpu.note or 'no reason is given'}",
                     f"Reset or replace it. If it does not return by itself: {undo} --clear-faults",
@@ -121,5 +189,4 @@ def check_audits(snapshot: Snapshot) -> Iterator[Finding]:
     """Only a node's agent can read its kubelet's records and its cards' processes."""
     for name, _, inventory in _gpu_nodes(snapshot):
         for finding in inventory.findings:
-            problem, _separator, fix = finding.rpartition("; ")
-            yield fault(f"On {name}: {problem or fix}", fix if problem else _AGENT_LOG)
+            yield _reported(f"On {name}: ", finding)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.ledger import Ledger
 from gpuslice.domain.node_state import NodeState
@@ -29,6 +30,11 @@ class Snapshot:
 
     def state(self, node: str) -> NodeState:
         return self.ledger.placer.node(node)
+
+    @property
+    def attachments(self) -> dict[str, Attachment]:
+        inventories = ((name, self.state(name).inventory) for name in sorted(self.devices))
+        return {name: inventory.attachment for name, inventory in inventories if inventory}
 
 
 def snapshot_of(

@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from gpuslice.cli.reports.explanation import Explanation, Trial, Verdict, spots_of
 from gpuslice.cli.reports.manifests import Workload
 from gpuslice.cli.reports.snapshot import Snapshot, read_snapshot
+from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.names import SCHEDULER_NAME
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, Json
 from gpuslice.kube.node_fit import FullPod, FullSpec
-from gpuslice.kube.objects import Fields, PodStatus
+from gpuslice.kube.objects import Fields
+from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
 from gpuslice.runtime.http import BadRequestError
 from gpuslice_extender.webhook.admission import Admission, Review
@@ -29,29 +31,9 @@ class _Spec(FullSpec):
     scheduling_gates: list[_Gate] = []
 
 
-class _Waiting(Fields):
-    reason: str = ""
-    message: str = ""
-
-
-class _State(Fields):
-    waiting: _Waiting | None = None
-
-
-class _ContainerStatus(Fields):
-    name: str = ""
-    state: _State = msgspec.field(default_factory=_State)
-
-
-class _Status(PodStatus):
-    message: str = ""
-    init_container_statuses: list[_ContainerStatus] = []
-    container_statuses: list[_ContainerStatus] = []
-
-
 class _LivePod(FullPod):
     spec: _Spec = msgspec.field(default_factory=_Spec)
-    status: _Status = msgspec.field(default_factory=_Status)
+    status: FullStatus = msgspec.field(default_factory=FullStatus)
 
 
 async def explain_pod(api: Api, namespace: str, name: str) -> Explanation:
@@ -112,22 +94,26 @@ def _held_back(pod: _LivePod, told: Explanation) -> Iterator[str]:
 async def explain_workloads(
     api: Api, workloads: list[Workload], namespace: str
 ) -> list[Explanation]:
-    trial, explanations = Trial(await read_snapshot(api)), []
+    snapshot = await read_snapshot(api)
+    trial, explanations = Trial(snapshot), []
+    # Only whether a pod has a RuntimeClass matters here, so the handler's name serves.
+    handler = common_handler(snapshot.attachments.values())
+    admission = Admission(api, SCHEDULER_NAME, runtime_class=lambda: handler)
     for workload in workloads:
         try:
-            pod = await _admitted(api, workload, workload.namespace or namespace)
+            pod = await _admitted(admission, workload, workload.namespace or namespace)
             explanations.append(trial.explain(workload.title, pod, workload.replicas))
         except RequestError as error:
             explanations.append(_refused(workload.title, f"would be refused: {error}"))
     return explanations
 
 
-async def _admitted(api: Api, workload: Workload, namespace: str) -> FullPod:
+async def _admitted(admission: Admission, workload: Workload, namespace: str) -> FullPod:
     """The pod as the webhook's own code leaves it."""
     request = {"uid": "explain", "namespace": namespace, "object": workload.pod}
     try:
         review = msgspec.json.decode(msgspec.json.encode({"request": request}), type=Review)
-        response = (await Admission(api, SCHEDULER_NAME).review(review))["response"]
+        response = (await admission.review(review))["response"]
         if not response["allowed"]:
             failure = RequestError if response["status"]["code"] == 400 else UserError
             raise failure(response["status"]["message"])

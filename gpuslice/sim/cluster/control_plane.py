@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from gpuslice.sim.cluster.admin import Admin, AdminError
-from gpuslice.sim.cluster.binaries import ensure_binaries
+from gpuslice.sim.cluster.binaries import KUBERNETES_VERSION, ensure_binaries
 from gpuslice.sim.cluster.processes import Child, free_port
 
 # Only a controller manager would lift a new node's taint, or make service accounts.
@@ -25,9 +25,18 @@ class ControlPlane:
 
     admin: Admin
 
-    def __init__(self, directory: Path, *, controllers: bool = False) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        controllers: bool = False,
+        version: str = KUBERNETES_VERSION,
+        api_server_flags: Sequence[str] = (),
+    ) -> None:
         """With `controllers`, kube-controller-manager runs too, and Deployments get pods."""
+        self.version = version
         self._controllers = controllers
+        self._api_server_flags = api_server_flags
         self.directory = directory.absolute()
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
@@ -39,7 +48,7 @@ class ControlPlane:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self.binaries = ensure_binaries()
+        self.binaries = ensure_binaries(self.version)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._write_credentials()
         try:
@@ -151,6 +160,7 @@ class ControlPlane:
                 "--service-cluster-ip-range=10.96.0.0/16",
                 "--allow-privileged",
                 *([] if self._controllers else [_WITHOUT_CONTROLLERS]),
+                *self._api_server_flags,
             ],
             self.directory / "kube-apiserver.log",
         )

@@ -10,6 +10,10 @@ from gpuslice_nodeagent.hardware.mig import Mig
 
 # Some platforms, such as WSL, have no /dev/nvidia<minor>.
 UNKNOWN_MINOR = -1
+UNKNOWN_SIZE = (
+    "NVML gives no memory size, so this card is offered only whole; "
+    "--unified-memory gives it a size"
+)
 
 
 class BackendError(UserError):
@@ -31,6 +35,9 @@ class Scan:
 class GpuBackend(Protocol):
     @property
     def mig(self) -> Mig: ...
+
+    def open(self) -> None:
+        """Before anything else. May block, raises `BackendError`, and can then be tried again."""
 
     def scan(self) -> Scan:
         """Read every card. May block, and raises `BackendError`."""

@@ -12,6 +12,10 @@ class MigError(UserError):
     """The driver refused."""
 
 
+class InstancesHidden(MigError):
+    """MIG is on, so CUDA cannot use the card as a whole, and its instances cannot be listed."""
+
+
 class Instance(Struct, frozen=True, kw_only=True):
     piece: Piece
     gpu_instance: int
@@ -23,6 +27,8 @@ class Instance(Struct, frozen=True, kw_only=True):
 
 class MigCard(Struct, frozen=True, kw_only=True):
     enabled: bool = False
+    # Before Hopper a change of mode needs a reset and persists, so it is the administrator's.
+    mode_is_fixed: bool = False
     # Empty on a card without MIG. Older drivers list them only while it is enabled.
     profiles: tuple[Profile, ...] = ()
     instances: tuple[Instance, ...] = ()

@@ -11,7 +11,9 @@ from prometheus_client import Counter, Gauge
 
 from gpuslice.domain.inventory import Inventory
 from gpuslice.kube.cordons import MAX_REASON_LENGTH, Order
+from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
+from gpuslice_nodeagent.hardware.watchdog import Watchdog
 from gpuslice_nodeagent.health.faults import Health, after_clearing, after_scan
 from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.settings import AgentSettings
@@ -32,6 +34,7 @@ class Monitor:
 
     def __init__(self, backend: GpuBackend, settings: AgentSettings) -> None:
         self.latest = Latest(Inventory(gpus=()))
+        self.watchdog = Watchdog(settings.hang_seconds)
         self._backend = backend
         self._settings = settings
         self._file = StateFile(
@@ -57,19 +60,34 @@ class Monitor:
         return self.latest.follow()
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(self._settings.scan_seconds)
-            await self.scan()
+        await run_together(self._keep_scanning(), self._look_for_hangs())
 
     async def scan(self) -> None:
         """Raises `BackendError` only while no card has ever been seen."""
         async with self._scanning:
             try:
-                scan = await asyncio.to_thread(self._backend.scan)
+                scan = await self.watchdog.call(self._backend.scan)
             except BackendError as error:
                 if not self._health.cards and not self._health.driver_version:
                     raise
                 scan = Scan((), "", (str(error),))
+        self._judge(scan)
+
+    async def _keep_scanning(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.scan_seconds)
+            await self.scan()
+
+    async def _look_for_hangs(self) -> None:
+        while True:
+            await asyncio.sleep(min(1, self._settings.scan_seconds))
+            if self.watchdog.why_hung():
+                self._judge(Scan((), ""))
+
+    def _judge(self, scan: Scan) -> None:
+        # A hang names no card, and one in another call says as much as one in the scan.
+        if hang := self.watchdog.why_hung():
+            scan = Scan((), "", (hang,), scan.xids)
         for uuid, xid in scan.xids:
             _XIDS.labels(self._settings.node_name, uuid, xid).inc()
         policy = self._settings.health
@@ -116,7 +134,7 @@ class Monitor:
         for change in self._amendments.values():
             inventory = change(inventory)
         for _, reasons in sorted(self._withheld.items()):
-            inventory = _without(inventory, reasons)
+            inventory = out_of_service(inventory, reasons)
         self._show_changes(inventory)
         self.latest.set(inventory)
 
@@ -133,7 +151,7 @@ class Monitor:
             _HEALTHY.remove(self._settings.node_name, uuid)
 
 
-def _without(inventory: Inventory, reasons: Mapping[str, str]) -> Inventory:
+def out_of_service(inventory: Inventory, reasons: Mapping[str, str]) -> Inventory:
     gpus = (
         replace(gpu, healthy=False, note=reason if gpu.healthy else f"{gpu.note}; {reason}")
         if (reason := reasons.get(gpu.uuid))

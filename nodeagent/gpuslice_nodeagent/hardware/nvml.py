@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuslice.domain.inventory import Gpu
 from gpuslice.kube.devices import model_name
 from gpuslice_nodeagent.hardware import pci
-from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR, BackendError, Scan
+from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR, UNKNOWN_SIZE, BackendError, Scan
 from gpuslice_nodeagent.hardware.nvml_mig import NvmlMig
 
 # Answers that say something about the call, and nothing about the card's health.
@@ -37,15 +37,21 @@ class NvmlBackend:
         self._events: Any = None
         # UUIDs by handle address: a card that has fallen off the bus cannot be asked for its own.
         self._watched: dict[int | None, str] = {}
+        self._is_open = False
+
+    def open(self) -> None:
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
             raise BackendError(
-                f"cannot start NVML: {error}. The agent needs the NVIDIA driver and its "
-                "libnvidia-ml.so.1; to try it without a GPU, pass --simulate a100-80gb:8"
+                f"cannot start NVML: {error}; install the NVIDIA driver, or to try gpuslice "
+                "without a GPU, pass --simulate a100-80gb:8"
             ) from None
+        self._is_open = True
 
     def close(self) -> None:
+        if not self._is_open:
+            return
         if self._events is not None:
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlEventSetFree(self._events)
@@ -71,10 +77,11 @@ class NvmlBackend:
                 cards.append((gpu, peers))
             except pynvml.NVMLError as error:
                 faults.append(f"the GPU at index {index} cannot be read: {error}")
-        if faults and not cards:
+        xids, answering = self._xids(), {gpu.uuid for gpu, _ in cards}
+        # The XID that took a node's only card off the bus must still be told.
+        if faults and not cards and not xids:
             raise BackendError("; ".join(faults))
         # A card that comes back needs its events registered anew.
-        xids, answering = self._xids(), {gpu.uuid for gpu, _ in cards}
         self._watched = {key: uuid for key, uuid in self._watched.items() if uuid in answering}
         uuids = {gpu.bus_id: gpu.uuid for gpu, _ in cards if gpu.bus_id}
         gpus = (replace(gpu, nvlinks=_by_uuid(peers, uuids)) for gpu, peers in cards)
@@ -114,7 +121,7 @@ class NvmlBackend:
             minor=UNKNOWN_MINOR if minor is None else minor,
             model=model_name(_optional(pynvml.nvmlDeviceGetName, handle) or ""),
             memory_bytes=memory,
-            note="" if memory else "NVML gives no memory size, so this card is offered only whole",
+            note="" if memory else UNKNOWN_SIZE,
             numa_node=pci.numa_node(self._sysfs, bus),
             pcie_id=pci.root_port(self._sysfs, bus),
             bus_id=bus,

@@ -9,7 +9,7 @@ import pynvml
 
 from gpuslice.domain.sharing.geometry import Piece, Profile
 from gpuslice.domain.sharing.profiles import is_profile, profile_name
-from gpuslice_nodeagent.hardware.mig import Instance, MigCard, MigError
+from gpuslice_nodeagent.hardware.mig import Instance, InstancesHidden, MigCard, MigError
 
 # Answers that mean "there is no such thing".
 _ABSENT = frozenset(
@@ -31,17 +31,31 @@ class NvmlMig:
             modes = _if_any(pynvml.nvmlDeviceGetMigMode, handle)
             if modes is None:
                 return MigCard()
-            kinds = _kinds(handle)
-            profiles = (_profile(handle, name, kind) for name, kind in kinds.items())
-            return MigCard(
-                enabled=bool(modes[0]),
-                profiles=tuple(filter(None, profiles)),
-                instances=tuple(_instances(handle, kinds)) if modes[0] else (),
-            )
+            try:
+                found = _described(handle, enabled=bool(modes[0]))
+            except pynvml.NVMLError as error:
+                if not modes[0]:
+                    raise
+                denied = error.value == pynvml.NVML_ERROR_NO_PERMISSION
+                fix = "run the agent privileged" if denied else "reset the card"
+                raise InstancesHidden(
+                    f"MIG is on, and NVML does not list the instances: {error}; {fix}"
+                ) from None
+            if found.enabled and not found.profiles:
+                raise InstancesHidden(
+                    "MIG is on, and this driver lacks the calls that list the instances; "
+                    "upgrade the driver, or turn MIG off"
+                )
+            return found
 
     def set_enabled(self, card: str, enabled: bool) -> None:
         verb = f"turn MIG {'on' if enabled else 'off'} for"
         with _opened(card, verb) as handle:
+            if _is_before_hopper(handle):
+                raise MigError(
+                    f"cannot {verb} {card}: before Hopper that needs a reset; "
+                    f"run nvidia-smi -i {card} -mig {int(enabled)}, and reset the card"
+                )
             if status := pynvml.nvmlDeviceSetMigMode(handle, int(enabled)):
                 # Left pending, the change would happen by surprise at the next reset.
                 pynvml.nvmlDeviceSetMigMode(handle, int(not enabled))
@@ -82,6 +96,22 @@ def _opened(card: str, verb: str) -> Iterator[Any]:
         yield pynvml.nvmlDeviceGetHandleByUUID(card)
     except pynvml.NVMLError as error:
         raise MigError(f"cannot {verb} {card}: {error}") from None
+
+
+def _described(handle: Any, *, enabled: bool) -> MigCard:
+    kinds = _kinds(handle)
+    profiles = (_profile(handle, name, kind) for name, kind in kinds.items())
+    return MigCard(
+        enabled=enabled,
+        mode_is_fixed=_is_before_hopper(handle),
+        profiles=tuple(filter(None, profiles)),
+        instances=tuple(_instances(handle, kinds)) if enabled else (),
+    )
+
+
+def _is_before_hopper(handle: Any) -> bool:
+    architecture = _if_any(pynvml.nvmlDeviceGetArchitecture, handle)
+    return architecture is not None and architecture < pynvml.NVML_DEVICE_ARCH_HOPPER
 
 
 def _if_any(call: Callable[..., Any], *arguments: object) -> Any:

@@ -8,7 +8,7 @@ from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Gpu
 from gpuslice.domain.quantity import MI
 from gpuslice.domain.sharing.geometry import Profile
-from gpuslice_nodeagent.hardware.backend import Scan
+from gpuslice_nodeagent.hardware.backend import UNKNOWN_SIZE, Scan
 from gpuslice_nodeagent.hardware.conditions import Condition, Conditions
 from gpuslice_nodeagent.hardware.simulated_mig import (
     A30_PROFILES,
@@ -38,6 +38,7 @@ MODELS = {
     "a100-80gb": Model("A100-SXM4-80GB", 81920, 12, seven_slice_profiles(10, 20, 40, 80)),
     "h100": _H100,
     "h100-80gb": _H100,
+    "gb10": Model("GB10", 0),
     "h200": Model("H200", 143771, 18, seven_slice_profiles(18, 35, 71, 141)),
 }
 
@@ -77,6 +78,7 @@ class SimulatedBackend:
                 minor=index,
                 model=model.name,
                 memory_bytes=model.memory_mib * MI,
+                note="" if model.memory_mib else UNKNOWN_SIZE,
                 numa_node=index // 4,
                 pcie_id=f"0000:00:{index // 2:02x}.0",
                 bus_id=f"0000:{index + 1:02x}:00.0",
@@ -86,6 +88,9 @@ class SimulatedBackend:
         )
         profiles = {gpu.uuid: models[gpu.minor].mig for gpu in self._gpus}
         self.mig = SimulatedMig(profiles, state_dir, node_name)
+
+    def open(self) -> None:
+        """There is no driver to wait for."""
 
     def scan(self) -> Scan:
         conditions = self._conditions.read()

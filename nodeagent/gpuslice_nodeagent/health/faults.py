@@ -2,7 +2,7 @@
 
 | Fault | Ends |
 | An XID not listed below | after the quiet period |
-| An XID that needs a reset | after a reboot, or once the card has gone and come back |
+| An XID that needs a reset | after a reboot, or once a sound driver has stopped listing the card |
 | Uncorrected ECC errors | when the counter is back at zero, which takes a reset |
 | No answer | once the card has answered for the quiet period |
 """
@@ -17,9 +17,9 @@ from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Gpu
 from gpuslice_nodeagent.hardware.backend import Scan
 
-APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
-# Double-bit and uncontained ECC errors, a failed row remap, NVLink, off the bus, and firmware.
-_RESET_XIDS = frozenset({48, 62, 64, 74, 79, 95, 119, 120, 140})
+# By NVIDIA's XID catalogue: applications' errors, and notices that ask for no action.
+HARMLESS_XIDS = frozenset({13, 31, 43, 45, 63, 68, 92, 109, 121, 137})
+_RESET_XIDS = frozenset({46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158})
 
 
 def parse_xids(text: str) -> frozenset[int]:
@@ -32,7 +32,7 @@ def parse_xids(text: str) -> frozenset[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class HealthPolicy:
-    ignored_xids: frozenset[int] = APPLICATION_XIDS
+    ignored_xids: frozenset[int] = HARMLESS_XIDS
     quiet_seconds: float = 300
 
     def __post_init__(self) -> None:
@@ -85,16 +85,18 @@ def after_scan(
     found = {gpu.uuid: gpu for gpu in scan.gpus}
     taken = {gpu.bus_id for gpu in scan.gpus if gpu.bus_id}
     lost = "lost: " + ("; ".join(scan.faults) or "the driver no longer lists it")
+    known = before.cards
+    if boot_id != before.boot_id:
+        known = {uuid: Record(gpu=it.gpu, cleared=it.cleared) for uuid, it in known.items()}
     cards = {
-        uuid: replace(record, lost=lost)
-        for uuid, record in before.cards.items()
+        # A card that leaves the driver is reset on its return. A failed scan shows no such thing.
+        uuid: replace(record, lost=lost, reset_xid=record.reset_xid if scan.faults else None)
+        for uuid, record in known.items()
         # Another card in its slot has replaced it.
         if uuid not in found and record.gpu.bus_id not in taken
     }
     for uuid, gpu in found.items():
-        record = replace(before.cards.get(uuid, Record(gpu=gpu)), gpu=gpu)
-        if boot_id != before.boot_id:
-            record = Record(gpu=gpu, cleared=record.cleared)
+        record = replace(known.get(uuid, Record(gpu=gpu)), gpu=gpu)
         cards[uuid] = _answered(record, scan.ecc_errors.get(uuid), policy, now)
     for uuid, xid in scan.xids:
         if uuid in cards and xid not in policy.ignored_xids:
@@ -109,7 +111,7 @@ def after_scan(
 
 def _answered(record: Record, ecc_errors: int | None, policy: HealthPolicy, now: float) -> Record:
     if record.lost:
-        record = replace(record, lost="", reset_xid=None, passing=record.lost, passing_at=now)
+        record = replace(record, lost="", passing=record.lost, passing_at=now)
     if ecc_errors is not None:
         if ecc_errors < record.ecc_errors:
             # Only a reset lowers the counter.

@@ -14,7 +14,8 @@ from gpuslice.kube.objects import Metadata
 from gpuslice.kube.resources import PODS
 from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.isolation.outfitter import provider_of
-from gpuslice_nodeagent.isolation.settings import MPS, NONE
+from gpuslice_nodeagent.isolation.settings import MPS, NONE, VGPU_MANAGER
+from gpuslice_nodeagent.isolation.vgpu_manager import counts_all_use
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.metering.reading import ContainerKey, Tenant
@@ -44,6 +45,8 @@ def disclosures(
         tenant = tenants.get((entry.pod_uid, entry.container))
         if tenant and tenant.slices:
             shown = enforcement(provider_of(entry), watching)
+            if shown.provider == VGPU_MANAGER and not counts_all_use(entry.envs):
+                shown = replace(watching, provider=VGPU_MANAGER)
             if not tenant.slices[0].core:
                 # It reserved no compute, so it has no such limit to enforce.
                 shown = replace(shown, compute=watching.compute)

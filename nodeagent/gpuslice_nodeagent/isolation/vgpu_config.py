@@ -9,7 +9,7 @@ from gpuslice.domain.allocation import Slice
 from gpuslice.kube.objects import Metadata
 
 _MAGIC, _LAYOUT, _FILE_SIZE, _CARDS = 0x56474346, 1, 8192, 16
-# Magic, layout, size and card count; pod UID, name, namespace and container; cgroup mode.
+# Magic, layout, size and card count; pod UID, name, namespace and container; compatibility mode.
 _HEADER = struct.Struct("=4I112x48s64s64s64s48xi92x")
 # Sequence; UUID; memory shown and real; hard and soft compute; whether compute is limited, the
 # hard figure is the limit, memory is limited, memory is oversold, and the entry is in use.
@@ -22,10 +22,10 @@ def config_path(directory: Path) -> Path:
     return directory / "config" / "vgpu.config"
 
 
-def encode(pod: Metadata, container: str, slices: Sequence[Slice], cgroup_mode: int) -> bytes:
+def encode(pod: Metadata, container: str, slices: Sequence[Slice], mode: int) -> bytes:
     texts = (pod.uid[:47], pod.name[:63], pod.namespace[:63], container[:63])
     size = _HEADER.size + _CARDS * _CARD.size
-    header = _HEADER.pack(_MAGIC, _LAYOUT, size, _CARDS, *map(str.encode, texts), cgroup_mode)
+    header = _HEADER.pack(_MAGIC, _LAYOUT, size, _CARDS, *map(str.encode, texts), mode)
     return b"".join((header, *map(_card, slices))).ljust(_FILE_SIZE, b"\0")
 
 

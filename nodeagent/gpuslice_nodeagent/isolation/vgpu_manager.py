@@ -4,6 +4,7 @@ Recent builds take their limits from a file that we can change while they run. E
 other layouts for that file, so they get only the environment, and write the file themselves.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from gpuslice.domain.errors import UserError
@@ -21,6 +22,15 @@ _LIBRARY = f"{_HOME}/driver/libvgpu-control.so"
 _CHECKS_LAYOUT = b"config header mismatch"
 # Builds with this text find a container's processes through its pod's cgroup directory.
 _NEEDS_POD_CGROUP = b"host_cgroup"
+_MODE_VARIABLE = "MANAGER_COMPATIBILITY_MODE"
+# The open kernel modules report PIDs as the container sees them. With these bits the library
+# tries that reading where the cgroups show no process of its own, so they suit either module.
+_OPEN_KERNEL = 100
+
+
+def counts_all_use(envs: Mapping[str, str]) -> bool:
+    """Whether a container that was started with `envs` is limited on the open modules too."""
+    return int(envs.get(_MODE_VARIABLE, 0)) & _OPEN_KERNEL == _OPEN_KERNEL
 
 
 class VgpuManager:
@@ -32,14 +42,14 @@ class VgpuManager:
         "CUDA_SM_",
         "ENV_COMPATIBILITY_MODE",
         "GPU_DEVICES_UUID",
-        "MANAGER_COMPATIBILITY_MODE",
+        _MODE_VARIABLE,
         "MANAGER_VISIBLE_DEVICE",
     )
     paths: tuple[str, ...] = (_HOME, PRELOAD)
 
     def __init__(self, library: Path | None, state: Path, *, cgroup_v2: bool) -> None:
         self._library = Library(library or Path(_LIBRARY), state, _LIBRARY)
-        self._cgroup_mode = 2 if cgroup_v2 else 1
+        self._mode = (2 if cgroup_v2 else 1) | _OPEN_KERNEL
         self._maps_config = _CHECKS_LAYOUT in self._library.content
         if cgroup_v2 and _NEEDS_POD_CGROUP in self._library.content:
             raise UserError(
@@ -67,9 +77,7 @@ class VgpuManager:
         if not self._maps_config:
             return subject.directory.scratch("config", f"{_HOME}/config")
         folder = subject.directory.folder("config")
-        content = vgpu_config.encode(
-            subject.pod, subject.container, subject.slices, self._cgroup_mode
-        )
+        content = vgpu_config.encode(subject.pod, subject.container, subject.slices, self._mode)
         write_atomically(vgpu_config.config_path(subject.directory.path), content)
         return read_only(folder, f"{_HOME}/config")
 
@@ -82,8 +90,8 @@ class VgpuManager:
             "VGPU_CONTAINER_NAME": subject.container,
             "GPU_DEVICES_UUID": uuids,
             "MANAGER_VISIBLE_DEVICES": uuids,
-            "ENV_COMPATIBILITY_MODE": str(self._cgroup_mode),
-            "MANAGER_COMPATIBILITY_MODE": str(self._cgroup_mode),
+            "ENV_COMPATIBILITY_MODE": str(self._mode),
+            _MODE_VARIABLE: str(self._mode),
             # One compute allowance for all the container's processes.
             "CUDA_SM_SHARED_BUCKET": "true",
         }

@@ -43,9 +43,10 @@ class Offers:
         self._serving: dict[str, Registration] = {}
         self._retired = dict.fromkeys(self.ids, time.monotonic())
 
-    @property
-    def settled(self) -> bool:
-        return bool(self._serving) and all(each.settled for each in self._serving.values())
+    def why_unregistered(self) -> str | None:
+        if self._serving and all(each.settled for each in self._serving.values()):
+            return None
+        return "the device plugin is not registered with the kubelet"
 
     async def serve(self, plugin: DevicePlugin, socket_name: str) -> None:
         """Keep `plugin` registered until cancelled."""

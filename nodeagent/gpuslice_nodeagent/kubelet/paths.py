@@ -5,6 +5,8 @@ from pathlib import Path
 
 import grpc
 
+_FIXED_PLUGINS = Path("/var/lib/kubelet/device-plugins")
+
 
 @dataclass(frozen=True, slots=True)
 class KubeletPaths:
@@ -12,7 +14,9 @@ class KubeletPaths:
 
     @property
     def plugins(self) -> Path:
-        return self.root / "device-plugins"
+        # The kubelet's --root-dir moves its pod-resources, and leaves this where it always is.
+        own = self.root / "device-plugins"
+        return _FIXED_PLUGINS if self.pod_resources.exists() and not own.exists() else own
 
     @property
     def registration(self) -> Path:

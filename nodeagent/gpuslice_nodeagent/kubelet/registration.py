@@ -40,7 +40,7 @@ class Registration:
         self._on_offer = on_offer
         self._plugin = plugin
         self._paths = paths
-        self._socket = paths.plugins / socket_name
+        self._socket_name = socket_name
         self._log = structlog.get_logger().bind(resource=plugin.resource)
         self._problem = ""
         self._registered = False
@@ -49,6 +49,10 @@ class Registration:
     def settled(self) -> bool:
         """Registered, or there is no kubelet to register with."""
         return self._registered or _identity(self._paths.registration) is None
+
+    @property
+    def _socket(self) -> Path:
+        return self._paths.plugins / self._socket_name
 
     async def run(self) -> None:
         while True:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 from prometheus_client import REGISTRY
@@ -58,7 +59,7 @@ class Meter:
 
     async def prepare(self) -> None:
         """Before the Device is first written, so that a restart does not change it."""
-        activity = await asyncio.to_thread(self._source.read, self._metered())
+        activity = await self._monitor.watchdog.call(partial(self._source.read, self._metered()))
         self._judge_sight(list(activity.values()))
         self._monitor.amend("unmanaged", self._with_unmanaged)
 
@@ -76,7 +77,8 @@ class Meter:
             REGISTRY.unregister(collector)
 
     async def _measure(self) -> None:
-        activity, container_ids, servers = await asyncio.to_thread(self._look, self._metered())
+        look = partial(self._look, self._metered())
+        activity, container_ids, servers = await self._monitor.watchdog.call(look)
         # The watch for rival plugins reports a checkpoint that cannot be read.
         with contextlib.suppress(CheckpointError):
             self._entries = read_checkpoint(self._paths.checkpoint)

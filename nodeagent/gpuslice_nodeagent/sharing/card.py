@@ -1,11 +1,11 @@
 """Carries out one card's moves."""
 
-import asyncio
 import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -16,7 +16,8 @@ from gpuslice.domain.inventory import Gpu, Mode
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.sharing.annotations import CardReport
 from gpuslice.domain.sharing.geometry import Layout, Profile, Shape, arrange
-from gpuslice_nodeagent.hardware.mig import Mig, MigCard, MigError
+from gpuslice_nodeagent.hardware.mig import Instance, InstancesHidden, Mig, MigCard, MigError
+from gpuslice_nodeagent.hardware.watchdog import Watchdog
 from gpuslice_nodeagent.settings import AgentSettings
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.goals import staying
@@ -28,6 +29,8 @@ from gpuslice_nodeagent.sharing.usage import Usage
 # After the driver or the daemon has failed a plan, so that the planner tries other cards.
 _LOCK_SECONDS = 60
 _MPS_START_SECONDS = 30
+# A change of MIG mode may reset the card.
+_MIG_CHANGE_SECONDS = 90
 
 log = structlog.get_logger()
 
@@ -41,6 +44,7 @@ class Surroundings:
     settings: AgentSettings
     state_dir: Path
     mig: Mig
+    watchdog: Watchdog
     usage: Usage
     # By model, for drivers that list profiles only while MIG is on.
     profiles: dict[str, tuple[Profile, ...]]
@@ -62,6 +66,7 @@ class Card:
         self._around = around
         self._usage = around.usage
         self._mig = MigCard()
+        self._hidden = ""
         self._failed: object = None
         self._next_look = self._next_probe = self._next_try = self._locked_until = 0.0
         self._drained_at = math.inf
@@ -69,11 +74,26 @@ class Card:
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.gpu.memory_bytes // GI, self._around.profiles.get(self.gpu.model, ()))
+        gibibytes = self.gpu.memory_bytes // GI
+        profiles = self._around.profiles.get(self.gpu.model, ())
+        if self._mig.mode_is_fixed:
+            return Shape(0, profiles) if self._mig.enabled else Shape(gibibytes)
+        return Shape(gibibytes, profiles)
 
     @property
-    def instance_uuids(self) -> set[str]:
-        return {instance.uuid for instance in self._mig.instances if instance.uuid}
+    def instances(self) -> dict[str, Instance]:
+        return {instance.uuid: instance for instance in self._mig.instances if instance.uuid}
+
+    @property
+    def awaits_mig_mode(self) -> bool:
+        return self._mig.mode_is_fixed and not self._mig.enabled
+
+    @property
+    def why_unusable(self) -> str:
+        """Why CUDA could not use the units that it has."""
+        if self._mig.enabled and self.state.mode in (Mode.TIME_SLICING, Mode.MPS):
+            return "MIG was turned on while the card was shared; turn it off, or unshare the card"
+        return self._hidden
 
     @property
     def is_troubled(self) -> bool:
@@ -83,7 +103,7 @@ class Card:
     def report(self, goal: Goal, shape: int) -> CardReport:
         state, used = self.state, self._usage.used(self.state)
         reasons = {
-            "unhealthy": not self.gpu.healthy,
+            "unhealthy": not self.gpu.healthy or bool(self._hidden),
             "shared by config": goal.rule is not None,
             "in use": not used and self._usage.is_busy(self.gpu, state),
             "failed lately": time.monotonic() < self._locked_until,
@@ -104,9 +124,14 @@ class Card:
         self._next_look = time.monotonic() + self._around.settings.scan_seconds
         try:
             await self._read_mig()
+            self._hidden = ""
+        except InstancesHidden as error:
+            self._mig, self._hidden = replace(self._mig, enabled=True), str(error)
         except MigError as error:
             log.debug("MIG state not read", error=str(error))
             return
+        if self._mig.mode_is_fixed and self.state.mode is Mode.MIG:
+            self._set(replace(self.state, adopted=True))
         if self._mig.enabled and self.state.mode is Mode.SLICES:
             self._set(CardState(mode=Mode.MIG, adopted=True))
         elif self.state.adopted and not self._mig.enabled:
@@ -134,7 +159,7 @@ class Card:
                 self._locked_until = time.monotonic() + _LOCK_SECONDS
 
     async def _advance(self, goal: Goal) -> bool:
-        if not self.gpu.healthy:
+        if not self.gpu.healthy or self._hidden:
             if goal.plan is not None and goal.pieces != staying(self.state, goal).pieces:
                 raise _Conflict(f"{self.gpu.uuid} is unhealthy")
             return True
@@ -233,7 +258,7 @@ class Card:
             layout = self._arrange(goal.pieces, self._usage.used(self.state))
             if not await self._cut(layout):
                 return False
-        adopted = self.state.adopted and goal.pieces is None
+        adopted = self.state.adopted and (goal.pieces is None or self._mig.mode_is_fixed)
         instances = tuple(it for it in self._mig.instances if it.uuid)
         self._set(replace(self.state, adopted=adopted, layout=layout, instances=instances))
         if self._around.settings.nvidia_plugin_label:
@@ -285,12 +310,14 @@ class Card:
         return True
 
     async def _change(self, call: Callable[..., None], argument: object) -> None:
-        await asyncio.to_thread(call, self.gpu.uuid, argument)
+        await self._around.watchdog.call(
+            partial(call, self.gpu.uuid, argument), _MIG_CHANGE_SECONDS
+        )
         log.info("MIG changed", uuid=self.gpu.uuid, call=call.__name__, argument=str(argument))
         await self._read_mig()
 
     async def _read_mig(self) -> MigCard:
-        self._mig = await asyncio.to_thread(self._around.mig.read, self.gpu.uuid)
+        self._mig = await self._around.watchdog.call(partial(self._around.mig.read, self.gpu.uuid))
         if self._mig.profiles:
             self._around.profiles[self.gpu.model] = self._mig.profiles
         return self._mig

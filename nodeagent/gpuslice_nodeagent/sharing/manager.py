@@ -19,6 +19,7 @@ from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.objects import Device, Metadata
 from gpuslice.kube.resources import DEVICES, NODES
 from gpuslice.runtime.process import run_together
+from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.mig import Mig
 from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError
@@ -64,6 +65,7 @@ class Sharing:
         pods: NodePods,
         offers: Offers,
         events: EventRecorder,
+        hand_over: HandOverController,
     ) -> None:
         self._api = api
         self._settings = settings
@@ -72,11 +74,11 @@ class Sharing:
         self._pods = pods
         self._offers = offers
         self._events = events
-        self._source = ConfigSource(api, settings)
-        self.hand_over = self._source.hand_over
+        self._hand_over = hand_over
+        self._source = ConfigSource(api, settings, hand_over.asked)
         self._usage = Usage(offers.paths, pods)
         self._cards: dict[str, Card] = {}
-        self._shelf = Shelf(self._cards, self._usage, self._source)
+        self._shelf = Shelf(self._cards, self._usage, self._source, hand_over)
         state_dir = settings.state_path
         assert state_dir is not None  # An agent that serves a kubelet has one.
         self._file = StateFile(state_dir, "sharing.json", node.name, _Saved, _STATE_VERSION)
@@ -85,6 +87,7 @@ class Sharing:
             settings=settings,
             state_dir=state_dir,
             mig=mig,
+            watchdog=monitor.watchdog,
             usage=self._usage,
             profiles=dict(self._saved.profiles),
             changed=self._publish,
@@ -106,8 +109,26 @@ class Sharing:
 
     async def run(self) -> None:
         await run_together(
-            self._source.run(), serve_plugins(self._shelf, self._offers), self._keep_turning()
+            self._source.run(),
+            serve_plugins(self._shelf, self._offers),
+            self._keep_turning(),
+            self._follow_health(),
         )
+
+    async def watch_only(self) -> None:
+        """Change no card, and still take one off sale when someone turns MIG on."""
+        while True:
+            await asyncio.sleep(self._settings.scan_seconds)
+            await self._look()
+            self._publish()
+
+    async def _follow_health(self) -> None:
+        """Apart from the turns, which a hung driver stops."""
+        async for inventory in self._monitor.follow():
+            for gpu in inventory.gpus:
+                if gpu.uuid in self._cards:
+                    self._cards[gpu.uuid].gpu = gpu
+            self._list_units()
 
     async def _keep_turning(self) -> None:
         await self._pods.synced.wait()
@@ -181,17 +202,24 @@ class Sharing:
         self._file.save(self._saved)
         if not self._observed or before != {uuid: it.shown for uuid, it in states.items()}:
             self._monitor.amend("sharing", self._with_modes)
+        self._hand_over.instances.set(
+            {uuid: it for card in self._cards.values() for uuid, it in card.instances.items()}
+        )
+        self._list_units()
+        for mode in set(Mode) - {Mode.UNKNOWN}:
+            count = sum(card.state.shown is mode for card in self._cards.values())
+            _CARDS.labels(self._node.name, mode).set(count)
+
+    def _list_units(self) -> None:
         # What pods hold stays healthy, or a restarted kubelet would reject them.
         held = self._usage.held()
         listed = defaultdict[str, dict[str, bool]](dict)
         for card in self._cards.values():
-            well = card.gpu.healthy and not card.trouble
+            well = card.gpu.healthy and not (card.trouble or card.why_unusable)
             for unit in card.state.units:
-                listed[unit.resource][unit.id] = well or unit.key in held
+                for_sale = well and not self._hand_over.why_not(unit.device)
+                listed[unit.resource][unit.id] = for_sale or unit.key in held
         self._shelf.listed.set(dict(listed))
-        for mode in set(Mode) - {Mode.UNKNOWN}:
-            count = sum(card.state.shown is mode for card in self._cards.values())
-            _CARDS.labels(self._node.name, mode).set(count)
 
     def _with_modes(self, inventory: Inventory) -> Inventory:
         states = self._saved.cards
@@ -207,6 +235,14 @@ class Sharing:
         bad_config = self._source.error and f"{self._source.error}; {fix}"
         failures = [spec_error, self._restart_error, *(card.error for card in cards)]
         troubles = [f"{card.gpu.uuid}: {card.trouble}" for card in cards if card.is_troubled]
+        troubles += [f"{card.gpu.uuid}: {card.why_unusable}" for card in cards if card.why_unusable]
+        if node.labels.get(nos.PARTITIONING_LABEL) == "mig":
+            troubles += [
+                f"{card.gpu.uuid}: MIG is off, and before Hopper only a reset turns it on; "
+                f"run nvidia-smi -i {card.gpu.uuid} -mig 1, and reset the card"
+                for card in cards
+                if card.awaits_mig_mode
+            ]
         events = {
             **dict.fromkeys(warnings, "ConfigIgnored"),
             **dict.fromkeys(failures, "PartitioningFailed"),
@@ -243,7 +279,7 @@ class Sharing:
         return any(gpu.uuid == uuid and gpu.mode is Mode.DRAINING for gpu in gpus)
 
     def _instances(self) -> frozenset[str]:
-        return frozenset(uuid for card in self._cards.values() for uuid in card.instance_uuids)
+        return frozenset(uuid for card in self._cards.values() for uuid in card.instances)
 
     def _announced(self) -> bool:
         """Whether NVIDIA's plugin, if it does the advertising, has been given its chance."""

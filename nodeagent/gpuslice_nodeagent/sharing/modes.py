@@ -25,7 +25,7 @@ from gpuslice_nodeagent.sharing.units import Unit
 class CardState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mode: Mode = Mode.SLICES
     leaving: bool = False
-    # Someone else turned MIG on, so the instances stay as they are until a plan names the card.
+    # MIG mode is someone else's, so the instances stay as they are until a plan names the card.
     adopted: bool = False
     # The partitions of the last plan that succeeded.
     layout: Layout = frozenset()

@@ -9,6 +9,8 @@ from pathlib import Path
 import structlog
 
 from gpuslice.domain import names
+from gpuslice_nodeagent.handover.controller import HandOverController
+from gpuslice_nodeagent.handover.reply import attach, card_nodes
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.kubelet.plugin import Refused
@@ -18,7 +20,6 @@ from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.card import Card
 from gpuslice_nodeagent.sharing.source import ConfigSource
 from gpuslice_nodeagent.sharing.usage import Usage
-from gpuslice_nodeagent.slices.handover import attach, card_nodes, control_devices
 from gpuslice_nodeagent.slices.plugin import report_refusal
 
 _MIG_MINORS = Path("/proc/driver/nvidia-caps/mig-minors")
@@ -35,6 +36,7 @@ class Shelf:
     cards: Mapping[str, Card]
     usage: Usage
     source: ConfigSource
+    hand_over: HandOverController
     # By resource, whether each ID is healthy.
     listed: Latest[Mapping[str, Mapping[str, bool]]] = field(default_factory=lambda: Latest({}))
 
@@ -101,8 +103,9 @@ class _UnitPlugin:
                 card = self._shelf.cards[unit.card]
                 if unit.limits and (reason := await card.daemon.objection()):
                     raise Refused(f"the container would run without limits: {reason}")
-                if unit.device != unit.card and unit.device not in card.instance_uuids:
+                if unit.device != unit.card and unit.device not in card.instances:
                     raise Refused(f"the MIG instance {unit.device} does not exist now")
+            await self._shelf.hand_over.before_start(map(units.device_of, ids))
         except Refused as refusal:
             report_refusal("PreStartContainer", refusal)
             raise
@@ -118,8 +121,8 @@ class _UnitPlugin:
         return [offered[each] for each in sorted(ids)]
 
     def _reply(self, chosen: Sequence[units.Unit]) -> pb.ContainerAllocateResponse:
-        reply, settings = pb.ContainerAllocateResponse(), self._shelf.source.hand_over.value
-        nodes = control_devices(settings)
+        reply, settings = pb.ContainerAllocateResponse(), self._shelf.hand_over.chosen
+        nodes = self._shelf.hand_over.control_nodes()
         for unit in chosen:
             card = self._shelf.cards[unit.card]
             nodes += card_nodes([card.gpu])

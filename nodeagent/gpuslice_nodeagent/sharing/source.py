@@ -12,8 +12,9 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.informer import Store, field_equals
 from gpuslice.kube.objects import ConfigMap
 from gpuslice.kube.resources import CONFIG_MAPS
+from gpuslice_nodeagent.handover.settings import HandOver, Strategy
 from gpuslice_nodeagent.latest import Latest
-from gpuslice_nodeagent.settings import AgentSettings, HandOver, Strategy
+from gpuslice_nodeagent.settings import AgentSettings
 from gpuslice_nodeagent.state import StateFile
 
 _STATE_VERSION = 1
@@ -34,9 +35,9 @@ def pick_entry(data: Mapping[str, str], labels: Mapping[str, str]) -> str | None
 
 
 def with_flags(own: HandOver, flags: Flags) -> HandOver:
-    """The config sets what the command line has left at its default."""
+    """The config sets what the command line has left at its default, or at NVIDIA's."""
     default = HandOver()
-    if flags.list_strategies and own.strategies == default.strategies:
+    if flags.list_strategies and own.strategies <= {Strategy.ENVVAR}:
         own = replace(own, strategies=frozenset(map(Strategy, flags.list_strategies)))
     if flags.dev_root and own.dev_root == default.dev_root:
         own = replace(own, dev_root=Path(flags.dev_root))
@@ -44,10 +45,10 @@ def with_flags(own: HandOver, flags: Flags) -> HandOver:
 
 
 class ConfigSource:
-    def __init__(self, api: Api, settings: AgentSettings) -> None:
+    def __init__(self, api: Api, settings: AgentSettings, hand_over: Latest[HandOver]) -> None:
         """Raises ConfigError for a bad file, unless an earlier run had a good config."""
         self.config = Config()
-        self.hand_over = Latest(settings.hand_over)
+        self._hand_over = hand_over
         self.error = ""
         self._settings = settings
         self._content = self._glimpsed = _NOTHING_SHARED
@@ -96,7 +97,7 @@ class ConfigSource:
     def _use(self, content: bytes) -> None:
         if content != self._content:
             self.config, self._content = parse_config(content), content
-            self.hand_over.set(with_flags(self._settings.hand_over, self.config.flags))
+            self._hand_over.set(with_flags(self._settings.hand_over, self.config.flags))
             self._file.save(content)
             log.info("config loaded", rules=len(self.config.rules))
         self.error = ""

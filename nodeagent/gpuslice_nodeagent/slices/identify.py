@@ -5,12 +5,17 @@ container before it asks for the next. So the container being served is the firs
 from the checkpoint, in the one listed pod that has any missing.
 
 The list has names and no UIDs. After a forced deletion a name may stand for the deleted pod or
-for its successor, so pods deleted a short while ago take part too.
+for its successor, so pods deleted a short while ago take part too. Kubelets before 1.34 also
+list pods that they have rejected or that have finished, and those hold nothing either.
+
+So candidates are ranked, and only the best rank counts. Should a deleted pod be the one that is
+being admitted after all, it must never run anyway, and PreStartContainer sees to that.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.kubelet.pod_resources import ListedPod
@@ -43,6 +48,13 @@ class Unidentified:
     reason: str
 
 
+class _Rank(IntEnum):
+    CERTAIN = auto()
+    LIKELY = auto()
+    POSSIBLE = auto()
+    GONE = auto()
+
+
 def identify(
     count: int, listed: Iterable[ListedPod], checkpoint: Iterable[Entry], known: Iterable[KnownPod]
 ) -> Identified | Unidentified:
@@ -52,24 +64,29 @@ def identify(
     for pod in known:
         by_name[pod.namespace, pod.name].append(pod)
 
-    certain: list[Identified] = []
-    possible: list[Identified] = []
+    ranked: dict[_Rank, list[Identified]] = defaultdict(list)
     for listing in listed:
         owners = [p for p in by_name[listing.namespace, listing.name] if _may_be(p, listing, held)]
         waiting = [found for pod in owners if (found := _waiting(pod, count, held))]
         if waiting:
-            # If the deleted namesake is the one being admitted, it must never run anyway, and
-            # PreStartContainer sees to that.
             choice = min(waiting, key=lambda found: found.pod.gone)
-            (certain if len(waiting) == len(owners) else possible).append(choice)
-    return _only(certain or possible, count)
+            ranked[_rank(choice.pod, owners, held)].append(choice)
+    return _only(ranked[min(ranked)] if ranked else [], count)
+
+
+def _rank(pod: KnownPod, owners: Iterable[KnownPod], held: _Held) -> _Rank:
+    if pod.gone:
+        return _Rank.GONE
+    namesakes = [other for other in owners if other is not pod]
+    if not namesakes:
+        return _Rank.CERTAIN
+    # The kubelet holds nothing for such a pod, and from 1.34 no longer lists it.
+    ended = all(other.gone and _first_missing(other, held) for other in namesakes)
+    return _Rank.LIKELY if ended else _Rank.POSSIBLE
 
 
 def _may_be(pod: KnownPod, listing: ListedPod, held: _Held) -> bool:
     """Whether `listing` could describe this pod, and not only another of the same name."""
-    if pod.gone and pod.started and _first_missing(pod, held):
-        # The kubelet has dropped it from the checkpoint, and so from the list.
-        return False
     return all(
         container in pod.slots and ids == held.get((pod.uid, container), frozenset())
         for container, ids in listing.device_ids.items()

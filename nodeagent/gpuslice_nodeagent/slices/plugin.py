@@ -10,18 +10,19 @@ from prometheus_client import Counter, Histogram
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, Grant
+from gpuslice_nodeagent.handover.controller import HandOverController
+from gpuslice_nodeagent.handover.reply import hand_over
 from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.isolation.outfitter import Outfitter, provider_of
 from gpuslice_nodeagent.isolation.settings import NONE
-from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_checkpoint
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.kubelet.pod_resources import list_pods
 from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.latest import Latest, follow_any
-from gpuslice_nodeagent.settings import AgentSettings, HandOver
+from gpuslice_nodeagent.latest import follow_any
+from gpuslice_nodeagent.settings import AgentSettings
 from gpuslice_nodeagent.slices.admission import objection
-from gpuslice_nodeagent.slices.handover import control_devices, hand_over
 from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
 from gpuslice_nodeagent.slices.node_pod import NodePod
 from gpuslice_nodeagent.slices.patience import patiently
@@ -70,7 +71,7 @@ class SlicePlugin:
         paths: KubeletPaths,
         monitor: Monitor,
         pods: NodePods,
-        hand_over: Latest[HandOver],
+        hand_over: HandOverController,
         outfitter: Outfitter,
     ) -> None:
         self._outfitter = outfitter
@@ -129,13 +130,19 @@ class SlicePlugin:
         if reason := wrong_owner(ids, checkpoint):
             raise Refused(reason)
         for entry in checkpoint:
-            if entry.device_ids == frozenset(ids) and provider_of(entry) != NONE:
-                await self._pods.synced.wait()
-                record, given = self._pods.live.value.get(entry.pod_uid), handed_out(entry)
-                if not (record and given and (grant := given.grant_for(entry.container))):
-                    raise Refused("its pod has been deleted or has finished")
-                gpus = self._monitor.inventory.gpus
-                await self._outfitter.before_start(record.stored, grant, gpus, entry)
+            if entry.device_ids == frozenset(ids):
+                await self._prepare(entry)
+
+    async def _prepare(self, entry: Entry) -> None:
+        given = handed_out(entry)
+        grant = given.grant_for(entry.container) if given else None
+        await self._hand_over.before_start(piece.uuid for piece in (grant.slices if grant else ()))
+        if provider_of(entry) != NONE:
+            await self._pods.synced.wait()
+            if not (grant and (record := self._pods.live.value.get(entry.pod_uid))):
+                raise Refused("its pod has been deleted or has finished")
+            gpus = self._monitor.inventory.gpus
+            await self._outfitter.before_start(record.stored, grant, gpus, entry)
 
     async def _serve(self, served: _Served) -> pb.ContainerAllocateResponse:
         allocation, grant = _own_grant(served)
@@ -148,8 +155,10 @@ class SlicePlugin:
         if reason := objection(allocation, admitted, inventory):
             raise Refused(f"pod {key}: {reason}")
         gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
-        settings = self._hand_over.value
-        reply = hand_over(served.pod.uid, grant, gpus, settings, control_devices(settings))
+        chosen = self._hand_over.chosen
+        if chosen.needed_handler and not served.stored.spec.runtime_class_name:
+            raise Refused(f"pod {key}: it names no RuntimeClass, so it would get no card here")
+        reply = hand_over(served.pod.uid, grant, gpus, chosen, self._hand_over.control_nodes())
         reply.MergeFrom(await self._outfitter.outfit(served.stored, grant, inventory.gpus))
         reply.annotations.update(receipt(allocation, served.container))
         cards = [piece.uuid for piece in grant.slices]

@@ -51,6 +51,7 @@ class NodePods:
             field_selector=self._selector,
         )
         self.synced = self._informer.synced
+        self.why_stale = self._informer.why_stale
 
     async def run(self) -> None:
         """Watch, to see each allocation early and to know the pods that come and go quickly."""

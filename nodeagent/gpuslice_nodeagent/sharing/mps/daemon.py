@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.sharing.mps import commands
+from gpuslice_nodeagent.sharing.mps import commands, shared_memory
 from gpuslice_nodeagent.sharing.mps.files import (
     DaemonFiles,
     MpsError,
@@ -24,11 +24,13 @@ class MpsDaemon:
     """`name` is a directory's. No card may be in two daemons at once."""
 
     def __init__(self, state_dir: Path, name: str) -> None:
-        self._files = DaemonFiles(mps_root(state_dir) / name)
+        self._root = mps_root(state_dir)
+        self._files = DaemonFiles(self._root / name)
 
     def request(self, cards: Sequence[str]) -> None:
         """Safe to repeat. Asking for other cards restarts the daemon, which ends its clients."""
         store(self._files.request, Request(cards=tuple(cards)))
+        shared_memory.make_links(self._root)
 
     def release(self) -> bool:
         """Whether the daemon has stopped and its cards are as they were. Repeat until so."""
@@ -58,4 +60,4 @@ class MpsDaemon:
         if percent:
             reply.envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(percent)
         reply.mounts.add(container_path=_CONTAINER_PIPE, host_path=str(self._files.pipe))
-        reply.mounts.add(container_path="/dev/shm", host_path=str(self._files.shared_memory))
+        reply.mounts.extend(shared_memory.mounts(self._root))

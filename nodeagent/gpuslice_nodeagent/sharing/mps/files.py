@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from gpuslice.domain.errors import UserError
-from gpuslice_nodeagent.state import write_atomically
+from gpuslice_nodeagent.state import flush_to_disk, make_directory, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -55,11 +55,6 @@ class DaemonFiles:
     def log(self) -> Path:
         return self.directory / "log"
 
-    @property
-    def shared_memory(self) -> Path:
-        """The /dev/shm of every daemon and every client."""
-        return self.directory.parent / "shm"
-
 
 def mps_root(state_dir: Path) -> Path:
     return state_dir / "mps"
@@ -80,11 +75,14 @@ def load(path: Path, kind: type[R]) -> R | None:
 def store(path: Path, record: Request | Takeover | None) -> None:
     try:
         if record is None:
-            path.unlink(missing_ok=True)
+            if path.exists():
+                path.unlink()
+                flush_to_disk(path.parent)
             return
         content = msgspec.json.encode(record)
         if not path.exists() or path.read_bytes() != content:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            for directory in reversed(path.parents):
+                make_directory(directory)
             write_atomically(path, content)
     except OSError as error:
         raise MpsError(f"cannot write {path}: {error.strerror}") from None

@@ -2,12 +2,18 @@
 
 import asyncio
 import fcntl
+import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import structlog
 from msgspec.structs import replace
 
-from gpuslice_nodeagent.sharing.mps import commands
+from gpuslice_nodeagent.host.driver import DriverLoader
+from gpuslice_nodeagent.host.root import HostError, Root
+from gpuslice_nodeagent.host.selinux import share_with_containers
+from gpuslice_nodeagent.sharing.mps import commands, shared_memory
 from gpuslice_nodeagent.sharing.mps.files import (
     DaemonFiles,
     MpsError,
@@ -19,10 +25,13 @@ from gpuslice_nodeagent.sharing.mps.files import (
 )
 
 _POLL_SECONDS = 1
+_RETRY_SECONDS = 5
 log = structlog.get_logger()
 
 
-async def supervise(state_dir: Path, *, multiuser: bool) -> None:
+async def supervise(
+    state_dir: Path, *, multiuser: bool, host_root: Path | None = None, shm_dir: Path | None = None
+) -> None:
     """Run until cancelled, and then stop every daemon."""
     root = mps_root(state_dir)
     try:
@@ -35,7 +44,12 @@ async def supervise(state_dir: Path, *, multiuser: bool) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise MpsError(f"another gpuslice mps-daemon is using {root}") from None
-        supervisor = _Supervisor(root, multiuser)
+        shared_memory.offer(root, shm_dir)
+        if host_root and shm_dir:
+            share_with_containers(Root(host_root), Path("/dev/shm"))
+        supervisor = _Supervisor(
+            root, multiuser, DriverLoader(Root(host_root)) if host_root else None
+        )
         try:
             # A round blocks on purpose: a signal must not cut one short.
             while True:
@@ -46,20 +60,23 @@ async def supervise(state_dir: Path, *, multiuser: bool) -> None:
 
 
 class _Supervisor:
-    def __init__(self, root: Path, multiuser: bool) -> None:
+    def __init__(self, root: Path, multiuser: bool, loader: DriverLoader | None) -> None:
         self._root = root
+        self._loader = loader
+        # A predecessor may have died between starting a daemon and setting the mode.
+        self._started: set[Path] = set()
+        self._next_try: dict[Path, float] = {}
         self._multiuser = multiuser
         self._errors: dict[str, str] = {}
 
     def round(self, *, closing: bool) -> None:
         records = (*self._root.glob("*/request.json"), *self._root.glob("*/takeover.json"))
         # The shared memory is its clients' to write.
-        directories = {path.parent for path in records} - {self._root / "shm"}
+        directories = {path.parent for path in records} - {self._root / shared_memory.DEFAULT}
         for files in map(DaemonFiles, sorted(directories)):
             name = files.directory.name
             try:
                 self._tend(files, None if closing else load(files.request, Request))
-                self._errors.pop(name, None)
             except MpsError as error:
                 if self._errors.get(name) != str(error):
                     log.error("MPS failed", daemon=name, error=str(error))
@@ -68,8 +85,12 @@ class _Supervisor:
     def _tend(self, files: DaemonFiles, request: Request | None) -> None:
         taken = load(files.takeover, Takeover) or Takeover()
         try:
+            if self._loader:
+                self._loader.load()
             if request is None or (taken.modes and set(taken.modes) != set(request.cards)):
                 _give_back(files, taken)
+                return
+            if time.monotonic() < self._next_try.get(files.directory, 0):
                 return
             if not taken.modes:
                 taken = Takeover(
@@ -77,20 +98,50 @@ class _Supervisor:
                 )
                 store(files.takeover, taken)
             # Read again: an agent that withdrew before the takeover existed has moved on.
-            if commands.why_silent(files) and load(files.request, Request) == request:
-                for card in request.cards:
-                    commands.set_compute_mode(card, commands.EXCLUSIVE)
-                commands.start(files, request.cards, multiuser=self._multiuser)
-                log.info("MPS daemon started", daemon=files.directory.name)
+            if load(files.request, Request) == request:
+                self._keep_running(files, taken)
             store(files.takeover, replace(taken, error=""))
-        except MpsError as error:
+            self._errors.pop(files.directory.name, None)
+        except (MpsError, HostError) as error:
+            self._next_try[files.directory] = time.monotonic() + _RETRY_SECONDS
             store(files.takeover, replace(taken, error=str(error)))
+            raise MpsError(str(error)) from None
+
+    def _keep_running(self, files: DaemonFiles, taken: Takeover) -> None:
+        """Exclusive mode comes last. Without a daemon it lets just one process use the card."""
+        is_silent = commands.why_silent(files)
+        if not is_silent and files.directory in self._started:
+            return
+        try:
+            if is_silent:
+                commands.start(files, tuple(taken.modes), multiuser=self._multiuser)
+                if silent := commands.why_silent(files):
+                    raise MpsError(silent)
+            for card in taken.modes:
+                commands.set_compute_mode(card, commands.EXCLUSIVE)
+        except MpsError:
+            # A daemon that crashed has left its cards exclusive too.
+            with suppress(MpsError):
+                _restore(files, taken)
             raise
+        self._started.add(files.directory)
+        log.info("MPS daemon started", daemon=files.directory.name)
 
 
 def _give_back(files: DaemonFiles, taken: Takeover) -> None:
-    commands.stop(files)
-    for card, mode in taken.modes.items():
-        commands.set_compute_mode(card, mode)
+    _restore(files, taken)
     store(files.takeover, None)
     log.info("MPS daemon stopped", daemon=files.directory.name)
+
+
+def _restore(files: DaemonFiles, taken: Takeover) -> None:
+    """One step's failure does not keep the other cards in exclusive mode."""
+    modes = (partial(commands.set_compute_mode, *each) for each in taken.modes.items())
+    failures = []
+    for step in (partial(commands.stop, files), *modes):
+        try:
+            step()
+        except MpsError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]

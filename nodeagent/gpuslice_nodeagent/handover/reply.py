@@ -2,24 +2,26 @@
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Grant
 from gpuslice.domain.inventory import Gpu
+from gpuslice_nodeagent.handover.choice import Method
+from gpuslice_nodeagent.handover.settings import CDI_STRATEGIES, Strategy
 from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR
 from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.settings import HandOver, Strategy
 
-_CONTROL_DEVICES = ("dev/nvidiactl", "dev/nvidia-uvm", "dev/nvidia-uvm-tools", "dev/nvidia-modeset")
 _MOUNT_ROOT = "/var/run/nvidia-container-devices"
+_AUTOMATIC_KIND = "runtime.nvidia.com/gpu"
+# Where GKE mounts it, and so where CUDA images look.
+_DRIVER_FOLDER = "/usr/local/nvidia"
 
 
 def hand_over(
     pod_uid: str,
     grant: Grant,
     gpus: Mapping[str, Gpu],
-    settings: HandOver,
+    method: Method,
     control_nodes: Iterable[str] = (),
 ) -> pb.ContainerAllocateResponse:
     cards = [gpus[piece.uuid] for piece in grant.slices]
@@ -30,7 +32,7 @@ def hand_over(
         }
     )
     nodes = (*control_nodes, *card_nodes(cards))
-    attach(reply, f"{pod_uid}/{grant.container}", [gpu.uuid for gpu in cards], nodes, settings)
+    attach(reply, f"{pod_uid}/{grant.container}", [gpu.uuid for gpu in cards], nodes, method)
     return reply
 
 
@@ -39,20 +41,27 @@ def attach(
     owner: str,
     uuids: Sequence[str],
     nodes: Iterable[str],
-    settings: HandOver,
+    method: Method,
 ) -> None:
     """Add cards or MIG instances to `reply`. `owner` is any text unique within the container."""
-    cdi_names = [f"{settings.cdi_kind}={device}" for device in uuids]
-    if Strategy.CDI_ANNOTATIONS in settings.strategies:
+    cdi_names = [f"{method.cdi_kind}={device}" for device in uuids]
+    if Strategy.CDI_ANNOTATIONS in method.strategies:
         unique = uuid.uuid5(uuid.NAMESPACE_OID, owner)
         reply.annotations[f"cdi.k8s.io/nvidia-device-plugin_{unique}"] = ",".join(cdi_names)
-    if Strategy.CDI_CRI in settings.strategies:
+    if Strategy.CDI_CRI in method.strategies:
         reply.cdi_devices.extend(pb.CDIDevice(name=name) for name in cdi_names)
-    # A CDI spec carries the device nodes and the environment itself.
-    if settings.strategies & {Strategy.ENVVAR, Strategy.VOLUME_MOUNTS}:
-        _list_devices(reply, uuids, settings)
-        for path in nodes if settings.pass_device_specs else ():
-            host_path = str(settings.dev_root / path)
+    if method.driver_folder:
+        folder = str(method.driver_folder)
+        reply.mounts.add(container_path=_DRIVER_FOLDER, host_path=folder, read_only=True)
+    if method.strategies - CDI_STRATEGIES:
+        _list_devices(reply, uuids, method)
+    elif method.has_own_spec or method.driver_folder:
+        # A CUDA image says "all", which NVIDIA's runtime would add to the container's own cards.
+        reply.envs[names.VISIBLE_DEVICES_ENV] = "void"
+    # A CDI spec carries the device nodes itself.
+    if method.pass_device_specs and (method.driver_folder or method.strategies - CDI_STRATEGIES):
+        for path in nodes:
+            host_path = str(method.dev_root / path)
             reply.devices.add(container_path=f"/{path}", host_path=host_path, permissions="rw")
 
 
@@ -60,18 +69,14 @@ def card_nodes(cards: Iterable[Gpu]) -> list[str]:
     return [f"dev/nvidia{gpu.minor}" for gpu in cards if gpu.minor != UNKNOWN_MINOR]
 
 
-def control_devices(settings: HandOver) -> list[str]:
-    # In a container, the driver's nodes are in our own /dev and not under the host's root.
-    roots = (settings.dev_root, Path("/"))
-    return [path for path in _CONTROL_DEVICES if any((root / path).exists() for root in roots)]
-
-
 def _list_devices(
-    reply: pb.ContainerAllocateResponse, uuids: Sequence[str], settings: HandOver
+    reply: pb.ContainerAllocateResponse, uuids: Sequence[str], method: Method
 ) -> None:
-    if Strategy.VOLUME_MOUNTS in settings.strategies:
+    if Strategy.VOLUME_MOUNTS in method.strategies:
         reply.envs[names.VISIBLE_DEVICES_ENV] = _MOUNT_ROOT
+        folder = f"{_MOUNT_ROOT}/cdi/{_AUTOMATIC_KIND}" if method.qualified else _MOUNT_ROOT
         for device in uuids:
-            reply.mounts.add(container_path=f"{_MOUNT_ROOT}/{device}", host_path="/dev/null")
+            reply.mounts.add(container_path=f"{folder}/{device}", host_path="/dev/null")
     else:
-        reply.envs[names.VISIBLE_DEVICES_ENV] = ",".join(uuids)
+        prefix = f"{_AUTOMATIC_KIND}=" if method.qualified else ""
+        reply.envs[names.VISIBLE_DEVICES_ENV] = ",".join(prefix + device for device in uuids)

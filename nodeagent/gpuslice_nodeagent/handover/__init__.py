@@ -1,0 +1,1 @@
+"""How a container gets its cards from the node's runtime."""

@@ -1,0 +1,46 @@
+"""What `doctor --probe` makes of its pod's result. tests/platforms runs the pod."""
+
+import pytest
+
+from gpuslice.cli.reports.probe_verdict import Seen, judge
+from gpuslice.domain.allocation import Slice
+from gpuslice.domain.inventory import Enforcement, Inventory
+from gpuslice.domain.quantity import GI
+from tests.stack import cards
+
+GOOD = {"nodes": ["/dev/nvidia1"], "cards": ["GPU-n-1"], "allocated_bytes": GI}
+
+
+@pytest.mark.parametrize(
+    ("seen", "provider", "verdict"),
+    [
+        ({}, "hami-core", ""),
+        ({"allocated_bytes": GI + 1}, "none", "warning: its memory limit did not hold"),
+        ({"allocated_bytes": GI + 1}, "vgpu-manager", "fault: its memory limit did not hold"),
+        ({"allocated_bytes": 0}, "mps", "fault: could allocate no memory"),
+        ({"cards": ["GPU-n-0"]}, "none", "fault: saw GPU-n-0"),
+        ({"cards": ["GPU-n-0", "GPU-n-1"]}, "none", "fault: saw GPU-n-0 and GPU-n-1"),
+        ({"nodes": ["/dev/nvidia0", "/dev/nvidia1"]}, "none", "fault: also had /dev/nvidia0"),
+        ({"error": "libcuda.so.1: no such file"}, "none", "fault: could not use CUDA: libcuda"),
+    ],
+)
+def test_each_result_has_its_verdict(seen, provider, verdict):
+    inventory = Inventory(gpus=cards("n", 16, 16), enforcement=Enforcement(provider=provider))
+    findings = list(judge("n", Seen(**GOOD | seen), Slice("GPU-n-1", 0, GI), inventory))
+    severity, _, words = verdict.partition(": ")
+    assert [(it.severity, words in it.problem) for it in findings] == [(severity, True)] * bool(
+        verdict
+    )
+
+
+def test_what_cannot_be_probed_is_said(cluster, gpuslice):
+    cluster.add_gpu_node("n", 16, by_agent=True)
+    cluster.publish("n", cards("n", 16), by_agent=True, driver="simulated")
+    cluster.add_gpu_node("full", 16, by_agent=True)
+    cluster.place("hog", "full", 0, memory_gi=16)
+    assert gpuslice("doctor", "--node=n").code == 2
+    assert "no agent publishes a node named 'm'" in gpuslice("doctor", "--probe", "--node=m").err
+    assert "pass --probe-image" in gpuslice("doctor", "--probe").err
+    said = gpuslice("doctor", "--probe", "--probe-image=python").said
+    assert "Not probed: the cards of n are simulated" in said
+    assert "Not probed: no card of full has 1Gi for sale" in said
