@@ -1,3 +1,5 @@
+import tomllib
+
 import pytest
 import typer
 import yaml
@@ -42,6 +44,7 @@ def test_the_scheduler_follows_the_cluster_and_has_the_printed_config():
         ":v1.35.2"
     )
     config = yaml.safe_load(objects["ConfigMap", "gpuslice-scheduler"]["data"]["scheduler.yaml"])
+    assert config["clientConnection"] == {"qps": 1000, "burst": 1000}
     assert config == scheduler_config(
         "http://127.0.0.1:8888", lease=("gpuslice", "gpuslice-scheduler")
     )
@@ -78,3 +81,11 @@ def test_the_api_server_accepts_every_workload(control_plane):
     for workload in workloads(render(*EVERYTHING, namespace="kube-system")).values():
         path = f"/apis/{workload['apiVersion']}/namespaces/kube-system/{workload['kind'].lower()}s"
         assert control_plane.admin.create(f"{path}?dryRun=All&fieldValidation=Strict", workload)
+
+
+def test_the_image_is_built_from_every_file_that_the_wheel_needs():
+    project = tomllib.loads((CHART.parent / "pyproject.toml").read_text())
+    needed = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    assert {f"!{path}" for path in needed} <= set(
+        (CHART.parent / ".dockerignore").read_text().split()
+    )

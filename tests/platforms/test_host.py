@@ -97,10 +97,10 @@ def test_state_is_labelled_only_under_selinux(files, tmp_path, monkeypatch):
 class Cards(SimulatedBackend):
     def __init__(self):
         super().__init__("node", "h100:2")
-        self.gpus = super().scan().gpus
+        self.gpus, self.xids = super().scan().gpus, ()
 
     def scan(self):
-        return Scan(self.gpus, "1")
+        return Scan(self.gpus, "1", xids=self.xids)
 
 
 class Node:
@@ -186,6 +186,12 @@ async def test_a_lost_card_costs_the_others_nothing(node):
     node.cards.gpus = node.cards.gpus[1:]
     node.driver_lists({node.a: None, node.b: ["nvidia1"]})
     assert await node.on_sale() == [node.b]
+
+
+async def test_a_container_can_restart_on_a_card_that_takes_no_new_pods(node):
+    node.cards.xids = ((node.a, 94),)
+    assert await node.on_sale() == [node.b]
+    await node.hand_over.before_start([node.a])
 
 
 async def test_an_outdated_spec_never_gives_a_container_anothers_card(node):

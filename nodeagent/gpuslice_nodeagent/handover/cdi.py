@@ -34,7 +34,7 @@ class Sources:
     driver: Driver
     driver_version: str
     device_nodes: Collection[str]
-    # The minors of the cards that are well, by UUID.
+    # The minors of the cards that answer, by UUID.
     minors: Mapping[str, int]
     instances: Mapping[str, Instance]
 
@@ -144,7 +144,7 @@ class OwnSpec:
         try:
             return await self._host.run(sources.ctk, *command, TMPDIR=_SCRATCH)
         except HostError:
-            # One lost card fails the whole list. From 1.18 the others can be named.
+            # One lost card fails the whole list. From 1.19 the others can be named.
             named = (f"--device-id={uuid}" for uuid in (*sources.minors, *sources.instances))
             with suppress(HostError):
                 return await self._host.run(sources.ctk, *command, *named, TMPDIR=_SCRATCH)

@@ -148,9 +148,10 @@ class HandOverController:
 
     async def _prepare(self, method: Method) -> None:
         inventory, instances = self._monitor.inventory, self.instances.value
-        well = [gpu for gpu in inventory.gpus if gpu.uuid in self._monitor.faultless]
+        # Unhealthy ones too: the pods that have them may restart.
+        cards = [gpu for gpu in inventory.gpus if gpu.uuid in self._monitor.answering]
         driver, ctk = replace(self._facts.driver, dev_root=method.dev_root), self._facts.toolkit.ctk
-        self._nodes = await self._device_nodes.ensure(driver, ctk, card_nodes(well), instances)
+        self._nodes = await self._device_nodes.ensure(driver, ctk, card_nodes(cards), instances)
         finding = (
             f"CUDA needs {method.dev_root / UVM}, which is missing; run nvidia-modprobe -u -c0"
         )
@@ -161,7 +162,7 @@ class HandOverController:
                 driver=driver,
                 driver_version=inventory.driver_version,
                 device_nodes=self._nodes,
-                minors={gpu.uuid: gpu.minor for gpu in well if gpu.mode is not Mode.MIG},
+                minors={gpu.uuid: gpu.minor for gpu in cards if gpu.mode is not Mode.MIG},
                 instances=instances,
             )
             self._in_spec = await self._spec.renew(sources)

@@ -56,6 +56,10 @@ class Monitor:
         """The cards that are well, whether or not they are withheld."""
         return {gpu.uuid for gpu in self._health.gpus if gpu.healthy}
 
+    @property
+    def answering(self) -> set[str]:
+        return {uuid for uuid, record in self._health.cards.items() if not record.lost}
+
     def follow(self) -> AsyncIterator[Inventory]:
         return self.latest.follow()
 
