@@ -3,11 +3,19 @@
 {{- $tokens := .Values.tokens }}
 {{- $real := not $agent.simulate }}
 {{- $libraryImages := dict
-  "hami-core" (dict "image" "docker.io/projecthami/hami:v2.10.0" "file" "/k8s-vgpu/lib/nvidia/libvgpu.so")
-  "vgpu-manager" (dict "image" "docker.io/coldzerofear/vgpu-manager:v1.0.0" "file" "/installed/libvgpu-control.so") }}
+  "hami-core" (dict "image" "docker.io/projecthami/hami:v2.10.0" "file" "/k8s-vgpu/lib/nvidia/libvgpu.so" "usual" "/usr/local/vgpu/libvgpu.so")
+  "vgpu-manager" (dict "image" "docker.io/coldzerofear/vgpu-manager:v1.0.0" "file" "/installed/libvgpu-control.so" "usual" "/etc/vgpu-manager/driver/libvgpu-control.so") }}
 {{- $source := get $libraryImages $agent.isolation }}
-{{- $copied := and (not $agent.isolationLibrary) (not (empty $source)) }}
-{{- $library := ternary "/library/library.so" $agent.isolationLibrary $copied }}
+{{- $onNodes := $agent.isolationLibrary }}
+{{- /* A release that already takes the library from its usual place on the nodes goes on doing so. */}}
+{{- if and $source (not (or $onNodes $agent.isolationImage)) }}
+{{- $live := lookup "apps/v1" "DaemonSet" .Release.Namespace "gpuslice-agent" }}
+{{- range dig "spec" "template" "spec" "volumes" list $live }}
+{{- if eq (dig "hostPath" "path" "" .) $source.usual }}{{ $onNodes = $source.usual }}{{ end }}
+{{- end }}
+{{- end }}
+{{- $copied := and (not $onNodes) (not (empty $source)) }}
+{{- $library := ternary "/library/library.so" $onNodes $copied }}
 {{- $configMap := splitList "/" $agent.configMap }}
 {{- if $agent.enabled }}
 apiVersion: apps/v1

@@ -83,13 +83,18 @@ def test_under_gkes_quota_rule_beside_koordinator_and_through_a_driver_upgrade(c
         admin.create(f"{NAMESPACES}/gpuslice/pods?dryRun=All", pod)
 
 
-def test_our_own_crd_outlasts_upgrades_a_rollback_and_the_release(control_plane):
-    admin = control_plane.admin
-    release(control_plane, "install", "gpuslice", CHART, "--create-namespace")
+def test_the_crd_and_a_library_installed_by_hand_outlast_upgrades(control_plane):
+    admin, hami = control_plane.admin, "--set=agent.isolation=hami-core"
+    by_hand = "--set=agent.isolationLibrary=/usr/local/vgpu/libvgpu.so"
+    release(control_plane, "install", "gpuslice", CHART, "--create-namespace", hami, by_hand)
     uid = admin.get(CRD)["metadata"]["uid"]
     hooks = admin.get(f"{MUTATING_WEBHOOKS}/gpuslice")
     assert hooks["metadata"]["annotations"]["admissions.enforcer/disabled"] == "true"
-    release(control_plane, "upgrade", "gpuslice", CHART, "--set=logLevel=debug")
+    release(control_plane, "upgrade", "gpuslice", CHART, hami)
+    (agent,) = containers_of(
+        admin.get("/apis/apps/v1/namespaces/gpuslice/daemonsets/gpuslice-agent")
+    )
+    assert "--isolation-library=/usr/local/vgpu/libvgpu.so" in agent["args"]
     release(control_plane, "rollback", "gpuslice", "1")
     release(control_plane, "uninstall", "gpuslice", "--no-hooks")
     release(control_plane, "install", "gpuslice", CHART)
