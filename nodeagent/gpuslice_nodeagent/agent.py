@@ -49,7 +49,7 @@ class _Agent:
         self._api = api
         self._settings = settings
         self._host = Root(settings.host_root.absolute()) if settings.host_root else None
-        self._loader = DriverLoader(self._host) if self._host else None
+        self._loader = DriverLoader(self._host) if self._host and not settings.simulate else None
         self._backend = _backend(settings)
         self._monitor = Monitor(self._backend, settings)
         self._monitor.amend("size", partial(with_size, settings.unified_memory_bytes))

@@ -9,6 +9,7 @@ import pytest
 from msgspec import structs
 
 from gpuslice.domain.inventory import Mode
+from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Piece
 from gpuslice_nodeagent.handover import cdi
 from gpuslice_nodeagent.handover.controller import HandOverController
@@ -24,7 +25,9 @@ from gpuslice_nodeagent.host.toolkit import Toolkit, find_toolkit
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.settings import AgentSettings
+from tests.agent.harness import ScriptedKubelet, running_agent
 from tests.platforms.hosts import OPERATOR_CONFIG, OPERATOR_DRIVER, OPERATOR_TOOLKIT, HostFiles
+from tests.support.cluster import NODES
 
 CONFIG = "/etc/nvidia-container-runtime/config.toml"
 
@@ -211,3 +214,42 @@ async def test_the_node_that_cuda_needs_is_made(node):
     await node.on_sale()
     assert "/dev/nvidia-uvm" in [it["path"] for it in node.spec()["containerEdits"]["deviceNodes"]]
     assert not node.monitor.inventory.findings
+
+
+async def test_a_whole_agent_sells_an_instance_only_once_its_spec_has_it(
+    node, control_plane, socket_dir
+):
+    annotations = nos.spec_patch({}, {1: {"7g.80gb": 1}}, 0) | {nos.SPEC_PLAN: "1"}
+    metadata = {
+        "name": "node",
+        "labels": {nos.PARTITIONING_LABEL: "mig"},
+        "annotations": annotations,
+    }
+    control_plane.admin.create(NODES, {"metadata": metadata})
+    await (kubelet := ScriptedKubelet(socket_dir)).start()
+    settings = AgentSettings(
+        node_name="node",
+        simulate="h100:2",
+        kubelet_dir=socket_dir,
+        host_root=node.files.root,
+        platform=Platform.GPU_OPERATOR,
+        scan_seconds=0.1,
+        drain_seconds=0.1,
+    )
+
+    async def instance_offered():
+        while True:
+            for device, health in (await kubelet.device_lists.get()).items():
+                if device.startswith("MIG-"):
+                    return device, health
+
+    async with running_agent(control_plane, settings), asyncio.timeout(40):
+        instance, health = await instance_offered()
+        assert health == "Unhealthy"
+        caps = ["nvidia-caps/nvidia-cap12", "nvidia-caps/nvidia-cap13"]
+        for name in caps:
+            node.files.path(f"{OPERATOR_DRIVER}/dev/{name}").touch()
+        node.driver_lists({node.a: ["nvidia0"], instance: ["nvidia1", *caps]})
+        assert await instance_offered() == (instance, "Healthy")
+    await kubelet.stop()
+    assert [device["name"] for device in node.spec()["devices"]] == [node.a, instance]
