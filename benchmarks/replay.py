@@ -24,9 +24,9 @@ from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, pod_man
 from benchmarks.measure import Targets, cpu_seconds, openb, peak_megabytes
 from benchmarks.null_extender import start_null_extender
 from gpuslice.domain import names
-from gpuslice.domain.placer import Placer
 from gpuslice.domain.quantity import parse_quantity
 from gpuslice.kube.api import Json
+from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.cluster import Child, ControlPlane
 from gpuslice.sim.installation import Installation
 from gpuslice.sim.packing.arrivals import arrivals, shuffled_nodes

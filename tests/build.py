@@ -3,11 +3,11 @@
 import msgspec
 
 from gpuslice.domain.inventory import Inventory
-from gpuslice.domain.ledger import Ledger
-from gpuslice.domain.placer import Placer
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.placer import Placer
 from tests.stack import pod_manifest
 
 

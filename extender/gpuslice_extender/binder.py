@@ -17,7 +17,6 @@ from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, encode_allocation, peak_shares
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.koordinator_record import encode_koordinator_record
-from gpuslice.domain.ledger import AlreadyBoundError, Ledger
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.request import RequestError
@@ -25,6 +24,7 @@ from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.kube.resources import PODS, is_name
+from gpuslice.scheduling.ledger import AlreadyBoundError, Ledger
 from gpuslice_extender.preemption.nominations import Nominations
 from gpuslice_extender.waker import touch
 from gpuslice_extender.wire import BindArgs

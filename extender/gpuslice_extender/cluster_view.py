@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 
-from gpuslice.domain.ledger import Ledger
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api
 from gpuslice.kube.devices import DeviceError, inventory_of
@@ -11,9 +10,10 @@ from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.informer import Informer
 from gpuslice.kube.nodes import host_allocatable
 from gpuslice.kube.objects import Device, Metadata, Node, Pod
-from gpuslice.kube.pods import UNFINISHED, claim_on_node, demand_of
+from gpuslice.kube.pods import UNFINISHED, demand_of, footprint_on_node
 from gpuslice.kube.resources import DEVICES, NODES, PODS
 from gpuslice.runtime.process import run_together
+from gpuslice.scheduling.ledger import Ledger
 from gpuslice_extender.preemption.nominations import Nominations
 from gpuslice_extender.waker import Waker
 
@@ -61,7 +61,7 @@ class ClusterView:
         uid = pod.metadata.uid
         if pod.spec.node_name:
             self._waker.forget(uid)
-            claim = claim_on_node(pod)
+            claim = footprint_on_node(pod)
             if claim.shares and self._ledger.is_new(uid):
                 self._learn(pod)
             self._ledger.observe(uid, claim)
@@ -79,7 +79,7 @@ class ClusterView:
 
     def _report_allocation(self, pod: Pod, fault: str) -> None:
         node = pod.spec.node_name
-        if self._ledger.claims_on(node)[pod.metadata.uid].fault:
+        if self._ledger.footprints_on(node)[pod.metadata.uid].fault:
             outcome = f"node {node} takes no GPU pod until this pod is gone"
         else:
             outcome = "the allocation that was first seen still counts"

@@ -7,7 +7,7 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuslice.domain.ledger import Ledger
+from gpuslice.scheduling.ledger import Ledger
 
 _SECONDS = Histogram(
     "gpuslice_extender_verb_seconds",

@@ -11,14 +11,14 @@ from fastapi import FastAPI
 from prometheus_client import REGISTRY
 
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.ledger import Ledger
-from gpuslice.domain.placer import Placer
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
 from gpuslice.runtime.address import Address
 from gpuslice.runtime.certificates import MountedCertificate, server_context
 from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.placer import Placer
 from gpuslice_extender.binder import Binder
 from gpuslice_extender.cluster_view import ClusterView
 from gpuslice_extender.leadership import Leadership

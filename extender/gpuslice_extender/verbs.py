@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.ledger import Ledger
-from gpuslice.domain.placer import MAX_SCORE
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.placer import MAX_SCORE
 from gpuslice_extender.binder import Binder
 from gpuslice_extender.preemption.nominations import Nominations
 from gpuslice_extender.preemption.preemptor import Preemptor

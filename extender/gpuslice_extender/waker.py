@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.ledger import Ledger
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.objects import Metadata
 from gpuslice.kube.resources import PODS, is_name
+from gpuslice.scheduling.ledger import Ledger
 
 MAX_WAITING = 100_000
 # Twice kube-scheduler's own retry period, at which a pod that still waits is remembered anew.

@@ -35,7 +35,7 @@ def extender(
     log_level: LogLevel = Level.INFO,
 ) -> None:
     """Filter, score and bind pods for a kube-scheduler."""
-    from gpuslice.domain.placer import Placer
+    from gpuslice.scheduling.placer import Placer
     from gpuslice_extender.service import Extender, ExtenderSettings
 
     settings = ExtenderSettings(

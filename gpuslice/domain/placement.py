@@ -11,9 +11,9 @@ from gpuslice.domain.allocation import Grant, Slice, peak_shares
 from gpuslice.domain.demand import CardFilter, ContainerDemand, Demand, Role
 from gpuslice.domain.inventory import NOTHING, Gpu, Share
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.packing.topology import best_connected, connection, groups_of, has_topology
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
+from gpuslice.domain.topology import best_connected, connection, groups_of, has_topology
 
 # Several containers make this bin packing, so the search is cut off. Equal cards are tried once,
 # which keeps real pods far below the limit.

@@ -23,7 +23,7 @@ MAX_SETS_TRIED = 200
 _NOBODY = -(1 << 40)
 
 
-class Tenant(Struct, frozen=True, kw_only=True):
+class Candidate(Struct, frozen=True, kw_only=True):
     """A pod that may be evicted."""
 
     uid: str
@@ -40,7 +40,7 @@ class Tenant(Struct, frozen=True, kw_only=True):
 
 
 class Eviction(Struct, frozen=True):
-    victims: tuple[Tenant, ...]
+    victims: tuple[Candidate, ...]
     placement: Placement
 
     @property
@@ -48,7 +48,7 @@ class Eviction(Struct, frozen=True):
         return _harm(self.victims)
 
 
-def _harm(victims: Sequence[Tenant]) -> tuple[int, int, int]:
+def _harm(victims: Sequence[Candidate]) -> tuple[int, int, int]:
     priorities = [victim.priority for victim in victims]
     return max(priorities, default=_NOBODY), len(victims), sum(priorities)
 
@@ -57,12 +57,12 @@ def choose_victims(
     node: NodeState,
     demand: Demand,
     card_cost: CardCost,
-    tenants: Sequence[Tenant],
+    candidates: Sequence[Candidate],
     shortfall: Mapping[str, int] | None = None,
     allowances: Mapping[str, int] | None = None,
 ) -> Eviction | None:
     """`shortfall` is what the node's totals lack; `allowances` is what each budget permits."""
-    return _Chooser(node, demand, card_cost, tenants, shortfall or {}, allowances or {}).best()
+    return _Chooser(node, demand, card_cost, candidates, shortfall or {}, allowances or {}).best()
 
 
 class _Chooser:
@@ -71,7 +71,7 @@ class _Chooser:
         node: NodeState,
         demand: Demand,
         card_cost: CardCost,
-        tenants: Sequence[Tenant],
+        candidates: Sequence[Candidate],
         shortfall: Mapping[str, int],
         allowances: Mapping[str, int],
     ) -> None:
@@ -80,11 +80,11 @@ class _Chooser:
         self._card_cost = card_cost
         self._shortfall = shortfall
         self._allowances = allowances
-        self._leaving = [each for each in tenants if each.leaving]
-        self._required = [each for each in tenants if each.required and not each.leaving]
+        self._leaving = [each for each in candidates if each.leaving]
+        self._required = [each for each in candidates if each.required and not each.leaving]
         self._optional = [
             each
-            for each in tenants
+            for each in candidates
             if not (each.leaving or each.required)
             and (each.shares or shortfall.keys() & each.requests.keys())
             and self._permitted([each])
@@ -104,24 +104,24 @@ class _Chooser:
                 return Eviction((*self._required, *chosen), placement)
         return None
 
-    def _pools(self, ceiling: int) -> Iterator[list[Tenant]]:
+    def _pools(self, ceiling: int) -> Iterator[list[Candidate]]:
         """All candidates, and then each card's, among which the exact answer is affordable."""
         pool = [each for each in self._optional if each.priority <= ceiling]
         if self._placement_without(pool) is None:
             return
         yield pool
-        by_card: dict[str, list[Tenant]] = {}
-        for tenant in pool:
-            for card, _ in tenant.shares:
-                by_card.setdefault(card, []).append(tenant)
+        by_card: dict[str, list[Candidate]] = {}
+        for candidate in pool:
+            for card, _ in candidate.shares:
+                by_card.setdefault(card, []).append(candidate)
         yield from (some for some in by_card.values() if len(some) < len(pool))
 
-    def _fewest_of(self, pool: list[Tenant]) -> Sequence[Tenant] | None:
+    def _fewest_of(self, pool: list[Candidate]) -> Sequence[Candidate] | None:
         if self._placement_without(pool) is None:
             return None
         kept = pool
-        for tenant in sorted(pool, key=_worth_sparing):
-            rest = [each for each in kept if each is not tenant]
+        for candidate in sorted(pool, key=_worth_sparing):
+            rest = [each for each in kept if each is not candidate]
             if self._placement_without(rest) is not None:
                 kept = rest
         fallback = kept if self._permitted(kept) else None
@@ -135,21 +135,21 @@ class _Chooser:
                     return some
         return fallback
 
-    def _permitted(self, chosen: Sequence[Tenant]) -> bool:
+    def _permitted(self, chosen: Sequence[Candidate]) -> bool:
         taken = Counter(each.budget for each in (*self._required, *chosen))
         return all(
             budget is None or count <= self._allowances.get(budget, 0)
             for budget, count in taken.items()
         )
 
-    def _placement_without(self, chosen: Sequence[Tenant]) -> Placement | None:
+    def _placement_without(self, chosen: Sequence[Candidate]) -> Placement | None:
         gone = (*self._leaving, *self._required, *chosen)
         for resource, lacking in self._shortfall.items():
             if sum(each.requests.get(resource, 0) for each in gone) < lacking:
                 return None
         freed: dict[str, Share] = {}
-        for tenant in gone:
-            for card, share in tenant.shares:
+        for candidate in gone:
+            for card, share in candidate.shares:
                 freed[card] = freed.get(card, NOTHING) + share
         used = tuple(
             share - freed.get(gpu.uuid, NOTHING) - freed.get(minor_key(gpu.minor), NOTHING)
@@ -159,7 +159,7 @@ class _Chooser:
         return None if isinstance(outcome, Refusal) else outcome
 
 
-def _worth_sparing(tenant: Tenant) -> tuple[bool, int, int]:
+def _worth_sparing(candidate: Candidate) -> tuple[bool, int, int]:
     """Pods under a budget first, then small ones, since sparing those costs the least room."""
-    size = sum(share.memory_bytes for _, share in tenant.shares)
-    return tenant.budget is None, size, -tenant.priority
+    size = sum(share.memory_bytes for _, share in candidate.shares)
+    return candidate.budget is None, size, -candidate.priority

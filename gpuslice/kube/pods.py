@@ -1,4 +1,4 @@
-"""Read a pod's demand, its allocation, and its claim on a node."""
+"""Read a pod's demand, its allocation, and its footprint on a node."""
 
 import math
 from collections.abc import Iterator
@@ -21,9 +21,9 @@ from gpuslice.domain.demand import (
     parse_policy,
     parse_scope,
 )
+from gpuslice.domain.footprint import Footprint, footprint_of
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.koordinator_record import decode_koordinator_record
-from gpuslice.domain.ledger import Claim, claim_of
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError, parse_request
 from gpuslice.kube.affinity import required_models
@@ -84,15 +84,15 @@ def allocation_of(pod: Pod) -> Allocation:
     return allocation
 
 
-def claim_on_node(pod: Pod) -> Claim:
-    """What a bound pod takes. Never raises: what cannot be read is the claim's fault."""
+def footprint_on_node(pod: Pod) -> Footprint:
+    """What a bound pod takes. Never raises: what cannot be read is the footprint's fault."""
     host = Demand(
         cpu_millis=_host_request(pod, "cpu", 1000), ram_bytes=_host_request(pod, "memory", 1)
     )
     try:
-        return claim_of(pod.spec.node_name, host, _gpu_shares(pod))
+        return footprint_of(pod.spec.node_name, host, _gpu_shares(pod))
     except RecordError as error:
-        return claim_of(pod.spec.node_name, host, {}, f"pod {pod.metadata.key}: {error}")
+        return footprint_of(pod.spec.node_name, host, {}, f"pod {pod.metadata.key}: {error}")
 
 
 def _gpu_shares(pod: Pod) -> dict[str, Share]:
@@ -107,7 +107,7 @@ def _gpu_shares(pod: Pod) -> dict[str, Share]:
         names.ALLOCATION in annotations or names.KOORDINATOR_ALLOCATION not in annotations
     ):
         shares = peak_shares(allocation_of(pod).grants)
-        # Where the two records disagree one was edited, and the larger claim is the safe one.
+        # Where the two records disagree one was edited, and the larger one is the safe one.
         try:
             theirs = _koordinator_shares(pod)
         except RecordError:

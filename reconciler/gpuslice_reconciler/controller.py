@@ -8,15 +8,15 @@ import structlog
 from prometheus_client import Counter
 
 from gpuslice.domain import names
+from gpuslice.domain.footprint import held_by_card
 from gpuslice.domain.inventory import Inventory, Share
-from gpuslice.domain.ledger import held_by_card
 from gpuslice.domain.quantity import QuantityError, exact_bytes, parse_quantity
 from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.informer import Store, field_equals, list_all
 from gpuslice.kube.objects import ConfigMap, Device, Node, Pod
-from gpuslice.kube.pods import UNFINISHED, claim_on_node
+from gpuslice.kube.pods import UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import CONFIG_MAPS, DEVICES, NODES, PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
@@ -160,7 +160,7 @@ class NodeController:
         """What pods hold of cards that are out of service or gone."""
         selector = f"{field_equals('spec.nodeName', node)},{UNFINISHED}"
         pods = await list_all(self._api, PODS, Pod, field_selector=selector)
-        held = held_by_card(map(claim_on_node, pods), inventory)
+        held = held_by_card(map(footprint_on_node, pods), inventory)
         serving = {gpu.uuid for gpu in inventory.gpus if gpu.in_service}
         return {uuid: share for uuid, share in held.items() if uuid not in serving}
 

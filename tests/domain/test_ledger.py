@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Role
 from gpuslice.domain.inventory import NOTHING, Inventory, Share
-from gpuslice.domain.ledger import AlreadyBoundError, Claim, claim_of
 from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.scheduling.ledger import AlreadyBoundError, Footprint, footprint_of
 from tests.build import demand, ledger_with
 from tests.stack import cards, container
 
@@ -82,7 +82,9 @@ def test_no_history_oversells_a_card_or_leaks_a_slice(seed):
             else:
                 bound[uid] = grants
                 placed += 1
-                watch += [(uid, claim_of(node, wanted, peak_shares(grants)))] * rng.randint(1, 2)
+                watch += [(uid, footprint_of(node, wanted, peak_shares(grants)))] * rng.randint(
+                    1, 2
+                )
         elif step < 0.75 and (pods := rng.choice([bound, pending])):
             uid = rng.choice(list(pods))
             del pods[uid]
@@ -108,22 +110,22 @@ def test_no_history_oversells_a_card_or_leaks_a_slice(seed):
     ledger.expire_holds(1000)
     for node, gpus in GPUS.items():
         ledger.set_inventory(node, Inventory(gpus=gpus, served_by_agent=False))
-        assert not ledger.claims_on(node)
+        assert not ledger.footprints_on(node)
         assert ledger.placer.node(node).used == (NOTHING,) * len(gpus)
 
 
 def test_r06_an_edited_allocation_changes_no_accounting():
     ledger = ledger_with(n=cards("n", 16, 16))
-    ledger.observe("pod", Claim(node="n", shares=(("GPU-n-0", Share(50, 8, 1)),)))
-    ledger.observe("pod", Claim(node="n", shares=(("GPU-n-1", Share(1, 1, 1)),)))
-    ledger.observe("pod", Claim(node="n", fault="unreadable"))
+    ledger.observe("pod", Footprint(node="n", shares=(("GPU-n-0", Share(50, 8, 1)),)))
+    ledger.observe("pod", Footprint(node="n", shares=(("GPU-n-1", Share(1, 1, 1)),)))
+    ledger.observe("pod", Footprint(node="n", fault="unreadable"))
     node = ledger.placer.node("n")
     assert (node.used, node.allocation_fault) == ((Share(50, 8, 1), NOTHING), "")
 
 
 def test_an_unreadable_allocation_closes_only_its_node_and_only_while_the_pod_lives():
     ledger = ledger_with(m=cards("m", 16), n=cards("n", 16))
-    ledger.observe("pod", Claim(node="n", fault="unreadable"))
+    ledger.observe("pod", Footprint(node="n", fault="unreadable"))
     refused = {Refusal(Cause.ALLOCATION_UNREADABLE): ["n"]}
     assert ledger.placer.filter(demand(gpu=1), ["m", "n"]) == (["m"], refused)
     assert ledger.placer.filter(demand(), ["n"]) == (["n"], {})
@@ -137,6 +139,6 @@ def test_a_booking_outlives_holds_and_cannot_be_made_twice():
     ledger.book("pod", demand(gpu=100), "n")
     ledger.release_hold("pod")
     ledger.expire_holds(2)
-    assert list(ledger.claims_on("n")) == ["pod"]
+    assert list(ledger.footprints_on("n")) == ["pod"]
     with pytest.raises(AlreadyBoundError):
         ledger.book("pod", demand(gpu=100), "n")

@@ -5,25 +5,29 @@ import pytest
 
 from gpuslice.domain import names
 from gpuslice.domain.refusal import Refusal
-from gpuslice.domain.victims import Tenant, choose_victims
+from gpuslice.domain.victims import Candidate, choose_victims
 from tests.build import demand, ledger_with
 from tests.stack import cards
 
 
-def crowded(*tenants, gpus=2):
-    """Each tenant is (card, percent, priority), and perhaps more fields for `Tenant`."""
+def crowded(*candidates, gpus=2):
+    """Each candidate is (card, percent, priority), and perhaps more fields for `Candidate`."""
     ledger, placed = ledger_with(n=cards("n", *[16] * gpus)), []
-    for index, (card, percent, priority, *more) in enumerate(tenants):
+    for index, (card, percent, priority, *more) in enumerate(candidates):
         wanted = demand(gpu=percent, annotations={names.INCLUDE_UUIDS: f"GPU-n-{card}"})
         if not isinstance(ledger.book(str(index), wanted, "n"), Refusal):
-            shares = ledger.claims_on("n")[str(index)].shares
-            placed.append(Tenant(uid=str(index), priority=priority, shares=shares, **dict(*more)))
+            shares = ledger.footprints_on("n")[str(index)].shares
+            placed.append(
+                Candidate(uid=str(index), priority=priority, shares=shares, **dict(*more))
+            )
     return ledger, placed
 
 
-def victims(ledger, tenants, percent, **limits):
+def victims(ledger, candidates, percent, **limits):
     wanted, placer = demand(gpu=percent), ledger.placer
-    eviction = choose_victims(placer.node("n"), wanted, placer.card_cost(wanted), tenants, **limits)
+    eviction = choose_victims(
+        placer.node("n"), wanted, placer.card_cost(wanted), candidates, **limits
+    )
     return eviction and sorted(int(victim.uid) for victim in eviction.victims)
 
 
@@ -68,7 +72,7 @@ def test_whole_cards_come_from_those_with_the_fewest_pods():
 def test_the_choice_is_as_good_as_trying_every_set(seed):
     rng = random.Random(seed)
     draws = [(rng.randrange(2), rng.randint(15, 60), rng.randint(1, 3)) for _ in range(9)]
-    ledger, tenants = crowded(*draws)
+    ledger, candidates = crowded(*draws)
     percent = rng.choice([60, 80, 100])
 
     def harm(uids):
@@ -79,8 +83,8 @@ def test_the_choice_is_as_good_as_trying_every_set(seed):
         staying = [draws[uid] for uid in present if uid not in gone]
         return any(sum(p for c, p, _ in staying if c == card) + percent <= 100 for card in (0, 1))
 
-    present = [int(tenant.uid) for tenant in tenants]
+    present = [int(candidate.uid) for candidate in candidates]
     sets = (some for size in range(len(present) + 1) for some in combinations(present, size))
-    chosen = victims(ledger, tenants, percent)
+    chosen = victims(ledger, candidates, percent)
     assert makes_room(chosen)
     assert harm(chosen) == min(map(harm, filter(makes_room, sets)))

@@ -12,7 +12,7 @@ from gpuslice.domain.koordinator_record import encode_koordinator_record
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.devices import DeviceError, device_manifest, inventory_of
 from gpuslice.kube.objects import Device
-from gpuslice.kube.pods import claim_on_node
+from gpuslice.kube.pods import footprint_on_node
 from tests.build import decode, ledger_with
 from tests.stack import cards, limits, pod_manifest
 
@@ -53,7 +53,7 @@ def claim(annotations, **amounts):
     amounts = amounts or {"core": 30, "memory": "4Gi"}
     manifest = pod_manifest("p", annotations=annotations, spec={"nodeName": "n"}, **amounts)
     manifest["metadata"]["uid"] = "uid-1"
-    return claim_on_node(decode(manifest))
+    return footprint_on_node(decode(manifest))
 
 
 def koordinator(**entry):

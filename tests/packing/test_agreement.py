@@ -9,11 +9,11 @@ from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import CardFilter, ContainerDemand, Demand, Policy, Role, Scope
 from gpuslice.domain.inventory import NOTHING, Gpu, Inventory, Mode, Share
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.packing.levels import PART_LEFT, level_of
-from gpuslice.domain.placer import MAX_SCORE, Placer
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
+from gpuslice.scheduling.packing.levels import PART_LEFT, level_of
+from gpuslice.scheduling.placer import MAX_SCORE, Placer
 
 NAMES = [f"node-{number}" for number in range(24)]
 MODELS = {"T4": 15 * GI + 123, "A100-40GB": 40 * GI, "A100-80GB": 80 * GI - 7, "GB10": 0}

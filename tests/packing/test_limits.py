@@ -6,14 +6,14 @@ from msgspec.structs import replace
 from gpuslice.domain import names
 from gpuslice.domain.demand import ContainerDemand, Demand, Role
 from gpuslice.domain.inventory import Enforcement, Inventory
-from gpuslice.domain.ledger import Ledger
-from gpuslice.domain.placer import Placer
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
 from gpuslice.kube.devices import device_manifest, inventory_of
 from gpuslice.kube.objects import Device, Pod
 from gpuslice.kube.pods import demand_of
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.placer import Placer
 from gpuslice_nodeagent.isolation.settings import Overcommit
 from tests.stack import pod_manifest
 from tests.support.packing import card

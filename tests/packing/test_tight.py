@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import CardFilter, Demand, ModelSet, Policy
-from gpuslice.domain.ledger import Claim, Ledger
-from gpuslice.domain.packing.workload import WINDOW
-from gpuslice.domain.placer import Placer
+from gpuslice.scheduling.ledger import Footprint, Ledger
+from gpuslice.scheduling.packing.workload import WINDOW
+from gpuslice.scheduling.placer import Placer
 from tests.support.packing import cards_given, node, placer_of, pod, winner
 
 
@@ -105,10 +105,10 @@ def test_a_long_backlog_is_learned_from_end_to_end() -> None:
 def test_the_ledger_teaches_each_pod_once(monkeypatch: pytest.MonkeyPatch) -> None:
     placer, taught = Placer(), []
     monkeypatch.setattr(placer, "learn", lambda demand, backlog: taught.append(demand))
-    monkeypatch.setattr("gpuslice.domain.ledger.MAX_LEARNED_UIDS", 2)
+    monkeypatch.setattr("gpuslice.scheduling.ledger.MAX_LEARNED_UIDS", 2)
     ledger = Ledger(placer)
     ledger.learn("bound", pod(10))
-    ledger.observe("bound", Claim(node="a"))
+    ledger.observe("bound", Footprint(node="a"))
     for uid, percent in (("x", 20), ("x", 20), ("y", 30), ("z", 40), ("bound", 10)):
         ledger.learn(uid, pod(percent))
     assert taught == [pod(10), pod(20), pod(30), pod(40)]

@@ -5,9 +5,9 @@ from typing import Any
 from gpuslice.domain.demand import ContainerDemand, Demand, Role
 from gpuslice.domain.inventory import NOTHING, Gpu, Inventory, Share
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.placer import MAX_SCORE, Placer
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.request import GpuRequest
+from gpuslice.scheduling.placer import MAX_SCORE, Placer
 
 CARD_BYTES = 100 * GI
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpuslice.domain.ledger import Claim, Ledger
+from gpuslice.domain.footprint import Footprint
 from gpuslice.kube.objects import Pod
+from gpuslice.scheduling.ledger import Ledger
 from gpuslice_extender.waker import Waker
 
 # How long we wait for a victim to start terminating, and then for the pod to take the room.
@@ -20,7 +21,7 @@ PATIENCE_SECONDS = 30.0
 @dataclass
 class Nomination:
     priority: int
-    claim: Claim
+    claim: Footprint
     requests: Counter[str]
     # The pods whose room it needs, and that have not gone yet.
     victims: set[str]

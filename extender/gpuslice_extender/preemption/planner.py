@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import msgspec
 
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.ledger import Ledger
-from gpuslice.domain.victims import Eviction, Tenant, choose_victims
+from gpuslice.domain.victims import Candidate, Eviction, choose_victims
 from gpuslice.kube.api import Api
 from gpuslice.kube.informer import field_equals, list_all
 from gpuslice.kube.node_fit import requests_of, shortfall
 from gpuslice.kube.objects import Metadata, Node
 from gpuslice.kube.pods import UNFINISHED
 from gpuslice.kube.resources import DISRUPTION_BUDGETS, NODES, PODS
+from gpuslice.scheduling.ledger import Ledger
 from gpuslice_extender.preemption.nominations import Nominations
 from gpuslice_extender.preemption.objects import Budget, Neighbour, budget_of
 
@@ -70,7 +70,9 @@ class Planner:
         # Shuffled, so that nodes whose budgets forbid eviction cannot hide the rest for ever.
         random.shuffle(nodes)
         lowest = {
-            node: min((tenant.priority for tenant in self._holders(pod, node)), default=1 << 32)
+            node: min(
+                (candidate.priority for candidate in self._holders(pod, node)), default=1 << 32
+            )
             for node in nodes
         }
         bounds = {}
@@ -82,11 +84,13 @@ class Planner:
             await asyncio.sleep(0)
         return bounds
 
-    def _holders(self, pod: Neighbour, node: str) -> list[Tenant]:
+    def _holders(self, pod: Neighbour, node: str) -> list[Candidate]:
         nominations = self._nominations
         return [
-            Tenant(uid=uid, priority=rank, shares=claim.shares, leaving=nominations.is_leaving(uid))
-            for uid, claim in self._ledger.claims_on(node).items()
+            Candidate(
+                uid=uid, priority=rank, shares=claim.shares, leaving=nominations.is_leaving(uid)
+            )
+            for uid, claim in self._ledger.footprints_on(node).items()
             if (rank := nominations.priority_of(uid)) is not None and rank < pod.spec.priority
         ]
 
@@ -103,9 +107,9 @@ class Planner:
             return None
         selector = f"{field_equals('spec.nodeName', name)},{UNFINISHED}"
         neighbours = await list_all(self._api, PODS, Neighbour, field_selector=selector)
-        claims = self._ledger.claims_on(name)
-        tenants = [
-            Tenant(
+        claims = self._ledger.footprints_on(name)
+        candidates = [
+            Candidate(
                 uid=uid,
                 priority=other.spec.priority,
                 shares=claims[uid].shares,
@@ -127,12 +131,12 @@ class Planner:
             [*map(requests_of, neighbours), *(nomination.requests for nomination in ahead)],
         )
         allowances = {budget.metadata.key: budget.allowance for budget in budgets}
-        eviction = self._choose(pod, demand, name, tenants, lacking, allowances)
+        eviction = self._choose(pod, demand, name, candidates, lacking, allowances)
         if eviction is None:
             return None
         by_uid = {other.metadata.uid: other.metadata for other in neighbours}
         victims = sorted(eviction.victims, key=lambda victim: -victim.priority)
-        leaving = frozenset(tenant.uid for tenant in tenants if tenant.leaving)
+        leaving = frozenset(candidate.uid for candidate in candidates if candidate.leaving)
         return Plan(name, eviction, tuple(by_uid[victim.uid] for victim in victims), leaving)
 
     def _choose(
@@ -140,11 +144,11 @@ class Planner:
         pod: Neighbour,
         demand: Demand,
         node: str,
-        tenants: list[Tenant],
+        candidates: list[Candidate],
         lacking: Mapping[str, int] | None = None,
         allowances: Mapping[str, int] | None = None,
     ) -> Eviction | None:
         with self._nominations.lifted_for(pod.metadata.uid, pod.spec.priority):
             placer = self._ledger.placer
             state, card_cost = placer.node(node), placer.card_cost(demand)
-        return choose_victims(state, demand, card_cost, tenants, lacking, allowances)
+        return choose_victims(state, demand, card_cost, candidates, lacking, allowances)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 import msgspec
 
 from gpuslice.domain.allocation import peak_shares
-from gpuslice.domain.ledger import Ledger, claim_of
+from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, KubeError
@@ -21,6 +21,7 @@ from gpuslice.kube.node_fit import requests_of
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.kube.resources import PODS, is_name
+from gpuslice.scheduling.ledger import Ledger
 from gpuslice_extender import metrics
 from gpuslice_extender.preemption.nominations import PATIENCE_SECONDS, Nomination, Nominations
 from gpuslice_extender.preemption.objects import Neighbour
@@ -129,7 +130,7 @@ class Preemptor:
         if plan is None or not awaited or found_room:
             self._nominations.withdraw(uid)
             return None
-        claim = claim_of(plan.node, demand, peak_shares(plan.eviction.placement))
+        claim = footprint_of(plan.node, demand, peak_shares(plan.eviction.placement))
         deadline = time.monotonic() + PATIENCE_SECONDS
         self._nominations.add(
             uid, Nomination(pod.spec.priority, claim, requests_of(pod), awaited, deadline)

@@ -13,7 +13,7 @@ from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import MI, exact_bytes, readable_bytes
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest, normal_form
-from gpuslice.domain.victims import Tenant, choose_victims
+from gpuslice.domain.victims import Candidate, choose_victims
 
 MAX_NODES_SEARCHED = 30
 
@@ -115,11 +115,11 @@ def _pods_in_the_way(
     ledger, found = snapshot.ledger, []
     quiet_first = sorted(nodes, key=lambda node: sum(share.slots for share in node.used))
     for node in quiet_first[:MAX_NODES_SEARCHED]:
-        tenants = [
-            Tenant(uid=uid, priority=0, shares=claim.shares)
-            for uid, claim in ledger.claims_on(node.name).items()
+        candidates = [
+            Candidate(uid=uid, priority=0, shares=footprint.shares)
+            for uid, footprint in ledger.footprints_on(node.name).items()
         ]
-        if eviction := choose_victims(node, demand, ledger.placer.card_cost(demand), tenants):
+        if eviction := choose_victims(node, demand, ledger.placer.card_cost(demand), candidates):
             found.append((len(eviction.victims), node.name, eviction.victims))
     if found:
         count, name, victims = min(found, key=lambda each: each[:2])

@@ -11,13 +11,13 @@ from gpuslice.cli.reports.output import Report, Screen, counted, listed
 from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain import names
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.placer import MAX_SCORE
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.node_fit import FullPod, node_objection
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
+from gpuslice.scheduling.placer import MAX_SCORE
 
 MAX_REPLICAS_PLACED = 1000
 MAX_CAUSES_SHOWN = 10
@@ -56,7 +56,7 @@ class Explanation(Report, kw_only=True):
 
 def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
     minors = {gpu.uuid: gpu.minor for gpu in snapshot.state(node).gpus}
-    claim = snapshot.ledger.claims_on(node).get(uid)
+    footprint = snapshot.ledger.footprints_on(node).get(uid)
     return [
         Spot(
             node=node,
@@ -65,7 +65,7 @@ def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
             core=s.core,
             memory_bytes=s.memory_bytes,
         )
-        for card, s in (claim.shares if claim else ())
+        for card, s in (footprint.shares if footprint else ())
     ]
 
 

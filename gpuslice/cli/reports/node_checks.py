@@ -7,8 +7,8 @@ from gpuslice.cli.reports.output import listed
 from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain import names
 from gpuslice.domain.attachment import NOT_ATTACHABLE, common_handler
+from gpuslice.domain.footprint import held_by_card
 from gpuslice.domain.inventory import Inventory, Mode, Share
-from gpuslice.domain.ledger import held_by_card
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.cordons import orders_in
 from gpuslice.kube.nodes import allocatable
@@ -141,7 +141,7 @@ def check_rivals(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _held(snapshot: Snapshot, name: str, inventory: Inventory) -> dict[str, Share]:
-    return held_by_card(snapshot.ledger.claims_on(name).values(), inventory)
+    return held_by_card(snapshot.ledger.footprints_on(name).values(), inventory)
 
 
 def check_totals(snapshot: Snapshot) -> Iterator[Finding]:
@@ -166,9 +166,9 @@ def check_totals(snapshot: Snapshot) -> Iterator[Finding]:
 
 def check_allocations(snapshot: Snapshot) -> Iterator[Finding]:
     for name, _, inventory in _gpu_nodes(snapshot):
-        for claim in snapshot.ledger.claims_on(name).values():
-            if claim.fault:
-                yield fault(f"{name} is closed by {claim.fault}", "Delete that pod.")
+        for footprint in snapshot.ledger.footprints_on(name).values():
+            if footprint.fault:
+                yield fault(f"{name} is closed by {footprint.fault}", "Delete that pod.")
         gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
         see_pods = f"See gpuslice status {name}"
         for uuid, held in _held(snapshot, name, inventory).items():

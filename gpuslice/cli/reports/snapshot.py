@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.ledger import Ledger
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.placer import Placer
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.informer import Store, list_all
 from gpuslice.kube.nodes import host_allocatable
 from gpuslice.kube.objects import Device, Node, Pod
-from gpuslice.kube.pods import UNFINISHED, claim_on_node
+from gpuslice.kube.pods import UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import DEVICES, NODES, PODS
 from gpuslice.runtime.logs import configure_logging
 from gpuslice.runtime.process import run_together
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.placer import Placer
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def snapshot_of(
             ledger.set_inventory(device.metadata.name, None, str(error))
     for pod in pods:
         if pod.spec.node_name:
-            ledger.observe(pod.metadata.uid, claim_on_node(pod))
+            ledger.observe(pod.metadata.uid, footprint_on_node(pod))
     return Snapshot(
         {node.metadata.name: node for node in nodes},
         {device.metadata.name: device for device in devices},

@@ -59,9 +59,9 @@ def _about_bound(subject: str, pod: _LivePod, snapshot: Snapshot) -> Explanation
         for each in (*status.init_container_statuses, *status.container_statuses)
         if (waiting := each.state.waiting)
     ]
-    claim = snapshot.ledger.claims_on(node).get(pod.metadata.uid)
-    if claim and claim.fault:
-        notes.append(f"Delete it, as it closes the node to GPU pods: {claim.fault}")
+    footprint = snapshot.ledger.footprints_on(node).get(pod.metadata.uid)
+    if footprint and footprint.fault:
+        notes.append(f"Delete it, as it closes the node to GPU pods: {footprint.fault}")
     return Explanation(
         subject=subject,
         verdict=Verdict.BOUND,

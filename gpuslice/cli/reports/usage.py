@@ -124,9 +124,9 @@ def _workload(snapshot: Snapshot) -> tuple[list[_Shape], int]:
 
 def _cards(snapshot: Snapshot, node: NodeState, shapes: list[_Shape], fault: str) -> list[CardUse]:
     pods: dict[str, list[PodUse]] = {}
-    for uid, claim in snapshot.ledger.claims_on(node.name).items():
+    for uid, footprint in snapshot.ledger.footprints_on(node.name).items():
         pod = snapshot.pods[uid].metadata
-        for card, share in claim.shares:
+        for card, share in footprint.shares:
             pods.setdefault(card, []).append(
                 PodUse(
                     namespace=pod.namespace,

@@ -11,11 +11,11 @@ from cachetools import LRUCache
 
 from gpuslice.domain.demand import Demand, Policy
 from gpuslice.domain.inventory import Gpu, Share
-from gpuslice.domain.packing.levels import PART_LEFT, SIDE, Floats, Ints
-from gpuslice.domain.packing.survey import Survey
 from gpuslice.domain.placement import Placement, place
-from gpuslice.domain.placer import Placer
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.packing.levels import PART_LEFT, SIDE, Floats, Ints
+from gpuslice.scheduling.packing.survey import Survey
+from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.packing.trace import TracePod
 
 TYPICAL_COVERAGE = 0.95

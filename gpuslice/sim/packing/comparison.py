@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from gpuslice.domain.demand import Policy
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.placer import Placer
+from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.packing.baselines import BestFit, Fgd
 from gpuslice.sim.packing.replay import Progress, Run, SizeResult, replay, size_of
 from gpuslice.sim.packing.trace import Trace

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from gpuslice.domain.placer import Placer
+from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.packing.arrivals import arrivals, shuffled_nodes
 from gpuslice.sim.packing.scheduler import Scheduler
 from gpuslice.sim.packing.trace import Trace, TracePod

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuslice.domain.ledger import Ledger
-from gpuslice.domain.packing.levels import Mask
-from gpuslice.domain.placer import MAX_SCORE, Placer
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.packing.levels import Mask
+from gpuslice.scheduling.placer import MAX_SCORE, Placer
 from gpuslice.sim.packing.trace import TraceNode, TracePod
 
 

@@ -9,7 +9,7 @@ from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.sharing.geometry import Layout
-from gpuslice.kube.pods import claim_on_node, containers_of, resources_of
+from gpuslice.kube.pods import containers_of, footprint_on_node, resources_of
 from gpuslice_nodeagent.kubelet.checkpoint import Entry, read_checkpoint
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.pod_resources import held_devices
@@ -97,8 +97,8 @@ class Usage:
             if not isinstance(record.allocation, str):
                 yield from peak_shares(record.allocation.grants)
                 continue
-            claim = claim_on_node(record.stored)
-            yield from [_EVERY_CARD] if claim.fault else (card for card, _ in claim.shares)
+            footprint = footprint_on_node(record.stored)
+            yield from [_EVERY_CARD] if footprint.fault else (card for card, _ in footprint.shares)
         for entry in self._live():
             if allocation := handed_out(entry):
                 yield from peak_shares(allocation.grants)

@@ -7,12 +7,12 @@ import numpy as np
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.inventory import Gpu
-from gpuslice.domain.packing.levels import IDLE, PART_LEFT, CardPrices, Floats, Ints
-from gpuslice.domain.packing.remainders import nominal_worth, usable_worth
-from gpuslice.domain.packing.scarcity import Scarcity
-from gpuslice.domain.packing.stranding import Stranding
-from gpuslice.domain.packing.table import NodeTable
-from gpuslice.domain.packing.workload import Workload
+from gpuslice.scheduling.packing.levels import IDLE, PART_LEFT, CardPrices, Floats, Ints
+from gpuslice.scheduling.packing.remainders import nominal_worth, usable_worth
+from gpuslice.scheduling.packing.scarcity import Scarcity
+from gpuslice.scheduling.packing.stranding import Stranding
+from gpuslice.scheduling.packing.table import NodeTable
+from gpuslice.scheduling.packing.workload import Workload
 
 # Many cards with the same remainder compete for the few pods that fit it.
 CROWDING_WEIGHT = 0.15

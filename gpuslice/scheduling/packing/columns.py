@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuslice.domain.packing.levels import Ints
+from gpuslice.scheduling.packing.levels import Ints
 
 # At this many slots a name, about one name in twenty loses its slot to another.
 _SLOTS_PER_NAME = 8

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpuslice.domain.packing.levels import IDLE, Floats, Ints, Mask
-from gpuslice.domain.packing.table import NodeTable
-from gpuslice.domain.packing.workload import Sample
+from gpuslice.scheduling.packing.levels import IDLE, Floats, Ints, Mask
+from gpuslice.scheduling.packing.table import NodeTable
+from gpuslice.scheduling.packing.workload import Sample
 
 MODEL_WEIGHT = 2.0
 ROOM_WEIGHT = 0.2

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuslice.domain.packing.levels import Floats, Ints, Mask
-from gpuslice.domain.packing.workload import Sample
+from gpuslice.scheduling.packing.levels import Floats, Ints, Mask
+from gpuslice.scheduling.packing.workload import Sample
 
 # GPUs are counted in quarters, and CPU and RAM in this many steps up to the largest node's.
 _QUARTERS = 4

@@ -5,13 +5,13 @@ import numpy as np
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.inventory import NOTHING
-from gpuslice.domain.packing.levels import CardPrices, Ints, level_of
-from gpuslice.domain.packing.screening import FITS, Screening, refused_by_uuid, screen
-from gpuslice.domain.packing.table import NodeTable
-from gpuslice.domain.packing.trial import Outcome, Trial, try_alone
 from gpuslice.domain.placement import closed, place
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
+from gpuslice.scheduling.packing.greedy import GreedyFit, Outcome, try_alone
+from gpuslice.scheduling.packing.levels import CardPrices, Ints, level_of
+from gpuslice.scheduling.packing.screening import FITS, Screening, refused_by_uuid, screen
+from gpuslice.scheduling.packing.table import NodeTable
 
 # A verdict is 0 for a node that fits. Else it is a cause, plus this much for each container up to
 # and including the one to blame.
@@ -67,14 +67,14 @@ class Survey:
 
     def _try_together(self) -> None:
         columns = np.flatnonzero(self.verdicts == 0)
-        outcome = self._trial(columns).run()
+        outcome = self._greedy(columns).run()
         self._tried = columns, outcome
         failed = np.flatnonzero(~outcome.placed)
         cause = Cause.TOPOLOGY if self.demand.scope else Cause.CONTAINERS_TOGETHER
         self.verdicts[columns[failed]] = cause.value
         if not failed.size:
             return
-        for index in failed[self._trial(columns[failed]).may_fit()].tolist():
+        for index in failed[self._greedy(columns[failed]).may_fit()].tolist():
             node = self._table.nodes[self._table.columns.names[columns[index]]]
             placement = place(node, self.demand, self.prices)
             if not isinstance(placement, Refusal):
@@ -85,5 +85,5 @@ class Survey:
                     for card, gpu in enumerate(node.gpus)
                 ]
 
-    def _trial(self, columns: Ints) -> Trial:
-        return Trial(self._table, columns, self.demand, self.screenings, self.prices)
+    def _greedy(self, columns: Ints) -> GreedyFit:
+        return GreedyFit(self._table, columns, self.demand, self.screenings, self.prices)

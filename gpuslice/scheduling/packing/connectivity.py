@@ -3,9 +3,9 @@
 import numpy as np
 
 from gpuslice.domain.demand import Scope
-from gpuslice.domain.packing.levels import Floats, Ints
-from gpuslice.domain.packing.screening import Screening
-from gpuslice.domain.packing.table import NodeTable
+from gpuslice.scheduling.packing.levels import Floats, Ints
+from gpuslice.scheduling.packing.screening import Screening
+from gpuslice.scheduling.packing.table import NodeTable
 
 # The cost of each step down from NVLink to PCIe switch, NUMA node and none. It is small, or
 # two-GPU pods would break up every well-connected node that an eight-GPU pod needs.

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from gpuslice.domain.demand import CardFilter
 from gpuslice.domain.inventory import NOTHING
-from gpuslice.domain.packing.levels import Ints, Mask
-from gpuslice.domain.packing.table import NodeTable
 from gpuslice.domain.placement import share_on, too_small, unsuitable
 from gpuslice.domain.refusal import Cause
 from gpuslice.domain.request import GpuRequest
+from gpuslice.scheduling.packing.levels import Ints, Mask
+from gpuslice.scheduling.packing.table import NodeTable
 
 # Causes are numbered in the order of their checks, so the smallest that applies is the one to
 # report, and a card that passes them all has the largest number.

@@ -15,31 +15,20 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Demand
+from gpuslice.domain.footprint import Footprint, footprint_of
 from gpuslice.domain.inventory import NOTHING, Inventory, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import Placement
-from gpuslice.domain.placer import Placer
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.placer import Placer
 
 # How many pods without a claim are remembered as learned.
 MAX_LEARNED_UIDS = 100_000
-
-
-class Claim(Struct, frozen=True, kw_only=True, gc=False):
-    """What one pod takes from one node."""
-
-    node: str
-    shares: tuple[tuple[str, Share], ...] = ()
-    cpu_millis: int = 0
-    ram_bytes: int = 0
-    # Why its GPU allocation cannot be read.
-    fault: str = ""
 
 
 class AlreadyBoundError(Exception):
@@ -51,13 +40,13 @@ class _Account:
     inventory: Inventory | None = None
     device_fault: str = ""
     allocatable: tuple[int, int] | None = None
-    claims: dict[str, Claim] = field(default_factory=dict)
+    claims: dict[str, Footprint] = field(default_factory=dict)
     shares: dict[str, Share] = field(default_factory=dict)
     cpu_millis: int = 0
     ram_bytes: int = 0
     faults: dict[str, str] = field(default_factory=dict)
 
-    def add(self, uid: str, claim: Claim) -> None:
+    def add(self, uid: str, claim: Footprint) -> None:
         self.claims[uid] = claim
         self.cpu_millis += claim.cpu_millis
         self.ram_bytes += claim.ram_bytes
@@ -122,7 +111,7 @@ class Ledger:
     def node_names(self) -> Iterable[str]:
         return self._accounts.keys()
 
-    def claims_on(self, node: str) -> Mapping[str, Claim]:
+    def footprints_on(self, node: str) -> Mapping[str, Footprint]:
         return self._accounts[node].claims if node in self._accounts else {}
 
     def is_booked(self, uid: str) -> bool:
@@ -156,7 +145,7 @@ class Ledger:
     def set_allocatable(self, node: str, cpu_millis_and_ram_bytes: tuple[int, int] | None) -> None:
         self._edit(node).allocatable = cpu_millis_and_ram_bytes
 
-    def observe(self, uid: str, claim: Claim) -> None:
+    def observe(self, uid: str, claim: Footprint) -> None:
         """A bound pod. The first readable allocation stands: an edit cannot move a container."""
         current = self._claim(uid)
         promised = uid in self._booked or uid in self._hold_deadlines
@@ -207,14 +196,14 @@ class Ledger:
     def _promise(self, uid: str, demand: Demand, node: str) -> Placement | Refusal:
         outcome = self.placer.place(demand, node)
         if not isinstance(outcome, Refusal):
-            self._add(uid, claim_of(node, demand, peak_shares(outcome)))
+            self._add(uid, footprint_of(node, demand, peak_shares(outcome)))
         return outcome
 
-    def _claim(self, uid: str) -> Claim | None:
+    def _claim(self, uid: str) -> Footprint | None:
         node = self._node_of.get(uid)
         return None if node is None else self._accounts[node].claims[uid]
 
-    def _add(self, uid: str, claim: Claim) -> None:
+    def _add(self, uid: str, claim: Footprint) -> None:
         self._node_of[uid] = claim.node
         self._edit(claim.node).add(uid, claim)
 
@@ -230,24 +219,3 @@ class Ledger:
         if node not in self._accounts:
             self._accounts[node] = _Account()
         return self._accounts[node]
-
-
-def held_by_card(claims: Iterable[Claim], inventory: Inventory) -> dict[str, Share]:
-    """By UUID, also for cards that the inventory no longer lists."""
-    uuids = {minor_key(gpu.minor): gpu.uuid for gpu in inventory.gpus}
-    held: dict[str, Share] = {}
-    for claim in claims:
-        for card, share in claim.shares:
-            uuid = uuids.get(card, card)
-            held[uuid] = held.get(uuid, NOTHING) + share
-    return held
-
-
-def claim_of(node: str, demand: Demand, shares: Mapping[str, Share], fault: str = "") -> Claim:
-    return Claim(
-        node=node,
-        shares=tuple(sorted(shares.items())),
-        cpu_millis=demand.cpu_millis,
-        ram_bytes=demand.ram_bytes,
-        fault=fault,
-    )

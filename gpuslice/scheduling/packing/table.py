@@ -11,11 +11,11 @@ import numpy as np
 from gpuslice.domain.demand import Scope
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.packing.columns import Columns
-from gpuslice.domain.packing.levels import IDLE, LEVELS, Ints, level_of
-from gpuslice.domain.packing.topology import groups_of, has_topology, nvlink_islands
 from gpuslice.domain.placement import Gate, gate_of
 from gpuslice.domain.request import GpuRequest
+from gpuslice.domain.topology import groups_of, has_topology, nvlink_islands
+from gpuslice.scheduling.packing.columns import Columns
+from gpuslice.scheduling.packing.levels import IDLE, LEVELS, Ints, level_of
 
 WHOLE_CARD = GpuRequest(core=100, memory_ratio=100)
 # Stands for the CPU or RAM of a node that has not reported it.

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuslice.domain.demand import Demand, Role
-from gpuslice.domain.packing.levels import SIDE, CardPrices, Floats, Ints, Mask, percent_left
-from gpuslice.domain.packing.screening import Screening, of_cards
-from gpuslice.domain.packing.table import NodeTable
 from gpuslice.domain.placement import search_order
+from gpuslice.scheduling.packing.levels import SIDE, CardPrices, Floats, Ints, Mask, percent_left
+from gpuslice.scheduling.packing.screening import Screening, of_cards
+from gpuslice.scheduling.packing.table import NodeTable
 
 # Above any real cost. Adding it is quicker than a masked assignment.
 _BARRED = 1e6
@@ -49,7 +49,7 @@ def try_alone(table: NodeTable, columns: Ints, screening: Screening, prices: Car
     return Outcome(np.ones(len(columns), np.bool_), table.level.take(chosen), after.take(chosen))
 
 
-class Trial:
+class GreedyFit:
     def __init__(
         self,
         table: NodeTable,

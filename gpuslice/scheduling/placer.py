@@ -6,13 +6,20 @@ import numpy as np
 
 from gpuslice.domain.demand import Demand, Policy
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.packing.connectivity import connectivity_costs
-from gpuslice.domain.packing.levels import PART_LEFT, ROOMIEST, TIGHTEST, CardPrices, Floats, Ints
-from gpuslice.domain.packing.survey import Survey
-from gpuslice.domain.packing.table import NodeTable
-from gpuslice.domain.packing.tight import Tight
 from gpuslice.domain.placement import Placement, place
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.packing.connectivity import connectivity_costs
+from gpuslice.scheduling.packing.levels import (
+    PART_LEFT,
+    ROOMIEST,
+    TIGHTEST,
+    CardPrices,
+    Floats,
+    Ints,
+)
+from gpuslice.scheduling.packing.survey import Survey
+from gpuslice.scheduling.packing.table import NodeTable
+from gpuslice.scheduling.packing.tight import Tight
 
 MAX_SCORE = 10
 # Costs closer than this are equal, so that rounding errors do not decide.

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from gpuslice.domain.demand import ANY_MODEL, CardFilter, Demand, ModelSet, Role
 from gpuslice.domain.inventory import Gpu
-from gpuslice.domain.packing.levels import Floats, Ints
-from gpuslice.domain.packing.table import WHOLE_CARD
+from gpuslice.scheduling.packing.levels import Floats, Ints
+from gpuslice.scheduling.packing.table import WHOLE_CARD
 
 WINDOW = 8_192
 # A longer list of models is hardly a constraint, and would let pods swell the window.

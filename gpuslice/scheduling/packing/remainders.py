@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuslice.domain.packing.levels import CORE_LEFT, IDLE, MEMORY_LEFT, SIDE, Floats, Ints
-from gpuslice.domain.packing.workload import Sample
+from gpuslice.scheduling.packing.levels import CORE_LEFT, IDLE, MEMORY_LEFT, SIDE, Floats, Ints
+from gpuslice.scheduling.packing.workload import Sample
 
 # The chance, at each arrival of a share, that no more will come. A remainder that only rare
 # sizes fit is therefore worth little.

@@ -1,0 +1,42 @@
+"""What one pod takes from one node."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from gpuslice.domain.demand import Demand
+from gpuslice.domain.inventory import NOTHING, Inventory, Share
+from gpuslice.domain.koordinator_record import minor_key
+
+
+class Footprint(Struct, frozen=True, kw_only=True, gc=False):
+    node: str
+    # The most that the pod ever uses of each card.
+    shares: tuple[tuple[str, Share], ...] = ()
+    cpu_millis: int = 0
+    ram_bytes: int = 0
+    # Why its GPU allocation cannot be read.
+    fault: str = ""
+
+
+def footprint_of(
+    node: str, demand: Demand, shares: Mapping[str, Share], fault: str = ""
+) -> Footprint:
+    return Footprint(
+        node=node,
+        shares=tuple(sorted(shares.items())),
+        cpu_millis=demand.cpu_millis,
+        ram_bytes=demand.ram_bytes,
+        fault=fault,
+    )
+
+
+def held_by_card(footprints: Iterable[Footprint], inventory: Inventory) -> dict[str, Share]:
+    """By UUID, also for cards that the inventory no longer lists."""
+    uuids = {minor_key(gpu.minor): gpu.uuid for gpu in inventory.gpus}
+    held: dict[str, Share] = {}
+    for footprint in footprints:
+        for card, share in footprint.shares:
+            uuid = uuids.get(card, card)
+            held[uuid] = held.get(uuid, NOTHING) + share
+    return held

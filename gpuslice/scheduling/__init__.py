@@ -1,0 +1,1 @@
+"""The scheduling core: it has state, but no I/O and no clock."""
