@@ -1,11 +1,8 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gpuslice.cli.options import Context, Format, Kubeconfig, Namespace, Output, ask_cluster
-
-if TYPE_CHECKING:
-    from gpuslice.kube.api import Api
 
 
 def doctor(
@@ -26,22 +23,16 @@ def doctor(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Check the installation and audit the allocations. Exits with 1 on any fault."""
-    from gpuslice.cli.reports.cluster_checks import run_checks
-    from gpuslice.cli.reports.findings import Check, Severity, check_lines, count
-    from gpuslice.cli.reports.output import show
-    from gpuslice.cli.reports.probe import probe as run_probes
+    from gpuslice.cli.output import show
+    from gpuslice.cli.text.doctor import check_lines
+    from gpuslice.reports.diagnosis import diagnose
+    from gpuslice.reports.findings import Severity, count
+    from gpuslice.reports.probe import ProbeOptions
 
     if (node or probe_image) and not probe:
         raise typer.BadParameter("--node and --probe-image need --probe")
-
-    async def examine(api: "Api") -> list[Check]:
-        checks = await run_checks(api, namespace or api.namespace)
-        # Without the CRD, that is the only check.
-        if probe and len(checks) > 1:
-            checks += await run_probes(api, node or [], namespace, probe_image)
-        return checks
-
-    checks = ask_cluster(examine, kubeconfig, context)
+    probes = ProbeOptions(node or (), probe_image) if probe else None
+    checks = ask_cluster(lambda api: diagnose(api, namespace, probes), kubeconfig, context)
     show(checks, output, check_lines)
     if count(checks, Severity.FAULT):
         raise typer.Exit(1)

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,8 +8,8 @@ from gpuslice.cli.options import Context, Format, Kubeconfig, Namespace, Output,
 from gpuslice.domain.errors import UserError
 
 if TYPE_CHECKING:
-    from gpuslice.cli.reports.explanation import Explanation
     from gpuslice.kube.api import Api
+    from gpuslice.reports.explanation import Explanation
 
 
 def explain(
@@ -23,14 +24,14 @@ def explain(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Say where a pod would go, or why it waits and what would help."""
-    from gpuslice.cli.reports.explanation import explanation_lines
-    from gpuslice.cli.reports.manifests import read_workloads
-    from gpuslice.cli.reports.output import show
-    from gpuslice.cli.reports.subjects import explain_pod, explain_workloads
+    from gpuslice.cli.output import show
+    from gpuslice.cli.text.explain import explanation_lines
+    from gpuslice.reports.manifests import MAX_FILE_BYTES, workloads_in
+    from gpuslice.reports.subjects import explain_pod, explain_workloads
 
     if (pod is None) == (filename is None):
         raise UserError("give either the name of a pod or -f FILE")
-    workloads = read_workloads(filename) if filename else []
+    workloads = workloads_in(_read(filename, MAX_FILE_BYTES + 1), str(filename)) if filename else []
 
     async def ask(api: "Api") -> "list[Explanation]":
         if pod is None:
@@ -42,3 +43,11 @@ def explain(
         return [await explain_pod(api, own or namespace or api.namespace, name)]
 
     show(ask_cluster(ask, kubeconfig, context), output, explanation_lines)
+
+
+def _read(path: Path, most: int) -> bytes:
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            return file.read(most)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None

@@ -52,7 +52,7 @@ def simulate(
     """
     from rich.console import Console
 
-    from gpuslice.cli.reports.output import show_data
+    from gpuslice.cli.output import show_data
     from gpuslice.sim.packing.report import comparison_table, heading
 
     if not 0 < load <= _MAX_LOAD:

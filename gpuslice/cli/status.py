@@ -1,17 +1,15 @@
 import sys
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpuslice.cli.options import Context, Format, Kubeconfig, Output, ask_cluster
-from gpuslice.domain.errors import UserError
 
 if TYPE_CHECKING:
-    from gpuslice.cli.reports.snapshot import Snapshot
-    from gpuslice.cli.reports.usage import CardUse, Usage
     from gpuslice.kube.api import Api
+    from gpuslice.reports.snapshot import Snapshot
+    from gpuslice.reports.usage import Usage
 
 
 def status(
@@ -35,26 +33,13 @@ def status(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show each card, its pods, and what is still free."""
-    from gpuslice.cli.reports.output import show
-    from gpuslice.cli.reports.snapshot import follow_snapshots, read_snapshot
-    from gpuslice.cli.reports.usage import usage_of
-    from gpuslice.cli.reports.usage_text import usage_lines
-    from gpuslice.domain.demand import CardFilter
+    from gpuslice.cli.output import show
+    from gpuslice.cli.text.status import usage_lines
+    from gpuslice.reports.snapshot import follow_snapshots, read_snapshot
+    from gpuslice.reports.usage import Selection, usage_of
+    from gpuslice.runtime.logs import configure_logging
 
-    models = CardFilter(include_models=frozenset([model] if model else []))
-
-    def wanted(node: str, card: "CardUse | None") -> bool:
-        if nodes and not any(fnmatchcase(node, pattern) for pattern in nodes):
-            return False
-        if card is None:
-            return not (model or namespace or free)
-        return (
-            models.accepts_model(card.model)
-            and (not namespace or any(pod.namespace == namespace for pod in card.pods))
-            and (not free or card.free_memory_bytes > 0)
-            and not (unhealthy and card.healthy)
-        )
-
+    wanted = Selection(tuple(nodes or ()), model, namespace, free, unhealthy)
     shown: list[Usage] = []
 
     def draw(snapshot: "Snapshot") -> None:
@@ -70,11 +55,10 @@ def status(
 
     async def report(api: "Api") -> None:
         snapshot = await read_snapshot(api)
-        for pattern in nodes or ():
-            if not any(fnmatchcase(name, pattern) for name in snapshot.nodes | snapshot.devices):
-                raise UserError(f"no node is called {pattern[:253]!r}")
+        wanted.require_nodes(snapshot)
         draw(snapshot)
         if watch:
+            configure_logging("warning")
             await follow_snapshots(api, draw)
 
     ask_cluster(report, kubeconfig, context)

@@ -7,9 +7,6 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from gpuslice.cli.reports.explanation import Explanation, Trial, Verdict, spots_of
-from gpuslice.cli.reports.manifests import Workload
-from gpuslice.cli.reports.snapshot import Snapshot, read_snapshot
 from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.names import SCHEDULER_NAME
@@ -19,6 +16,9 @@ from gpuslice.kube.node_fit import FullPod, FullSpec
 from gpuslice.kube.objects import Fields
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
+from gpuslice.reports.explanation import Explainer, Explanation, Verdict, spots_of
+from gpuslice.reports.manifests import PodTemplate
+from gpuslice.reports.snapshot import Snapshot, read_snapshot
 from gpuslice.runtime.http import BadRequestError
 from gpuslice_extender.webhook.admission import Admission, Review
 
@@ -45,7 +45,7 @@ async def explain_pod(api: Api, namespace: str, name: str) -> Explanation:
     if pod.spec.node_name:
         return _about_bound(subject, pod, snapshot)
     try:
-        told = Trial(snapshot).explain(subject, pod)
+        told = Explainer(snapshot).explain(subject, pod)
     except RequestError as error:
         return _refused(subject, f"can run nowhere: {error}")
     return replace(told, advice=[*_held_back(pod, told), *told.advice])
@@ -92,23 +92,23 @@ def _held_back(pod: _LivePod, told: Explanation) -> Iterator[str]:
 
 
 async def explain_workloads(
-    api: Api, workloads: list[Workload], namespace: str
+    api: Api, workloads: list[PodTemplate], namespace: str
 ) -> list[Explanation]:
     snapshot = await read_snapshot(api)
-    trial, explanations = Trial(snapshot), []
+    explainer, explanations = Explainer(snapshot), []
     # Only whether a pod has a RuntimeClass matters here, so the handler's name serves.
     handler = common_handler(snapshot.attachments.values())
     admission = Admission(api, SCHEDULER_NAME, runtime_class=lambda: handler)
     for workload in workloads:
         try:
             pod = await _admitted(admission, workload, workload.namespace or namespace)
-            explanations.append(trial.explain(workload.title, pod, workload.replicas))
+            explanations.append(explainer.explain(workload.title, pod, workload.replicas))
         except RequestError as error:
             explanations.append(_refused(workload.title, f"would be refused: {error}"))
     return explanations
 
 
-async def _admitted(admission: Admission, workload: Workload, namespace: str) -> FullPod:
+async def _admitted(admission: Admission, workload: PodTemplate, namespace: str) -> FullPod:
     """The pod as the webhook's own code leaves it."""
     request = {"uid": "explain", "namespace": namespace, "object": workload.pod}
     try:

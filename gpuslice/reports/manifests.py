@@ -1,9 +1,7 @@
 """The pods that a manifest file would create."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -28,7 +26,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Workload:
+class PodTemplate:
     title: str
     namespace: str | None
     replicas: int
@@ -42,13 +40,8 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
 
 
-def read_workloads(path: Path) -> list[Workload]:
-    """`-` reads standard input. Objects that make no pods are passed over."""
-    try:
-        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+def workloads_in(data: bytes, path: str) -> list[PodTemplate]:
+    """Objects that make no pods are passed over. `path` names the file in errors."""
     try:
         documents = _documents(data)
         workloads = [each for document in documents for each in _workloads(document)]
@@ -103,7 +96,7 @@ def _without_nulls(value: Any) -> Any:
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
-def _workloads(document: Any) -> Iterator[Workload]:
+def _workloads(document: Any) -> Iterator[PodTemplate]:
     if document is None:
         return
     if not isinstance(document, dict) or not isinstance(kind := document.get("kind"), str):
@@ -115,7 +108,7 @@ def _workloads(document: Any) -> Iterator[Workload]:
         yield _workload(kind, _without_nulls(document))
 
 
-def _workload(kind: str, document: Json) -> Workload:
+def _workload(kind: str, document: Json) -> PodTemplate:
     metadata = _mapping(document, ("metadata",), kind)
     title = f"{kind.lower()} {metadata.get('name') or metadata.get('generateName') or '(unnamed)'}"
     pod, replicas = document, 1
@@ -130,7 +123,7 @@ def _workload(kind: str, document: Json) -> Workload:
         raise UserError(f"{title} has no containers")
     namespace = metadata.get("namespace")
     template = {"metadata": pod.get("metadata", {}), "spec": spec}
-    return Workload(title, str(namespace) if namespace else None, max(replicas, 1), template)
+    return PodTemplate(title, str(namespace) if namespace else None, max(replicas, 1), template)
 
 
 def _mapping(document: Json, path: tuple[str, ...], title: str) -> Json:

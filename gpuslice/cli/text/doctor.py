@@ -1,41 +1,12 @@
-"""What `doctor` finds, and how it is shown."""
+"""Checks as text: a line for each, then its findings."""
 
 from collections.abc import Iterator
-from enum import StrEnum
 
-from gpuslice.cli.reports.output import Report, Screen, counted
+from gpuslice.cli.output import Screen
+from gpuslice.reports.base import counted
+from gpuslice.reports.findings import Check, Severity, count
 
 MAX_FINDINGS_SHOWN = 10
-
-
-class Severity(StrEnum):
-    WARNING = "warning"
-    FAULT = "fault"
-
-
-class Finding(Report, kw_only=True):
-    severity: Severity
-    problem: str
-    fix: str
-
-
-class Check(Report, kw_only=True):
-    name: str
-    # What the check covers.
-    subject: str
-    findings: list[Finding]
-
-
-def fault(problem: str, fix: str) -> Finding:
-    return Finding(severity=Severity.FAULT, problem=problem, fix=fix)
-
-
-def warning(problem: str, fix: str) -> Finding:
-    return Finding(severity=Severity.WARNING, problem=problem, fix=fix)
-
-
-def count(checks: list[Check], severity: Severity) -> int:
-    return sum(each.severity is severity for check in checks for each in check.findings)
 
 
 def check_lines(checks: list[Check], screen: Screen) -> Iterator[str]:

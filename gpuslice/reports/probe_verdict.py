@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from gpuslice.cli.reports.findings import Finding, fault, warning
-from gpuslice.cli.reports.output import listed
 from gpuslice.domain.allocation import Slice
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.objects import Fields
+from gpuslice.reports.base import listed
+from gpuslice.reports.findings import Finding, fault, warning
 
 _HAND_OVER = "Read the agent's log on that node, and try naming the platform with agent.platform."
 

@@ -9,10 +9,6 @@ from pathlib import Path
 
 import msgspec
 
-from gpuslice.cli.reports.cluster_checks import RESTRICTED
-from gpuslice.cli.reports.findings import Check, Finding, fault, warning
-from gpuslice.cli.reports.probe_verdict import Seen, judge
-from gpuslice.cli.reports.snapshot import read_snapshot
 from gpuslice.domain import names
 from gpuslice.domain.allocation import RecordError
 from gpuslice.domain.errors import UserError
@@ -24,6 +20,10 @@ from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus, StateDetails
 from gpuslice.kube.pods import allocation_of
 from gpuslice.kube.resources import DAEMON_SETS, PODS
+from gpuslice.reports.cluster_checks import RESTRICTED
+from gpuslice.reports.findings import Check, Finding, fault, warning
+from gpuslice.reports.probe_verdict import Seen, judge
+from gpuslice.reports.snapshot import Snapshot
 
 # A CUDA context alone can take half of it.
 GRANT_BYTES = GI
@@ -31,6 +31,13 @@ PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.5
 _AT_ONCE = 32
 _RESULT = "/dev/termination-log"
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    # With none, every node that has an agent.
+    nodes: Sequence[str] = ()
+    image: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,10 @@ class _ProbePod(Pod):
         return next(states, None) or StateDetails()
 
 
-async def probe(
-    api: Api, nodes: Sequence[str], namespace: str | None, image: str | None
+async def run_probes(
+    api: Api, snapshot: Snapshot, namespace: str | None, options: ProbeOptions
 ) -> list[Check]:
-    """With no `nodes`, every one that has an agent."""
-    snapshot = await read_snapshot(api)
+    nodes, image = options.nodes, options.image
     inventories = {
         name: inventory
         for name in sorted(snapshot.devices.keys() & snapshot.nodes.keys())

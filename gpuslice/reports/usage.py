@@ -1,14 +1,17 @@
 """Who has what of each card, and what is left."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
-from gpuslice.cli.reports.output import Report
-from gpuslice.cli.reports.snapshot import Snapshot
+from gpuslice.domain.demand import CardFilter
+from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Enforcement, Gpu, Mode, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.request import GpuRequest, RequestError
 from gpuslice.kube.pods import demand_of
+from gpuslice.reports.base import Report
+from gpuslice.reports.snapshot import Snapshot
 
 # One card's part of a request, and the pod's millicores and RAM.
 _Shape = tuple[GpuRequest, int, int]
@@ -83,15 +86,47 @@ class Usage(Report, kw_only=True):
     totals: Totals
 
 
-def usage_of(snapshot: Snapshot, wanted: Callable[[str, CardUse | None], bool]) -> Usage:
-    """`wanted` picks cards by node name; it gets None for a node whose Device is unreadable."""
+@dataclass(frozen=True)
+class Selection:
+    """Which cards to report. By default, all."""
+
+    # Names, or patterns with *.
+    nodes: tuple[str, ...] = ()
+    model: str | None = None
+    namespace: str | None = None
+    free: bool = False
+    unhealthy: bool = False
+
+    def require_nodes(self, snapshot: Snapshot) -> None:
+        for pattern in self.nodes:
+            if not any(fnmatchcase(name, pattern) for name in snapshot.nodes | snapshot.devices):
+                raise UserError(f"no node is called {pattern[:253]!r}")
+
+    def has_node(self, name: str) -> bool:
+        return not self.nodes or any(fnmatchcase(name, pattern) for pattern in self.nodes)
+
+    def has_card(self, card: CardUse) -> bool:
+        models = CardFilter(include_models=frozenset([self.model] if self.model else []))
+        return (
+            models.accepts_model(card.model)
+            and (not self.namespace or any(pod.namespace == self.namespace for pod in card.pods))
+            and (not self.free or card.free_memory_bytes > 0)
+            and not (self.unhealthy and card.healthy)
+        )
+
+    @property
+    def has_unreadable_devices(self) -> bool:
+        return not (self.model or self.namespace or self.free)
+
+
+def usage_of(snapshot: Snapshot, wanted: Selection) -> Usage:
     shapes, waiting = _workload(snapshot)
     nodes = []
-    for name in sorted(snapshot.devices):
+    for name in filter(wanted.has_node, sorted(snapshot.devices)):
         state = snapshot.state(name)
         fault = _fault(snapshot, state)
-        cards = [card for card in _cards(snapshot, state, shapes, fault) if wanted(name, card)]
-        if cards or (state.device_fault and wanted(name, None)):
+        cards = [card for card in _cards(snapshot, state, shapes, fault) if wanted.has_card(card)]
+        if cards or (state.device_fault and wanted.has_unreadable_devices):
             limits = state.inventory.enforcement if state.inventory else Enforcement()
             nodes.append(NodeUse(name=name, fault=fault, enforcement=limits, cards=cards))
     return Usage(nodes=nodes, totals=totals_of(nodes, waiting))

@@ -14,7 +14,6 @@ from gpuslice.kube.nodes import host_allocatable
 from gpuslice.kube.objects import Device, Node, Pod
 from gpuslice.kube.pods import UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import DEVICES, NODES, PODS
-from gpuslice.runtime.logs import configure_logging
 from gpuslice.runtime.process import run_together
 from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.placer import Placer
@@ -76,7 +75,6 @@ async def read_snapshot(api: Api) -> Snapshot:
 
 async def follow_snapshots(api: Api, on_change: Callable[[Snapshot], None]) -> None:
     """Watch the cluster, and call back with a fresh snapshot at most once a second."""
-    configure_logging("warning")
     changed = asyncio.Event()
     nodes = Store(api, NODES, Node, lambda _: changed.set())
     devices = Store(api, DEVICES, Device, lambda _: changed.set())

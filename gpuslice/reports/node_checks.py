@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-from gpuslice.cli.reports.findings import Finding, fault, warning
-from gpuslice.cli.reports.output import listed
-from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain import names
 from gpuslice.domain.attachment import NOT_ATTACHABLE, common_handler
 from gpuslice.domain.footprint import held_by_card
@@ -14,6 +11,9 @@ from gpuslice.kube.cordons import orders_in
 from gpuslice.kube.nodes import allocatable
 from gpuslice.kube.objects import Node, Pod
 from gpuslice.kube.pods import containers_of, resources_of
+from gpuslice.reports.base import listed
+from gpuslice.reports.findings import Finding, fault, warning
+from gpuslice.reports.snapshot import Snapshot
 from gpuslice_reconciler.framework import Hardware, NodeView
 from gpuslice_reconciler.gpu_plugin import GpuPlugin
 from gpuslice_reconciler.settings import SyncSettings

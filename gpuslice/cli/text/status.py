@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.cli.reports.output import Screen, counted
-from gpuslice.cli.reports.usage import CardUse, NodeUse, Totals, Usage, totals_of
+from gpuslice.cli.output import Screen
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.reports.base import counted
+from gpuslice.reports.usage import CardUse, NodeUse, Totals, Usage, totals_of
 
 MAX_CARDS_IN_DETAIL = 64
 MAX_PROBLEMS_LISTED = 10

@@ -6,21 +6,19 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from gpuslice.cli.reports.advice import describe, gpu_advice
-from gpuslice.cli.reports.output import Report, Screen, counted, listed
-from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain import names
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.node_fit import FullPod, node_objection
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
+from gpuslice.reports.advice import describe, gpu_advice
+from gpuslice.reports.base import Report, listed
+from gpuslice.reports.snapshot import Snapshot
 from gpuslice.scheduling.placer import MAX_SCORE
 
 MAX_REPLICAS_PLACED = 1000
-MAX_CAUSES_SHOWN = 10
 
 
 class Verdict(StrEnum):
@@ -69,7 +67,7 @@ def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
     ]
 
 
-class Trial:
+class Explainer:
     """Places pods in a snapshot. Each one that fits stays there, for the next to work around."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -187,30 +185,3 @@ def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:
             yield f"{name} has GPU room, but {reason}."
         else:
             yield f"{name} has GPU room that its status does not show. Run gpuslice doctor."
-
-
-def explanation_lines(explanations: list[Explanation], screen: Screen) -> Iterator[str]:
-    for index, explanation in enumerate(explanations):
-        if index:
-            yield ""
-        yield from _lines(explanation, screen)
-
-
-def _lines(told: Explanation, screen: Screen) -> Iterator[str]:
-    colour = "green" if told.verdict in (Verdict.FITS, Verdict.BOUND) else "red"
-    yield from screen.wrap(f"{told.subject} {told.summary}", colour=colour)
-    if told.asks_for:
-        yield from screen.wrap("; ".join(told.asks_for), "  Asks for  ")
-    for index, spot in enumerate(told.placements[:MAX_CAUSES_SHOWN]):
-        share = (f"{spot.core}%, " if spot.core else "") + readable_bytes(spot.memory_bytes)
-        title = "" if index else ("Holds" if told.verdict is Verdict.BOUND else "Gets")
-        yield from screen.wrap(f"{share} on gpu-{spot.minor} of {spot.node}", f"  {title:<10}")
-    if len(told.placements) > MAX_CAUSES_SHOWN:
-        yield f"{'':<12}and {len(told.placements) - MAX_CAUSES_SHOWN:,} more"
-    for index, obstacle in enumerate(told.obstacles[:MAX_CAUSES_SHOWN]):
-        where = f"{counted(len(obstacle.nodes), 'node')} ({listed(obstacle.nodes, 3)})"
-        yield from screen.wrap(f"{where}: {obstacle.reason}", f"  {'' if index else 'Why':<10}")
-    if rest := told.obstacles[MAX_CAUSES_SHOWN:]:
-        yield f"{'':<12}and {counted(len(rest), 'rarer cause')}; see -o yaml"
-    for index, advice in enumerate(told.advice):
-        yield from screen.wrap(advice, f"  {'' if index else 'Help':<10}")

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.cli.reports.output import counted, listed
-from gpuslice.cli.reports.snapshot import Snapshot
 from gpuslice.domain import names
 from gpuslice.domain.demand import ContainerDemand, Demand
 from gpuslice.domain.inventory import Gpu, Share
@@ -14,6 +12,8 @@ from gpuslice.domain.quantity import MI, exact_bytes, readable_bytes
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest, normal_form
 from gpuslice.domain.victims import Candidate, choose_victims
+from gpuslice.reports.base import counted, listed
+from gpuslice.reports.snapshot import Snapshot
 
 MAX_NODES_SEARCHED = 30
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import msgspec
@@ -16,10 +16,6 @@ from gpuslice.cli.options import Format
 from gpuslice.runtime.terminal import printable
 
 T = TypeVar("T")
-
-
-class Report(msgspec.Struct, kw_only=True, rename="camel"):
-    """Base of what `-o json` prints."""
 
 
 class Screen:
@@ -74,13 +70,3 @@ def show_data(report: object, output: Format) -> None:
 def _write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def listed(items: Sequence[str], most: int) -> str:
-    if len(items) > most:
-        return f"{', '.join(items[:most])} and {len(items) - most:,} more"
-    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)

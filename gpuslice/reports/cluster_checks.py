@@ -1,14 +1,10 @@
-"""`doctor`'s checks of the CRD, the webhook and the scheduler, and the list of all checks."""
+"""`doctor`'s checks of the CRD, the webhook and the scheduler."""
 
 from collections.abc import Awaitable, Iterator
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from gpuslice.cli.reports import node_checks
-from gpuslice.cli.reports.findings import Check, Finding, fault
-from gpuslice.cli.reports.output import listed
-from gpuslice.cli.reports.snapshot import Snapshot, read_snapshot
 from gpuslice.domain import names
 from gpuslice.domain.attachment import common_handler
 from gpuslice.kube.api import Api, ApiError
@@ -18,6 +14,10 @@ from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import resources_of
 from gpuslice.kube.resources import DEVICES, LEASES, MUTATING_WEBHOOKS, PODS, RUNTIME_CLASSES
 from gpuslice.kube.runtime_classes import RuntimeClass, class_for
+from gpuslice.reports import node_checks
+from gpuslice.reports.base import listed
+from gpuslice.reports.findings import Finding, fault
+from gpuslice.reports.snapshot import Snapshot
 from gpuslice.runtime.certificates import unexpired
 from gpuslice_extender.webhook.own_certificate import Configuration
 
@@ -47,31 +47,7 @@ _TRIAL_POD = {
 }
 
 
-async def run_checks(api: Api, namespace: str) -> list[Check]:
-    """`namespace` is where a pod is submitted as a dry run, to try the webhook."""
-    crd = Check(name="crd", subject="the Device resource is served", findings=await _crd(api))
-    if crd.findings:
-        return [crd]
-    snapshot = await read_snapshot(api)
-    found = {
-        ("certificate", "the API server can trust the webhook"): await _allowed(_certificate(api)),
-        ("webhook", "a trial GPU pod is put in normal form"): await _webhook(api, namespace),
-        ("scheduler", "pods get their turn"): await _allowed(_scheduler(api, snapshot)),
-        ("agents", "each GPU node is published and served"): node_checks.check_agents(snapshot),
-        ("handover", "each node can attach its cards"): await _hand_over(api, snapshot),
-        ("cards", "each card is healthy"): node_checks.check_cards(snapshot),
-        ("rivals", "no other plugin sells the cards"): node_checks.check_rivals(snapshot),
-        ("totals", "node resources match the Devices"): node_checks.check_totals(snapshot),
-        ("allocations", "no card is oversold"): node_checks.check_allocations(snapshot),
-        ("audit", "kubelets and processes match the allocations"): node_checks.check_audits(
-            snapshot
-        ),
-    }
-    checks = (Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items())
-    return [crd, *checks]
-
-
-async def _allowed(check: Awaitable[list[Finding]]) -> list[Finding]:
+async def if_permitted(check: Awaitable[list[Finding]]) -> list[Finding]:
     try:
         return await check
     except ApiError as error:
@@ -80,7 +56,7 @@ async def _allowed(check: Awaitable[list[Finding]]) -> list[Finding]:
         return [fault(f"Not checked: {error.message}", "Run doctor with that permission.")]
 
 
-async def _crd(api: Api) -> list[Finding]:
+async def check_crd(api: Api) -> list[Finding]:
     try:
         await api.list_page(DEVICES, query={"limit": "1"})
     except ApiError as error:
@@ -91,7 +67,7 @@ async def _crd(api: Api) -> list[Finding]:
     return []
 
 
-async def _certificate(api: Api) -> list[Finding]:
+async def check_certificate(api: Api) -> list[Finding]:
     body = await api.find(MUTATING_WEBHOOKS, "gpuslice")
     if body is None:
         return [
@@ -104,7 +80,7 @@ async def _certificate(api: Api) -> list[Finding]:
     ]
 
 
-async def _webhook(api: Api, namespace: str) -> list[Finding]:
+async def check_webhook(api: Api, namespace: str) -> list[Finding]:
     try:
         path = PODS.path(namespace=namespace)
         body = await api.request("POST", path, _TRIAL_POD, query={"dryRun": "All"}, timeout=30)
@@ -121,10 +97,10 @@ async def _webhook(api: Api, namespace: str) -> list[Finding]:
     return [fault(f"A GPU pod in namespace {namespace} passes the webhook by.", fix)]
 
 
-async def _hand_over(api: Api, snapshot: Snapshot) -> list[Finding]:
+async def check_hand_over(api: Api, snapshot: Snapshot) -> list[Finding]:
     findings = list(node_checks.check_hand_over(snapshot))
     if handler := common_handler(snapshot.attachments.values()):
-        findings += await _allowed(_runtime_class(api, handler))
+        findings += await if_permitted(_runtime_class(api, handler))
     return findings
 
 
@@ -135,7 +111,7 @@ async def _runtime_class(api: Api, handler: str) -> list[Finding]:
     return [fault(problem, f"Create a RuntimeClass with handler: {handler}")]
 
 
-async def _scheduler(api: Api, snapshot: Snapshot) -> list[Finding]:
+async def check_scheduler(api: Api, snapshot: Snapshot) -> list[Finding]:
     now = datetime.now(UTC)
     leases = await list_all(api, LEASES, Lease, field_selector="metadata.name=gpuslice-scheduler")
     findings = [

@@ -1,0 +1,1 @@
+"""The reports as lines of text, one module for each command."""

@@ -1,0 +1,1 @@
+"""What `status`, `explain` and `doctor` find, as values that any front end can show."""

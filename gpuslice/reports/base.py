@@ -1,0 +1,19 @@
+"""What all reports share."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+
+class Report(msgspec.Struct, kw_only=True, rename="camel"):
+    """Base of what `-o json` prints."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listed(items: Sequence[str], most: int) -> str:
+    if len(items) > most:
+        return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
