@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def status(
     nodes: Annotated[
-        list[str] | None, typer.Argument(metavar="[NODE]...", help="Names, or patterns with *.")
+        list[str] | None, typer.Argument(metavar="NODE", help="Names, or patterns with *.")
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="Only cards of this model, such as A100.")

@@ -1,0 +1,88 @@
+image:
+  # Build it from the Dockerfile and push it where the cluster can pull it.
+  repository: gpuslice
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+logLevel: info
+
+# Where the scheduler, the webhook and the reconciler run.
+nodeSelector: {}
+tolerations: []
+priorityClassName: system-cluster-critical
+
+scheduler:
+  replicas: 2
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    tag: "" # The cluster's own version.
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+
+extender:
+  nodePolicy: tight # tight, binpack or spread
+  cardPolicy: tight
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+
+webhook:
+  replicas: 2
+  certManager:
+    enabled: false # Otherwise the webhook makes and rotates its own certificate.
+    issuerRef: {} # Empty makes a self-signed Issuer.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+reconciler:
+  replicas: 2
+  # Reloaded live. Also takes nodeConfigs, as Koordinator's colocation-config does.
+  sync:
+    resourceDiffThreshold: 0.1
+    updateTimeThresholdSeconds: 300
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+
+agent:
+  enabled: true # Turn off where koordlet publishes every Device.
+  nodeSelector:
+    gpuslice.io/enabled: "true"
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  priorityClassName: system-node-critical
+  runtimeClassName: "" # Such as nvidia, if that is not the nodes' default runtime.
+  kubeletDir: /var/lib/kubelet
+  simulate: "" # Such as a100-80gb:8, to try gpuslice on nodes without GPUs.
+  deviceListStrategy: envvar
+  # Configs in the format of NVIDIA's device plugin. It need not exist.
+  configMap: kube-system/gpuslice-sharing
+  mig: false # Makes the agent privileged, so that it can repartition cards.
+  nvidiaPluginLabel: "" # KEY=VALUE of NVIDIA's plugin pod, if that advertises the MIG instances.
+  isolation: none # none, mps, hami-core or vgpu-manager
+  isolationLibrary: "" # Its path on the nodes, if not the library's usual one.
+  evictOverGrant: false # Lets every agent evict pods, which no policy can confine to its node.
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 150Mi}
+
+# The MPS control daemons, in pods of their own so that they outlive the agent.
+mps:
+  enabled: false
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+tokens:
+  perNode: 0 # Above 0, the agent is privileged, so that it can set CPU limits.
+  resource: kuscale.com/token
+  weight: 3
+
+# A job that removes Devices, node labels and node resources after helm uninstall.
+cleanup:
+  enabled: true
+
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap with the label grafana_dashboard.
+  dashboard: false
+  labels: {}
