@@ -30,7 +30,7 @@ from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.cluster import Child, ControlPlane
 from gpuslice.sim.installation import Installation
 from gpuslice.sim.packing.arrivals import arrivals, shuffled_nodes
-from gpuslice.sim.packing.scheduler import Scheduler
+from gpuslice.sim.packing.kube_scheduler import SimulatedKubeScheduler
 from gpuslice.sim.packing.trace import CARD_BYTES, Trace, TraceNode, TracePod
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.support.cluster import PODS, install_device_crd
@@ -51,7 +51,7 @@ def main(
 ) -> None:
     trace = openb(traces, pod_list)
     nodes, pods = shuffled_nodes(trace, seed), list(_up_to_full_load(trace, seed))
-    simulator = Scheduler(nodes, Placer())
+    simulator = SimulatedKubeScheduler(nodes, Placer())
     simulated = sum(pod.volume for at, pod in enumerate(pods) if simulator.schedule(str(at), pod))
 
     with (

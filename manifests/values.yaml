@@ -16,6 +16,7 @@ scheduler:
   image:
     repository: registry.k8s.io/kube-scheduler
     tag: "" # The cluster's own version.
+  percentageOfNodesToScore: 0 # kube-scheduler's own default, which samples past 100 nodes.
   featureGates: {} # Those of the cluster's own scheduler, such as {InPlacePodVerticalScaling: true}.
   resources:
     requests: {cpu: 200m, memory: 256Mi}

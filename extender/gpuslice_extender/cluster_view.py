@@ -1,119 +1,139 @@
-"""Watches that keep the ledger current."""
+"""Watches that keep the scheduler current."""
 
 import asyncio
+import gc
+import time
 from contextlib import suppress
 
+from gpuslice.domain.names import SCHEDULER_NAME
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api
-from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.feed import feed_device, feed_node, lacks_room, unbound_pod
+from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.informer import Informer
-from gpuslice.kube.nodes import host_allocatable
-from gpuslice.kube.objects import Device, Metadata, Node, Pod
+from gpuslice.kube.objects import Device, Metadata, Node, VolumeClaim
 from gpuslice.kube.pods import UNFINISHED, demand_of, footprint_on_node
-from gpuslice.kube.resources import DEVICES, NODES, PODS
+from gpuslice.kube.resources import DEVICES, NODES, PODS, VOLUME_CLAIMS
 from gpuslice.runtime.process import run_together
-from gpuslice.scheduling.ledger import Ledger
-from gpuslice_extender.preemption.nominations import Nominations
-from gpuslice_extender.waker import Waker
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.scheduler import Scheduler
+
+_MAX_SCHEDULER_NAMES = 64
 
 
 class ClusterView:
-    def __init__(
-        self,
-        api: Api,
-        ledger: Ledger,
-        waker: Waker,
-        nominations: Nominations,
-        events: EventRecorder,
-    ) -> None:
-        self._nominations = nominations
-        self._ledger = ledger
-        self._waker = waker
+    def __init__(self, api: Api, scheduler: Scheduler, events: EventRecorder) -> None:
+        self._scheduler = scheduler
         self._events = events
         self._catching_up = False
+        self.synced = False
+        # Those that have called us. Room is kept for no other scheduler's pods.
+        self._our_schedulers = {SCHEDULER_NAME}
         # A pod that finishes leaves this selection, and so arrives as a deletion.
         self._pods = Informer(
-            api, PODS, Pod, self._pod_changed, self._pod_gone, field_selector=UNFINISHED
+            api, PODS, FullPod, self._pod_changed, self._pod_gone, field_selector=UNFINISHED
         )
         self._devices = Informer(api, DEVICES, Device, self._device_changed, self._device_gone)
         self._nodes = Informer(api, NODES, Node, self._node_changed, self._node_gone)
-
-    @property
-    def synced(self) -> bool:
-        return all(each.synced.is_set() for each in (self._pods, self._devices, self._nodes))
+        # These only lengthen holds, so nothing waits for them.
+        self._claims = Informer(
+            api, VOLUME_CLAIMS, VolumeClaim, self._claim_changed, self._claim_gone
+        )
 
     def why_stale(self) -> str | None:
-        return self._pods.why_stale() or self._devices.why_stale() or self._nodes.why_stale()
+        stale = self._pods.why_stale() or self._devices.why_stale() or self._nodes.why_stale()
+        return stale or (None if self.synced else "still building its tables")
 
     async def run(self) -> None:
-        await run_together(self._pods.run(), self._devices.run(), self._nodes.run())
+        watches = self._pods, self._devices, self._nodes, self._claims
+        await run_together(self._become_ready(), *(each.run() for each in watches))
 
     async def catch_up(self) -> None:
-        """Return once the ledger holds everything written before this call."""
+        """Return once the scheduler knows everything written before this call."""
         self._catching_up = True
         try:
             await asyncio.gather(self._pods.catch_up(), self._devices.catch_up())
         finally:
             self._catching_up = False
 
-    def _pod_changed(self, pod: Pod) -> None:
-        uid = pod.metadata.uid
+    def asked_about(self, pod: FullPod) -> UnboundPod:
+        """A pod in a call from kube-scheduler. The watch has mostly read it already."""
+        if len(self._our_schedulers) < _MAX_SCHEDULER_NAMES:
+            self._our_schedulers.add(pod.spec.scheduler_name)
+        known, version = self._scheduler.pods.get(pod.metadata.uid), pod.metadata.resource_version
+        if known and version and known.spec.resource_version == version:
+            return known.spec
+        return unbound_pod(pod)
+
+    async def _become_ready(self) -> None:
+        for informer in (self._pods, self._devices, self._nodes):
+            await informer.synced.wait()
+        # Else the first decision would pay for the tables, and later ones for collecting them.
+        while not self._scheduler.ledger.refresh(100):  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        self._scheduler.ledger.placer.warm_up()
+        gc.collect()
+        gc.freeze()
+        self.synced = True
+
+    def _pod_changed(self, pod: FullPod) -> None:
+        uid, now = pod.metadata.uid, time.monotonic()
         if pod.spec.node_name:
-            self._waker.forget(uid)
-            claim = footprint_on_node(pod)
-            if claim.shares and self._ledger.is_new(uid):
-                self._learn(pod)
-            self._ledger.observe(uid, claim)
-            self._nominations.pod_bound(pod, holds_gpu=bool(claim.shares))
-            if claim.fault:
-                self._report_allocation(pod, claim.fault)
-        elif pod.unschedulable and (self._catching_up or not self.synced):
-            self._adopt_waiting(pod)
+            self._pod_bound(pod)
+        elif pod.metadata.deletion_timestamp or pod.spec.scheduling_gates:
+            self._scheduler.pod_withdrawn(uid)
+        elif (spec := unbound_pod(pod)).asks_for_gpu:
+            self._scheduler.pod_pending(spec, lacks_room(pod, self._our_schedulers), now)
+            if spec.priority > 0 and spec.may_preempt and (self._catching_up or not self.synced):
+                # Room may have been made for it, and only another attempt nominates that again.
+                self._scheduler.wake(uid, now)
 
-    def _learn(self, pod: Pod) -> None:
-        """A pod that was bound before we started, or by another replica."""
-        with suppress(RequestError):
-            backlog = not self._pods.synced.is_set()
-            self._ledger.learn(pod.metadata.uid, demand_of(pod), backlog=backlog)
-
-    def _report_allocation(self, pod: Pod, fault: str) -> None:
-        node = pod.spec.node_name
-        if self._ledger.footprints_on(node)[pod.metadata.uid].fault:
-            outcome = f"node {node} takes no GPU pod until this pod is gone"
+    def _pod_bound(self, pod: FullPod) -> None:
+        uid, footprint, ledger = pod.metadata.uid, footprint_on_node(pod), self._scheduler.ledger
+        if footprint.shares and self._scheduler.is_new(uid):
+            # It was bound before we started, or by another replica.
+            with suppress(RequestError):
+                ledger.learn(demand_of(pod), backlog=not self._pods.synced.is_set())
+        affinity = pod.pod_affinity
+        self._scheduler.pod_bound(
+            uid,
+            footprint,
+            priority=pod.spec.priority,
+            terminating=bool(pod.metadata.deletion_timestamp),
+            affinity=[*affinity.required, *affinity.preferred, *pod.pod_anti_affinity.preferred],
+        )
+        if not footprint.fault:
+            return
+        if ledger.promises_on(footprint.node)[uid].footprint.fault:
+            outcome = f"node {footprint.node} takes no GPU pod until this pod is gone"
         else:
             outcome = "the allocation that was first seen still counts"
-        self._events.warn("Pod", pod.metadata, "UnreadableAllocation", f"{fault}; {outcome}")
-
-    def _adopt_waiting(self, pod: Pod) -> None:
-        """An earlier extender refused this pod, and room may have appeared since."""
-        try:
-            self._waker.remember(pod.metadata, demand_of(pod))
-        except RequestError:
-            return
-        if pod.spec.priority > 0:
-            # Room may have been made for it, and only another try reserves that again.
-            self._waker.wake_soon(pod.metadata.uid)
+        self._events.warn(
+            "Pod", pod.metadata, "UnreadableAllocation", f"{footprint.fault}; {outcome}"
+        )
 
     def _pod_gone(self, key: str, uid: str) -> None:
-        self._waker.forget(uid)
-        self._ledger.forget(uid)
-        self._nominations.pod_gone(uid)
+        self._scheduler.pod_gone(uid, time.monotonic())
 
     def _device_changed(self, device: Device) -> None:
-        name = device.metadata.name
-        try:
-            self._ledger.set_inventory(name, inventory_of(device))
-        except DeviceError as error:
-            self._ledger.set_inventory(name, None, str(error))
-            message = f"the node takes no GPU pod, as its Device cannot be read: {error}"
-            self._events.warn("Node", Metadata(name=name), "UnreadableDevice", message)
+        if fault := feed_device(self._scheduler, device):
+            message = f"the node takes no GPU pod, as its Device cannot be read: {fault}"
+            self._events.warn(
+                "Node", Metadata(name=device.metadata.name), "UnreadableDevice", message
+            )
 
     def _device_gone(self, name: str, uid: str) -> None:
-        self._ledger.set_inventory(name, None)
+        self._scheduler.ledger.set_inventory(name, None)
 
     def _node_changed(self, node: Node) -> None:
-        self._ledger.set_allocatable(node.metadata.name, host_allocatable(node))
+        feed_node(self._scheduler, node)
 
     def _node_gone(self, name: str, uid: str) -> None:
-        self._ledger.set_allocatable(name, None)
+        self._scheduler.node_gone(name)
+
+    def _claim_changed(self, claim: VolumeClaim) -> None:
+        self._scheduler.volume_changed(claim.metadata.key, claim.provisioning_on, time.monotonic())
+
+    def _claim_gone(self, key: str, uid: str) -> None:
+        self._scheduler.volume_changed(key, None, time.monotonic())

@@ -1,13 +1,12 @@
 """The extender's metrics. No label names a pod, so the series stay few."""
 
-from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.scheduler import Scheduler
 
 _SECONDS = Histogram(
     "gpuslice_extender_verb_seconds",
@@ -35,41 +34,25 @@ _BY_MODEL = {
 }
 
 
-class LedgerCollector(Collector):
-    def __init__(
-        self, ledger: Ledger, waiting: Callable[[], int], active: Callable[[], bool]
-    ) -> None:
-        self._ledger = ledger
-        self._waiting = waiting
+class SchedulerCollector(Collector):
+    def __init__(self, scheduler: Scheduler, active: Callable[[], bool]) -> None:
+        self._scheduler = scheduler
         self._active = active
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        tallies = {name: Tally[str]() for name in _BY_MODEL}
-        placer, closed = self._ledger.placer, 0
-        for node in map(placer.node, self._ledger.node_names):
-            closed += bool(node.device_fault or (node.allocation_fault and node.gpus))
-            for gpu, used in zip(node.gpus, node.used, strict=True):
-                capacity, serving = gpu.capacity, gpu.in_service
-                values = (
-                    1,
-                    not gpu.healthy,
-                    capacity.memory_bytes * serving,
-                    min(used.memory_bytes, capacity.memory_bytes) * serving,
-                    capacity.core * serving,
-                    min(used.core, capacity.core) * serving,
-                )
-                for tally, value in zip(tallies.values(), values, strict=True):
-                    tally[gpu.model] += value
-        for name, tally in tallies.items():
-            family = GaugeMetricFamily(
-                f"gpuslice_cluster_{name}", _BY_MODEL[name], labels=["model"]
-            )
-            for model, value in tally.items():
-                family.add_metric([model], value)
+        by_model, closed = self._scheduler.ledger.placer.totals()
+        for name, text in _BY_MODEL.items():
+            family = GaugeMetricFamily(f"gpuslice_cluster_{name}", text, labels=["model"])
+            for model, totals in by_model.items():
+                family.add_metric([model], getattr(totals, name))
             yield family
         for name, text, value in (
             ("cluster_closed_nodes", "Nodes whose Device or an allocation is unreadable.", closed),
-            ("extender_waiting_pods", "GPU pods that no card has room for.", self._waiting()),
+            (
+                "extender_waiting_pods",
+                "GPU pods that have no slice yet.",
+                self._scheduler.waiting_pods,
+            ),
             ("extender_active", "1 while this replica decides, else 0.", self._active()),
         ):
             yield GaugeMetricFamily(f"gpuslice_{name}", text, value)

@@ -1,5 +1,6 @@
 """The extender's HTTP routes. Each decodes, makes one call and encodes."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,16 +8,20 @@ import structlog
 from fastapi import FastAPI, Request, Response
 
 from gpuslice.runtime.http import decode_json, json_response, read_body
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender import metrics
 from gpuslice_extender.binder import Binder, BindError
+from gpuslice_extender.cluster_view import ClusterView
 from gpuslice_extender.preemption.preemptor import Preemptor
-from gpuslice_extender.verbs import Verbs
 from gpuslice_extender.wire import (
     MAX_BODY_BYTES,
+    SMALLEST_SAMPLE,
     BindArgs,
     BindResult,
     ExtenderArgs,
     FilterResult,
+    HostPriority,
     PreemptArgs,
 )
 
@@ -30,38 +35,42 @@ async def _read(request: Request, kind: type[T]) -> T:
 
 def add_routes(
     app: FastAPI,
-    verbs: Verbs,
+    scheduler: Scheduler,
+    view: ClusterView,
     binder: Binder,
     preemptor: Preemptor,
     why_closed: Callable[[], str | None],
 ) -> None:
     # An Error in a 200 reply reaches the pod's events; a status code arrives without its reason.
 
-    @app.post("/filter")
     async def filter_nodes(request: Request) -> Response:
         args = await _read(request, ExtenderArgs)
         if reason := why_closed():
             return json_response(FilterResult(error=reason))
         with metrics.FILTER_SECONDS.time():
-            return json_response(verbs.filter(args))
+            pick = request.query_params.get("pick") == "best"
+            return json_response(_filter(scheduler, view.asked_about(args.pod), args, pick=pick))
 
-    @app.post("/prioritize")
     async def prioritize(request: Request) -> Response:
         args = await _read(request, ExtenderArgs)
         if reason := why_closed():
             return json_response({"Error": reason}, 503)
         with metrics.PRIORITIZE_SECONDS.time():
-            return json_response(verbs.prioritize(args))
+            pod, names = view.asked_about(args.pod), args.names()
+            scores = [0] * len(names)
+            if not pod.request_error:
+                scores = scheduler.prioritize(pod, names, time.monotonic())
+            return json_response(list(map(HostPriority, names, scores)))
 
-    @app.post("/preempt")
     async def preempt(request: Request) -> Response:
         args = await _read(request, PreemptArgs)
         if reason := why_closed():
             return json_response({"Error": reason}, 503)
         with metrics.PREEMPT_SECONDS.time():
-            return json_response(await preemptor.revise(args))
+            return json_response(
+                await preemptor.revise(view.asked_about(args.pod), args.proposals())
+            )
 
-    @app.post("/bind")
     async def bind(request: Request) -> Response:
         args = await _read(request, BindArgs)
         if reason := why_closed():
@@ -77,3 +86,34 @@ def add_routes(
         metrics.BINDS.inc()
         log.debug("bound", pod=pod, node=args.node)
         return json_response(BindResult())
+
+    routes = {
+        "/filter": filter_nodes,
+        "/bind": bind,
+        "/prioritize": prioritize,
+        "/preempt": preempt,
+    }
+    for path, endpoint in routes.items():
+        app.add_route(path, endpoint, ["POST"])
+
+
+def _filter(
+    scheduler: Scheduler, pod: UnboundPod, args: ExtenderArgs, *, pick: bool
+) -> FilterResult:
+    names = args.names()
+    if pod.request_error:
+        reason = f"node(s) cannot meet an invalid GPU request: {pod.request_error}"
+        result = args.passing(names, [])
+        result.failed_and_unresolvable_nodes = dict.fromkeys(names, reason)
+        return result
+    sampled = SMALLEST_SAMPLE <= len(names) < len(scheduler.nodes)
+    fitting, refused = scheduler.filter(pod, names, time.monotonic(), pick=pick, sampled=sampled)
+    result = args.passing(names, fitting)
+    for refusal, nodes in refused.items():
+        failed = (
+            result.failed_nodes
+            if refusal.eviction_may_help
+            else result.failed_and_unresolvable_nodes
+        )
+        failed.update(dict.fromkeys(nodes, str(refusal)))
+    return result

@@ -16,7 +16,8 @@ def scheduler_config(
     """`lease` is a namespace and name; without one the scheduler must be the only replica."""
     extender: dict[str, Any] = {
         "urlPrefix": _checked(extender_url, has_tls=tls_dir is not None),
-        "filterVerb": "filter",
+        # One node passes where the pod has no soft preference, which spares it all scoring.
+        "filterVerb": "filter?pick=best",
         "prioritizeVerb": "prioritize",
         "bindVerb": "bind",
         "preemptVerb": "preempt",
@@ -43,8 +44,8 @@ def scheduler_config(
         # The default of 50 a second would hold back a burst. The API server has its own limits.
         "clientConnection": {"qps": 1000, "burst": 1000},
         "leaderElection": election,
-        # A sample may miss the only node with room.
-        "percentageOfNodesToScore": 100,
+        # kube-scheduler's own sampling. When a sample has no room, the extender nominates a node.
+        "percentageOfNodesToScore": 0,
         "profiles": [
             {
                 "schedulerName": SCHEDULER_NAME,

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,19 +16,19 @@ from gpuslice.runtime.address import Address
 from gpuslice.runtime.certificates import MountedCertificate, server_context
 from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
-from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.actions import Action, Preempt, Settle, Wake
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.binder import Binder
 from gpuslice_extender.cluster_view import ClusterView
 from gpuslice_extender.leadership import Leadership
-from gpuslice_extender.metrics import LedgerCollector
-from gpuslice_extender.preemption.nominations import Nominations
+from gpuslice_extender.metrics import SchedulerCollector
 from gpuslice_extender.preemption.preemptor import Preemptor
 from gpuslice_extender.routes import add_routes
-from gpuslice_extender.verbs import Verbs
-from gpuslice_extender.waker import Waker
+from gpuslice_extender.wakeups import wake
 
-TICK_SECONDS = 0.5
+TICK_SECONDS = 0.1
+MAX_REQUESTS_AT_ONCE = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,36 +51,28 @@ class ExtenderSettings:
 class Extender:
     def __init__(self, api: Api, placer: Placer, settings: ExtenderSettings) -> None:
         self._settings = settings
-        self._ledger = ledger = Ledger(placer)
+        self._api = api
+        self._scheduler = scheduler = Scheduler(placer)
         self._events = events = EventRecorder(api, "gpuslice-extender")
-        self._waker = waker = Waker(api, ledger)
-        self._nominations = nominations = Nominations(ledger, waker)
-        self._view = ClusterView(api, ledger, waker, nominations, events)
-        self._binder = Binder(api, ledger, nominations, self._why_closed)
-        self._preemptor = Preemptor(api, ledger, nominations, events, self._why_closed)
-        self._verbs = Verbs(ledger, waker, self._binder, nominations, self._preemptor)
+        self._view = ClusterView(api, scheduler, events)
+        self._binder = Binder(api, scheduler, self._why_closed)
+        self._preemptor = Preemptor(api, scheduler, events, self._why_closed)
+        self._requests = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
         self._leadership = None
         if settings.scheduler_lease:
             host = settings.scheduler_host or socket.gethostname()
             self._leadership = Leadership(api, settings.scheduler_lease, host, self._view.catch_up)
 
     async def run(self) -> None:
-        collector = LedgerCollector(
-            self._ledger, lambda: len(self._waker), lambda: not self._why_closed()
-        )
+        collector = SchedulerCollector(self._scheduler, lambda: not self._why_closed())
         REGISTRY.register(collector)
         # A standby is ready too, or a rollout would never finish.
         ready = [self._view.why_stale, *([self._leadership.why_unable] if self._leadership else [])]
         app = create_app(ready)
-        add_routes(app, self._verbs, self._binder, self._preemptor, self._why_closed)
-        jobs: list[Job] = [
-            self._serve(app),
-            self._view.run(),
-            self._events.run(),
-            _repeat(self._expire_and_wake),
-            _repeat(self._binder.settle),
-            _repeat(self._preemptor.evict_for_refused_pods),
-        ]
+        add_routes(
+            app, self._scheduler, self._view, self._binder, self._preemptor, self._why_closed
+        )
+        jobs: list[Job] = [self._serve(app), self._view.run(), self._events.run(), self._tick()]
         if self._settings.probe_listen:
             jobs.append(serve(create_app(ready), self._settings.probe_listen))
         if self._leadership:
@@ -104,14 +95,22 @@ class Extender:
             return "gpuslice is not ready: it is still listing pods, nodes and Devices"
         return self._leadership.why_closed() if self._leadership else None
 
-    async def _expire_and_wake(self) -> None:
-        self._ledger.expire_holds(time.monotonic())
-        self._nominations.expire(time.monotonic())
-        if not self._why_closed():
-            await self._waker.wake_those_that_fit()
+    async def _tick(self) -> None:
+        async with asyncio.TaskGroup() as actions:
+            while True:
+                await asyncio.sleep(TICK_SECONDS)
+                for action in self._scheduler.tick(
+                    time.monotonic(), leading=not self._why_closed()
+                ):
+                    actions.create_task(self._carry_out(action))
 
-
-async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        await asyncio.sleep(TICK_SECONDS)
-        await chore()
+    async def _carry_out(self, action: Action) -> None:
+        match action:
+            case Preempt(pod, nodes):
+                await self._preemptor.evict_for(pod, nodes)
+            case Settle(pod):
+                async with self._requests:
+                    await self._binder.settle(pod)
+            case Wake():
+                async with self._requests:
+                    await wake(self._api, self._scheduler, action)

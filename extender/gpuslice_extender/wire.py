@@ -3,11 +3,14 @@
 import msgspec
 from msgspec import Struct
 
-from gpuslice.kube.objects import KubeObject, Pod
+from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.objects import KubeObject
 from gpuslice.runtime.http import BadRequestError, decode_json
 
 # Room for 5,000 whole Node objects, from a scheduler that has nodeCacheCapable off.
 MAX_BODY_BYTES = 64 << 20
+# kube-scheduler never stops looking before it has found this many nodes.
+SMALLEST_SAMPLE = 100
 
 
 class _Envelope(Struct, rename="pascal"):
@@ -19,7 +22,7 @@ class NodeList(Struct):
 
 
 class ExtenderArgs(_Envelope):
-    pod: Pod
+    pod: FullPod
     nodes: NodeList | None = None
     node_names: list[str] | None = None
 
@@ -29,6 +32,13 @@ class ExtenderArgs(_Envelope):
         if self.nodes is None:
             raise BadRequestError("bad request body: it has neither NodeNames nor Nodes")
         return [decode_json(node, KubeObject).metadata.name for node in self.nodes.items or ()]
+
+    def passing(self, names: list[str], fitting: list[str]) -> "FilterResult":
+        """Answer in the form in which we were asked."""
+        if self.node_names is not None or self.nodes is None:
+            return FilterResult(node_names=fitting)
+        kept, nodes = set(fitting), zip(names, self.nodes.items or (), strict=True)
+        return FilterResult(nodes=NodeList([node for name, node in nodes if name in kept]))
 
 
 class FilterResult(_Envelope):
@@ -59,7 +69,7 @@ class _Victims(_Envelope):
 
 
 class PreemptArgs(_Envelope):
-    pod: Pod
+    pod: FullPod
     node_name_to_victims: dict[str, _Victims] | None = None
     node_name_to_meta_victims: dict[str, MetaVictims] | None = None
 

@@ -1,9 +1,11 @@
 """Fit a pod's containers onto one node's cards."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
 from itertools import islice
 from math import comb
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -15,9 +17,9 @@ from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
 from gpuslice.domain.topology import best_connected, connection, groups_of, has_topology
 
-# Several containers make this bin packing, so the search is cut off. Equal cards are tried once,
-# which keeps real pods far below the limit.
-MAX_SEARCH_STEPS = 2_000
+# Several containers make this bin packing, so the search is cut off. Equal cards and equal states
+# are tried once, which keeps real pods far below the limit.
+MAX_SEARCH_STEPS = 750
 
 Placement = tuple[Grant, ...]
 # The cost of putting a share on a card that has this much free; the lowest wins.
@@ -35,16 +37,35 @@ class Gate(Struct, frozen=True, gc=False):
     needs_runtime_class: bool
 
 
-def place(node: NodeState, demand: Demand, card_cost: CardCost) -> Placement | Refusal:
+@dataclass(slots=True)
+class SearchBudget:
+    """Bounds a run of searches with no clock. A step is about one container tried on eight cards.
+
+    A search that has begun is finished, so its result never depends on those before it.
+    """
+
+    steps: float = float("inf")
+    steps_per_search: int = MAX_SEARCH_STEPS
+
+    @property
+    def spent(self) -> bool:
+        return self.steps <= 0
+
+
+def place(
+    node: NodeState, demand: Demand, card_cost: CardCost, budget: SearchBudget | None = None
+) -> Placement | Refusal:
     if not demand.containers:
         return ()
+    budget = budget or SearchBudget()
+    budget.steps -= 1 + len(demand.containers) * _steps_for(node.gpus)
     if cause := closed(gate_of(node), demand):
         return Refusal(cause)
     for container in demand.containers:
         if cause := _shortage(node, container, demand.cards):
             return Refusal(cause, container)
     if demand.scope is None:
-        found = _search(node, demand, card_cost, range(len(node.gpus)))
+        found = _search(node, demand, card_cost, range(len(node.gpus)), budget)
         return found or Refusal(Cause.CONTAINERS_TOGETHER)
     groups: dict[int, list[int]] = {}
     for card, group in enumerate(groups_of(node.gpus, demand.scope)):
@@ -52,7 +73,7 @@ def place(node: NodeState, demand: Demand, card_cost: CardCost) -> Placement | R
     fitting = [
         (_merit(node, found, card_cost, cards), found)
         for cards in groups.values()
-        if (found := _search(node, demand, card_cost, cards))
+        if (found := _search(node, demand, card_cost, cards, budget))
     ]
     return min(fitting, key=lambda each: each[0])[1] if fitting else Refusal(Cause.TOPOLOGY)
 
@@ -140,15 +161,22 @@ def _obstacle(gpu: Gpu, free: Share, share: Share | None, cards: CardFilter) -> 
     return Cause.SLOTS if share.slots > free.slots else None
 
 
+def _steps_for(cards: Sized) -> int:
+    return 1 + (len(cards) - 1) // 8
+
+
 def _search(
-    node: NodeState, demand: Demand, card_cost: CardCost, cards: Sequence[int]
+    node: NodeState, demand: Demand, card_cost: CardCost, cards: Sequence[int], budget: SearchBudget
 ) -> Placement | None:
-    wired = any(map(has_topology, node.gpus))
-    search = _Search(node, demand, card_cost, cards, by_links=wired)
-    found = search.run()
-    if found is None and wired and search.gave_up:
+    limit = budget.steps_per_search * len(cards) // len(node.gpus)
+    for by_links in (True, False) if any(map(has_topology, node.gpus)) else (False,):
+        search = _Search(node, demand, card_cost, cards, by_links=by_links)
         # The filter has promised at least what taking the cheapest cards achieves.
-        return _Search(node, demand, card_cost, cards, by_links=False).run()
+        least = len(demand.containers) * _steps_for(cards)
+        found = search.run(least + (limit // 2 if by_links else limit))
+        budget.steps -= search.steps
+        if found or not search.gave_up:
+            break
     return found
 
 
@@ -189,43 +217,53 @@ class _Search:
         }
         self._gpus = {uuid: node.gpus[card] for uuid, card in self._cards.items()}
         self._free = {uuid: node.free(card) for uuid, card in self._cards.items()}
-        self._steps_left = MAX_SEARCH_STEPS
+        self._capacity = {uuid: gpu.capacity for uuid, gpu in self._gpus.items()}
+        self._offers: dict[tuple[GpuRequest, str, Share], tuple[float, Slice] | None] = {}
+        self._dead_ends: set[Hashable] = set()
+        self.steps = self._limit = 0
+        self.gave_up = False
 
-    @property
-    def gave_up(self) -> bool:
-        return self._steps_left < 0
+    def run(self, limit: int) -> Placement | None:
+        self._limit, containers = limit, self._demand.containers
+        return self._extend([containers[index] for index in search_order(self._demand)], (), {})
 
-    def run(self) -> Placement | None:
-        containers = self._demand.containers
-        return self._extend([containers[index] for index in search_order(self._demand)], ())
-
-    def _extend(self, rest: Sequence[ContainerDemand], placed: Placement) -> Placement | None:
+    def _extend(
+        self, rest: Sequence[ContainerDemand], placed: Placement, taken: Mapping[str, Share]
+    ) -> Placement | None:
+        sidecars = tuple(grant for grant in placed if grant.role is Role.SIDECAR)
+        state = len(rest), frozenset(taken.items()), sidecars
+        if state in self._dead_ends:
+            return None
+        self.gave_up = self.steps > self._limit
+        if self.gave_up:
+            return None
         if not rest:
             return self._with_init_containers(placed)
         container = rest[0]
-        for slices in self._choices(container, placed):
-            self._steps_left -= 1
-            if self.gave_up:
-                return None
+        for slices in self._choices(container, sidecars, taken):
             grant = Grant(container.name, container.role, slices)
-            if found := self._extend(rest[1:], (*placed, grant)):
+            more = {piece.uuid: taken.get(piece.uuid, NOTHING) + piece.share for piece in slices}
+            found = self._extend(rest[1:], (*placed, grant), {**taken, **more})
+            if found or self.gave_up:
                 return found
+            self.steps += len(slices) > 1
+        self._dead_ends.add(state)
         return None
 
     def _choices(
-        self, container: ContainerDemand, placed: Placement
+        self, container: ContainerDemand, sidecars: Placement, taken: Mapping[str, Share]
     ) -> Iterator[tuple[Slice, ...]]:
         """Every set of cards for the container, best first."""
-        count, taken = container.request.count, peak_shares(placed)
+        count = container.request.count
         options = self._options(container, taken)
         if len(options) < count:
             return
         preferred = self._preferred(container, options)
         yield preferred[0]
-        kinds = {piece.uuid: self._kind(piece.uuid, placed, taken) for piece in options}
+        kinds = {piece.uuid: self._kind(piece.uuid, sidecars, taken) for piece in options}
 
         by_sort: dict[Hashable, tuple[Slice, ...]] = {}
-        for slices in preferred:
+        for slices in preferred if len(preferred) > 1 else ():
             sort = frozenset(Counter(kinds[piece.uuid] for piece in slices).items())
             by_sort.setdefault(sort, slices)
         yield from islice(by_sort.values(), 1, None)
@@ -243,29 +281,37 @@ class _Search:
             return [tuple(options[: request.count])]
         by_card = {self._cards[piece.uuid]: piece for piece in options}
         sets = best_connected(self._node.gpus, list(by_card), request.count)
+        self.steps += len(sets) * request.count // 16
         return [tuple(by_card[card] for card in cards) for cards in sets]
 
-    def _kind(self, uuid: str, placed: Placement, taken: Mapping[str, Share]) -> Hashable:
+    def _kind(self, uuid: str, sidecars: Placement, taken: Mapping[str, Share]) -> Hashable:
         """Cards of one kind are interchangeable for the rest of the search."""
-        sidecars = [grant for grant in placed if grant.role is Role.SIDECAR]
         return (
-            self._gpus[uuid].capacity,
-            self._free[uuid] - taken.get(uuid, NOTHING),
+            self._capacity[uuid],
+            taken.get(uuid),
             tuple(any(piece.uuid == uuid for piece in grant.slices) for grant in sidecars),
             self._free[uuid],
         )
 
     def _options(self, container: ContainerDemand, taken: Mapping[str, Share]) -> list[Slice]:
         """The container's slice on each card that has room for it, best first."""
+        self.steps += _steps_for(self._gpus)
         costed = []
-        for uuid, gpu in self._gpus.items():
-            free = self._free[uuid] - taken.get(uuid, NOTHING)
-            share = share_on(gpu, container.request)
-            if share is not None and share.within(free):
-                piece = Slice(uuid, share.core, share.memory_bytes)
-                costed.append((self._card_cost(gpu, free, share), piece))
-        costed.sort(key=lambda option: option[0])
+        for uuid in self._gpus:
+            key = container.request, uuid, taken.get(uuid, NOTHING)
+            if key not in self._offers:
+                self._offers[key] = self._offer(*key)
+            if offer := self._offers[key]:
+                costed.append(offer)
+        costed.sort(key=itemgetter(0))
         return [piece for _, piece in costed]
+
+    def _offer(self, request: GpuRequest, uuid: str, taken: Share) -> tuple[float, Slice] | None:
+        gpu, free = self._gpus[uuid], self._free[uuid] - taken
+        share = share_on(gpu, request)
+        if share is None or not share.within(free):
+            return None
+        return self._card_cost(gpu, free, share), Slice(uuid, share.core, share.memory_bytes)
 
     def _with_init_containers(self, lasting: Placement) -> Placement | None:
         by_name = {grant.container: grant for grant in lasting}

@@ -4,6 +4,7 @@ kube-scheduler counts nodes by the text of their refusal. A sentence therefore d
 alone, never on the node, and the summary for a thousand nodes is as short as for three.
 """
 
+import re
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -34,6 +35,8 @@ class Cause(Enum):
     SLOTS = auto()
     CONTAINERS_TOGETHER = auto()
     TOPOLOGY = auto()
+    NOT_SEARCHED = auto()
+    LESS_PREFERRED = auto()
 
 
 _CROWDING = {
@@ -74,7 +77,18 @@ _ABOUT_THE_NODE = {
     Cause.ALLOCATION_UNREADABLE: "node(s) ran a pod whose GPU allocation is missing or unreadable",
     Cause.CONTAINERS_TOGETHER: "node(s) had GPU room for each container but not for all together",
     Cause.TOPOLOGY: "node(s) had too little GPU room within the pod's requiredTopologyScope",
+    Cause.NOT_SEARCHED: "node(s) are still being searched for GPU room for all containers together",
+    Cause.LESS_PREFERRED: "node(s) had GPU room, but the pod prefers one that will be tried next",
 }
+
+
+def quotes_a_refusal(summary: str) -> bool:
+    """Whether kube-scheduler's summary of an attempt has one of our sentences in it."""
+    return bool(
+        re.search(
+            r"node\(s\) [^,]*(GPU|Device object|isolation provider)|gpuslice webhook", summary
+        )
+    )
 
 
 def _about_the_request(cause: Cause, request: GpuRequest) -> str:

@@ -8,22 +8,22 @@ from msgspec import Struct
 class Requirement(Struct, frozen=True):
     key: str
     operator: str
-    values: tuple[str, ...] = ()
+    values: tuple[str, ...] | None = ()
 
     def matches(self, labels: Mapping[str, str]) -> bool:
-        value = labels.get(self.key)
+        value, values = labels.get(self.key), self.values or ()
         match self.operator:
             case "In":
-                return value in self.values
+                return value in values
             case "NotIn":
-                return value not in self.values
+                return value not in values
             case "Exists":
                 return value is not None
             case "DoesNotExist":
                 return value is None
-            case "Gt" | "Lt" if value is not None and len(self.values) == 1:
+            case "Gt" | "Lt" if value is not None and len(values) == 1:
                 try:
-                    difference = int(value) - int(self.values[0])
+                    difference = int(value) - int(values[0])
                 except ValueError:
                     return False
                 return difference > 0 if self.operator == "Gt" else difference < 0

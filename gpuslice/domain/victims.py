@@ -3,8 +3,9 @@
 The best set has the lowest top priority, then the fewest pods, then the lowest priorities.
 """
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from math import comb
 
@@ -15,11 +16,14 @@ from gpuslice.domain.demand import Demand
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.placement import CardCost, Placement, place
+from gpuslice.domain.placement import CardCost, Placement, SearchBudget, place
 from gpuslice.domain.refusal import Refusal
 
 # Past this many sets of one size, we settle for a set from which no pod can be spared.
 MAX_SETS_TRIED = 200
+# What one node's choice may take. It tries many sets, so each gets a short search.
+MAX_STEPS = 1_500
+_STEPS_PER_SET = 60
 _NOBODY = -(1 << 40)
 
 
@@ -42,6 +46,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
 class Eviction(Struct, frozen=True):
     victims: tuple[Candidate, ...]
     placement: Placement
+    # Those on their way out already, whose room the placement may use too.
+    leaving: tuple[Candidate, ...]
 
     @property
     def harm(self) -> tuple[int, int, int]:
@@ -60,9 +66,14 @@ def choose_victims(
     candidates: Sequence[Candidate],
     shortfall: Mapping[str, int] | None = None,
     allowances: Mapping[str, int] | None = None,
+    budget: SearchBudget | None = None,
 ) -> Eviction | None:
     """`shortfall` is what the node's totals lack; `allowances` is what each budget permits."""
-    return _Chooser(node, demand, card_cost, candidates, shortfall or {}, allowances or {}).best()
+    chooser = _Chooser(node, demand, card_cost, candidates, shortfall or {}, allowances or {})
+    eviction = chooser.best()
+    if budget:
+        budget.steps -= MAX_STEPS - chooser.budget.steps
+    return eviction
 
 
 class _Chooser:
@@ -75,6 +86,7 @@ class _Chooser:
         shortfall: Mapping[str, int],
         allowances: Mapping[str, int],
     ) -> None:
+        self.budget = SearchBudget(MAX_STEPS, _STEPS_PER_SET)
         self._node = node
         self._demand = demand
         self._card_cost = card_cost
@@ -91,7 +103,9 @@ class _Chooser:
         ]
 
     def best(self) -> Eviction | None:
-        for ceiling in sorted({_NOBODY, *(each.priority for each in self._optional)}):
+        ceilings = sorted({_NOBODY, *(each.priority for each in self._optional)})
+        lowest = bisect_left(ceilings, True, key=lambda it: self._suffices(self._up_to(it)))
+        for ceiling in ceilings[lowest:]:
             sets = [
                 chosen
                 for pool in self._pools(ceiling)
@@ -101,29 +115,30 @@ class _Chooser:
                 chosen = min(sets, key=_harm)
                 placement = self._placement_without(chosen)
                 assert placement is not None
-                return Eviction((*self._required, *chosen), placement)
+                return Eviction((*self._required, *chosen), placement, tuple(self._leaving))
         return None
 
-    def _pools(self, ceiling: int) -> Iterator[list[Candidate]]:
-        """All candidates, and then each card's, among which the exact answer is affordable."""
-        pool = [each for each in self._optional if each.priority <= ceiling]
-        if self._placement_without(pool) is None:
-            return
-        yield pool
+    def _up_to(self, ceiling: int) -> list[Candidate]:
+        return [each for each in self._optional if each.priority <= ceiling]
+
+    def _pools(self, ceiling: int) -> list[list[Candidate]]:
+        """Each card's candidates, among which the exact answer is affordable, and then all."""
+        pool = self._up_to(ceiling)
         by_card: dict[str, list[Candidate]] = {}
         for candidate in pool:
             for card, _ in candidate.shares:
                 by_card.setdefault(card, []).append(candidate)
-        yield from (some for some in by_card.values() if len(some) < len(pool))
+        return [
+            *sorted((some for some in by_card.values() if len(some) < len(pool)), key=len),
+            pool,
+        ]
 
     def _fewest_of(self, pool: list[Candidate]) -> Sequence[Candidate] | None:
-        if self._placement_without(pool) is None:
+        if self.budget.spent or not self._suffices(pool):
             return None
-        kept = pool
-        for candidate in sorted(pool, key=_worth_sparing):
-            rest = [each for each in kept if each is not candidate]
-            if self._placement_without(rest) is not None:
-                kept = rest
+        kept = self._without_spare(pool, sorted(pool, key=_worth_sparing))
+        if self.budget.spent:  # Some of them may not have to go.
+            return None
         fallback = kept if self._permitted(kept) else None
         if not kept:
             return fallback
@@ -131,9 +146,27 @@ class _Chooser:
             if comb(len(pool), size) > MAX_SETS_TRIED:
                 break
             for some in sorted(combinations(pool, size), key=_harm):
-                if self._permitted(some) and self._placement_without(some) is not None:
+                if self.budget.spent:
+                    return fallback
+                if self._permitted(some) and self._suffices(some):
                     return some
         return fallback
+
+    def _without_spare(self, chosen: list[Candidate], some: list[Candidate]) -> list[Candidate]:
+        """Spare each of `some` in turn, if the rest suffice. Whole runs are tried at once."""
+        if not some or self.budget.spent:
+            return chosen
+        spared = {each.uid for each in some}
+        rest = [each for each in chosen if each.uid not in spared]
+        if self._suffices(rest):
+            return rest
+        half = len(some) // 2
+        if not half:
+            return chosen
+        return self._without_spare(self._without_spare(chosen, some[:half]), some[half:])
+
+    def _suffices(self, chosen: Sequence[Candidate]) -> bool:
+        return self._placement_without(chosen) is not None
 
     def _permitted(self, chosen: Sequence[Candidate]) -> bool:
         taken = Counter(each.budget for each in (*self._required, *chosen))
@@ -144,6 +177,7 @@ class _Chooser:
 
     def _placement_without(self, chosen: Sequence[Candidate]) -> Placement | None:
         gone = (*self._leaving, *self._required, *chosen)
+        self.budget.steps -= 1 + len(gone) / 64
         for resource, lacking in self._shortfall.items():
             if sum(each.requests.get(resource, 0) for each in gone) < lacking:
                 return None
@@ -155,7 +189,7 @@ class _Chooser:
             share - freed.get(gpu.uuid, NOTHING) - freed.get(minor_key(gpu.minor), NOTHING)
             for gpu, share in zip(self._node.gpus, self._node.used, strict=True)
         )
-        outcome = place(replace(self._node, used=used), self._demand, self._card_cost)
+        outcome = place(replace(self._node, used=used), self._demand, self._card_cost, self.budget)
         return None if isinstance(outcome, Refusal) else outcome
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from gpuslice.domain import names
 from gpuslice.domain.demand import ANY_MODEL, ModelSet
-from gpuslice.kube.objects import NodeSelectorTerm, PodSpec
+from gpuslice.domain.node_rules import NodeSelectorTerm
+from gpuslice.kube.objects import PodSpec
 
 # Each label that names a node's model, and what its values put before Koordinator's spelling.
 _MODEL_LABELS = {names.MODEL_LABEL: "", "nvidia.com/gpu.product": "NVIDIA-"}
@@ -30,7 +31,7 @@ def required_models(spec: PodSpec) -> ModelSet:
 
 def _allowed_by(term: NodeSelectorTerm) -> ModelSet:
     models = ANY_MODEL
-    for rule in (term.match_expressions or [])[:_MAX_TERMS]:
+    for rule in (term.match_expressions or ())[:_MAX_TERMS]:
         if rule.key in _MODEL_LABELS and rule.operator in ("In", "NotIn"):
             named = _named(rule.key, rule.values or ())
             models &= named if rule.operator == "In" else ~named

@@ -7,31 +7,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
-import msgspec
-
 from gpuslice.domain.demand import Role
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity, readable_bytes
-from gpuslice.domain.selectors import Requirement
-from gpuslice.kube.objects import (
-    Node,
-    NodeRequirement,
-    NodeSelectorTerm,
-    Pod,
-    PodSpec,
-    Taint,
-    Toleration,
-)
+from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.nodes import traits_of
+from gpuslice.kube.objects import Node, Pod
 from gpuslice.kube.pods import containers_of
-
-_CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
-
-
-class FullSpec(PodSpec):
-    tolerations: list[Toleration] | None = None
-
-
-class FullPod(Pod):
-    spec: FullSpec = msgspec.field(default_factory=FullSpec)
 
 
 def node_objection(
@@ -41,17 +22,8 @@ def node_objection(
     ignoring: Callable[[str], bool] = lambda resource: False,
 ) -> str | None:
     """What to say after "the node", if it rules the pod out. `neighbours` run on the node."""
-    tolerations = pod.spec.tolerations or ()
-    if node.spec.unschedulable and not any(each.tolerates(_CORDON) for each in tolerations):
-        return "is cordoned"
-    for taint in node.spec.taints:
-        binding = taint.effect in ("NoSchedule", "NoExecute")
-        if binding and not any(each.tolerates(taint) for each in tolerations):
-            return f"has the taint {taint.key}, which the pod does not tolerate"
-    if not (pod.spec.node_selector or {}).items() <= node.metadata.labels.items():
-        return "does not match the pod's nodeSelector"
-    if not _matches_affinity(pod, node):
-        return "does not match the pod's node affinity"
+    if objection := pod.node_rules.objection(traits_of(node)):
+        return objection
     requests = requests_of(pod)
     for resource in shortfall(requests, node, map(requests_of, neighbours)):
         if not ignoring(resource):
@@ -65,26 +37,6 @@ def _lacks(resource: str, thousandths: int) -> str:
     is_size = resource.endswith(("memory", "storage")) or resource.startswith("hugepages")
     amount = readable_bytes(thousandths // 1000) if is_size else f"{thousandths / 1000:g}"
     return f"has less than {amount} of {resource} free"
-
-
-def _matches_affinity(pod: Pod, node: Node) -> bool:
-    affinity = pod.spec.affinity and pod.spec.affinity.node_affinity
-    required = affinity and affinity.required_during_scheduling_ignored_during_execution
-    return not required or any(_matches(term, node) for term in required.node_selector_terms or ())
-
-
-def _matches(term: NodeSelectorTerm, node: Node) -> bool:
-    def all_hold(rules: list[NodeRequirement] | None, values: Mapping[str, str]) -> bool:
-        return all(
-            Requirement(rule.key, rule.operator, tuple(rule.values or ())).matches(values)
-            for rule in rules or ()
-        )
-
-    return (
-        bool(term.match_expressions or term.match_fields)
-        and all_hold(term.match_expressions, node.metadata.labels)
-        and all_hold(term.match_fields, {"metadata.name": node.metadata.name})
-    )
 
 
 def requests_of(pod: Pod) -> Counter[str]:

@@ -1,5 +1,6 @@
 """Read what a node offers."""
 
+from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.kube.objects import Node
 
@@ -17,3 +18,12 @@ def allocatable(node: Node, resource: str, scale: int = 1) -> int:
 def host_allocatable(node: Node) -> tuple[int, int]:
     """Millicores and bytes of RAM."""
     return allocatable(node, "cpu", 1000), allocatable(node, "memory")
+
+
+def traits_of(node: Node) -> NodeTraits:
+    return NodeTraits(
+        name=node.metadata.name,
+        labels=node.metadata.labels,
+        taints=node.spec.taints,
+        unschedulable=node.spec.unschedulable,
+    )

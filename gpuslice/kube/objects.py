@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from gpuslice.domain.node_rules import NodeSelectorTerm, PreferredTerm, Taint
 from gpuslice.domain.quantity import Quantity
 
 
@@ -54,23 +55,13 @@ class Container(Fields):
     restart_policy: str = ""
 
 
-class NodeRequirement(Fields):
-    key: str = ""
-    operator: str = ""
-    values: list[str] | None = None
-
-
-class NodeSelectorTerm(Fields):
-    match_expressions: list[NodeRequirement] | None = None
-    match_fields: list[NodeRequirement] | None = None
-
-
 class NodeSelector(Fields):
-    node_selector_terms: list[NodeSelectorTerm] | None = None
+    node_selector_terms: tuple[NodeSelectorTerm, ...] | None = None
 
 
 class NodeAffinity(Fields):
     required_during_scheduling_ignored_during_execution: NodeSelector | None = None
+    preferred_during_scheduling_ignored_during_execution: tuple[PreferredTerm, ...] | None = None
 
 
 class Affinity(Fields):
@@ -95,6 +86,7 @@ class PodStatus(Fields):
     # Set once the kubelet has admitted the pod.
     start_time: str | None = None
     conditions: list[Condition] = []
+    nominated_node_name: str = ""
 
 
 class Pod(KubeObject):
@@ -118,29 +110,9 @@ class NodeStatus(Fields):
     allocatable: dict[str, str] = {}
 
 
-class Taint(Fields):
-    key: str = ""
-    value: str = ""
-    effect: str = ""
-
-
-class Toleration(Fields):
-    key: str = ""
-    operator: str = "Equal"
-    value: str = ""
-    effect: str = ""
-
-    def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.effect in ("", taint.effect)
-            and self.key in ("", taint.key)
-            and (self.operator == "Exists" or self.value == taint.value)
-        )
-
-
 class NodeSpec(Fields):
     unschedulable: bool = False
-    taints: list[Taint] = []
+    taints: tuple[Taint, ...] = ()
 
 
 class Node(KubeObject):
@@ -155,3 +127,16 @@ class Device(KubeObject):
 
 class ConfigMap(KubeObject):
     data: dict[str, str] = {}
+
+
+class _ClaimSpec(Fields):
+    volume_name: str = ""
+
+
+class VolumeClaim(KubeObject):
+    spec: _ClaimSpec = msgspec.field(default_factory=_ClaimSpec)
+
+    @property
+    def provisioning_on(self) -> str | None:
+        selected = self.metadata.annotations.get("volume.kubernetes.io/selected-node")
+        return None if self.spec.volume_name else selected

@@ -10,13 +10,14 @@ from gpuslice.domain import names
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import RequestError
-from gpuslice.kube.node_fit import FullPod, node_objection
+from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.node_fit import node_objection
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.reports.advice import describe, gpu_advice
 from gpuslice.reports.base import Report, listed
 from gpuslice.reports.snapshot import Snapshot
-from gpuslice.scheduling.placer import MAX_SCORE
+from gpuslice.scheduling.pods import UnboundPod
 
 MAX_REPLICAS_PLACED = 1000
 
@@ -76,19 +77,26 @@ class Explainer:
         for pod in snapshot.pods.values():
             self._neighbours.get(pod.spec.node_name, []).append(pod)
             with suppress(RequestError):
-                snapshot.ledger.placer.learn(demand_of(pod))
+                snapshot.ledger.learn(demand_of(pod))
 
     def explain(self, subject: str, pod: FullPod, replicas: int = 1) -> Explanation:
         """Raises RequestError for a pod that could run nowhere."""
-        demand = demand_of(pod)
+        demand, scheduler = demand_of(pod), self._snapshot.scheduler
         objections = {name: self._objection(pod, name) for name in self._snapshot.nodes}
         placed: list[str] = []
         spots: list[Spot] = []
         tried = min(replicas, MAX_REPLICAS_PLACED)
-        while len(placed) < tried and (node := self._best(demand, objections)):
-            spots += self._settle(pod, demand, node, f"{subject} (from this file)")
-            placed.append(node)
-            objections[node] = self._objection(pod, node)
+        while len(placed) < tried:
+            open_nodes = [name for name, objection in objections.items() if objection is None]
+            uid = f"explained/{len(self._snapshot.pods)}"
+            scheduler.filter(UnboundPod(uid=uid, demand=demand), open_nodes, 0, pick=True)
+            if (hold := scheduler.ledger.get(uid)) is None:
+                scheduler.pod_gone(uid, 0)
+                break
+            self._keep(pod, uid, hold.node, f"{subject} (from this file)")
+            spots += spots_of(self._snapshot, hold.node, uid)
+            placed.append(hold.node)
+            objections[hold.node] = self._objection(pod, hold.node)
 
         several = len(demand.containers) > 1
         explanation = Explanation(
@@ -108,19 +116,10 @@ class Explainer:
     def _objection(self, pod: FullPod, name: str) -> str | None:
         return node_objection(pod, self._snapshot.nodes[name], self._neighbours[name])
 
-    def _best(self, demand: Demand, objections: dict[str, str | None]) -> str | None:
-        open_nodes = [name for name, objection in objections.items() if objection is None]
-        scores = self._snapshot.ledger.placer.score(demand, open_nodes) if open_nodes else []
-        return open_nodes[scores.index(MAX_SCORE)] if MAX_SCORE in scores else None
-
-    def _settle(self, pod: FullPod, demand: Demand, node: str, title: str) -> list[Spot]:
-        uid = f"trial/{len(self._snapshot.pods)}"
-        self._snapshot.pods[uid] = replace(
-            pod, metadata=replace(pod.metadata, namespace="", name=title)
-        )
-        self._snapshot.ledger.book(uid, demand, node)
+    def _keep(self, pod: FullPod, uid: str, node: str, title: str) -> None:
+        metadata = replace(pod.metadata, namespace="", name=title)
+        self._snapshot.pods[uid] = replace(pod, metadata=metadata)
         self._neighbours[node].append(pod)
-        return spots_of(self._snapshot, node, uid)
 
     def _with_reasons(
         self, told: Explanation, pod: FullPod, demand: Demand, objections: dict[str, str | None]

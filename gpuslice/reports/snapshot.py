@@ -1,22 +1,23 @@
-"""The cluster at one moment, read straight from the API server into the extender's own ledger."""
+"""The cluster at one moment, read from the API server into the extender's own scheduler."""
 
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from math import inf
 
 from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.node_state import NodeState
 from gpuslice.kube.api import Api, ApiError
-from gpuslice.kube.devices import DeviceError, inventory_of
+from gpuslice.kube.feed import feed_device, feed_node
 from gpuslice.kube.informer import Store, list_all
-from gpuslice.kube.nodes import host_allocatable
 from gpuslice.kube.objects import Device, Node, Pod
 from gpuslice.kube.pods import UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import DEVICES, NODES, PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,11 @@ class Snapshot:
     devices: dict[str, Device]
     # Unfinished pods, by UID.
     pods: dict[str, Pod]
-    ledger: Ledger
+    scheduler: Scheduler
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.scheduler.ledger
 
     def state(self, node: str) -> NodeState:
         return self.ledger.placer.node(node)
@@ -39,22 +44,20 @@ class Snapshot:
 def snapshot_of(
     nodes: Collection[Node], devices: Collection[Device], pods: Collection[Pod]
 ) -> Snapshot:
-    ledger = Ledger(Placer())
+    # Nobody else waits for it, so its searches need no bound.
+    scheduler = Scheduler(Placer(), steps_per_call=inf)
     for node in nodes:
-        ledger.set_allocatable(node.metadata.name, host_allocatable(node))
+        feed_node(scheduler, node)
     for device in devices:
-        try:
-            ledger.set_inventory(device.metadata.name, inventory_of(device))
-        except DeviceError as error:
-            ledger.set_inventory(device.metadata.name, None, str(error))
+        feed_device(scheduler, device)
     for pod in pods:
         if pod.spec.node_name:
-            ledger.observe(pod.metadata.uid, footprint_on_node(pod))
+            scheduler.pod_bound(pod.metadata.uid, footprint_on_node(pod))
     return Snapshot(
         {node.metadata.name: node for node in nodes},
         {device.metadata.name: device for device in devices},
         {pod.metadata.uid: pod for pod in pods},
-        ledger,
+        scheduler,
     )
 
 

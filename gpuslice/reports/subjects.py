@@ -12,8 +12,7 @@ from gpuslice.domain.errors import UserError
 from gpuslice.domain.names import SCHEDULER_NAME
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, Json
-from gpuslice.kube.node_fit import FullPod, FullSpec
-from gpuslice.kube.objects import Fields
+from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
 from gpuslice.reports.explanation import Explainer, Explanation, Verdict, spots_of
@@ -23,16 +22,7 @@ from gpuslice.runtime.http import BadRequestError
 from gpuslice_extender.webhook.admission import Admission, Review
 
 
-class _Gate(Fields):
-    name: str = ""
-
-
-class _Spec(FullSpec):
-    scheduling_gates: list[_Gate] = []
-
-
 class _LivePod(FullPod):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
     status: FullStatus = msgspec.field(default_factory=FullStatus)
 
 
@@ -75,7 +65,7 @@ def _held_back(pod: _LivePod, told: Explanation) -> Iterator[str]:
     """Reasons for a pod to wait that no node shows."""
     scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
     scheduler = pod.spec.scheduler_name
-    if gates := [gate.name for gate in pod.spec.scheduling_gates]:
+    if gates := [gate.name for gate in pod.spec.scheduling_gates or ()]:
         yield f"It is not scheduled until these gates are removed: {', '.join(gates)}"
     elif told.asks_for and scheduler != SCHEDULER_NAME:
         yield f"It names the scheduler {scheduler}, which must be one that uses the extender."

@@ -1,18 +1,11 @@
-"""Who has what on every node.
+"""Every promise, summed by node.
 
-Invariant: the ledger never makes a promise that takes a card past its capacity.
-
-A pod has at most one claim, which only moves forward:
-
-    held      we expect kube-scheduler to bind it here; dropped after a few seconds
-    booked    a Binding was sent; dropped only on proof that it failed
-    observed  the API server shows it bound; dropped when it is gone or finished
-
-Observed claims are facts, and are counted even where they do not fit.
+Invariant: `grant` never takes a card past its capacity.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -23,16 +16,10 @@ from gpuslice.domain.footprint import Footprint, footprint_of
 from gpuslice.domain.inventory import NOTHING, Inventory, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.placement import Placement
+from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.placer import Placer
-
-# How many pods without a claim are remembered as learned.
-MAX_LEARNED_UIDS = 100_000
-
-
-class AlreadyBoundError(Exception):
-    """The pod is bound, or a Binding for it may still land."""
+from gpuslice.scheduling.promise import MOVES, Promise, State
 
 
 @dataclass(slots=True)
@@ -40,26 +27,26 @@ class _Account:
     inventory: Inventory | None = None
     device_fault: str = ""
     allocatable: tuple[int, int] | None = None
-    claims: dict[str, Footprint] = field(default_factory=dict)
+    promises: dict[str, Promise] = field(default_factory=dict)
     shares: dict[str, Share] = field(default_factory=dict)
     cpu_millis: int = 0
     ram_bytes: int = 0
     faults: dict[str, str] = field(default_factory=dict)
 
-    def add(self, uid: str, claim: Footprint) -> None:
-        self.claims[uid] = claim
-        self.cpu_millis += claim.cpu_millis
-        self.ram_bytes += claim.ram_bytes
-        for card, share in claim.shares:
+    def add(self, uid: str, promise: Promise) -> None:
+        self.promises[uid], footprint = promise, promise.footprint
+        self.cpu_millis += footprint.cpu_millis
+        self.ram_bytes += footprint.ram_bytes
+        for card, share in footprint.shares:
             self.shares[card] = self.shares.get(card, NOTHING) + share
-        if claim.fault:
-            self.faults[uid] = claim.fault
+        if footprint.fault:
+            self.faults[uid] = footprint.fault
 
     def drop(self, uid: str) -> None:
-        claim = self.claims.pop(uid)
-        self.cpu_millis -= claim.cpu_millis
-        self.ram_bytes -= claim.ram_bytes
-        for card, share in claim.shares:
+        footprint = self.promises.pop(uid).footprint
+        self.cpu_millis -= footprint.cpu_millis
+        self.ram_bytes -= footprint.ram_bytes
+        for card, share in footprint.shares:
             self.shares[card] -= share
             if self.shares[card] == NOTHING:
                 del self.shares[card]
@@ -84,135 +71,148 @@ class _Account:
         )
 
 
+@dataclass(slots=True)
+class Trial:
+    """The changes made inside one `what_if`."""
+
+    # What each pod that was touched had before.
+    before: dict[str, Promise | None] = field(default_factory=dict)
+    committed: bool = False
+
+    def commit(self) -> None:
+        self.committed = True
+
+
 class Ledger:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
         self._accounts: dict[str, _Account] = {}
-        self._node_of: dict[str, str] = {}
-        self._hold_deadlines: dict[str, float] = {}
-        self._booked: set[str] = set()
+        self._by_state: dict[State, dict[str, Promise]] = {state: {} for state in State}
+        # The nodes that may have gained room, oldest first. Whoever offers that room removes them.
+        self.roomier: dict[str, None] = {}
+        self._gpu_pods_by_priority = Counter[int]()
         self._stale: set[str] = set()
-        self._roomier: set[str] = set()
-        self._learned: OrderedDict[int, None] = OrderedDict()
+        self._trials: list[Trial] = []
 
     @property
     def placer(self) -> Placer:
         """The placer, brought up to date. Ask again after any change."""
-        while self._stale:
+        self.refresh(len(self._stale))
+        return self._placer
+
+    def refresh(self, most: int) -> bool:
+        """Bring this many nodes up to date in the placer. True if that was all of them."""
+        for _ in range(min(most, len(self._stale))):
             name = self._stale.pop()
             if self._accounts[name] == _Account():
                 del self._accounts[name]
                 self._placer.remove(name)
             else:
                 self._placer.update(self._accounts[name].state(name))
-        return self._placer
+        return not self._stale
 
-    @property
-    def node_names(self) -> Iterable[str]:
-        return self._accounts.keys()
+    def learn(self, demand: Demand, *, backlog: bool = False) -> None:
+        self._placer.learn(demand, backlog=backlog)
 
-    def footprints_on(self, node: str) -> Mapping[str, Footprint]:
-        return self._accounts[node].claims if node in self._accounts else {}
+    def get(self, uid: str) -> Promise | None:
+        for promises in self._by_state.values():
+            if uid in promises:
+                return promises[uid]
+        return None
 
-    def is_booked(self, uid: str) -> bool:
-        return uid in self._booked
+    def in_state(self, state: State) -> Mapping[str, Promise]:
+        return self._by_state[state]
 
-    def take_roomier_nodes(self) -> set[str]:
-        """The nodes that may have gained room since the last call."""
-        roomier, self._roomier = self._roomier, set()
-        return roomier
+    def promises_on(self, node: str) -> Mapping[str, Promise]:
+        return self._accounts[node].promises if node in self._accounts else {}
 
-    def is_new(self, uid: str) -> bool:
-        """Whether the packing policy has yet to learn from this pod."""
-        return uid not in self._node_of and hash(uid) not in self._learned
+    def footprints_on(self, node: str) -> dict[str, Footprint]:
+        return {uid: promise.footprint for uid, promise in self.promises_on(node).items()}
 
-    def learn(self, uid: str, demand: Demand, *, backlog: bool = False) -> None:
-        """Tell the policy of a pod, before its first claim. Retries do not count again."""
-        if demand.containers and self.is_new(uid):
-            self._placer.learn(demand, backlog=backlog)
-            self._learned[hash(uid)] = None
-            if len(self._learned) > MAX_LEARNED_UIDS:
-                self._learned.popitem(last=False)
-
-    # What the API server shows.
+    def any_gpu_pod_below(self, priority: int) -> bool:
+        return any(other < priority for other in +self._gpu_pods_by_priority)
 
     def set_inventory(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
-        account = self._edit(node)
+        account = self._accounts.get(node) or _Account()
         if (account.inventory, account.device_fault) != (inventory, fault):
+            account = self._edit(node)
             account.inventory, account.device_fault = inventory, fault
-            self._roomier.add(node)
+            self.roomier[node] = None
 
     def set_allocatable(self, node: str, cpu_millis_and_ram_bytes: tuple[int, int] | None) -> None:
-        self._edit(node).allocatable = cpu_millis_and_ram_bytes
+        if (self._accounts.get(node) or _Account()).allocatable != cpu_millis_and_ram_bytes:
+            self._edit(node).allocatable = cpu_millis_and_ram_bytes
+            self.roomier[node] = None
 
-    def observe(self, uid: str, claim: Footprint) -> None:
-        """A bound pod. The first readable allocation stands: an edit cannot move a container."""
-        current = self._claim(uid)
-        promised = uid in self._booked or uid in self._hold_deadlines
-        if current and not promised and not current.fault:
-            claim = replace(claim, shares=current.shares, fault="")
-        self._booked.discard(uid)
-        self._hold_deadlines.pop(uid, None)
-        self._learned.pop(hash(uid), None)
-        if claim != current:
-            self._drop(uid)
-            self._add(uid, claim)
-
-    def forget(self, uid: str) -> None:
-        """The pod is gone or finished."""
-        self._learned.pop(hash(uid), None)
-        self._drop(uid)
-
-    # Our own promises.
-
-    def hold(self, uid: str, demand: Demand, node: str, until: float) -> None:
-        self.release_hold(uid)
-        if uid not in self._node_of and not isinstance(self._promise(uid, demand, node), Refusal):
-            self._hold_deadlines[uid] = until
-
-    def release_hold(self, uid: str) -> None:
-        if uid in self._hold_deadlines:
-            self._drop(uid)
-
-    def expire_holds(self, now: float) -> None:
-        for uid in [uid for uid, until in self._hold_deadlines.items() if until <= now]:
-            self._drop(uid)
-
-    def book(self, uid: str, demand: Demand, node: str) -> Placement | Refusal:
-        """Check the node afresh and keep the slices until `observe`, `forget` or `unbook`."""
-        self.release_hold(uid)
-        if uid in self._node_of:
-            raise AlreadyBoundError
-        outcome = self._promise(uid, demand, node)
+    def grant(
+        self,
+        uid: str,
+        demand: Demand,
+        node: str,
+        state: State,
+        *,
+        priority: int = 0,
+        deadline: float = float("inf"),
+        budget: SearchBudget | None = None,
+    ) -> Placement | Refusal:
+        """Promise slices to a pod that has no promise, if the node has room for them."""
+        outcome = self.placer.place(demand, node, budget)
         if not isinstance(outcome, Refusal):
-            self._booked.add(uid)
+            footprint = footprint_of(node, demand, peak_shares(outcome))
+            self.put(
+                uid, Promise(state=state, footprint=footprint, priority=priority, deadline=deadline)
+            )
         return outcome
 
-    def unbook(self, uid: str) -> None:
-        """The Binding is known to have failed."""
-        if uid in self._booked:
-            self._drop(uid)
+    def amend(self, uid: str, **changes: object) -> None:
+        promise = self.get(uid)
+        assert promise
+        self.put(uid, replace(promise, **changes))
 
-    def _promise(self, uid: str, demand: Demand, node: str) -> Placement | Refusal:
-        outcome = self.placer.place(demand, node)
-        if not isinstance(outcome, Refusal):
-            self._add(uid, footprint_of(node, demand, peak_shares(outcome)))
-        return outcome
+    def drop(self, uid: str) -> None:
+        if self.get(uid):
+            self.put(uid, None)
 
-    def _claim(self, uid: str) -> Footprint | None:
-        node = self._node_of.get(uid)
-        return None if node is None else self._accounts[node].claims[uid]
+    def put(self, uid: str, promise: Promise | None) -> None:
+        old = self.get(uid)
+        move = old.state if old else None, promise.state if promise else None
+        assert move[1] in MOVES[move[0]], move
+        self._write(uid, promise)
+        self._record(uid, old)
 
-    def _add(self, uid: str, claim: Footprint) -> None:
-        self._node_of[uid] = claim.node
-        self._edit(claim.node).add(uid, claim)
+    @contextmanager
+    def what_if(self) -> Iterator[Trial]:
+        """Every promise made or dropped inside is undone, unless the trial is committed."""
+        trial = Trial()
+        self._trials.append(trial)
+        try:
+            yield trial
+        finally:
+            self._trials.pop()
+            for uid, old in trial.before.items():
+                (self._record if trial.committed else self._write)(uid, old)
 
-    def _drop(self, uid: str) -> None:
-        self._booked.discard(uid)
-        self._hold_deadlines.pop(uid, None)
-        if (node := self._node_of.pop(uid, None)) is not None:
-            self._edit(node).drop(uid)
-            self._roomier.add(node)
+    def _record(self, uid: str, old: Promise | None) -> None:
+        if self._trials:
+            self._trials[-1].before.setdefault(uid, old)
+        elif old and ((new := self.get(uid)) is None or new.footprint != old.footprint):
+            self.roomier[old.node] = None
+
+    def _write(self, uid: str, promise: Promise | None) -> None:
+        if old := self.get(uid):
+            del self._by_state[old.state][uid]
+        if old and promise and old.footprint == promise.footprint:
+            self._accounts[old.node].promises[uid] = promise
+        else:
+            if old:
+                self._edit(old.node).drop(uid)
+            if promise:
+                self._edit(promise.node).add(uid, promise)
+        for each, change in ((old, -1), (promise, 1)):
+            if each and each.state is State.BOUND and each.footprint.shares:
+                self._gpu_pods_by_priority[each.priority] += change
+        if promise:
+            self._by_state[promise.state][uid] = promise
 
     def _edit(self, node: str) -> _Account:
         self._stale.add(node)

@@ -1,12 +1,13 @@
-"""Choose among nodes. The extender, the simulator and the tools all decide through `Placer`."""
+"""Which nodes a demand fits, and which of them packs it best."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from cachetools import LRUCache
 
 from gpuslice.domain.demand import Demand, Policy
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.placement import Placement, place
+from gpuslice.domain.placement import Placement, SearchBudget, place
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.packing.connectivity import connectivity_costs
 from gpuslice.scheduling.packing.levels import (
@@ -17,13 +18,15 @@ from gpuslice.scheduling.packing.levels import (
     Floats,
     Ints,
 )
-from gpuslice.scheduling.packing.survey import Survey
+from gpuslice.scheduling.packing.survey import FailedSearches, Survey
 from gpuslice.scheduling.packing.table import NodeTable
 from gpuslice.scheduling.packing.tight import Tight
+from gpuslice.scheduling.packing.totals import ClusterTotals, totals_of
 
 MAX_SCORE = 10
 # Costs closer than this are equal, so that rounding errors do not decide.
 _SAME_COST = 1e-9
+_SHAPES_REMEMBERED = 64
 
 
 class Placer:
@@ -37,7 +40,7 @@ class Placer:
         self._last_survey: Survey | None = None
         # What the last filter passed, with the table's layout then and the nodes' columns.
         self._last_passed: tuple[int, list[str], Ints] | None = None
-        self._scored_ahead: tuple[Survey, Sequence[str], list[int]] | None = None
+        self._failed_searches: FailedSearches = LRUCache(_SHAPES_REMEMBERED)
 
     def update(self, node: NodeState) -> None:
         self._table.update(node)
@@ -47,6 +50,14 @@ class Placer:
 
     def node(self, name: str) -> NodeState:
         return self._table.nodes.get(name) or NodeState(name=name)
+
+    def warm_up(self) -> None:
+        """Build now what the first decision would have to."""
+        self._tight.card_prices()
+        self._table.columns([])
+
+    def totals(self) -> ClusterTotals:
+        return totals_of(self._table)
 
     def learn(self, demand: Demand, *, backlog: bool = False) -> None:
         """Count a pod into the workload. Call it once a pod, whether the pod fits or not.
@@ -62,18 +73,20 @@ class Placer:
             return self._tight.card_prices()
         return TIGHTEST if policy is Policy.BINPACK else ROOMIEST
 
-    def place(self, demand: Demand, name: str) -> Placement | Refusal:
-        return place(self.node(name), demand, self.card_cost(demand))
+    def place(
+        self, demand: Demand, name: str, budget: SearchBudget | None = None
+    ) -> Placement | Refusal:
+        return place(self.node(name), demand, self.card_cost(demand), budget)
 
     def filter(
-        self, demand: Demand, names: Sequence[str]
+        self, demand: Demand, names: Sequence[str], budget: SearchBudget | None = None
     ) -> tuple[list[str], dict[Refusal, list[str]]]:
         """The nodes that fit, and the others by their refusal."""
         if not demand.containers:
             return list(names), {}
         survey = self._survey(demand)
         columns = self._table.columns(names)
-        verdicts = survey.verdicts.take(columns)
+        verdicts = survey.verdicts(columns, budget or SearchBudget())
         listed = np.fromiter(names, object, len(names))
         by_verdict = {
             verdict: listed.compress(verdicts == verdict).tolist()
@@ -83,17 +96,16 @@ class Placer:
         self._last_passed = self._table.layout_version, fitting.copy(), columns[verdicts == 0]
         return fitting, {survey.refusal(each): nodes for each, nodes in by_verdict.items()}
 
-    def score(self, demand: Demand, names: Sequence[str]) -> list[int]:
+    def score(
+        self, demand: Demand, names: Sequence[str], budget: SearchBudget | None = None
+    ) -> list[int]:
         """Scores from 0 to `MAX_SCORE`, which the best node alone gets.
 
         kube-scheduler breaks ties at random, and the hold must be on the node that it picks.
         """
         survey = self._survey(demand)
-        ahead, self._scored_ahead = self._scored_ahead, None
-        if ahead and ahead[0] is survey and ahead[1] == names:
-            return ahead[2]
         columns = self._columns_to_score(names)
-        fitting = np.flatnonzero(survey.verdicts.take(columns) == 0)
+        fitting = np.flatnonzero(survey.verdicts(columns, budget or SearchBudget()) == 0)
         scores = np.zeros(len(names), np.int64)
         if fitting.size:
             columns = columns.take(fitting)
@@ -106,9 +118,9 @@ class Placer:
         listed: list[int] = scores.tolist()
         return listed
 
-    def score_ahead(self, demand: Demand, names: Sequence[str]) -> None:
-        """Do the work of the next `score` now. It is done again if anything changes meanwhile."""
-        self._scored_ahead = self._survey(demand), names, self.score(demand, names)
+    def best(self, demand: Demand, fitting: Sequence[str]) -> str:
+        """Of nodes that have just passed `filter`."""
+        return fitting[self.score(demand, fitting).index(MAX_SCORE) if len(fitting) > 1 else 0]
 
     def _columns_to_score(self, names: Sequence[str]) -> Ints:
         # Comparing the names is several times quicker than looking each up again.
@@ -125,7 +137,7 @@ class Placer:
             and (last.version, last.demand) == (self._table.version, demand)
         ):
             return last
-        self._last_survey = Survey(self._table, demand, prices)
+        self._last_survey = Survey(self._table, demand, prices, self._failed_searches)
         return self._last_survey
 
     def _node_costs(self, survey: Survey, columns: Ints) -> Floats:

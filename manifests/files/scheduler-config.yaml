@@ -8,7 +8,7 @@ leaderElection:
   leaderElect: true
   resourceNamespace: {{ .Release.Namespace | quote }}
   resourceName: gpuslice-scheduler
-percentageOfNodesToScore: 100
+percentageOfNodesToScore: {{ .Values.scheduler.percentageOfNodesToScore | default 0 }}
 profiles:
 - schedulerName: gpuslice
   plugins:
@@ -24,7 +24,7 @@ profiles:
       defaultConstraints: []
 extenders:
 - urlPrefix: http://127.0.0.1:8888
-  filterVerb: filter
+  filterVerb: filter?pick=best
   prioritizeVerb: prioritize
   bindVerb: bind
   preemptVerb: preempt

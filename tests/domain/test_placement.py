@@ -8,6 +8,7 @@ from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.inventory import Inventory, Share
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.scheduling.promise import State
 from tests.build import demand, ledger_with
 from tests.stack import cards, container
 
@@ -16,7 +17,7 @@ _UIDS = count()
 
 def book(ledger, *containers, node="n", **details):
     """The pod's peak on each card, by minor, or the cause of its refusal."""
-    outcome = ledger.book(str(next(_UIDS)), demand(*containers, **details), node)
+    outcome = ledger.grant(str(next(_UIDS)), demand(*containers, **details), node, State.BINDING)
     if isinstance(outcome, Refusal):
         return outcome.cause
     return {int(uuid.rsplit("-")[-1]): share for uuid, share in peak_shares(outcome).items()}

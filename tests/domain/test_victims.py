@@ -6,7 +6,7 @@ import pytest
 from gpuslice.domain import names
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.victims import Candidate, choose_victims
-from tests.build import demand, ledger_with
+from tests.build import book, demand, ledger_with
 from tests.stack import cards
 
 
@@ -15,7 +15,7 @@ def crowded(*candidates, gpus=2):
     ledger, placed = ledger_with(n=cards("n", *[16] * gpus)), []
     for index, (card, percent, priority, *more) in enumerate(candidates):
         wanted = demand(gpu=percent, annotations={names.INCLUDE_UUIDS: f"GPU-n-{card}"})
-        if not isinstance(ledger.book(str(index), wanted, "n"), Refusal):
+        if not isinstance(book(ledger, str(index), wanted, "n"), Refusal):
             shares = ledger.footprints_on("n")[str(index)].shares
             placed.append(
                 Candidate(uid=str(index), priority=priority, shares=shares, **dict(*more))

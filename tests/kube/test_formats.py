@@ -13,6 +13,7 @@ from gpuslice.domain.quantity import GI
 from gpuslice.kube.devices import DeviceError, device_manifest, inventory_of
 from gpuslice.kube.objects import Device
 from gpuslice.kube.pods import footprint_on_node
+from gpuslice.scheduling.promise import Promise, State
 from tests.build import decode, ledger_with
 from tests.stack import cards, limits, pod_manifest
 
@@ -49,7 +50,7 @@ DEVICE_V1 = {
 HELD = (("GPU-n-0", Share(30, 4 * GI, 1)),)
 
 
-def claim(annotations, **amounts):
+def footprint(annotations, **amounts):
     amounts = amounts or {"core": 30, "memory": "4Gi"}
     manifest = pod_manifest("p", annotations=annotations, spec={"nodeName": "n"}, **amounts)
     manifest["metadata"]["uid"] = "uid-1"
@@ -62,7 +63,7 @@ def koordinator(**entry):
 
 
 def test_allocation_version_1():
-    assert claim({names.ALLOCATION: RECORD_V1}).shares == HELD
+    assert footprint({names.ALLOCATION: RECORD_V1}).shares == HELD
     assert encode_allocation(decode_allocation(RECORD_V1)) == RECORD_V1
 
 
@@ -85,31 +86,31 @@ def test_allocation_version_1():
     ids=lambda value: value[:30],
 )
 def test_a_corrupt_record_is_a_fault_even_beside_a_good_koordinator_one(record, cause):
-    assert cause in claim({names.ALLOCATION: record, **koordinator(id="GPU-n-0")}).fault
+    assert cause in footprint({names.ALLOCATION: record, **koordinator(id="GPU-n-0")}).fault
 
 
 def test_a_record_whose_card_or_size_was_edited_frees_nothing():
     moved = {names.ALLOCATION: RECORD_V1.replace("GPU-n-0", "GPU-x"), **koordinator(id="GPU-n-0")}
-    assert HELD[0] in claim(moved).shares
+    assert HELD[0] in footprint(moved).shares
     shrunk = {names.ALLOCATION: RECORD_V1.replace("4294967296", "1"), **koordinator(id="GPU-n-0")}
-    assert claim(shrunk, core=30, ratio=25).shares == HELD
+    assert footprint(shrunk, core=30, ratio=25).shares == HELD
     absurd = {names.ALLOCATION: RECORD_V1.replace("4294967296", "9" * 30)}
-    assert claim(absurd, core=30, ratio=25).fault
+    assert footprint(absurd, core=30, ratio=25).fault
 
 
 def test_a_gpu_pod_without_a_record_is_a_fault_and_other_pods_hold_nothing():
-    assert "missing" in claim({}).fault
+    assert "missing" in footprint({}).fault
     forged = {names.ALLOCATION: RECORD_V1, **koordinator(id="GPU-n-0")}
-    for nothing in (claim(forged, cpu=1), claim({}, nvidia=1)):
+    for nothing in (footprint(forged, cpu=1), footprint({}, nvidia=1)):
         assert (nothing.shares, nothing.fault) == ((), "")
 
 
 def test_pods_that_koordinator_placed_are_counted_by_uuid_or_minor():
-    assert claim(koordinator(id="GPU-n-0"), nvidia=1).shares == HELD
+    assert footprint(koordinator(id="GPU-n-0"), nvidia=1).shares == HELD
     ledger = ledger_with(n=cards("n", 16, 16))
-    ledger.observe("uid-1", claim(koordinator(minor=1)))
+    ledger.put("uid-1", Promise(state=State.BOUND, footprint=footprint(koordinator(minor=1))))
     assert ledger.placer.node("n").used == (Share(), HELD[0][1])
-    assert claim(koordinator(resources=limits(memory=-1))).fault
+    assert footprint(koordinator(resources=limits(memory=-1))).fault
 
 
 def test_koordinators_record_gives_back_the_ratio_asked_for():

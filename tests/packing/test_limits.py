@@ -15,6 +15,7 @@ from gpuslice.kube.pods import demand_of
 from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.placer import Placer
 from gpuslice_nodeagent.isolation.settings import Overcommit
+from tests.build import book
 from tests.stack import pod_manifest
 from tests.support.packing import card
 
@@ -43,9 +44,9 @@ def test_r12_memory_held_by_outsiders_is_not_sold() -> None:
     gpus = card(0, memory_bytes=24 * GI, unmanaged_bytes=12 * GI), card(1, memory_bytes=24 * GI)
     ledger = ledger_of(n=Inventory(gpus=gpus))
 
-    assert ledger.book("first", asking(16), "n")[0].slices[0].uuid == "GPU-1"
+    assert book(ledger, "first", asking(16), "n")[0].slices[0].uuid == "GPU-1"
     assert "16Gi of memory free, since unmanaged processes" in str(refusal(ledger, asking(16)))
-    assert ledger.book("small", asking(12), "n")[0].slices[0].uuid == "GPU-0"
+    assert book(ledger, "small", asking(12), "n")[0].slices[0].uuid == "GPU-0"
     assert refusal(ledger, asking(16)).cause is Cause.MEMORY
 
 
@@ -56,7 +57,7 @@ def test_overcommit_sells_more_but_no_slice_exceeds_the_card() -> None:
 
     assert refusal(ledger, asking(17)).cause is Cause.TOO_SMALL
     for uid in "ab":
-        assert not isinstance(ledger.book(uid, asking(10, core=100), "n"), Refusal)
+        assert not isinstance(book(ledger, uid, asking(10, core=100), "n"), Refusal)
     assert refusal(ledger, asking(5)).cause is Cause.MEMORY
     assert refusal(ledger, asking(4, core=1)).cause is Cause.CORE
 

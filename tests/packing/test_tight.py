@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import CardFilter, Demand, ModelSet, Policy
-from gpuslice.scheduling.ledger import Footprint, Ledger
 from gpuslice.scheduling.packing.workload import WINDOW
 from gpuslice.scheduling.placer import Placer
 from tests.support.packing import cards_given, node, placer_of, pod, winner
@@ -18,15 +17,15 @@ def test_with_nothing_learned_it_takes_the_fullest_card_and_node() -> None:
     assert cards_given(placer, pod(30), "b") == [1]
 
 
-def test_scoring_ahead_never_gives_a_stale_answer() -> None:
+def test_what_filter_worked_out_never_gives_a_stale_answer() -> None:
     placer, names = placer_of(node("a", [0, 0]), node("b", [0, 60])), ["a", "b"]
-    placer.score_ahead(pod(30), names)
+    placer.filter(pod(30), names)
     assert placer.score(pod(30), names) == [0, 10]
-    placer.score_ahead(pod(30), names)
+    placer.filter(pod(30), names)
     assert placer.score(pod(30), ["b", "a"]) == [10, 0]
-    placer.score_ahead(pod(30), names)
+    placer.filter(pod(30), names)
     assert placer.score(pod(count=2), names) == [10, 0]
-    placer.score_ahead(pod(30), names)
+    placer.filter(pod(30), names)
     placer.update(node("b", [100, 100]))
     assert placer.score(pod(30), names) == [10, 0]
 
@@ -100,19 +99,6 @@ def test_a_long_backlog_is_learned_from_end_to_end() -> None:
     for demand in [pod(50)] * 8 * WINDOW + [pod(100)] * WINDOW:
         placer.learn(demand, backlog=True)
     assert cards_given(placer, pod(20), "a") == [1]
-
-
-def test_the_ledger_teaches_each_pod_once(monkeypatch: pytest.MonkeyPatch) -> None:
-    placer, taught = Placer(), []
-    monkeypatch.setattr(placer, "learn", lambda demand, backlog: taught.append(demand))
-    monkeypatch.setattr("gpuslice.scheduling.ledger.MAX_LEARNED_UIDS", 2)
-    ledger = Ledger(placer)
-    ledger.learn("bound", pod(10))
-    ledger.observe("bound", Footprint(node="a"))
-    for uid, percent in (("x", 20), ("x", 20), ("y", 30), ("z", 40), ("bound", 10)):
-        ledger.learn(uid, pod(percent))
-    assert taught == [pod(10), pod(20), pod(30), pod(40)]
-    assert [ledger.is_new(uid) for uid in "xyz"] == [True, False, False]
 
 
 def test_memory_stays_bounded_when_every_pod_differs() -> None:

@@ -9,10 +9,11 @@ import msgspec
 
 from gpuslice.domain import names
 from gpuslice.domain.demand import Demand
+from gpuslice.domain.node_rules import Taint, Toleration
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import GpuRequest, RequestError, normal_form, parse_request
 from gpuslice.domain.tokens import Tariff
-from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources, Taint, Toleration
+from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources
 from gpuslice.kube.pods import demand_of, resources_of
 from gpuslice_extender.webhook.spellings import (
     FOREIGN_RESOURCES,

@@ -5,7 +5,6 @@ succeed by backtracking.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,20 +20,10 @@ _BARRED = 1e6
 _NOT_HELD = 1e3
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """For each node tried: whether the pod fitted, and its cards' levels before and after.
-
-    Cards that the pod leaves alone may be left out.
-    """
-
-    placed: Mask
-    before: Ints
-    after: Ints
-
-
-def try_alone(table: NodeTable, columns: Ints, screening: Screening, prices: CardPrices) -> Outcome:
-    """For one container with no scope, on nodes that have passed its screening."""
+def try_alone(
+    table: NodeTable, columns: Ints, screening: Screening, prices: CardPrices
+) -> tuple[Ints, Ints]:
+    """The levels before and after of one container's cards, on nodes that it fits."""
     cards = np.flatnonzero(screening.fits)
     kinds = table.kind.take(cards)
     left = [
@@ -46,7 +35,7 @@ def try_alone(table: NodeTable, columns: Ints, screening: Screening, prices: Car
     cost.ravel()[cards] = prices.after.take(levels) - prices.before.take(table.level.take(cards))
     after.ravel()[cards] = levels
     chosen = _cheapest(cost.take(columns, axis=1), screening.count) * len(table.gate) + columns
-    return Outcome(np.ones(len(columns), np.bool_), table.level.take(chosen), after.take(chosen))
+    return table.level.take(chosen), after.take(chosen)
 
 
 class GreedyFit:
@@ -72,7 +61,8 @@ class GreedyFit:
             group = table.group[demand.scope].take(columns, axis=1)
             self._groups = [group == number for number in range(group.max(initial=0) + 1)]
 
-    def run(self) -> Outcome:
+    def run(self) -> tuple[Mask, Ints]:
+        """Where the pod fitted, and the levels of those nodes' cards after it."""
         placed = np.zeros(self._level.shape[1], np.bool_)
         after, least = self._level, np.full(len(placed), np.inf)
         for group in self._groups:
@@ -82,7 +72,7 @@ class GreedyFit:
             better = fitted & (cost < least)
             after, least = np.where(better, level, after), np.where(better, cost, least)
             placed |= fitted
-        return Outcome(placed, self._level, after)
+        return placed, after
 
     def may_fit(self) -> Mask:
         """False where the containers cannot fit, however they are arranged."""
@@ -93,6 +83,7 @@ class GreedyFit:
                 enough &= (fits & group).sum(axis=0) >= count
             needed, usable = np.zeros_like(self._free[:, 0]), np.zeros_like(group)
             least = np.full_like(self._free, np.iinfo(np.int64).max)
+            sizes: list[tuple[Ints, int]] = []
             # The largest containers need the room of their cards, with or without the others.
             for index in search_order(self._demand):
                 share, fits = self._share(index), self._fits[index] & group
@@ -103,6 +94,12 @@ class GreedyFit:
                 seats = np.where(least > 0, self._free // np.maximum(least, 1), self._free[2])
                 enough &= ((self._free * usable).sum(axis=1) >= needed).all(axis=0)
                 enough &= (seats.min(axis=0) * usable).sum(axis=0) >= needed[2]
+                sizes.append((smallest[1], self._counts[index]))
+            if sizes:
+                # A container of twice the smallest's memory fills two of its seats.
+                seat = np.maximum(np.min([size for size, _ in sizes], axis=0), 1)
+                filled = sum(size // seat * count for size, count in sizes)
+                enough &= (self._free[1] // seat * usable).sum(axis=0) >= filled
             possible |= enough
         return possible
 

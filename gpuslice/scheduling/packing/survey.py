@@ -1,14 +1,15 @@
 """One pod against every node: the verdicts of `placement.place`, without a call for each node."""
 
 import numpy as np
+from cachetools import LRUCache
 
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.inventory import NOTHING
-from gpuslice.domain.placement import closed, place
+from gpuslice.domain.placement import SearchBudget, closed, place
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
-from gpuslice.scheduling.packing.greedy import GreedyFit, Outcome, try_alone
+from gpuslice.scheduling.packing.greedy import GreedyFit, try_alone
 from gpuslice.scheduling.packing.levels import CardPrices, Ints, level_of
 from gpuslice.scheduling.packing.screening import FITS, Screening, refused_by_uuid, screen
 from gpuslice.scheduling.packing.table import NodeTable
@@ -16,23 +17,39 @@ from gpuslice.scheduling.packing.table import NodeTable
 # A verdict is 0 for a node that fits. Else it is a cause, plus this much for each container up to
 # and including the one to blame.
 _PER_CONTAINER = 128
+# As arrays, one container is tried on this many cards in the time of a search's step.
+_CARDS_PER_STEP = 250
+_FEWEST_NODES_TRIED = 16
+
+# By the pod's shape: each node's `changed_at` when it was last searched in vain.
+FailedSearches = LRUCache[object, Ints]
 
 
 class Survey:
     """Valid until the table changes."""
 
-    def __init__(self, table: NodeTable, demand: Demand, prices: CardPrices) -> None:
+    def __init__(
+        self, table: NodeTable, demand: Demand, prices: CardPrices, failed: FailedSearches
+    ) -> None:
         self.demand = demand
         self.prices = prices
         self.version = table.version
         self._table = table
         self.screenings: list[Screening] = []
-        self._tried: tuple[Ints, Outcome] | None = None
-        self.verdicts = np.zeros(len(table.gate), np.int64)
+        self._verdicts = np.zeros(len(table.gate), np.int64)
+        self._alone = not demand.containers or (len(demand.containers) == 1 and not demand.scope)
         if demand.containers:
             self._screen()
-            if demand.scope or len(demand.containers) > 1:
-                self._try_together()
+        if not self._alone:
+            shape = demand.containers, demand.cards, demand.scope, len(table.gate)
+            self._failed_at = failed.setdefault(shape, np.zeros_like(table.changed_at))
+            self._after = table.level.copy()
+            self._verdicts[self._verdicts == 0] = Cause.NOT_SEARCHED.value
+
+    def verdicts(self, columns: Ints, budget: SearchBudget) -> Ints:
+        if not self._alone:
+            self._search(columns[self._verdicts.take(columns) == Cause.NOT_SEARCHED.value], budget)
+        return self._verdicts.take(columns)
 
     def refusal(self, verdict: int) -> Refusal:
         blamed, cause = divmod(verdict, _PER_CONTAINER)
@@ -43,47 +60,69 @@ class Survey:
         if not self.demand.containers:
             no_cards = np.zeros((0, len(columns)), np.int64)
             return no_cards, no_cards
-        if self._tried is None:
-            outcome = try_alone(self._table, columns, self.screenings[0], self.prices)
-            return outcome.before, outcome.after
-        tried, outcome = self._tried
-        places = tried.searchsorted(columns)
-        return outcome.before[:, places], outcome.after[:, places]
+        if self._alone:
+            return try_alone(self._table, columns, self.screenings[0], self.prices)
+        return self._table.level[:, columns], self._after[:, columns]
 
     def _screen(self) -> None:
         table, demand = self._table, self.demand
         refused = refused_by_uuid(table, demand.cards)
         by_request: dict[GpuRequest, Screening] = {}
         gates = [closed(gate, demand) for gate in table.gates]
-        self.verdicts = np.array([cause.value if cause else 0 for cause in gates]).take(table.gate)
+        self._verdicts = np.array([cause.value if cause else 0 for cause in gates]).take(table.gate)
         for number, container in enumerate(demand.containers, 1):
             request = container.request
             if request not in by_request:
                 by_request[request] = screen(table, request, demand.cards, refused)
                 causes = by_request[request].causes.astype(np.int64)
-                blamed = (self.verdicts == 0) & (causes != FITS)
-                self.verdicts += blamed * (causes + number * _PER_CONTAINER)
+                blamed = (self._verdicts == 0) & (causes != FITS)
+                self._verdicts += blamed * (causes + number * _PER_CONTAINER)
             self.screenings.append(by_request[request])
 
-    def _try_together(self) -> None:
-        columns = np.flatnonzero(self.verdicts == 0)
-        outcome = self._greedy(columns).run()
-        self._tried = columns, outcome
-        failed = np.flatnonzero(~outcome.placed)
-        cause = Cause.TOPOLOGY if self.demand.scope else Cause.CONTAINERS_TOGETHER
-        self.verdicts[columns[failed]] = cause.value
-        if not failed.size:
+    def _search(self, columns: Ints, budget: SearchBudget) -> None:
+        """Fit the containers together: greedily on many nodes, and then node by node."""
+        table, demand = self._table, self.demand
+        known = self._failed_at.take(columns) == table.changed_at.take(columns)
+        self._refuse(columns[known])
+        columns = columns[~known]
+        if not columns.size or budget.spent:
             return
-        for index in failed[self._greedy(columns[failed]).may_fit()].tolist():
-            node = self._table.nodes[self._table.columns.names[columns[index]]]
-            placement = place(node, self.demand, self.prices)
-            if not isinstance(placement, Refusal):
-                self.verdicts[columns[index]] = 0
-                taken = peak_shares(placement)
-                outcome.after[: len(node.gpus), index] = [
-                    level_of(gpu, node.free(card) - taken.get(gpu.uuid, NOTHING))
-                    for card, gpu in enumerate(node.gpus)
-                ]
+        cards = len(table.level)
+        steps = len(demand.containers) * cards * (cards if demand.scope else 1) / _CARDS_PER_STEP
+        # Half of the budget is left for the nodes that the greedy fit fails on.
+        columns = columns[
+            : int(min(max(budget.steps / 2 / steps, _FEWEST_NODES_TRIED), len(columns)))
+        ]
+        budget.steps -= steps * len(columns)
+        placed, self._after[:, columns] = self._greedy(columns).run()
+        self._verdicts[columns[placed]] = 0
+        if placed.all():
+            return
+        columns = columns[~placed]
+        possible = self._greedy(columns).may_fit()
+        self._refuse(columns[~possible])
+        for column in columns[possible].tolist():
+            self._backtrack(column, budget)
+            if budget.spent:
+                break
+
+    def _backtrack(self, column: int, budget: SearchBudget) -> None:
+        node = self._table.nodes[self._table.columns.names[column]]
+        placement = place(node, self.demand, self.prices, budget)
+        if isinstance(placement, Refusal):
+            self._refuse(np.array([column]))
+            return
+        self._verdicts[column] = 0
+        taken = peak_shares(placement)
+        self._after[: len(node.gpus), column] = [
+            level_of(gpu, node.free(card) - taken.get(gpu.uuid, NOTHING))
+            for card, gpu in enumerate(node.gpus)
+        ]
+
+    def _refuse(self, columns: Ints) -> None:
+        cause = Cause.TOPOLOGY if self.demand.scope else Cause.CONTAINERS_TOGETHER
+        self._verdicts[columns] = cause.value
+        self._failed_at[columns] = self._table.changed_at[columns]
 
     def _greedy(self, columns: Ints) -> GreedyFit:
         return GreedyFit(self._table, columns, self.demand, self.screenings, self.prices)

@@ -114,8 +114,8 @@ class NodeTable:
         if rows:
             self._cards[:5, : len(rows), column].T[:] = rows
             np.add.at(self.crowd, self.level[: len(rows), column], 1)
-        self.host_free[0, column] = _host_free(node.cpu_millis, node.used_cpu_millis)
-        self.host_free[1, column] = _host_free(node.ram_bytes, node.used_ram_bytes)
+        self.host_free[0, column] = host_free(node.cpu_millis, node.used_cpu_millis)
+        self.host_free[1, column] = host_free(node.ram_bytes, node.used_ram_bytes)
         self.gate[column] = self.gates.setdefault(gate_of(node), len(self.gates))
         self.idle_cards[column] = sum(row[3] == IDLE for row in rows)
         self.changed_at[column] = self.version
@@ -146,5 +146,5 @@ class NodeTable:
         return self._kind_numbers[key]
 
 
-def _host_free(size: int, used: int) -> int:
+def host_free(size: int, used: int) -> int:
     return min(max(size - used, 0), PLENTY) if size else PLENTY

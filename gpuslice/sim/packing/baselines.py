@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from gpuslice.domain.demand import Demand, Policy
 from gpuslice.domain.inventory import Gpu, Share
-from gpuslice.domain.placement import Placement, place
+from gpuslice.domain.placement import Placement, SearchBudget, place
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.packing.levels import PART_LEFT, SIDE, Floats, Ints
 from gpuslice.scheduling.packing.survey import Survey
@@ -71,10 +71,12 @@ class Fgd(Placer):
         self._models = [each[4] for each in typical]
         self._scores: LRUCache[tuple[int, ...], tuple[int, Floats]] = LRUCache(1024)
 
-    def place(self, demand: Demand, name: str) -> Placement | Refusal:
+    def place(
+        self, demand: Demand, name: str, budget: SearchBudget | None = None
+    ) -> Placement | Refusal:
         node = self.node(name)
         if not demand.containers or not node.gpus:
-            return super().place(demand, name)
+            return super().place(demand, name, budget)
         scores = self._card_scores(demand, self._table.columns([name]))[0]
         by_uuid = {
             gpu.uuid: -float(scores[card % len(scores)]) for card, gpu in enumerate(node.gpus)
@@ -83,7 +85,7 @@ class Fgd(Placer):
         def card_cost(gpu: Gpu, free: Share, share: Share) -> float:
             return by_uuid[gpu.uuid]
 
-        return place(node, demand, card_cost)
+        return place(node, demand, card_cost, budget)
 
     def _node_costs(self, survey: Survey, columns: Ints) -> Floats:
         table, demand = self._table, survey.demand

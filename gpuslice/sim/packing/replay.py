@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.packing.arrivals import arrivals, shuffled_nodes
-from gpuslice.sim.packing.scheduler import Scheduler
+from gpuslice.sim.packing.kube_scheduler import SimulatedKubeScheduler
 from gpuslice.sim.packing.trace import Trace, TracePod
 
 # Called with the part of the run that is done, from 0 to 1.
@@ -100,7 +100,7 @@ class _Cluster:
         self.arrivals: Iterator[TracePod] = arrivals(trace, seed)
         # Refused pods too, which weigh on the load for as long as they would have run.
         self.present: list[tuple[str, TracePod]] = []
-        self._scheduler = Scheduler(shuffled_nodes(trace, seed), placer)
+        self._scheduler = SimulatedKubeScheduler(shuffled_nodes(trace, seed), placer)
         self._rng = random.Random(f"departures {seed}")
         self._gpus = trace.gpus
         self._submitted = 0

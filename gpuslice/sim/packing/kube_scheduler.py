@@ -1,19 +1,21 @@
-"""kube-scheduler's part of a decision, around the calls that the extender makes."""
+"""kube-scheduler's part of a decision, around the calls that it makes of the extender."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.refusal import Refusal
-from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.packing.levels import Mask
-from gpuslice.scheduling.placer import MAX_SCORE, Placer
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice.sim.packing.trace import TraceNode, TracePod
 
 
-class Scheduler:
+class SimulatedKubeScheduler:
     def __init__(self, nodes: Sequence[TraceNode], placer: Placer) -> None:
-        self.ledger = Ledger(placer)
+        self.scheduler = Scheduler(placer)
         self._nodes = nodes
         self._names = np.array([node.name for node in nodes], object)
         self._index = {node.name: index for index, node in enumerate(nodes)}
@@ -22,19 +24,22 @@ class Scheduler:
         self._of_models: dict[frozenset[str], Mask] = {}
         self._running: dict[str, tuple[int, TracePod]] = {}
         for node in nodes:
-            self.ledger.set_inventory(node.name, node.inventory)
-            self.ledger.set_allocatable(node.name, (node.cpu_millis, node.ram_bytes))
+            self.scheduler.ledger.set_inventory(node.name, node.inventory)
+            self.scheduler.node_changed(
+                NodeTraits(name=node.name), (node.cpu_millis, node.ram_bytes)
+            )
 
     def schedule(self, uid: str, pod: TracePod) -> str | None:
         """The node that the pod is bound to, or None if it fits nowhere."""
-        demand, placer = pod.demand, self.ledger.placer
-        self.ledger.learn(uid, demand)
-        fitting, _ = placer.filter(demand, self._candidates(pod))
+        scheduler, spec = self.scheduler, UnboundPod(uid=uid, demand=pod.demand)
+        fitting, _ = scheduler.filter(spec, self._candidates(pod), 0, pick=True)
         if not fitting:
+            scheduler.pod_gone(uid, 0)
             return None
-        node = fitting[placer.score(demand, fitting).index(MAX_SCORE)]
-        if isinstance(refusal := self.ledger.book(uid, demand, node), Refusal):
+        (node,) = fitting
+        if isinstance(refusal := scheduler.bind(spec, node, 0), Refusal):
             raise AssertionError(f"filter passed {node}, which then refused: {refusal}")
+        scheduler.pod_bound(uid, scheduler.ledger.promises_on(node)[uid].footprint)
         index = self._index[node]
         self._cpu[index] -= pod.cpu_millis
         self._ram[index] -= pod.ram_bytes
@@ -48,7 +53,7 @@ class Scheduler:
         index, pod = self._running.pop(uid)
         self._cpu[index] += pod.cpu_millis
         self._ram[index] += pod.ram_bytes
-        self.ledger.forget(uid)
+        self.scheduler.pod_gone(uid, 0)
         return True
 
     def _candidates(self, pod: TracePod) -> list[str]:

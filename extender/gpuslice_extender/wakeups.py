@@ -1,0 +1,48 @@
+"""Edit a pod so that kube-scheduler tries it again, which it would else do after five minutes."""
+
+import secrets
+import time
+
+import structlog
+
+from gpuslice.domain import names
+from gpuslice.kube.api import Api, ApiError, KubeError
+from gpuslice.kube.resources import PODS, is_name
+from gpuslice.scheduling.actions import Wake
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.scheduler import Scheduler
+
+RETRY_SECONDS = 1.0
+
+log = structlog.get_logger()
+
+
+async def touch(api: Api, pod: UnboundPod, **preconditions: str) -> None:
+    """Change a pod, and so its resource version, in a way that means nothing."""
+    metadata = {"annotations": {names.RETRY: secrets.token_hex(6)}, **preconditions}
+    await api.patch(PODS, pod.name, {"metadata": metadata}, pod.namespace)
+
+
+async def wake(api: Api, scheduler: Scheduler, action: Wake) -> None:
+    pod = action.pod
+    if not (is_name(pod.name) and is_name(pod.namespace)):
+        return
+    try:
+        if action.nominated_node is not None:
+            await _nominate(api, pod, action.nominated_node)
+        await touch(api, pod, uid=pod.uid)
+    except KubeError as error:
+        if not (isinstance(error, ApiError) and error.status in (404, 409, 422)):
+            log.warning("pod not woken", pod=f"{pod.namespace}/{pod.name}", error=str(error))
+            scheduler.wake(pod.uid, time.monotonic() + RETRY_SECONDS)
+
+
+async def _nominate(api: Api, pod: UnboundPod, node: str) -> None:
+    body = {"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node or None}}
+    try:
+        await api.patch(PODS, pod.name, body, pod.namespace, subresource="status")
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        # A wake still gives the pod another sample of nodes.
+        log.warning("cannot nominate a node", error=str(error))

@@ -1,0 +1,88 @@
+"""Tell a `Scheduler` of Kubernetes' objects."""
+
+import re
+from collections.abc import Container
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+
+from gpuslice.domain.demand import Demand
+from gpuslice.domain.refusal import quotes_a_refusal
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.devices import DeviceError, inventory_of
+from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.node_fit import requests_of
+from gpuslice.kube.nodes import host_allocatable, traits_of
+from gpuslice.kube.objects import Device, Node
+from gpuslice.kube.pods import demand_of
+from gpuslice.kube.resources import is_name
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.scheduler import Scheduler
+
+# The shortages of a node's totals that the ledger sees end.
+_SHORTAGE = re.compile(
+    r"Insufficient (cpu|memory|koordinator\.sh/|kubernetes\.io/gpu)|Too many pods"
+)
+_NEWEST = 1 << 62
+
+
+def feed_node(scheduler: Scheduler, node: Node) -> None:
+    scheduler.node_changed(traits_of(node), host_allocatable(node))
+
+
+def feed_device(scheduler: Scheduler, device: Device) -> str:
+    """Returns why the Device cannot be read, if it cannot."""
+    try:
+        inventory, fault = inventory_of(device), ""
+    except DeviceError as error:
+        inventory, fault = None, str(error)
+    scheduler.ledger.set_inventory(device.metadata.name, inventory, fault)
+    return fault
+
+
+def unbound_pod(pod: FullPod) -> UnboundPod:
+    metadata, affinity, anti_affinity = pod.metadata, pod.pod_affinity, pod.pod_anti_affinity
+    try:
+        demand, error = demand_of(pod), ""
+    except RequestError as invalid:
+        demand, error = Demand(), str(invalid)
+    created = _NEWEST
+    with suppress(ValueError):
+        created = int(datetime.fromisoformat(metadata.creation_timestamp or "").timestamp())
+    hard = [affinity.required, anti_affinity.required, sorted(pod.host_ports)]
+    if pod.spreads("DoNotSchedule"):
+        hard.append(metadata.owner_references)
+    return UnboundPod(
+        uid=metadata.uid,
+        demand=demand,
+        request_error=error,
+        namespace=metadata.namespace,
+        name=metadata.name,
+        resource_version=metadata.resource_version,
+        labels=metadata.labels,
+        # A priority has 32 bits, but a caller's word need not.
+        priority=max(-_NEWEST, min(pod.spec.priority, _NEWEST)),
+        created=created,
+        may_preempt=pod.spec.preemption_policy != "Never"
+        and is_name(metadata.namespace)
+        and is_name(metadata.name),
+        rules=pod.node_rules,
+        prefers_pods=bool(affinity.preferred or anti_affinity.preferred)
+        or pod.spreads("ScheduleAnyway"),
+        pod_rules=(metadata.namespace, msgspec.json.encode(hard)) if any(hard) else None,
+        volume_claims=pod.volume_claims,
+        requests=requests_of(pod) if demand.containers else {},
+        nominated_node=pod.status.nominated_node_name,
+    )
+
+
+def lacks_room(pod: FullPod, our_schedulers: Container[str]) -> bool | None:
+    """Whether kube-scheduler's last attempt failed for want of room. None before the first."""
+    condition = next((it for it in pod.status.conditions if it.type == "PodScheduled"), None)
+    if condition is None:
+        return None
+    return condition.reason == "Unschedulable" and (
+        quotes_a_refusal(condition.message)
+        or (pod.spec.scheduler_name in our_schedulers and bool(_SHORTAGE.search(condition.message)))
+    )

@@ -1,0 +1,89 @@
+"""Nodes' labels and taints: which nodes a pod may use, and whether it could prefer one."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from cachetools import LRUCache
+
+from gpuslice.domain.node_rules import PREFER_NO_SCHEDULE, NodeRules, NodeTraits, Taint
+from gpuslice.domain.selectors import Selector
+from gpuslice.scheduling.pods import UnboundPod
+
+_RULES_REMEMBERED = 64
+_ANY_POD = ("", "")
+
+
+class Nodes:
+    def __init__(self) -> None:
+        self._traits: dict[str, NodeTraits] = {}
+        self._soft_taints = Counter[Taint]()
+        self._suitable: LRUCache[NodeRules, dict[str, tuple[int, int]]] = LRUCache(
+            _RULES_REMEMBERED
+        )
+        # The labels for which bound pods draw other pods to their node, or push them away.
+        self._labels_watched_by: dict[str, list[tuple[str, str]]] = {}
+        self._watched_labels = Counter[tuple[str, str]]()
+
+    def __len__(self) -> int:
+        return len(self._traits)
+
+    def set(self, name: str, node: NodeTraits | None) -> bool:
+        """False if nothing changed."""
+        old = self._traits.get(name)
+        if old == node:
+            return False
+        self._soft_taints -= _soft_taints(old)
+        self._soft_taints += _soft_taints(node)
+        self._suitable.clear()
+        if node:
+            self._traits[name] = node
+        else:
+            del self._traits[name]
+        return True
+
+    def set_pod_affinity(self, uid: str, selectors: Iterable[Selector]) -> None:
+        """`selectors` are those of a bound pod that kube-scheduler scores other pods by."""
+        for label in self._labels_watched_by.pop(uid, ()):
+            self._watched_labels[label] -= 1
+            if not self._watched_labels[label]:
+                del self._watched_labels[label]
+        if labels := [label for selector in selectors for label in _one_of(selector)]:
+            self._labels_watched_by[uid] = labels
+            self._watched_labels.update(labels)
+
+    def suits(self, name: str, rules: NodeRules) -> bool:
+        return name in self._traits and not rules.objection(self._traits[name])
+
+    def suitable(self, rules: NodeRules) -> dict[str, tuple[int, int]]:
+        """Each node that the rules allow, and how much they prefer it."""
+        if rules not in self._suitable:
+            choosy = self.has_favourites(rules)
+            self._suitable[rules] = {
+                name: rules.preference(node) if choosy else (0, 0)
+                for name, node in self._traits.items()
+                if not rules.objection(node)
+            }
+        return self._suitable[rules]
+
+    def has_favourites(self, rules: NodeRules) -> bool:
+        return bool(rules.preferred) or not all(map(rules.tolerates, self._soft_taints))
+
+    def scored_by_pods(self, pod: UnboundPod) -> bool:
+        """Whether other pods may sway kube-scheduler's score. In doubt they do."""
+        labels = (_ANY_POD, *pod.labels.items())
+        return pod.prefers_pods or any(label in self._watched_labels for label in labels)
+
+
+def _soft_taints(node: NodeTraits | None) -> Counter[Taint]:
+    taints = node.taints if node else ()
+    return Counter(taint for taint in taints if taint.effect == PREFER_NO_SCHEDULE)
+
+
+def _one_of(selector: Selector) -> list[tuple[str, str]]:
+    """Every pod that the selector matches has one of these labels."""
+    for label in selector.match_labels.items():
+        return [label]
+    for rule in selector.match_expressions:
+        if rule.operator == "In":
+            return [(rule.key, value) for value in rule.values or ()]
+    return [_ANY_POD]

@@ -1,0 +1,74 @@
+"""What the scheduler knows of a pod that has no node yet."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from gpuslice.domain.demand import Demand
+from gpuslice.domain.node_rules import NO_RULES, NodeRules
+
+# The smallest goes first: the negated priority, the time of creation, and the order of arrival.
+Rank = tuple[int, int, int]
+
+
+class UnboundPod(Struct, frozen=True, kw_only=True, gc=False):
+    """As Kubernetes shows it."""
+
+    uid: str
+    demand: Demand
+    # Why its GPU request could be met nowhere. The demand is then empty.
+    request_error: str = ""
+    namespace: str = ""
+    name: str = ""
+    resource_version: str = ""
+    labels: Mapping[str, str] = {}
+    priority: int = 0
+    # In seconds since 1970.
+    created: int = 0
+    may_preempt: bool = False
+    rules: NodeRules = NO_RULES
+    # Whether it would like to be near other pods, or away from them.
+    prefers_pods: bool = False
+    # Equal for pods that have the same hard rules about other pods, and None without any.
+    pod_rules: Hashable = None
+    volume_claims: tuple[str, ...] = ()
+    # Of every resource, in thousandths.
+    requests: Mapping[str, int] = {}
+    # Its status.nominatedNodeName, which kube-scheduler tries before any other node.
+    nominated_node: str = ""
+
+    @property
+    def asks_for_gpu(self) -> bool:
+        return bool(self.demand.containers or self.request_error)
+
+
+@dataclass(slots=True, eq=False)
+class PendingPod:
+    """The one record of a pod, from when it is first seen until it is bound or gone."""
+
+    spec: UnboundPod
+    rank: Rank
+    # Whether the packing policy has learned from it.
+    learned: bool = False
+    # When kube-scheduler last asked about it.
+    asked_at: float | None = None
+    # The nodes that we refused it then. None if they were a sample, so that any node may suit it.
+    offered: tuple[str, ...] | None = ()
+    # The nodes that were kept for it and that kube-scheduler then did not offer.
+    declined: set[str] = field(default_factory=set)
+    declined_until: float = 0.0
+    # Whether we have set its status.nominatedNodeName, and so must clear it.
+    directed: bool = False
+    # Whether it has been sent to a node that it prefers. That is tried once.
+    steered: bool = False
+    # How many of kube-scheduler's samples had no victim for it.
+    samples_without_victims: int = 0
+
+    @property
+    def uid(self) -> str:
+        return self.spec.uid
+
+    @property
+    def demand(self) -> Demand:
+        return self.spec.demand

@@ -1,0 +1,164 @@
+"""The choices in preemption. The extender reads what they need, and evicts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpuslice.domain.allocation import peak_shares
+from gpuslice.domain.footprint import footprint_of
+from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.victims import Candidate, Eviction, choose_victims
+from gpuslice.scheduling.actions import Preempt
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.waitlist import NOMINATION_SECONDS, Waitlist
+
+# kube-scheduler's own proposals, if any, arrive within this time and may be gentler than ours.
+PROPOSAL_SECONDS = 0.5
+# How long a victim may take to start terminating.
+EVICTION_SECONDS = 30.0
+MAX_DUE = 256
+# kube-scheduler too stops at 100 nodes that would do.
+MAX_NODES = 100
+FIRST_PASS_STEPS = 20_000
+
+Harm = tuple[int, int, int]
+
+
+class Preemption:
+    def __init__(self, ledger: Ledger, waitlist: Waitlist, pods: Mapping[str, PendingPod]) -> None:
+        self._ledger = ledger
+        self._waitlist = waitlist
+        self._pods = pods
+        self._due: dict[str, tuple[Sequence[str], float]] = {}
+
+    def is_allowed(self, uid: str) -> bool:
+        """Not for a pod that has room, or is about to."""
+        return uid in self._pods and self._pods[uid].spec.may_preempt and not self._ledger.get(uid)
+
+    def consider(self, pod: PendingPod, crowded: Sequence[str], now: float) -> None:
+        """Filter has refused every node. Only other pods keep it off the `crowded` ones."""
+        possible = self.is_allowed(pod.uid) and self._ledger.any_gpu_pod_below(pod.spec.priority)
+        if possible and crowded and len(self._due) < MAX_DUE:
+            self._due[pod.uid] = crowded, now + PROPOSAL_SECONDS
+
+    def take_crowded(self, uid: str) -> Sequence[str]:
+        return self._due.pop(uid, ((), 0.0))[0]
+
+    def take_due(self, now: float) -> list[Preempt]:
+        self._due = {uid: due for uid, due in self._due.items() if self.is_allowed(uid)}
+        pods = [self._pods[uid] for uid, (_, at) in self._due.items() if at <= now]
+        return [
+            Preempt(pod.spec, self.take_crowded(pod.uid))
+            for pod in sorted(pods, key=lambda pod: pod.rank)
+            if not self._waitlist.is_searching(pod)
+        ]
+
+    def least_harm(
+        self, pod: PendingPod, nodes: Sequence[str]
+    ) -> Iterator[tuple[str, Harm | None]]:
+        """A lower bound for each node, by the ledger alone, until enough would do or time is up."""
+
+        def lowest_priority(node: str) -> int:
+            promises = self._ledger.promises_on(node).values()
+            return min((it.priority for it in promises if it.footprint.shares), default=1 << 32)
+
+        budget, found = SearchBudget(FIRST_PASS_STEPS), 0
+        for node in sorted(nodes, key=lowest_priority):
+            leaving = self.leaving(node)
+            candidates = [
+                Candidate(uid=uid, priority=it.priority, shares=shares, leaving=uid in leaving)
+                for uid, it in self._ledger.promises_on(node).items()
+                if (shares := it.footprint.shares)
+                and it.state is State.BOUND
+                and it.priority < pod.spec.priority
+            ]
+            eviction = self.choose(pod, node, candidates, budget=budget)
+            yield node, eviction.harm if eviction else None
+            found += bool(eviction)
+            if found == MAX_NODES or budget.spent:
+                return
+
+    def leaving(self, node: str) -> set[str]:
+        promises = self._ledger.promises_on(node)
+        terminating = {uid for uid, promise in promises.items() if promise.terminating}
+        return terminating.union(*(promise.victims for promise in promises.values()))
+
+    def requests_ahead(self, pod: PendingPod, node: str) -> list[Mapping[str, int]]:
+        """Those of the nominees that keep their room on the node."""
+        return [
+            self._pods[uid].spec.requests
+            for uid, promise in self._ledger.promises_on(node).items()
+            if promise.state is State.NOMINATED and promise.priority >= pod.spec.priority
+        ]
+
+    def choose(
+        self,
+        pod: PendingPod,
+        node: str,
+        candidates: Sequence[Candidate],
+        shortfall: Mapping[str, int] | None = None,
+        allowances: Mapping[str, int] | None = None,
+        budget: SearchBudget | None = None,
+    ) -> Eviction | None:
+        with self._ledger.what_if():
+            for uid in self._outranked(pod, node):
+                self._ledger.drop(uid)
+            placer = self._ledger.placer
+            state, card_cost = placer.node(node), placer.card_cost(pod.demand)
+        return choose_victims(
+            state, pod.demand, card_cost, candidates, shortfall, allowances, budget
+        )
+
+    def nominate(self, pod: PendingPod, node: str, eviction: Eviction, now: float) -> bool:
+        """Keep the room of the victims and of those leaving. False if there is no need."""
+        present = self._ledger.promises_on(node).keys()
+        victims = frozenset(
+            it.uid for it in (*eviction.victims, *eviction.leaving) if it.uid in present
+        )
+        if not (victims and self.is_allowed(pod.uid)):
+            return False
+        for uid in self._outranked(pod, node):
+            self._waitlist.withdraw(self._pods[uid], now)
+        nomination = Promise(
+            state=State.NOMINATED,
+            footprint=footprint_of(node, pod.demand, peak_shares(eviction.placement)),
+            priority=pod.spec.priority,
+            deadline=now + EVICTION_SECONDS,
+            victims=victims,
+        )
+        self._ledger.put(pod.uid, nomination)
+        return True
+
+    def failed(self, uid: str) -> None:
+        """An eviction was refused. kube-scheduler's next attempt brings a new plan."""
+        if uid in self._ledger.in_state(State.NOMINATED):
+            self._ledger.drop(uid)
+
+    def found_nobody(self, pod: PendingPod, samples: int, now: float) -> None:
+        """Ask for another sample of nodes, up to as many as cover the cluster."""
+        if pod.offered is None and self.is_allowed(pod.uid):
+            pod.samples_without_victims += 1
+            if pod.samples_without_victims < samples:
+                self._waitlist.wake(pod, now)
+
+    def victim_gone(self, victim: str, node: str, now: float) -> None:
+        for uid, promise in list(self._ledger.promises_on(node).items()):
+            if promise.victims == {victim}:
+                self._ledger.amend(uid, victims=frozenset(), deadline=now + NOMINATION_SECONDS)
+                self._waitlist.wake(self._pods[uid], now)
+            elif victim in promise.victims:
+                self._ledger.amend(uid, victims=promise.victims - {victim})
+
+    def victims_are_terminating(self, nomination: Promise) -> bool:
+        promises = self._ledger.promises_on(nomination.node)
+        victims = nomination.victims
+        return bool(victims) and all(
+            uid in promises and promises[uid].terminating for uid in victims
+        )
+
+    def _outranked(self, pod: PendingPod, node: str) -> list[str]:
+        return [
+            uid
+            for uid, promise in self._ledger.promises_on(node).items()
+            if promise.state is State.NOMINATED and promise.priority < pod.spec.priority
+        ]

@@ -1,0 +1,51 @@
+"""What a pod has been promised on a node. A pod has at most one promise."""
+
+from enum import Enum, auto
+from math import inf
+
+from msgspec import Struct
+
+from gpuslice.domain.footprint import Footprint
+
+
+class State(Enum):
+    # Kept for a waiting pod until it is tried again. Its victims, if any, are still counted too.
+    NOMINATED = auto()
+    # kube-scheduler is expected to ask for a bind here.
+    HELD = auto()
+    # A request about its Binding is in flight.
+    BINDING = auto()
+    # A Binding may have landed, and the watch has not shown it.
+    UNKNOWN = auto()
+    # The API server shows it bound. That is a fact, and counts even where it does not fit.
+    BOUND = auto()
+
+
+# None is the lack of a promise. From BINDING on, it takes proof that the pod is not on the node.
+MOVES: dict[State | None, set[State | None]] = {
+    None: {State.NOMINATED, State.HELD, State.BINDING, State.BOUND},
+    State.NOMINATED: {None, State.NOMINATED, State.BOUND},
+    State.HELD: {None, State.HELD, State.BOUND},
+    State.BINDING: {None, State.UNKNOWN, State.BOUND},
+    State.UNKNOWN: {None, State.BINDING, State.BOUND},
+    State.BOUND: {None, State.BOUND},
+}
+
+
+class Promise(Struct, frozen=True, kw_only=True, gc=False):
+    state: State
+    footprint: Footprint
+    priority: int = 0
+    # When a nomination or hold ends, or an unknown Binding is asked about.
+    deadline: float = inf
+    # The pods that a nomination waits for.
+    victims: frozenset[str] = frozenset()
+    terminating: bool = False
+
+    @property
+    def node(self) -> str:
+        return self.footprint.node
+
+    @property
+    def revocable(self) -> bool:
+        return self.state in (State.NOMINATED, State.HELD)

@@ -1,0 +1,369 @@
+"""The scheduler of the extender, the simulator and `explain`. Events go in, and actions come out.
+
+kube-scheduler decides on the next pod before this one is bound, so the slice on the chosen node is
+held until then. Bind checks again on the node really chosen.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuslice.domain.footprint import Footprint
+from gpuslice.domain.node_rules import NodeTraits
+from gpuslice.domain.placement import Placement, SearchBudget
+from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.domain.selectors import Selector
+from gpuslice.scheduling.actions import Action, Settle
+from gpuslice.scheduling.ledger import Ledger, Trial
+from gpuslice.scheduling.nodes import Nodes
+from gpuslice.scheduling.placer import MAX_SCORE, Placer
+from gpuslice.scheduling.pods import PendingPod, UnboundPod
+from gpuslice.scheduling.preemption import Preemption
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.waitlist import NOMINATION_SECONDS, Waitlist
+
+HOLD_SECONDS = 5.0
+# kube-scheduler binds a pod's volumes first. It waits 600 s for one to be provisioned.
+VOLUME_HOLD_SECONDS = 30.0
+PROVISIONING_SECONDS = 630.0
+# A pod that the watch has not shown by then may not exist.
+UNWATCHED_SECONDS = 60.0
+# The search that one call may do. What is left goes on in later ticks.
+STEPS_PER_CALL = 400
+# Past this many nodes, nominations are not taken from less urgent pods in one call.
+_MAX_NODES_LIFTED = 32
+
+
+class AlreadyBoundError(Exception):
+    """The pod is bound, or a Binding for it may still land."""
+
+
+class Filtered(NamedTuple):
+    nodes: list[str]
+    refused: dict[Refusal, list[str]]
+
+
+class Scheduler:
+    def __init__(self, placer: Placer, steps_per_call: float = STEPS_PER_CALL) -> None:
+        self.ledger = Ledger(placer)
+        self.nodes = Nodes()
+        self.pods: dict[str, PendingPod] = {}
+        self._waitlist = Waitlist(self.ledger, self.nodes)
+        self.preemption = Preemption(self.ledger, self._waitlist, self.pods)
+        self._steps_per_call = steps_per_call
+        self._arrivals = count()
+        # The pods that only kube-scheduler has told of, and when.
+        self._unwatched: dict[str, float] = {}
+        # The node of each volume claim that is being provisioned, and since when.
+        self._provisioning: dict[str, tuple[str, float]] = {}
+
+    @property
+    def waiting_pods(self) -> int:
+        """The GPU pods that have no slice yet, whatever keeps them."""
+        return sum(
+            uid not in self._unwatched and not self._has_slice(uid)
+            for uid, pod in self.pods.items()
+            if pod.spec.asks_for_gpu
+        )
+
+    def what_if(self) -> AbstractContextManager[Trial]:
+        return self.ledger.what_if()
+
+    # What the API server shows.
+
+    def node_changed(self, node: NodeTraits, cpu_millis_and_ram_bytes: tuple[int, int]) -> None:
+        self.ledger.set_allocatable(node.name, cpu_millis_and_ram_bytes)
+        if self.nodes.set(node.name, node):
+            self.ledger.roomier[node.name] = None
+
+    def node_gone(self, name: str) -> None:
+        self.ledger.set_allocatable(name, None)
+        self.nodes.set(name, None)
+
+    def pod_pending(self, spec: UnboundPod, lacks_room: bool | None, now: float) -> None:
+        """`lacks_room` is whether kube-scheduler's last attempt failed for that, or None."""
+        pod = self.track(spec, now)
+        self._unwatched.pop(spec.uid, None)
+        if lacks_room and spec.demand.containers and pod not in self._waitlist:
+            self._waitlist.add(pod)
+            self._waitlist.search(pod)
+        elif lacks_room is False and pod in self._waitlist:
+            self._waitlist.remove(pod)
+
+    def pod_bound(
+        self,
+        uid: str,
+        footprint: Footprint,
+        *,
+        priority: int = 0,
+        terminating: bool = False,
+        affinity: Iterable[Selector] = (),
+    ) -> None:
+        """The first readable allocation stands, since an edit cannot move a container."""
+        known = self.ledger.in_state(State.BOUND).get(uid)
+        if known and not known.footprint.fault:
+            footprint = replace(footprint, shares=known.footprint.shares, fault="")
+        bound = Promise(
+            state=State.BOUND, footprint=footprint, priority=priority, terminating=terminating
+        )
+        self.ledger.put(uid, bound)
+        self.nodes.set_pod_affinity(uid, affinity)
+        self._forget(uid)
+
+    def pod_gone(self, uid: str, now: float) -> None:
+        if promise := self.ledger.get(uid):
+            self.ledger.drop(uid)
+            self.preemption.victim_gone(uid, promise.node, now)
+        self.nodes.set_pod_affinity(uid, ())
+        self._forget(uid)
+
+    def pod_withdrawn(self, uid: str) -> None:
+        """It is unbound and terminating, or gated. A Binding may have landed all the same."""
+        if not self._is_binding(uid):
+            self.ledger.drop(uid)
+            self._forget(uid)
+
+    def volume_changed(self, claim: str, provisioning_on: str | None, now: float) -> None:
+        if not provisioning_on:
+            self._provisioning.pop(claim, None)
+        elif self._provisioning.get(claim, (None,))[0] != provisioning_on:
+            self._provisioning[claim] = provisioning_on, now
+
+    def is_new(self, uid: str) -> bool:
+        """Whether the packing policy has yet to learn from this pod."""
+        return not (self.pods[uid].learned if uid in self.pods else self.ledger.get(uid))
+
+    def track(self, spec: UnboundPod, now: float) -> PendingPod:
+        """The pod's record, made or brought up to date."""
+        if (pod := self.pods.get(spec.uid)) is None:
+            pod = PendingPod(spec, (-spec.priority, spec.created, next(self._arrivals)))
+            if spec.uid and spec.uid not in self.ledger.in_state(State.BOUND):
+                self.pods[spec.uid], self._unwatched[spec.uid] = pod, now
+            return pod
+        edited, pod.spec = (pod.demand, pod.spec.rules) != (spec.demand, spec.rules), spec
+        if edited and pod in self._waitlist:
+            self._waitlist.remove(pod)
+        return pod
+
+    # What kube-scheduler asks.
+
+    def filter(
+        self,
+        spec: UnboundPod,
+        nodes: Sequence[str],
+        now: float,
+        *,
+        pick: bool = False,
+        sampled: bool = False,
+    ) -> Filtered:
+        """With `pick`, only the best node passes, unless kube-scheduler has reason to score them.
+
+        `sampled` says that kube-scheduler may have stopped before it had seen every node.
+        """
+        self._hold_for_volumes(now)
+        self._waitlist.offer_freed_room(now, SearchBudget(self._steps_per_call / 2))
+        pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
+        self._begin_attempt(pod, nodes, now)
+        with self._own_room_lifted(pod):
+            fitting, refused = self.ledger.placer.filter(pod.demand, nodes, budget)
+            if not fitting and self._lift_less_urgent(pod, nodes):
+                fitting, refused = self.ledger.placer.filter(pod.demand, nodes, budget)
+            scored = self.nodes.scored_by_pods(spec)
+            choosy = self.nodes.has_favourites(spec.rules)
+            if fitting and pick and not (scored or choosy):
+                fitting, refused = [self.ledger.placer.best(pod.demand, fitting)], {}
+        if pod.uid not in self.pods:
+            return Filtered(fitting, refused)
+        if fitting and sampled and choosy and not scored and self._steer(pod, fitting, now, budget):
+            fitting, refused = [], refused | {Refusal(Cause.LESS_PREFERRED): fitting}
+        if not fitting:
+            self._refuse(pod, nodes, refused, sampled, now, budget)
+            return Filtered(fitting, refused)
+        self._waitlist.remove(pod)
+        pod.directed = False
+        if len(fitting) == 1:  # kube-scheduler will skip prioritize.
+            self._hold(pod, fitting[0], now)
+        return Filtered(fitting, refused)
+
+    def prioritize(self, spec: UnboundPod, nodes: Sequence[str], now: float) -> list[int]:
+        pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
+        self._release_hold(pod)
+        with self._own_room_lifted(pod):
+            scores = self.ledger.placer.score(pod.demand, nodes, budget)
+            if MAX_SCORE not in scores and self._lift_less_urgent(pod, nodes):
+                scores = self.ledger.placer.score(pod.demand, nodes, budget)
+        if MAX_SCORE in scores and pod.uid in self.pods:
+            self._hold(pod, nodes[scores.index(MAX_SCORE)], now)
+        return scores
+
+    def bind(self, spec: UnboundPod, node: str, now: float) -> Placement | Refusal:
+        """Book the slices. Then tell the outcome, by `bind_failed` or `bind_unconfirmed`."""
+        pod = self.track(spec, now)
+        if pod.uid not in self.pods or self._is_binding(pod.uid):
+            raise AlreadyBoundError
+        outcome = self._grant(pod, node, State.BINDING, now)
+        if isinstance(outcome, Refusal):
+            self._release_hold(pod)
+        return outcome
+
+    # What came of our own requests.
+
+    def bind_failed(self, uid: str) -> None:
+        """It is certain that the pod is not bound, and that no Binding can still land."""
+        if uid in self.ledger.in_state(State.BINDING):
+            self.ledger.drop(uid)
+            self._waitlist.search(self.pods[uid])
+
+    def bind_unconfirmed(self, uid: str, check_at: float) -> None:
+        """The pod is bound, or may be."""
+        if uid in self.ledger.in_state(State.BINDING):
+            self.ledger.amend(uid, state=State.UNKNOWN, deadline=check_at)
+
+    def wake(self, uid: str, at: float) -> None:
+        """Wake a waiting pod, as when waking it failed. Its nomination waits for that."""
+        if (pod := self.pods.get(uid)) and pod in self._waitlist:
+            self._waitlist.wake(pod, at)
+            if nomination := self._waitlist.nomination(pod):
+                self.ledger.amend(uid, deadline=max(nomination.deadline, at + NOMINATION_SECONDS))
+
+    def tick(self, now: float, *, leading: bool = True) -> list[Action]:
+        actions: list[Action] = []
+        for uid in self._overdue(State.UNKNOWN, now):
+            self.ledger.amend(uid, state=State.BINDING)
+            actions.append(Settle(self.pods[uid].spec))
+        if leading:
+            self._hold_for_volumes(now)
+        self._expire(now)
+        if leading:
+            budget = SearchBudget(self._steps_per_call)
+            self._waitlist.offer_freed_room(now, budget)
+            self._waitlist.run_searches(now, budget)
+            actions += [*self._waitlist.take_wakes(now), *self.preemption.take_due(now)]
+        return actions
+
+    def _expire(self, now: float) -> None:
+        for uid in self._overdue(State.HELD, now):
+            self._waitlist.withdraw(self.pods[uid], now)
+        for uid in self._overdue(State.NOMINATED, now):
+            nomination = self.ledger.in_state(State.NOMINATED)[uid]
+            if not self.preemption.victims_are_terminating(nomination):
+                self._waitlist.expire(self.pods[uid], nomination, now)
+        for uid, since in list(self._unwatched.items()):
+            if since + UNWATCHED_SECONDS <= now and not self.ledger.get(uid):
+                self._forget(uid)
+
+    def _overdue(self, state: State, now: float) -> list[str]:
+        return [uid for uid, it in self.ledger.in_state(state).items() if it.deadline <= now]
+
+    def _begin_attempt(self, pod: PendingPod, nodes: Sequence[str], now: float) -> None:
+        if not pod.learned and pod.demand.containers and self.pods.get(pod.uid) is pod:
+            self.ledger.learn(pod.demand)
+        pod.learned, pod.asked_at = True, now
+        if pod.declined:
+            pod.declined.difference_update(nodes)
+        self._release_hold(pod)
+
+    def _steer(self, pod: PendingPod, fitting: list[str], now: float, budget: SearchBudget) -> bool:
+        """Whether the pod should wait for a node that it prefers, outside the sample."""
+        if nomination := self._waitlist.nomination(pod):
+            return pod.steered and nomination.node not in (pod.spec.nominated_node, *fitting)
+        free = not (pod.steered or self.ledger.get(pod.uid))
+        return free and self._waitlist.steer(pod, fitting, now, budget)
+
+    def _refuse(
+        self,
+        pod: PendingPod,
+        nodes: Sequence[str],
+        refused: dict[Refusal, list[str]],
+        sampled: bool,
+        now: float,
+        budget: SearchBudget,
+    ) -> None:
+        pod.offered = None if sampled else tuple(nodes)
+        if not pod.demand.containers:
+            return
+        unsearched = refused.get(Refusal(Cause.NOT_SEARCHED), [])
+        nomination = self._waitlist.nomination(pod)
+        if nomination and not nomination.victims and nomination.node in set(nodes) - {*unsearched}:
+            self.ledger.drop(pod.uid)  # The room is gone after all.
+        self._waitlist.refused(pod, unsearched, now, budget)
+        crowded = [node for why, some in refused.items() if why.eviction_may_help for node in some]
+        self.preemption.consider(pod, crowded + unsearched, now)
+
+    def _hold(self, pod: PendingPod, node: str, now: float) -> None:
+        seconds = VOLUME_HOLD_SECONDS if pod.spec.volume_claims else HOLD_SECONDS
+        if not self._is_binding(pod.uid):
+            self._grant(pod, node, State.HELD, now, now + seconds)
+
+    def _release_hold(self, pod: PendingPod) -> None:
+        if pod.uid in self.ledger.in_state(State.HELD):
+            self.ledger.drop(pod.uid)
+
+    def _hold_for_volumes(self, now: float) -> None:
+        """Keep a pod's slice on the node where its volume is being made."""
+        for pod in self.pods.values() if self._provisioning else ():
+            for claim in self._provisioning.keys() & pod.spec.volume_claims:
+                node, since = self._provisioning[claim]
+                if now > max(since, pod.asked_at or since) + PROVISIONING_SECONDS:
+                    continue
+                held = self.ledger.in_state(State.HELD).get(pod.uid)
+                if held and held.node == node:
+                    self.ledger.amend(pod.uid, deadline=now + VOLUME_HOLD_SECONDS)
+                elif held or not (pod in self._waitlist or self.ledger.get(pod.uid)):
+                    self._hold(pod, node, now)
+
+    def _grant(
+        self, pod: PendingPod, node: str, state: State, now: float, deadline: float = float("inf")
+    ) -> Placement | Refusal:
+        """In place of its hold or nomination, and if need be of less urgent pods' nominations."""
+
+        def grant() -> Placement | Refusal:
+            return self.ledger.grant(
+                pod.uid, pod.demand, node, state, priority=pod.spec.priority, deadline=deadline
+            )
+
+        with self._own_room_lifted(pod) as trial:
+            displaced = []
+            outcome = grant()
+            if isinstance(outcome, Refusal) and (displaced := self._lift_less_urgent(pod, [node])):
+                outcome = grant()
+            if not isinstance(outcome, Refusal):
+                trial.commit()
+        for uid in displaced if trial.committed else ():
+            self._waitlist.withdraw(self.pods[uid], now)
+        return outcome
+
+    @contextmanager
+    def _own_room_lifted(self, pod: PendingPod) -> Iterator[Trial]:
+        with self.what_if() as trial:
+            if (promise := self.ledger.get(pod.uid)) and promise.revocable:
+                self.ledger.drop(pod.uid)
+            yield trial
+
+    def _lift_less_urgent(self, pod: PendingPod, nodes: Sequence[str]) -> list[str]:
+        """Drop the nominations that it outranks. Age does not outrank one that cost victims."""
+        by_node: dict[str, list[str]] = {}
+        for uid, it in self.ledger.in_state(State.NOMINATED).items():
+            if it.priority < pod.spec.priority if it.victims else pod.rank < self.pods[uid].rank:
+                by_node.setdefault(it.node, []).append(uid)
+        some = [node for node in nodes if node in by_node][:_MAX_NODES_LIFTED] if by_node else []
+        lifted = [uid for node in some for uid in by_node[node]]
+        for uid in lifted:
+            self.ledger.drop(uid)
+        return lifted
+
+    def _has_slice(self, uid: str) -> bool:
+        return (
+            promise := self.ledger.get(uid)
+        ) is not None and promise.state is not State.NOMINATED
+
+    def _is_binding(self, uid: str) -> bool:
+        return (promise := self.ledger.get(uid)) is not None and not promise.revocable
+
+    def _forget(self, uid: str) -> None:
+        self._unwatched.pop(uid, None)
+        if pod := self.pods.pop(uid, None):
+            self._waitlist.remove(pod)

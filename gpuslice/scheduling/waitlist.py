@@ -1,0 +1,210 @@
+"""Who gets freed room, and who is woken for it.
+
+Room is nominated to the most urgent waiting pod that fits, then the oldest. That pod alone is
+woken, since kube-scheduler watches neither Devices nor our promises. It checks things that we do
+not, such as volumes and pod affinity, so a nomination that is not taken up is dropped.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.scheduling.actions import Wake
+from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.nodes import Nodes
+from gpuslice.scheduling.packing.table import host_free
+from gpuslice.scheduling.pods import PendingPod, Rank
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.queue import WaitingQueue
+
+# kube-scheduler backs a pod off for up to 10 s.
+NOMINATION_SECONDS = 15.0
+# Each attempt gives a pod a new sample of nodes.
+RESAMPLE_SECONDS = 5.0
+# More than kube-scheduler is sure to take up in that time.
+MAX_NOMINATIONS = 256
+# After this many, no more nodes are searched for a pod until it has rested.
+MAX_DECLINED = 8
+REST_SECONDS = 120.0
+# What one look at the queue costs, and one at all nodes, in steps of a search.
+_QUEUE_STEPS = 8
+_NODES_PER_STEP = 50
+
+
+class Waitlist:
+    def __init__(self, ledger: Ledger, nodes: Nodes) -> None:
+        self._ledger = ledger
+        self._nodes = nodes
+        self._queue = WaitingQueue()
+        self._wake_at: dict[PendingPod, float] = {}
+        # Work that a spent budget left: the nodes to search for a pod, and a node's place in line.
+        self._searches: dict[PendingPod, Sequence[str] | None] = {}
+        self._resume_after: dict[str, Rank] = {}
+
+    def __contains__(self, pod: PendingPod) -> bool:
+        return pod in self._queue
+
+    def add(self, pod: PendingPod) -> None:
+        self._queue.add(pod)
+
+    def remove(self, pod: PendingPod) -> None:
+        self._queue.discard(pod)
+        self._searches.pop(pod, None)
+        self._wake_at.pop(pod, None)
+
+    def refused(
+        self, pod: PendingPod, unsearched: Sequence[str], now: float, budget: SearchBudget
+    ) -> None:
+        """Filter has passed no node, though one that it did not see may have room."""
+        self._queue.add(pod)
+        nomination, sampled = self.nomination(pod), pod.offered is None
+        if sampled and nomination and not (nomination.victims or pod.directed):
+            self.wake(pod, now)
+        if sampled and now >= pod.declined_until:
+            pod.declined.clear()
+        if unsearched or (sampled and len(pod.declined) < MAX_DECLINED):
+            self.search(pod, None if sampled else unsearched)
+            if not budget.spent:
+                self._search(pod, now, budget)
+
+    def search(self, pod: PendingPod, nodes: Sequence[str] | None = None) -> None:
+        """Look for room that was free before the pod waited: on `nodes`, or on any that suit."""
+        self._searches[pod] = nodes
+
+    def is_searching(self, pod: PendingPod) -> bool:
+        return pod in self._searches
+
+    def nomination(self, pod: PendingPod) -> Promise | None:
+        promise = self._ledger.get(pod.uid)
+        return promise if promise and promise.state is State.NOMINATED else None
+
+    def wake(self, pod: PendingPod, at: float) -> None:
+        self._wake_at[pod] = min(at, self._wake_at.get(pod, at))
+
+    def take_wakes(self, now: float) -> list[Wake]:
+        wakes = []
+        for pod in [pod for pod, at in self._wake_at.items() if at <= now]:
+            del self._wake_at[pod]
+            nomination, node = self.nomination(pod), "" if pod.directed else None
+            if nomination and pod.offered is None:
+                node = nomination.node
+                self.wake(pod, now + RESAMPLE_SECONDS)
+            pod.directed = bool(node)
+            wakes.append(Wake(pod.spec, node))
+        return wakes
+
+    def withdraw(self, pod: PendingPod, now: float, nodes: Sequence[str] | None = None) -> None:
+        """Take a hold or nomination back, and search `nodes` for other room."""
+        self._ledger.drop(pod.uid)
+        # It may have victims to choose, or have been refused for the sake of this nomination.
+        preempts = pod.spec.may_preempt and self._ledger.any_gpu_pod_below(pod.spec.priority)
+        if pod.directed or pod.steered or (preempts and pod in self._queue):
+            self.wake(pod, now)
+        if pod in self._queue and len(pod.declined) < MAX_DECLINED:
+            self.search(pod, nodes)
+
+    def expire(self, pod: PendingPod, nomination: Promise, now: float) -> None:
+        if not nomination.victims:
+            # Replicas that keep apart would each hold up the node in turn.
+            rules = pod.spec.pod_rules
+            for each in (
+                [it for it in self._queue if it.spec.pod_rules == rules] if rules else [pod]
+            ):
+                each.declined.add(nomination.node)
+            # If it was not tried at all, the node may not be to blame.
+            tried = pod.asked_at is not None and pod.asked_at >= now - NOMINATION_SECONDS
+            pod.declined_until = now + REST_SECONDS * tried
+        self.withdraw(pod, now, pod.offered)
+
+    def offer_freed_room(self, now: float, budget: SearchBudget) -> None:
+        roomier = self._ledger.roomier
+        if not self._queue:
+            roomier.clear()
+            self._resume_after.clear()
+        while (roomier or self._resume_after) and self._may_go_on(budget):
+            node = next(iter(roomier or self._resume_after))
+            self._offer(node, now, budget, from_the_top=node in roomier)
+            roomier.pop(node, None)
+
+    def run_searches(self, now: float, budget: SearchBudget) -> None:
+        while self._searches and self._may_go_on(budget):
+            self._search(next(iter(self._searches)), now, budget)
+
+    def _search(self, pod: PendingPod, now: float, budget: SearchBudget) -> None:
+        nodes = self._searches.pop(pod)
+        if pod not in self._queue or self._ledger.get(pod.uid):
+            return
+        nodes = list(self._nodes.suitable(pod.spec.rules) if nodes is None else nodes)
+        budget.steps -= _QUEUE_STEPS
+        node, unsearched = self._best_node(pod, nodes, budget)
+        budget.steps -= len(nodes) / _NODES_PER_STEP
+        if node:
+            # Through the queue, as a more urgent pod may not have been searched for yet.
+            self._offer(node, now, budget, from_the_top=True)
+        if (node or unsearched) and not self._ledger.get(pod.uid):
+            self._searches[pod] = [each for each in nodes if each != node] if node else unsearched
+
+    def steer(
+        self, pod: PendingPod, fitting: Sequence[str], now: float, budget: SearchBudget
+    ) -> bool:
+        """Nominate a node that the pod prefers to all that fit in kube-scheduler's sample."""
+        preference = self._nodes.suitable(pod.spec.rules)
+        offered = max(preference.get(node, (0, 0)) for node in fitting)
+        better = [node for node, liking in preference.items() if liking > offered]
+        node, _ = self._best_node(pod, better, budget)
+        pod.steered = bool(node and self._nominate(pod, node, now, budget))
+        return pod.steered
+
+    def _may_go_on(self, budget: SearchBudget) -> bool:
+        return not budget.spent and len(self._ledger.in_state(State.NOMINATED)) < MAX_NOMINATIONS
+
+    def _offer(self, node: str, now: float, budget: SearchBudget, *, from_the_top: bool) -> None:
+        """Nominate the node's room to one pod, and come back for what that leaves."""
+        budget.steps -= _QUEUE_STEPS
+        after, state = self._resume_after.pop(node, None), self._ledger.placer.node(node)
+        for pod in self._queue.may_fit(state, lambda it: self._nodes.suits(node, it.spec.rules)):
+            passed = after and not from_the_top and pod.rank <= after
+            if passed or node in pod.declined:
+                continue
+            if promise := self._ledger.get(pod.uid):
+                # It keeps the room that cost victims, until it has taken other room.
+                if promise.victims and node != promise.node:
+                    self.wake(pod, now)
+            elif self._nominate(pod, node, now, budget) or budget.spent:
+                self._resume_after[node] = pod.rank
+                return
+
+    def _nominate(self, pod: PendingPod, node: str, now: float, budget: SearchBudget) -> bool:
+        outcome = self._ledger.grant(
+            pod.uid,
+            pod.demand,
+            node,
+            State.NOMINATED,
+            priority=pod.spec.priority,
+            deadline=now + NOMINATION_SECONDS,
+            budget=budget,
+        )
+        if not isinstance(outcome, Refusal):
+            self.wake(pod, now)
+        return not isinstance(outcome, Refusal)
+
+    def _best_node(
+        self, pod: PendingPod, nodes: Iterable[str], budget: SearchBudget
+    ) -> tuple[str | None, list[str]]:
+        """The one that the pod would choose, and those that the budget did not reach."""
+        placer, demand = self._ledger.placer, pod.demand
+        fitting, refused = placer.filter(
+            demand, [it for it in nodes if it not in pod.declined], budget
+        )
+        preference = self._nodes.suitable(pod.spec.rules) if fitting else {}
+        fitting = [
+            name
+            for name, node in zip(fitting, map(placer.node, fitting), strict=True)
+            if name in preference
+            and demand.cpu_millis <= host_free(node.cpu_millis, node.used_cpu_millis)
+            and demand.ram_bytes <= host_free(node.ram_bytes, node.used_ram_bytes)
+        ]
+        if not fitting:
+            return None, refused.get(Refusal(Cause.NOT_SEARCHED), [])
+        most = max(map(preference.__getitem__, fitting))
+        return placer.best(demand, [name for name in fitting if preference[name] == most]), []

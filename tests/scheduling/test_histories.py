@@ -1,0 +1,72 @@
+"""Random histories of events, lost replies, restarts and ticks."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from gpuslice.domain.inventory import NOTHING
+from gpuslice.scheduling.promise import State
+from tests.scheduling.world import GPUS, World
+
+STEPS = {
+    World.create: 8,
+    World.delete: 4,
+    World.attempt: 16,
+    World.watch: 30,
+    World.deliver: 30,
+    World.tick: 10,
+    World.change_cards: 1,
+    World.restart: 0.2,
+}
+
+
+def live(seed):
+    world = World(random.Random(seed))
+    for step in world.rng.choices(list(STEPS), list(STEPS.values()), k=1_000):
+        step(world)
+        world.assert_not_oversold()
+    return world
+
+
+def calm_down(world):
+    """Nothing more arrives or fails, for less than kube-scheduler's own five minutes."""
+    world.faulty, end = False, world.now + 240
+    while world.now < end:
+        for uid in [uid for uid, pod in world.pods.items() if pod.terminating]:
+            world.delete(uid)
+        world.tick()
+        for _ in range(8):
+            world.attempt()
+            while world.events or world.in_flight:
+                world.watch(), world.deliver()
+        world.assert_not_oversold()
+
+
+@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("N", 20))))
+def test_no_history_oversells_a_card_leaks_a_promise_or_leaves_a_pod_waiting_that_fits(seed):
+    world = live(seed)
+    calm_down(world)
+    scheduler, ledger = world.scheduler, world.scheduler.ledger
+    waiting = {uid: pod for uid, pod in world.pods.items() if not pod.node}
+    for uid, pod in waiting.items():
+        assert not [name for name in world.feasible(pod) if world.fits(pod, name)], uid
+    assert scheduler.pods.keys() == waiting.keys()
+    assert scheduler.waiting_pods == sum(pod.spec.asks_for_gpu for pod in waiting.values())
+    promised = {uid: state for state in State for uid in ledger.in_state(state)}
+    assert promised == dict.fromkeys(world.pods.keys() - waiting.keys(), State.BOUND)
+    assert scheduler.tick(world.now + 1) == []
+
+    for uid in list(world.pods):
+        world.delete(uid)
+    while world.events:
+        world.watch()
+    assert not scheduler.pods
+    for name, gpus in GPUS.items():
+        node = ledger.placer.node(name)
+        assert (node.used, node.used_cpu_millis) == ((NOTHING,) * len(gpus), 0)
+
+
+def test_the_histories_have_every_kind_of_event():
+    seen = sum((live(seed).seen for seed in range(3)), Counter())
+    assert min(seen[kind] for kind in ("bound", "lost", "wakes", "evicted")) >= 3
