@@ -3,10 +3,9 @@ ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
 COPY . /src
-# py-rattler only fetches the demo's cluster.
 RUN python3 -m venv /opt/gpuslice \
  && /opt/gpuslice/bin/pip install --no-cache-dir -c /src/constraints.txt /src \
- && /opt/gpuslice/bin/pip uninstall --yes py-rattler setuptools pip
+ && /opt/gpuslice/bin/pip uninstall --yes setuptools pip
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/gpuslice /opt/gpuslice

@@ -26,12 +26,12 @@ def explain(
     """Say where a pod would go, or why it waits and what would help."""
     from gpuslice.cli.output import show
     from gpuslice.cli.text.explain import explanation_lines
-    from gpuslice.reports.manifests import MAX_FILE_BYTES, workloads_in
+    from gpuslice.reports.manifests import workloads_in
     from gpuslice.reports.subjects import explain_pod, explain_workloads
 
     if (pod is None) == (filename is None):
         raise UserError("give either the name of a pod or -f FILE")
-    workloads = workloads_in(_read(filename, MAX_FILE_BYTES + 1), str(filename)) if filename else []
+    workloads = workloads_in(_read(filename), str(filename)) if filename else []
 
     async def ask(api: "Api") -> "list[Explanation]":
         if pod is None:
@@ -45,9 +45,11 @@ def explain(
     show(ask_cluster(ask, kubeconfig, context), output, explanation_lines)
 
 
-def _read(path: Path, most: int) -> bytes:
+def _read(path: Path) -> bytes:
+    from gpuslice.domain.yaml_reader import YamlLimits
+
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-            return file.read(most)
+            return file.read(YamlLimits().size + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None

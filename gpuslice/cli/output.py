@@ -1,9 +1,6 @@
 """Writing to a terminal or a pipe."""
 
 import json
-import os
-import shutil
-import sys
 import textwrap
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -11,6 +8,7 @@ from typing import TypeVar
 import msgspec
 import typer
 import yaml
+from rich.console import Console
 
 from gpuslice.cli.options import Format
 from gpuslice.runtime.terminal import printable
@@ -21,14 +19,11 @@ T = TypeVar("T")
 class Screen:
     """Every piece of text passes through `text` or `wrap`, which disarm terminal codes."""
 
-    def __init__(self, width: int, *, colour: bool) -> None:
-        self.width = max(width, 40)
-        self._colour = colour
-
-    @classmethod
-    def detect(cls) -> "Screen":
-        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-        return cls(shutil.get_terminal_size().columns, colour=sys.stdout.isatty() and not plain)
+    def __init__(self) -> None:
+        console = Console()
+        self.width = max(console.width, 40)
+        self.ascii_only = console.options.ascii_only
+        self._colour = console.color_system and not console.no_color
 
     def text(
         self, text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False
@@ -53,20 +48,17 @@ class Screen:
 
 def show(report: T, output: Format, lines: Callable[[T, Screen], Iterable[str]]) -> None:
     if output is Format.TEXT:
-        _write("\n".join(lines(report, Screen.detect())))
+        text, encoding = "\n".join(lines(report, Screen())), Console().encoding
+        typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
     else:
         show_data(report, output)
 
 
 def show_data(report: object, output: Format) -> None:
+    """Both forms escape whatever is not ASCII."""
     plain = msgspec.json.decode(msgspec.json.encode(report))
     if output is Format.JSON:
-        _write(json.dumps(plain, indent=2))
+        typer.echo(json.dumps(plain, indent=2))
     else:
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-        _write(yaml.dump(plain, Dumper=dumper, sort_keys=False).rstrip("\n"))
-
-
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+        typer.echo(yaml.dump(plain, Dumper=dumper, sort_keys=False), nl=False)

@@ -1,6 +1,5 @@
 """`gpuslice simulate`"""
 
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -113,10 +112,8 @@ def _run(
     from gpuslice.sim.packing.comparison import simulate_policy
 
     summaries = []
-    display = Progress(
-        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    )
-    with display:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as display:
         tasks = [display.add_task(policy, total=len(seeds)) for policy in policies]
         for policy, task in zip(policies, tasks, strict=True):
 

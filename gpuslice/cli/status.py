@@ -1,4 +1,3 @@
-import sys
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,6 +32,8 @@ def status(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show each card, its pods, and what is still free."""
+    from rich.console import Console
+
     from gpuslice.cli.output import show
     from gpuslice.cli.text.status import usage_lines
     from gpuslice.reports.snapshot import follow_snapshots, read_snapshot
@@ -40,14 +41,15 @@ def status(
     from gpuslice.runtime.logs import configure_logging
 
     wanted = Selection(tuple(nodes or ()), model, namespace, free, unhealthy)
+    console = Console()
     shown: list[Usage] = []
 
     def draw(snapshot: "Snapshot") -> None:
         usage = usage_of(snapshot, wanted)
         if [usage] == shown:
             return
-        if watch and output is Format.TEXT and sys.stdout.isatty():
-            typer.echo("\033[H\033[2J", nl=False)
+        if watch and output is Format.TEXT and console.is_terminal:
+            console.clear()
         elif shown and output is not Format.JSON:
             typer.echo("---")
         shown[:] = [usage]

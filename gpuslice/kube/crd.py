@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-import yaml
-
+from gpuslice.domain.yaml_reader import load_document
 from gpuslice.kube.api import Json
 
 _IN_WHEEL = Path(__file__).with_name("devices.yaml")
@@ -11,5 +10,5 @@ _IN_CHECKOUT = Path(__file__).parents[2] / "manifests" / "files" / "devices.yaml
 
 
 def device_crd() -> Json:
-    crd: Json = yaml.safe_load((_IN_WHEEL if _IN_WHEEL.exists() else _IN_CHECKOUT).read_text())
+    crd: Json = load_document((_IN_WHEEL if _IN_WHEEL.exists() else _IN_CHECKOUT).read_bytes())
     return crd

@@ -4,15 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from gpuslice.domain.errors import UserError
+from gpuslice.domain.yaml_reader import load_documents
 from gpuslice.kube.api import Json
-
-MAX_FILE_BYTES = 4 << 20
-MAX_DEPTH = 64
-# Counted with aliases expanded, since a few lines of them can stand for billions of values.
-MAX_VALUES = 500_000
 
 # Where each kind keeps the spec that has its pod template, and the field that counts its pods.
 _KINDS = {
@@ -33,17 +27,10 @@ class PodTemplate:
     pod: Json
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves dates as text, as Kubernetes does."""
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
-
-
 def workloads_in(data: bytes, path: str) -> list[PodTemplate]:
     """Objects that make no pods are passed over. `path` names the file in errors."""
     try:
-        documents = _documents(data)
+        documents = load_documents(data)
         workloads = [each for document in documents for each in _workloads(document)]
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
@@ -52,41 +39,6 @@ def workloads_in(data: bytes, path: str) -> list[PodTemplate]:
         found = f"only {', '.join(kinds[:5])}" if kinds else "it is empty"
         raise UserError(f"{path} has no Pod, {', '.join(_KINDS)} or List of them: {found}")
     return workloads
-
-
-def _documents(data: bytes) -> list[Any]:
-    if len(data) > MAX_FILE_BYTES:
-        raise UserError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-    if data.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
-        data = data.replace(b"\t", b" ")  # JSON may be indented with tabs, and YAML may not.
-    try:
-        documents = list(yaml.load_all(data, _Loader))
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        raise UserError(f"line {mark.line + 1 if mark else '?'}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"it is not YAML text: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise UserError(f"it is nested deeper than {MAX_DEPTH} levels") from None
-    _check_size(documents)
-    return documents
-
-
-def _check_size(documents: list[Any]) -> None:
-    pending, values = [(document, 0) for document in documents], 0
-    while pending:
-        value, depth = pending.pop()
-        values += 1
-        if depth > MAX_DEPTH:
-            raise UserError(f"it is nested deeper than {MAX_DEPTH} levels")
-        if values > MAX_VALUES:
-            raise UserError(f"it has more than {MAX_VALUES:,} values")
-        if isinstance(value, dict):
-            if odd := [key for key in value if not isinstance(key, str)]:
-                raise UserError(f"the key {odd[0]!r} is not text; put it in quotes")
-            pending += [(each, depth + 1) for each in value.values()]
-        elif isinstance(value, list | tuple):
-            pending += [(each, depth + 1) for each in value]
 
 
 def _without_nulls(value: Any) -> Any:

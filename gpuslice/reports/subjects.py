@@ -1,9 +1,8 @@
 """What `explain` is asked about: a pod in the cluster, or the workloads of a file."""
 
-import base64
-import copy
 from collections.abc import Iterator
 
+import jsonpatch
 import msgspec
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.names import SCHEDULER_NAME
 from gpuslice.domain.request import RequestError
-from gpuslice.kube.api import Api, Json
+from gpuslice.kube.api import Api
 from gpuslice.kube.node_fit import FullPod, FullSpec
 from gpuslice.kube.objects import Fields
 from gpuslice.kube.pod_status import FullStatus
@@ -19,8 +18,9 @@ from gpuslice.kube.resources import PODS
 from gpuslice.reports.explanation import Explainer, Explanation, Verdict, spots_of
 from gpuslice.reports.manifests import PodTemplate
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
-from gpuslice.runtime.http import BadRequestError
-from gpuslice_extender.webhook.admission import Admission, Review
+from gpuslice.runtime.http import BadRequestError, decode_json
+from gpuslice_extender.webhook.admission import Admission
+from gpuslice_extender.webhook.mutation import NewPod
 
 
 class _Gate(Fields):
@@ -110,34 +110,13 @@ async def explain_workloads(
 
 async def _admitted(admission: Admission, workload: PodTemplate, namespace: str) -> FullPod:
     """The pod as the webhook's own code leaves it."""
-    request = {"uid": "explain", "namespace": namespace, "object": workload.pod}
     try:
-        review = msgspec.json.decode(msgspec.json.encode({"request": request}), type=Review)
-        response = (await admission.review(review))["response"]
-        if not response["allowed"]:
-            failure = RequestError if response["status"]["code"] == 400 else UserError
-            raise failure(response["status"]["message"])
-        patch = msgspec.json.decode(base64.b64decode(response.get("patch", "")) or b"[]")
-        return msgspec.convert(_patched(workload.pod, patch), FullPod)
+        pod = decode_json(msgspec.json.encode(workload.pod), NewPod)
+        patch = (await admission.mutation(pod, namespace)).patch
+        return msgspec.convert(jsonpatch.apply_patch(workload.pod, patch), FullPod)
     except (BadRequestError, msgspec.MsgspecError, UnicodeError) as error:
         cause = str(error).removeprefix("bad request body: ")
         raise UserError(f"{workload.title} is malformed: {cause}") from None
-
-
-def _patched(pod: Json, patch: list[Json]) -> Json:
-    pod = copy.deepcopy(pod)
-    for step in patch:
-        *parents, last = (part.replace("~1", "/") for part in step["path"].split("/")[1:])
-        target = pod
-        for part in parents:
-            target = target[int(part)] if isinstance(target, list) else target[part]
-        if step["op"] == "remove":
-            del target[last]
-        elif isinstance(target, list):
-            target.insert(len(target) if last == "-" else int(last), step["value"])
-        else:
-            target[last] = step["value"]
-    return pod
 
 
 def _refused(subject: str, summary: str) -> Explanation:

@@ -51,3 +51,12 @@ def test_the_demo_runs_from_a_wheel_and_cleans_up_on_ctrl_c(tmp_path, monkeypatc
         assert demo.wait(30) == 0
         assert processes_naming(home) == []
     assert list((tmp_path / "scratch").iterdir()) == []
+
+
+def test_without_its_extra_the_demo_says_what_to_install(tmp_path):
+    program = "import sys; sys.modules['rattler'] = None; from gpuslice.cli import main; main()"
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", program, "demo"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "pip install 'gpuslice[demo]'" in result.stderr

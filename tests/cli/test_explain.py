@@ -123,6 +123,8 @@ def test_the_answer_is_where_the_scheduler_then_puts_it(crowded, gpuslice, tmp_p
 LAUGHS = "kind: Pod\na0: &a0 [x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
 )
+STRAY = pod_manifest("p", gpu=1) | {"metadata": {"name": "p", "namespace": "../x"}}
+MERGES = LAUGHS.replace("[x]", "{x: 1}").replace(" [*", " {<<: [*").replace("]\n", "]}\n")
 
 
 @pytest.mark.parametrize(
@@ -132,15 +134,19 @@ LAUGHS = "kind: Pod\na0: &a0 [x]\n" + "".join(
         (b"---\n", "it is empty"),
         (b"kind: deployment\n---\nkind: Service", "only 'Service', 'deployment'"),
         (b"a: b\n c: [", "line 2"),
-        (b"\xff\x00\x80", "not YAML text"),
+        (b"\xff\x00\x80", "line 1: the text is not UTF-8"),
+        (b"kind: Pod\n80: http", "line 2: put the key '80' in quotes"),
+        (b"kind: !!bool Pod", "not valid YAML"),
+        (MERGES.encode(), "more than 500,000 values"),
         (b"just words", "no kind"),
         (b"[" * 5000, "nested deeper"),
         (b"kind: Pod\nloop: &a [*a]", "nested deeper"),
         (LAUGHS.encode(), "more than 500,000 values"),
-        (b" " * (5 << 20), "limit of 4 MiB"),
+        (b" " * (5 << 20), "limit of 4MiB"),
         (b"kind: Pod\nmetadata: {name: p}\nspec: {}", "has no containers"),
         (b"kind: Job\nmetadata: {name: j}\nspec: 3", "job j has no spec.template"),
         (b"kind: Pod\nmetadata: {name: p}\nspec: {containers: 3}", "$.spec.containers"),
+        (json.dumps(STRAY).encode(), "is not the name of a Kubernetes object"),
     ],
     ids=lambda value: repr(value[:24]),
 )

@@ -35,6 +35,11 @@ FORMS = {
     "bom": PODS.encode("utf-8-sig"),
     "utf-16 with tabs": PODS.replace(",", "\t").encode("utf-16"),
     "windows-1252": PODS.replace("\na,", "\né,").encode("cp1252"),
+    "windows-1252 spaces": PODS.replace("12288", "12\xa0288").encode("cp1252"),
+    "bars, and commas in the header": PODS.replace("T4|P100", '"T4|P100"')
+    .replace(",", "|")
+    .replace("name", "name, or id"),
+    "notes with other separators": "# a, b\n" * 8 + PODS.replace(",", "\t"),
     "crlf": PODS.replace("\n", "\r\n"),
     "cr": PODS.replace("\n", "\r"),
     "semicolons": "sep=;\n" + PODS.replace(",", ";").replace("6000", "6000,00"),

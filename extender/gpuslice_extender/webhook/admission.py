@@ -80,7 +80,7 @@ class Admission:
         if not is_name(request.namespace):
             raise BadRequestError("bad request body: its namespace is not a name")
         try:
-            mutation = await self._mutation(decode_json(request.object, NewPod), request.namespace)
+            mutation = await self.mutation(decode_json(request.object, NewPod), request.namespace)
         except RequestError as error:
             return {"allowed": False, "status": {"code": 400, "message": str(error)}}
         except KubeError as error:
@@ -92,7 +92,8 @@ class Admission:
             verdict |= {"patchType": "JSONPatch", "patch": patch}
         return verdict
 
-    async def _mutation(self, pod: NewPod, namespace: str) -> Mutation:
+    async def mutation(self, pod: NewPod, namespace: str) -> Mutation:
+        """Raises RequestError to refuse the pod."""
         # Both reads go to the API server, since a cache would let pods past a new quota.
         convert = asks_for_nvidia_gpu(pod) and await self._opted_in(pod, namespace)
         mutation = mutate(

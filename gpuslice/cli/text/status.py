@@ -1,6 +1,5 @@
 """`Usage` as text: each card with a bar per resource, or one row per model for a large cluster."""
 
-import sys
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -14,8 +13,6 @@ MAX_CARDS_IN_DETAIL = 64
 MAX_PROBLEMS_LISTED = 10
 
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue")
-# Neighbouring pods differ in texture too, for pipes and for those who cannot tell the colours.
-_FILLS, _EMPTY = ("█▒", "·") if (sys.stdout.encoding or "").lower() == "utf-8" else ("#=", ".")
 
 
 def usage_lines(usage: Usage, screen: Screen, *, every_card: bool) -> Iterator[str]:
@@ -69,7 +66,9 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
 
 
 def _fill(index: int, length: int, screen: Screen) -> str:
-    return screen.text(_FILLS[index % 2] * length, _COLOURS[index % len(_COLOURS)])
+    # Neighbouring pods differ in texture too, for pipes and for those who cannot tell the colours.
+    fills = "#=" if screen.ascii_only else "█▒"
+    return screen.text(fills[index % 2] * length, _COLOURS[index % len(_COLOURS)])
 
 
 def _bar(parts: Sequence[int], whole: int, width: int, screen: Screen) -> str:
@@ -79,7 +78,7 @@ def _bar(parts: Sequence[int], whole: int, width: int, screen: Screen) -> str:
         end = min(width, round(width * total / whole)) if whole else width
         bar += _fill(index, end - drawn, screen)
         drawn = end
-    return bar + screen.text(_EMPTY * (width - drawn), dim=True)
+    return bar + screen.text(("." if screen.ascii_only else "·") * (width - drawn), dim=True)
 
 
 def _by_model(usage: Usage, screen: Screen) -> Iterator[str]:

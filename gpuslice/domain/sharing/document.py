@@ -1,18 +1,15 @@
 """A YAML or JSON document whose every value knows its key and line."""
 
-import codecs
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import yaml
 
 from gpuslice.domain.errors import UserError
+from gpuslice.domain.yaml_reader import TAG, YamlError, YamlLimits, compose_documents
 
 MAX_BYTES = 64 * 1024
-MAX_DEPTH = 16
-MAX_ALIASES = 16
-
-_TAG = "tag:yaml.org,2002:"
+_LIMITS = YamlLimits(size=MAX_BYTES, depth=16, aliases=16)
 
 
 class ConfigError(UserError):
@@ -81,7 +78,7 @@ class Value:
         return int(text)
 
     def _is(self, kind: str) -> bool:
-        return isinstance(self.node, yaml.ScalarNode) and self.node.tag == _TAG + kind
+        return isinstance(self.node, yaml.ScalarNode) and self.node.tag == TAG + kind
 
     def _expected(self, what: str) -> ConfigError:
         scalar = isinstance(self.node, yaml.ScalarNode)
@@ -90,13 +87,13 @@ class Value:
     def _entries(self, merges: int) -> dict[str, "Value"]:
         if not isinstance(self.node, yaml.MappingNode):
             raise self._expected("a mapping of keys to values")
-        if merges > MAX_DEPTH:
+        if merges > _LIMITS.depth:
             raise self.error("merges itself")
         inherited: dict[str, Value] = {}
         own: dict[str, Value] = {}
         for key, node in self.node.value:
             line = key.start_mark.line + 1
-            if key.tag == _TAG + "merge":
+            if key.tag == TAG + "merge":
                 for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
                     inherited = Value(source, self.path, line)._entries(merges + 1) | inherited
                 continue
@@ -109,52 +106,13 @@ class Value:
 
 
 def read_document(content: bytes) -> Value:
-    if len(content) > MAX_BYTES:
-        raise ConfigError(f"the config is larger than the limit of {MAX_BYTES // 1024} KiB")
-    text = _decode(content)
-    if text.lstrip().startswith("{"):
-        # JSON may be indented with tabs, and YAML may not.
-        text = text.replace("\t", " ")
     try:
-        _check_shape(text)
-        nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
-    except yaml.MarkedYAMLError as error:
-        if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
-            line = text.count("\n", 0, at) + 1
-            raise ConfigError(f"line {line}: replace the no-break space with a plain one") from None
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"line {line}: not valid YAML or JSON: {error.problem}") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"line {line}: not valid YAML or JSON: a control character") from None
-    except (ValueError, OverflowError):
-        raise ConfigError("not valid YAML or JSON: an escape names no character") from None
+        nodes = [node for node in compose_documents(content, _LIMITS) if node.value != ""]
+    except YamlError as error:
+        raise ConfigError(str(error)) from None
     if not nodes:
         # Also what a file looks like while it is being rewritten.
         raise ConfigError("the config is empty; to share nothing, write 'version: v1'")
     if len(nodes) > 1:
         raise ConfigError(f"line {nodes[1].start_mark.line + 1}: only one document is allowed")
     return Value(nodes[0], "", nodes[0].start_mark.line + 1)
-
-
-def _decode(content: bytes) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"line {line}: the text is not UTF-8") from None
-
-
-def _check_shape(text: str) -> None:
-    depth = aliases = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        aliases += isinstance(event, yaml.AliasEvent)
-        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            raise ConfigError(
-                f"line {line}: the limits are {MAX_DEPTH} levels of nesting "
-                f"and {MAX_ALIASES} aliases"
-            )

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from gpuslice.sim.cluster.processes import Child, ClusterError
@@ -33,6 +34,8 @@ def ensure_binaries(version: str = KUBERNETES_VERSION) -> Path:
 
 
 def _fetch(version: str, prefix: Path, downloads: Path) -> None:
+    if find_spec("rattler") is None:
+        raise ClusterError("fetching Kubernetes needs py-rattler: pip install 'gpuslice[demo]'")
     sys.stderr.write(f"Fetching Kubernetes {version} and etcd into {prefix} (once)\n")
     sys.stderr.flush()
     shutil.rmtree(prefix, ignore_errors=True)

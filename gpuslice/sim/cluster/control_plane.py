@@ -12,6 +12,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from gpuslice.domain.yaml_reader import load_document
 from gpuslice.sim.cluster.admin import Admin, AdminError
 from gpuslice.sim.cluster.binaries import KUBERNETES_VERSION, ensure_binaries
 from gpuslice.sim.cluster.processes import Child, free_port
@@ -67,7 +68,7 @@ class ControlPlane:
 
     def start_scheduler(self, config_yaml: str, launcher: Sequence[str] = ()) -> Child:
         """Run kube-scheduler with no port of its own, by default as an administrator."""
-        config = yaml.safe_load(config_yaml)
+        config = load_document(config_yaml.encode())
         config.setdefault("clientConnection", {}).setdefault("kubeconfig", str(self.kubeconfig))
         config.setdefault("leaderElection", {"leaderElect": False})
         self._schedulers_started += 1

@@ -1,15 +1,17 @@
 """Read a table from a CSV file as people and spreadsheets save it."""
 
-import codecs
 import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
+
+import clevercsv
+from bs4 import UnicodeDammit
 
 from gpuslice.domain.errors import UserError
 
@@ -17,6 +19,9 @@ MAX_FILE_BYTES = 64 << 20
 MAX_ROWS = 500_000
 # The header may follow this many rows of titles and notes.
 _MAX_TITLE_ROWS = 30
+# The last takes any bytes, so nothing is ever guessed.
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
+_MAX_HEADER = 1 << 16
 _DELIMITERS = ",;\t|"
 
 _PLAIN = re.compile(r"\+?[0-9]{1,18}")
@@ -57,9 +62,17 @@ class Row:
 
 def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
     """The rows below the header, but for blank ones. Unknown columns are ignored."""
-    text = _read_text(path)
-    delimiter, header_line, header = _find_header(path, text, required, optional)
-    known = {name: at for at, name in enumerate(header) if name in (*required, *optional)}
+    text, columns = _read_text(path), (*required, *optional)
+    header_line, heading = _find_header(text, set(columns))
+    # Only the header is sniffed: titles and lists in cells, such as T4|P100, mislead.
+    delimiter = getattr(clevercsv.Sniffer().sniff(heading, _DELIMITERS), "delimiter", "") or ","
+    titles = next(csv.reader([heading], delimiter=delimiter, skipinitialspace=True))
+    header = [_column_name(_clean(title)) for title in titles]
+    known = {name: at for at, name in enumerate(header) if name in columns}
+    if missing := [name for name in required if name not in known]:
+        no_header = f"found no header; it should name the columns {', '.join(columns)}"
+        problem = "the header lacks this column" if known else no_header
+        raise Row(path, header_line, {}).error(missing[0], problem)
     for name in known:
         if header.count(name) > 1:
             raise Row(path, header_line, {}).error(name, "the header names it twice")
@@ -92,54 +105,35 @@ def _read_text(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, which is the limit")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise UserError(f"{path} is not a text file; save it as CSV in UTF-8")
+    text = UnicodeDammit(data or b"\n", user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:
+        raise UserError(f"{path} is not a text file; save it as CSV in UTF-8")
+    return text
 
 
-def _find_header(
-    path: Path, text: str, required: Sequence[str], optional: Sequence[str]
-) -> tuple[str, int, list[str]]:
-    """The delimiter, line and names of the row that names the most columns."""
-    most, best = 0, (",", 0, [""])
-    for delimiter in _DELIMITERS:
-        filled = (each for each in _records(path, text, delimiter, None) if any(each[1]))
-        for line, cells in islice(filled, _MAX_TITLE_ROWS + 1):
-            header = [_column_name(cell) for cell in cells]
-            if (known := len({*required, *optional} & set(header))) > most:
-                most, best = known, (delimiter, line, header)
-    if not most:
-        raise UserError(
-            f"{path}, row 1, column {required[0]}: found no header; "
-            f"it should name the columns {', '.join((*required, *optional))}"
-        )
-    for name in required:
-        if name not in best[2]:
-            raise Row(path, best[1], {}).error(name, "the header lacks this column")
-    return best
+def _find_header(text: str, columns: Set[str]) -> tuple[int, str]:
+    """The number and text of the line that names the most columns."""
+
+    def named(line: str) -> set[str]:
+        return {_column_name(_clean(cell)) for cell in re.split(f"[{_DELIMITERS}]", line)}
+
+    lines = enumerate((line[:_MAX_HEADER] for line in io.StringIO(text, newline="")), 1)
+    top = islice((each for each in lines if re.search(r"\w", each[1])), _MAX_TITLE_ROWS + 1)
+    return max(top, key=lambda each: len(named(each[1]) & columns), default=(1, ""))
 
 
 def _records(
-    path: Path, text: str, delimiter: str, header_line: int | None
+    path: Path, text: str, delimiter: str, header_line: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows below the header. Until that is found, any text goes: a title is no CSV."""
-    strict, skipped = header_line is not None, header_line or 0
-    lines = islice(io.StringIO(text, newline=""), skipped, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = skipped + 1
+    lines = islice(io.StringIO(text, newline=""), header_line, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = header_line + 1
     try:
         for cells in reader:
             yield line, [_clean(cell) for cell in cells]
-            line = skipped + reader.line_num + 1
+            line = header_line + reader.line_num + 1
     except csv.Error as error:
-        if strict:
-            raise UserError(f"{path}, row {line}: {error}; check the quotes") from None
+        raise UserError(f"{path}, row {line}: {error}; check the quotes") from None
 
 
 def _clean(cell: str) -> str:
