@@ -22,7 +22,9 @@ def status(
         str | None, typer.Option("--namespace", "-n", help="Only cards that its pods use.")
     ] = None,
     free: Annotated[bool, typer.Option("--free", help="Only cards with room.")] = False,
-    unhealthy: Annotated[bool, typer.Option("--unhealthy", help="Only unhealthy cards.")] = False,
+    unhealthy: Annotated[
+        bool, typer.Option("--unhealthy", help="Only unhealthy or cordoned cards.")
+    ] = False,
     every_card: Annotated[
         bool, typer.Option("--all", "-A", help="Show each card even in a large cluster.")
     ] = False,
@@ -53,7 +55,11 @@ def status(
         elif shown and output is not Format.JSON:
             typer.echo("---")
         shown[:] = [usage]
-        show(usage, output, partial(usage_lines, every_card=every_card))
+        show(
+            usage,
+            output,
+            partial(usage_lines, every_card=every_card, filtered=wanted != Selection()),
+        )
 
     async def report(api: "Api") -> None:
         snapshot = await read_snapshot(api)

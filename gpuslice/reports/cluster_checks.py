@@ -25,6 +25,7 @@ from gpuslice_extender.webhook.own_certificate import Configuration
 PATIENCE = timedelta(seconds=45)
 _WEBHOOK_LOG = "Check that the gpuslice-webhook pods are ready, and read their logs."
 _SCHEDULER_LOG = "Check that the gpuslice-scheduler pods are ready, and read both containers' logs."
+OTHER_NAMESPACE = "Pass -n with a namespace in which you may create pods."
 # Acceptable at every Pod Security level.
 RESTRICTED = {
     "runAsNonRoot": True,
@@ -53,7 +54,9 @@ async def if_permitted(check: Awaitable[list[Finding]]) -> list[Finding]:
     except ApiError as error:
         if error.status != 403:
             raise
-        return [fault(f"Not checked: {error.message}", "Run doctor with that permission.")]
+        return [
+            fault(f"This check could not run: {error.message}", "Run doctor with that permission.")
+        ]
 
 
 async def check_crd(api: Api) -> list[Finding]:
@@ -89,12 +92,12 @@ async def check_webhook(api: Api, namespace: str) -> list[Finding]:
             return []  # It answered, and this namespace's quota is not our subject.
         if "failed calling webhook" in error.message:
             return [fault(f"No GPU pod can be created: {error.message}", _WEBHOOK_LOG)]
-        return [fault(f"Not checked: {error.message}", "Pass -n with a namespace open to you.")]
+        return [fault(f"This check could not run: {error.message}", OTHER_NAMESPACE)]
     containers = msgspec.json.decode(body, type=Pod).spec.containers or ()
     if any(names.GPU_SHARED in resources_of(container) for container in containers):
         return []
-    fix = "Restore the MutatingWebhookConfiguration with helm upgrade."
-    return [fault(f"A GPU pod in namespace {namespace} passes the webhook by.", fix)]
+    fix = "Install or upgrade the chart. If it exempts this namespace, pass -n with another."
+    return [fault(f"GPU pods in namespace {namespace} do not reach the webhook.", fix)]
 
 
 async def check_hand_over(api: Api, snapshot: Snapshot) -> list[Finding]:
@@ -107,7 +110,7 @@ async def check_hand_over(api: Api, snapshot: Snapshot) -> list[Finding]:
 async def _runtime_class(api: Api, handler: str) -> list[Finding]:
     if class_for(handler, await list_all(api, RUNTIME_CLASSES, RuntimeClass)):
         return []
-    problem = f"Some nodes need the runtime handler {handler}, and no RuntimeClass has it."
+    problem = f"Some nodes need the runtime handler {handler}, but no RuntimeClass has it."
     return [fault(problem, f"Create a RuntimeClass with handler: {handler}")]
 
 
@@ -133,7 +136,7 @@ def _neglected_pods(snapshot: Snapshot, now: datetime) -> Iterator[Finding]:
         elif not scheduled and _older_than_patience(pod.metadata.creation_timestamp, now):
             untried.append(pod.metadata.key)
     if untried:
-        yield fault(f"No scheduler has tried {listed(untried, 3)}.", _SCHEDULER_LOG)
+        yield fault(f"No scheduler has tried to place {listed(untried, 3)}.", _SCHEDULER_LOG)
     if errors:
         latest = next(reversed(errors.values()))
         yield fault(f"Scheduling {listed(list(errors), 3)} failed: {latest}", _SCHEDULER_LOG)

@@ -11,7 +11,7 @@ from gpuslice.reports.snapshot import read_snapshot
 async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) -> list[Check]:
     """`namespace` takes the dry run that tries the webhook, and the probe pods."""
     crd = Check(
-        name="crd", subject="the Device resource is served", findings=await cluster.check_crd(api)
+        name="crd", subject="The Device CRD is installed.", findings=await cluster.check_crd(api)
     )
     if crd.findings:
         return [crd]
@@ -21,16 +21,21 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
     scheduler = await cluster.if_permitted(cluster.check_scheduler(api, snapshot))
     hand_over = await cluster.check_hand_over(api, snapshot)
     found = {
-        ("certificate", "the API server can trust the webhook"): certificate,
-        ("webhook", "a trial GPU pod is put in normal form"): webhook,
-        ("scheduler", "pods get their turn"): scheduler,
-        ("agents", "each GPU node is published and served"): nodes.check_agents(snapshot),
-        ("handover", "each node can attach its cards"): hand_over,
-        ("cards", "each card is healthy"): nodes.check_cards(snapshot),
-        ("rivals", "no other plugin sells the cards"): nodes.check_rivals(snapshot),
-        ("totals", "node resources match the Devices"): nodes.check_totals(snapshot),
-        ("allocations", "no card is oversold"): nodes.check_allocations(snapshot),
-        ("audit", "kubelets and processes match the allocations"): nodes.check_audits(snapshot),
+        ("certificate", "The webhook's CA bundle has a valid certificate."): certificate,
+        ("webhook", "The webhook answered for a GPU pod sent as a dry run."): webhook,
+        ("scheduler", "No Lease is stale, and no pod is stuck in the scheduler."): scheduler,
+        ("agents", "No Device is missing or unreadable, and no agent is down."): nodes.check_agents(
+            snapshot
+        ),
+        ("handover", "No node reports a card that it cannot attach."): hand_over,
+        ("cards", "No card is unhealthy or cordoned."): nodes.check_cards(snapshot),
+        ("rivals", "No other device plugin offers the same cards."): nodes.check_rivals(snapshot),
+        ("totals", "No node's GPU resources differ from its Device."): nodes.check_totals(snapshot),
+        (
+            "allocations",
+            "No card is oversold, and no allocation is unreadable.",
+        ): nodes.check_allocations(snapshot),
+        ("audit", "No agent reports a problem on its node."): nodes.check_audits(snapshot),
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]
     return [crd, *checks, *(await run_probes(api, snapshot, namespace, probe) if probe else ())]

@@ -18,7 +18,7 @@ class Finding(Report, kw_only=True):
 
 class Check(Report, kw_only=True):
     name: str
-    # What the check covers.
+    # What holds if there is no finding.
     subject: str
     findings: list[Finding]
 

@@ -19,7 +19,7 @@ from gpuslice_reconciler.gpu_plugin import GpuPlugin
 from gpuslice_reconciler.settings import SyncSettings
 
 _AGENT_NODE_LABEL = "gpuslice.io/enabled"
-_AGENT_LOG = "Read the log of the gpuslice-agent pod on that node, or find out why it has none."
+_AGENT_LOG = "Check that a gpuslice-agent pod runs on that node, and read its log."
 # The chart keeps the agent off a node while either says that the driver must be let go.
 _CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 _VALIDATOR_LABEL = "nvidia.com/gpu.deploy.operator-validator"
@@ -35,7 +35,7 @@ def _gpu_nodes(snapshot: Snapshot) -> Iterator[tuple[str, Node, Inventory]]:
 def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
     if not snapshot.devices:
         yield fault(
-            "No node has a Device.",
+            "No node reports a GPU: there are no Device objects.",
             f"Label each GPU node {_AGENT_NODE_LABEL}=true, then read its agent's log.",
         )
     for name, node in sorted(snapshot.nodes.items()):
@@ -43,8 +43,8 @@ def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
         if (is_labelled or name in snapshot.devices) and (label := _pausing_label(node)):
             yield warning(
                 f"The agent stays off {name} while it has the label {label}.",
-                "For a driver upgrade, drain the node: the GPU Operator does not know slices for "
-                "GPU pods. Otherwise remove the label.",
+                "If the driver is being upgraded, drain the node, because the GPU Operator does "
+                "not evict pods that hold slices. Otherwise remove the label.",
             )
         elif is_labelled and name not in snapshot.devices:
             yield fault(f"{name} is labelled for the agent, but has no Device.", _AGENT_LOG)
@@ -57,7 +57,7 @@ def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
     for name, node, inventory in _gpu_nodes(snapshot):
         serves = inventory.served_by_agent and any(gpu.in_service for gpu in inventory.gpus)
         if serves and not allocatable(node, names.GPU_SHARED) and not _pausing_label(node):
-            yield fault(f"The kubelet of {name} does not hear from the agent.", _AGENT_LOG)
+            yield fault(f"The agent is not registered with the kubelet of {name}.", _AGENT_LOG)
 
 
 def _pausing_label(node: Node) -> str | None:
@@ -85,7 +85,8 @@ def _runtime_findings(snapshot: Snapshot) -> Iterator[Finding]:
         needs_class = pod.spec.node_name in nodes and nodes[pod.spec.node_name].needed_handler
         if needs_class and not pod.spec.runtime_class_name and _asks_for_nvidias(pod):
             yield fault(
-                f"{pod.metadata.key} has no card, as {pod.spec.node_name} needs a RuntimeClass.",
+                f"Pod {pod.metadata.key} has no card, as "
+                f"{pod.spec.node_name} needs a RuntimeClass.",
                 "Set its runtimeClassName to gpuslice-nvidia, and create it again.",
             )
     common = common_handler(nodes.values())
@@ -124,8 +125,8 @@ def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
                 yield warning(f"{card} is cordoned.", undo)
             elif not gpu.healthy and not gpu.note.startswith(NOT_ATTACHABLE):
                 yield fault(
-                    f"{card} is unhealthy: {gpu.note or 'no reason is given'}",
-                    f"Reset or replace it. If it does not return by itself: {undo} --clear-faults",
+                    f"{card} is unhealthy: {gpu.note}" if gpu.note else f"{card} is unhealthy.",
+                    f"Reset or replace it. If it stays unhealthy, run: {undo} --clear-faults",
                 )
 
 
@@ -155,7 +156,7 @@ def check_totals(snapshot: Snapshot) -> Iterator[Finding]:
                 spell = readable_bytes if may_lag else str
                 yield fault(
                     f"{name} advertises {spell(shown)} of {resource}, "
-                    f"and its Device has {spell(wanted)}.",
+                    f"but its Device has {spell(wanted)}.",
                     _RECONCILER_LOG,
                 )
                 break
@@ -168,9 +169,8 @@ def check_allocations(snapshot: Snapshot) -> Iterator[Finding]:
     for name, _, inventory in _gpu_nodes(snapshot):
         for footprint in snapshot.ledger.footprints_on(name).values():
             if footprint.fault:
-                yield fault(f"{name} is closed by {footprint.fault}", "Delete that pod.")
+                yield fault(f"{name} takes no new GPU pods: {footprint.fault}", "Delete that pod.")
         gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
-        see_pods = f"See gpuslice status {name}"
         for uuid, held in _held(snapshot, name, inventory).items():
             if uuid not in gpus:
                 yield fault(
@@ -179,9 +179,9 @@ def check_allocations(snapshot: Snapshot) -> Iterator[Finding]:
                 )
             elif gpus[uuid].healthy and not held.within(gpus[uuid].capacity):
                 yield fault(
-                    f"Pods hold more than gpu-{gpus[uuid].minor} of {name} can give: {held.core}% "
-                    f"and {readable_bytes(held.memory_bytes)}.",
-                    f"{see_pods}, and delete one of them.",
+                    f"gpu-{gpus[uuid].minor} of {name} is oversold: its pods hold "
+                    f"{readable_bytes(held.memory_bytes)} and {held.core}% of the compute.",
+                    f"Delete one of them. To list them, run: gpuslice status {name}",
                 )
 
 

@@ -20,7 +20,7 @@ from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus, StateDetails
 from gpuslice.kube.pods import allocation_of
 from gpuslice.kube.resources import DAEMON_SETS, PODS
-from gpuslice.reports.cluster_checks import RESTRICTED
+from gpuslice.reports.cluster_checks import OTHER_NAMESPACE, RESTRICTED
 from gpuslice.reports.findings import Check, Finding, fault, warning
 from gpuslice.reports.probe_verdict import Seen, judge
 from gpuslice.reports.snapshot import Snapshot
@@ -76,7 +76,7 @@ async def run_probes(
             findings = _why_not_probed(snapshot.state(node), inventories[node]) or (
                 await _probe_node(api, template, node, inventories[node])
             )
-        subject = f"a pod on {node} sees exactly its card, and its memory limit holds"
+        subject = f"A pod on {node} saw exactly its card, and kept to its memory."
         return Check(name="probe", subject=subject, findings=findings)
 
     return await asyncio.gather(*map(check, dict.fromkeys(nodes) or inventories))
@@ -145,7 +145,7 @@ def _why_not_probed(node: NodeState, inventory: Inventory) -> list[Finding]:
         gpu.in_service and Share(0, min(GRANT_BYTES, gpu.memory_bytes), 1).within(node.free(card))
         for card, gpu in enumerate(node.gpus)
     ):
-        problem = f"Not probed: no card of {node.name} has 1Gi for sale."
+        problem = f"Not probed: no card of {node.name} has 1Gi free."
         return [warning(problem, f"See gpuslice status {node.name}")]
     return []
 
@@ -158,8 +158,7 @@ async def _probe_node(
     try:
         created = await api.create(PODS, manifest, template.namespace)
     except ApiError as error:
-        fix = "Mend that, or pass -n with a namespace that is open to you."
-        return [fault(f"The pod for {node} was not created: {error.message}", fix)]
+        return [fault(f"The probe pod for {node} was refused: {error.message}", OTHER_NAMESPACE)]
     pod = msgspec.json.decode(created, type=_ProbePod)
     name, deadline = pod.metadata.name, time.monotonic() + PATIENCE_SECONDS
     try:
@@ -167,7 +166,7 @@ async def _probe_node(
             await asyncio.sleep(_POLL_SECONDS)
             pod = msgspec.json.decode(await api.get(PODS, name, template.namespace), type=_ProbePod)
     except ApiError as error:
-        return [fault(f"The pod for {node} was not read: {error.message}", "Probe again.")]
+        return [fault(f"The probe pod for {node} cannot be read: {error.message}", "Probe again.")]
     finally:
         with suppress(KubeError):
             await api.delete(PODS, name, template.namespace)
@@ -177,7 +176,7 @@ async def _probe_node(
 def _findings(pod: _ProbePod, node: str, inventory: Inventory) -> list[Finding]:
     if waits := pod.unschedulable:
         problem = f"Not probed: the pod found no room on {node}: {waits.message}"
-        return [warning(problem, "Probe again once it has 1Gi of a card free.")]
+        return [warning(problem, "Probe again once one of its cards has 1Gi free.")]
     state = pod.state
     try:
         seen = msgspec.json.decode(state.message, type=Seen)
@@ -185,6 +184,6 @@ def _findings(pod: _ProbePod, node: str, inventory: Inventory) -> list[Finding]:
     except (msgspec.DecodeError, RecordError):
         reason = f"exit code {state.exit_code}" if state.exit_code else state.reason
         cause = pod.status.message or ": ".join(filter(None, (reason, state.message[-300:])))
-        problem = f"The pod for {node} gave no result: {cause or 'no scheduler placed it'}"
-        return [fault(problem, "Mend that, and what the other checks find.")]
+        problem = f"The probe pod for {node} gave no result: {cause or 'no scheduler placed it'}"
+        return [fault(problem, "Correct that and any fault above, then probe again.")]
     return list(judge(node, seen, granted, inventory))

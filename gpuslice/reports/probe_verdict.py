@@ -27,7 +27,7 @@ def judge(node: str, seen: Seen, granted: Slice, inventory: Inventory) -> Iterat
     elif seen.cards != [granted.uuid]:
         yield fault(f"{pod} saw {listed(seen.cards, 8) or 'no card'}.", _HAND_OVER)
     elif others := sorted(set(seen.nodes) - own_nodes):
-        yield fault(f"{pod} also had {listed(others, 8)}.", _HAND_OVER)
+        yield fault(f"{pod} also had access to {listed(others, 8)}.", _HAND_OVER)
     elif not seen.allocated_bytes:
         yield fault(f"{pod} could allocate no memory.", f"See gpuslice status {node}")
     elif granted.memory_bytes and seen.allocated_bytes > granted.memory_bytes:
@@ -37,6 +37,6 @@ def judge(node: str, seen: Seen, granted: Slice, inventory: Inventory) -> Iterat
         )
         provider = inventory.enforcement.provider
         if provider == "none":
-            yield warning(problem, "Nothing enforces it there. To do so, set agent.isolation.")
+            yield warning(problem, "To enforce limits, set the chart's agent.isolation.")
         else:
             yield fault(problem, f"Check that this build of {provider} suits the node's driver.")

@@ -55,17 +55,18 @@ def _about_bound(subject: str, pod: _LivePod, snapshot: Snapshot) -> Explanation
     node, status = pod.spec.node_name, pod.status
     notes = [f"The kubelet says: {status.message}"] if status.message else []
     notes += [
-        f"Container {each.name} waits: {' '.join((waiting.reason, waiting.message)).strip()}"
+        f"Container {each.name} is waiting: {waiting.reason} {waiting.message}".strip()
         for each in (*status.init_container_statuses, *status.container_statuses)
         if (waiting := each.state.waiting)
     ]
     footprint = snapshot.ledger.footprints_on(node).get(pod.metadata.uid)
     if footprint and footprint.fault:
-        notes.append(f"Delete it, as it closes the node to GPU pods: {footprint.fault}")
+        cause = footprint.fault.removeprefix(f"pod {pod.metadata.key}: ")
+        notes.append(f"Delete it, because it keeps new GPU pods off its node: {cause}")
     return Explanation(
         subject=subject,
         verdict=Verdict.BOUND,
-        summary=f"is bound to {node}, and is {status.phase or 'Pending'}",
+        summary=f"is bound to {node} ({status.phase or 'Pending'})",
         placements=spots_of(snapshot, node, pod.metadata.uid),
         advice=notes,
     )
@@ -76,9 +77,9 @@ def _held_back(pod: _LivePod, told: Explanation) -> Iterator[str]:
     scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
     scheduler = pod.spec.scheduler_name
     if gates := [gate.name for gate in pod.spec.scheduling_gates]:
-        yield f"It is not scheduled until these gates are removed: {', '.join(gates)}"
+        yield f"It waits until these scheduling gates are removed: {', '.join(gates)}"
     elif told.asks_for and scheduler != SCHEDULER_NAME:
-        yield f"It names the scheduler {scheduler}, which must be one that uses the extender."
+        yield f"It names the scheduler {scheduler}, which can place it only with our extender."
     elif scheduled is None:
         yield f"The scheduler {scheduler} has not tried it yet. If that lasts, run gpuslice doctor."
     elif scheduled.reason == "SchedulerError":

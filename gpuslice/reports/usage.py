@@ -138,7 +138,7 @@ def _fault(snapshot: Snapshot, state: NodeState) -> str:
     if state.name not in snapshot.nodes:
         return "it has a Device but no Node"
     if snapshot.nodes[state.name].spec.unschedulable:
-        return "it is cordoned"
+        return "the node is cordoned"
     return state.allocation_fault
 
 

@@ -30,7 +30,7 @@ def test_a_sound_cluster_passes_and_each_fault_is_found(cluster, gpuslice):
     cluster.place("one", "oversold", 0, memory_gi=10)
     webhook = cluster.start_webhook()
     assert problems(gpuslice) == {}
-    assert "0 faults" in gpuslice("doctor").out
+    assert gpuslice("doctor").out.endswith("Found no problem.\n")
 
     def allocatable(node, **amounts):
         cluster.admin.patch(
@@ -72,11 +72,11 @@ def test_a_sound_cluster_passes_and_each_fault_is_found(cluster, gpuslice):
     assert "Scheduling default/unlucky failed" in found["scheduler"]
     assert "bare is labelled for the agent" in found["agents"]
     assert "agent stays off upgrading" in found["agents"]
-    assert "kubelet of away" in found["agents"]
+    assert "not registered with the kubelet of away" in found["agents"]
     assert "XID 79" in found["cards"]
     assert "on rival" in found["rivals"]
     assert "stale advertises 0" in found["totals"]
-    assert "more than gpu-0 of oversold" in found["allocations"]
-    assert "closed is closed by pod default/stray" in found["allocations"]
+    assert "gpu-0 of oversold is oversold: its pods hold 20Gi" in found["allocations"]
+    assert "closed takes no new GPU pods: pod default/stray" in found["allocations"]
     assert "pid 7 has no grant" in found["audit"]
     assert "sound" not in json.dumps(found)

@@ -31,7 +31,7 @@ def test_a_waiting_pod_is_told_what_would_help(crowded, gpuslice):
     assert "needs 9Gi on one card; the largest free share is 7Gi on gpu-1 of node-a" in said
     assert "This would fit now: koordinator.sh/gpu-memory: 7Gi" in said
     assert "It fits on node-a once default/" in said
-    assert "1 node (cpu): had no GPU in a Device object" in said
+    assert "Node cpu has no GPU in a Device object" in said
     assert "would go to node-a" in explain(gpuslice, crowded, "seven", memory="7Gi")
 
     assert "once default/big ends" in explain(gpuslice, crowded, "whole", gpu=100)
@@ -40,7 +40,7 @@ def test_a_waiting_pod_is_told_what_would_help(crowded, gpuslice):
     picky = {names.INCLUDE_MODELS: "H100"}
     assert "The cards are A100" in explain(gpuslice, crowded, "picky", gpu=1, annotations=picky)
     assert "can run nowhere" in explain(gpuslice, crowded, "invalid", core=10)
-    assert "5Gi on gpu-1 of node-a" in gpuslice("explain", "pod/first").said
+    assert "5Gi and 50% of the compute on gpu-1 of node-a" in gpuslice("explain", "pod/first").said
     for unknown in ("nope", "other/first", "../x", "a/b/c", "pod/"):
         result = gpuslice("explain", unknown)
         assert (result.code, result.err.count("\n")) == (1, 1)

@@ -20,7 +20,11 @@ GOOD = {"nodes": ["/dev/nvidia1"], "cards": ["GPU-n-1"], "allocated_bytes": GI}
         ({"allocated_bytes": 0}, "mps", "fault: could allocate no memory"),
         ({"cards": ["GPU-n-0"]}, "none", "fault: saw GPU-n-0"),
         ({"cards": ["GPU-n-0", "GPU-n-1"]}, "none", "fault: saw GPU-n-0 and GPU-n-1"),
-        ({"nodes": ["/dev/nvidia0", "/dev/nvidia1"]}, "none", "fault: also had /dev/nvidia0"),
+        (
+            {"nodes": ["/dev/nvidia0", "/dev/nvidia1"]},
+            "none",
+            "fault: also had access to /dev/nvidia0",
+        ),
         ({"error": "libcuda.so.1: no such file"}, "none", "fault: could not use CUDA: libcuda"),
     ],
 )
@@ -43,4 +47,4 @@ def test_what_cannot_be_probed_is_said(cluster, gpuslice):
     assert "pass --probe-image" in gpuslice("doctor", "--probe").err
     said = gpuslice("doctor", "--probe", "--probe-image=python").said
     assert "Not probed: the cards of n are simulated" in said
-    assert "Not probed: no card of full has 1Gi for sale" in said
+    assert "Not probed: no card of full has 1Gi free" in said

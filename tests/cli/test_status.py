@@ -44,8 +44,9 @@ def test_cards_pods_and_totals(busy, gpuslice):
     assert "50% memory" in result.said
     assert "14Gi of 16Gi" in result.said
     assert "default/web 30%, 9Gi" in result.said
-    assert "20Gi with 50% compute, on gpu-0 of b; 1 whole card on one node" in result.said
-    assert "Stranded 2Gi of the 38Gi free" in result.said
+    assert "Free 38Gi of memory in all at most 20Gi on one card" in result.said
+    assert "with 50% of the compute (gpu-0 of b) at most 1 whole card on one node" in result.said
+    assert "Stranded 2Gi of the free memory fits no running or waiting GPU pod" in result.said
     assert r"[red]fan[/] \x1b[2J\x9b\nfailed" in result.out
     assert "\x1b" not in result.out
     assert max(map(len, result.out.splitlines())) <= 80
@@ -69,6 +70,7 @@ def test_cards_pods_and_totals(busy, gpuslice):
     assert "\x1b[31m" in coloured
     assert "\x1b[2J" not in coloured
     assert "\x1b" not in on_a_terminal("status", NO_COLOR="1")
+    assert "#####===" in on_a_terminal("status", NO_COLOR="1", PYTHONIOENCODING="ascii")
 
 
 def test_a_large_cluster_is_summed_by_model(cluster, gpuslice):

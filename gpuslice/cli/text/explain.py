@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from gpuslice.cli.output import Screen
 from gpuslice.domain.quantity import readable_bytes
-from gpuslice.reports.base import counted, listed
-from gpuslice.reports.explanation import Explanation, Verdict
+from gpuslice.reports.base import listed
+from gpuslice.reports.explanation import Explanation, Obstacle, Spot, Verdict
 
-MAX_CAUSES_SHOWN = 10
+MAX_ROWS_SHOWN = 10
+# A refusal is worded for kube-scheduler's "3 node(s) had ...".
+_PRESENT = {"had": "has", "did": "does", "ran": "runs", "need": "needs", "attach": "attaches"}
 
 
 def explanation_lines(explanations: list[Explanation], screen: Screen) -> Iterator[str]:
@@ -20,18 +22,33 @@ def explanation_lines(explanations: list[Explanation], screen: Screen) -> Iterat
 def _lines(told: Explanation, screen: Screen) -> Iterator[str]:
     colour = "green" if told.verdict in (Verdict.FITS, Verdict.BOUND) else "red"
     yield from screen.wrap(f"{told.subject} {told.summary}", colour=colour)
-    if told.asks_for:
-        yield from screen.wrap("; ".join(told.asks_for), "  Asks for  ")
-    for index, spot in enumerate(told.placements[:MAX_CAUSES_SHOWN]):
-        share = (f"{spot.core}%, " if spot.core else "") + readable_bytes(spot.memory_bytes)
-        title = "" if index else ("Holds" if told.verdict is Verdict.BOUND else "Gets")
-        yield from screen.wrap(f"{share} on gpu-{spot.minor} of {spot.node}", f"  {title:<10}")
-    if len(told.placements) > MAX_CAUSES_SHOWN:
-        yield f"{'':<12}and {len(told.placements) - MAX_CAUSES_SHOWN:,} more"
-    for index, obstacle in enumerate(told.obstacles[:MAX_CAUSES_SHOWN]):
-        where = f"{counted(len(obstacle.nodes), 'node')} ({listed(obstacle.nodes, 3)})"
-        yield from screen.wrap(f"{where}: {obstacle.reason}", f"  {'' if index else 'Why':<10}")
-    if rest := told.obstacles[MAX_CAUSES_SHOWN:]:
-        yield f"{'':<12}and {counted(len(rest), 'rarer cause')}; see -o yaml"
-    for index, advice in enumerate(told.advice):
-        yield from screen.wrap(advice, f"  {'' if index else 'Help':<10}")
+    holds = "Holds" if told.verdict is Verdict.BOUND else "Would get"
+    sections = {
+        "Asks for": ["; ".join(told.asks_for)],
+        holds: _first([*map(_spot, told.placements)]),
+        "Why": _first([*map(_obstacle, told.obstacles)]),
+        "Help": told.advice,
+    }
+    for title, rows in sections.items():
+        for index, row in enumerate(rows):
+            yield from screen.wrap(row, f"  {'' if index else title:<11}")
+
+
+def _first(rows: list[str]) -> list[str]:
+    rest = len(rows) - MAX_ROWS_SHOWN
+    return rows[:MAX_ROWS_SHOWN] + [f"And {rest:,} more. To see all, add -o yaml."] * (rest > 0)
+
+
+def _spot(spot: Spot) -> str:
+    # A minor of -1 is a card that the Device no longer lists, and no memory a card of unknown size.
+    card = f"gpu-{spot.minor}" if spot.minor >= 0 else spot.uuid
+    if not spot.memory_bytes:
+        return f"all of {card} of {spot.node}"
+    compute = f" and {spot.core}% of the compute" if spot.core else ""
+    return f"{readable_bytes(spot.memory_bytes)}{compute} on {card} of {spot.node}"
+
+
+def _obstacle(obstacle: Obstacle) -> str:
+    nodes, (verb, _, rest) = obstacle.nodes, obstacle.reason.partition(" ")
+    who = f"Each of {len(nodes):,} nodes ({listed(nodes, 3)})" if nodes[1:] else f"Node {nodes[0]}"
+    return f"{who} {_PRESENT.get(verb, verb)} {rest}."

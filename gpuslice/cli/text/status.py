@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuslice.cli.output import Screen
+from gpuslice.domain.inventory import Control, Enforcement
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.reports.base import counted
 from gpuslice.reports.usage import CardUse, NodeUse, Totals, Usage, totals_of
@@ -15,9 +16,10 @@ MAX_PROBLEMS_LISTED = 10
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue")
 
 
-def usage_lines(usage: Usage, screen: Screen, *, every_card: bool) -> Iterator[str]:
+def usage_lines(usage: Usage, screen: Screen, *, every_card: bool, filtered: bool) -> Iterator[str]:
     if not usage.nodes:
-        yield "No GPUs found."
+        yield "No card matches." if filtered else "No node reports a GPU. Run gpuslice doctor."
+        yield from _waiting(usage.totals, screen)
         return
     if every_card or usage.totals.cards <= MAX_CARDS_IN_DETAIL:
         for node in usage.nodes:
@@ -28,19 +30,35 @@ def usage_lines(usage: Usage, screen: Screen, *, every_card: bool) -> Iterator[s
 
 
 def _node(node: NodeUse, screen: Screen) -> Iterator[str]:
-    limits = node.enforcement
-    told = f"(memory {limits.memory}, compute {limits.compute})"
-    yield f"{screen.text(node.name, bold=True)} {screen.text(told, dim=True)}"
+    sliced = any(card.sells_slices for card in node.cards)
+    limits = f"  ({_limits(node.enforcement)})" if sliced else ""
+    yield screen.text(node.name, bold=True) + screen.text(limits, dim=True)
     if node.fault:
-        yield from screen.wrap(f"takes no GPU pod: {node.fault}", "  ", "red")
+        yield from screen.wrap(f"Takes no new GPU pods: {node.fault}", "  ", "red")
     for card in node.cards:
         yield from _card(card, screen)
     yield ""
 
 
+def _limits(limits: Enforcement) -> str:
+    if limits.memory is not limits.compute:
+        return f"memory limits are {limits.memory}, compute limits are {limits.compute}"
+    if limits.memory is Control.ENFORCED:
+        return "limits are enforced"
+    return f"limits are {limits.memory}, not enforced"
+
+
+def _condition(card: CardUse) -> tuple[str, str]:
+    """A word for the card's health, and the reason for it."""
+    if card.healthy:
+        return "healthy", card.note
+    word, _, reason = card.note.partition(": ")
+    return (word, reason) if word == "cordoned" else ("unhealthy", card.note)
+
+
 def _card(card: CardUse, screen: Screen) -> Iterator[str]:
-    word, colour = ("healthy", "green") if card.healthy else ("unhealthy", "red")
-    health = screen.text(word, colour)
+    word, reason = _condition(card)
+    health = screen.text(word, "green" if card.healthy else "red")
     name = screen.text(f"gpu-{card.minor} {card.model}".strip())
     uuid, state = screen.text(card.uuid, dim=True), f"{card.mode}, {health}"
     if len(f"  gpu-{card.minor} {card.model}  {card.uuid}  {card.mode}, {word}") <= screen.width:
@@ -48,20 +66,22 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
     else:
         yield f"  {name}  {state}"
         yield f"    {uuid}"
-    if card.note:
-        yield from screen.wrap(card.note, "    ", "yellow")
+    if reason:
+        yield from screen.wrap(reason, "    " if card.healthy else "    Reason: ", "yellow")
     if not card.sells_slices:
         return
     width = min(40, max(8, (screen.width - 48) // 2))
     compute = _bar([pod.core for pod in card.pods], card.core, width, screen)
     memory = _bar([pod.memory_bytes for pod in card.pods], card.memory_bytes, width, screen)
     size = f"{readable_bytes(card.granted_memory_bytes)} of {readable_bytes(card.memory_bytes)}"
-    yield f"    compute {compute} {card.granted_core:>3}%   memory {memory} {size}"
+    memory = f"{memory} {size}" if card.memory_bytes else "size unknown"
+    yield f"    compute {compute} {card.granted_core:>3}%   memory {memory}"
     for index, pod in enumerate(card.pods):
-        share = (f"{pod.core}%, " if pod.core else "") + readable_bytes(pod.memory_bytes)
+        parts = (pod.core and f"{pod.core}%", pod.memory_bytes and readable_bytes(pod.memory_bytes))
+        share = ", ".join(part for part in parts if part)
         yield f"    {_fill(index, 1, screen)} {screen.text(f'{pod.namespace}/{pod.name}')}  {share}"
     if card.unmanaged_bytes:
-        held = f"{readable_bytes(card.unmanaged_bytes)} is held by unmanaged processes"
+        held = f"{readable_bytes(card.unmanaged_bytes)} is used by processes without a slice"
         yield from screen.wrap(held, "    ! ", "yellow")
 
 
@@ -84,9 +104,10 @@ def _bar(parts: Sequence[int], whole: int, width: int, screen: Screen) -> str:
 def _by_model(usage: Usage, screen: Screen) -> Iterator[str]:
     models = sorted({card.model for node in usage.nodes for card in node.cards})
     pad = max(len(screen.text(model)) for model in (*models, "unknown"))
-    width = min(30, max(5, (screen.width - pad - 34) // 2))
+    width = min(30, max(10, (screen.width - pad - 34) // 2))
     yield screen.text(
-        f"{'MODEL':<{pad}}  NODES   CARDS  {'COMPUTE':<{width + 5}}  MEMORY", bold=True
+        f"{'MODEL':<{pad}}  NODES   CARDS  {'COMPUTE GRANTED':<{width + 5}}  MEMORY GRANTED",
+        bold=True,
     )
     for model in models:
         nodes = [
@@ -103,9 +124,11 @@ def _by_model(usage: Usage, screen: Screen) -> Iterator[str]:
             )
         )
         yield f"{screen.text(model or 'unknown'):<{pad}}  {row.nodes:>5,}  {row.cards:>6,}  {bars}"
-    problems = [f"{node.name} takes no GPU pod: {node.fault}" for node in usage.nodes if node.fault]
+    problems = [
+        f"{node.name} takes no new GPU pods: {node.fault}" for node in usage.nodes if node.fault
+    ]
     problems += [
-        f"gpu-{card.minor} of {node.name} is unhealthy: {card.note or 'no reason given'}"
+        f"gpu-{card.minor} of {node.name} is {': '.join(filter(None, _condition(card)))}"
         for node in usage.nodes
         for card in node.cards
         if not card.healthy
@@ -114,7 +137,9 @@ def _by_model(usage: Usage, screen: Screen) -> Iterator[str]:
         yield from screen.wrap(problem, "! ", "red")
     if len(problems) > MAX_PROBLEMS_LISTED:
         yield f"! and {len(problems) - MAX_PROBLEMS_LISTED:,} more"
-    yield screen.text("To see cards, name a node, filter (see --help) or add --all.", dim=True)
+    yield screen.text(
+        "To see each card, name a node, use a filter (see --help) or add --all.", dim=True
+    )
     yield ""
 
 
@@ -123,28 +148,57 @@ def _percent(part: int, whole: int) -> str:
 
 
 def _totals(totals: Totals, screen: Screen) -> Iterator[str]:
-    unhealthy = f", {totals.unhealthy_cards:,} unhealthy" if totals.unhealthy_cards else ""
-    others = totals.cards_in_other_modes
-    modes = f", {others:,} not sold in slices and left out below" if others else ""
-    rows = {
-        "Cards": f"{totals.cards:,} on {counted(totals.nodes, 'node')}{unhealthy}{modes}",
-        "Granted": f"{_percent(totals.granted_core, totals.core)} of compute, "
-        f"{_percent(totals.granted_memory_bytes, totals.memory_bytes)} of memory "
-        f"({readable_bytes(totals.granted_memory_bytes)} of {readable_bytes(totals.memory_bytes)})",
-        "Largest": _largest(totals),
-        "Stranded": f"{readable_bytes(totals.stranded_memory_bytes)} of the "
-        f"{readable_bytes(totals.free_memory_bytes)} free fits no pod like those now here",
+    if totals.cards:
+        for title, rows in _summary(totals).items():
+            for index, row in enumerate(filter(None, rows)):
+                yield from screen.wrap(row, f"{'' if index else title:<10}")
+    yield from _waiting(totals, screen)
+
+
+def _summary(totals: Totals) -> dict[str, list[str]]:
+    """By title, its rows. A row with nothing to say is empty."""
+    unhealthy, others = totals.unhealthy_cards, totals.cards_in_other_modes
+    cards = [
+        f"{totals.cards:,} on {counted(totals.nodes, 'node')}",
+        f"{_are(unhealthy)} unhealthy or cordoned" if unhealthy else "",
+        f"{_are(others)} not shared as slices" if others else "",
+    ]
+    if others == totals.cards:
+        return {"Cards": cards}
+    granted = f"{_percent(totals.granted_core, totals.core)} of the compute"
+    if totals.memory_bytes:
+        part, whole = totals.granted_memory_bytes, totals.memory_bytes
+        granted += f" and {_percent(part, whole)} of the memory"
+        granted += f" ({readable_bytes(part)} of {readable_bytes(whole)})"
+    stranded = totals.stranded_memory_bytes
+    useless = f"{readable_bytes(stranded)} of the free memory fits no running or waiting GPU pod"
+    return {
+        "Cards": cards,
+        "Granted": [granted],
+        "Free": list(_free(totals)) or ["nothing"],
+        "Stranded": [useless if stranded else ""],
     }
+
+
+def _free(totals: Totals) -> Iterator[str]:
+    if fit := totals.largest_slice:
+        compute = f"{fit.core}% of the compute" if fit.core else "no compute"
+        yield f"{readable_bytes(totals.free_memory_bytes)} of memory in all"
+        yield (
+            f"at most {readable_bytes(fit.memory_bytes)} on one card, with {compute} "
+            f"(gpu-{fit.minor} of {fit.node})"
+        )
+    if whole := totals.most_whole_cards_on_a_node:
+        yield f"at most {counted(whole, 'whole card')} on one node"
+    elif fit:
+        yield "no whole card"
+
+
+def _waiting(totals: Totals, screen: Screen) -> Iterator[str]:
     if totals.waiting_pods:
-        rows["Waiting"] = f"{counted(totals.waiting_pods, 'GPU pod')}; see gpuslice explain POD"
-    for title, text in rows.items():
-        yield from screen.wrap(text, f"{title:<10}")
+        pods = counted(totals.waiting_pods, "GPU pod")
+        yield from screen.wrap(f"{pods}; to see why, run gpuslice explain POD", f"{'Waiting':<10}")
 
 
-def _largest(totals: Totals) -> str:
-    fit, whole = totals.largest_slice, totals.most_whole_cards_on_a_node
-    cards = f"{counted(whole, 'whole card')} on one node" if whole else "no whole card"
-    if fit is None:
-        return cards if whole else "nothing is free"
-    size = readable_bytes(fit.memory_bytes)
-    return f"{size} with {fit.core}% compute, on gpu-{fit.minor} of {fit.node}; {cards}"
+def _are(number: int) -> str:
+    return f"{number:,} {'is' if number == 1 else 'are'}"
