@@ -26,14 +26,14 @@ def on(minor):
     return {names.INCLUDE_UUIDS: f"GPU-n-{minor}"}
 
 
-def test_r11_bytes_are_the_authority():
+def test_bytes_are_the_authority():
     ledger = ledger_with(n=cards("n", 46068 / 1024))
     outcomes = [book(ledger, memory="2000Mi") for _ in range(24)]
     assert outcomes == [{0: Share(0, 2000 * MI, 1)}] * 23 + [Cause.MEMORY]
     assert book(ledger, ratio=1) is Cause.MEMORY
 
 
-def test_r13_halves_are_of_usable_memory():
+def test_halves_are_of_usable_memory():
     card = cards("n", (15360 - 450) / 1024)
     by_bytes, by_ratio = ledger_with(n=card), ledger_with(n=card)
     assert 0 in book(by_bytes, memory="7680Mi")
@@ -58,18 +58,18 @@ def test_r13_halves_are_of_usable_memory():
         ),
     ],
 )
-def test_r19_peak_rule(inits, app, expected):
+def test_a_pod_holds_the_peak_of_its_init_and_app_containers(inits, app, expected):
     ledger = ledger_with(n=cards("n", 16))
     assert book(ledger, memory=app, spec={"initContainers": inits}) == expected
 
 
-def test_r20_a_whole_card_is_exclusive():
+def test_a_whole_card_is_exclusive():
     ledger = ledger_with(n=cards("n", 80))
     book(ledger, gpu=100, spec={"initContainers": [container("cpu-only")]})
     assert book(ledger, memory="1Mi") is Cause.MEMORY
 
 
-def test_r21_containers_are_counted_apart():
+def test_containers_are_counted_apart():
     ledger = ledger_with(n=cards("n", 16))
     three = container("a", memory="1Gi"), container("b"), container("c", memory="2Gi")
     assert book(ledger, *three) == {0: Share(0, 3 * GI, 2)}
@@ -89,18 +89,18 @@ def test_a_hopeless_search_ends():
     assert book(ledger, *many) is Cause.CONTAINERS_TOGETHER
 
 
-def test_r24_a_total_is_split_over_distinct_cards():
+def test_a_total_is_split_over_distinct_cards():
     shares = book(ledger_with(n=cards("n", *[80] * 8)), shared=4, memory="160Gi")
     assert list(shares.values()) == [Share(0, 40 * GI, 1)] * 4
 
 
-def test_r41_two_gpus_are_never_one_card():
+def test_two_gpus_are_never_one_card():
     ledger = ledger_with(n=cards("n", 16, 16))
     book(ledger, gpu=100)
     assert book(ledger, shared=2, ratio=20) is Cause.MEMORY
 
 
-def test_r25_mixed_cards_resolve_one_by_one():
+def test_mixed_cards_resolve_one_by_one():
     small, large = cards("n", 16, 80)
     mixed = replace(small, model="Tesla-T4"), replace(large, model="A100-SXM4-80GB")
 
@@ -128,14 +128,14 @@ def test_compute_and_slots_run_out_too():
     ]
 
 
-def test_r26_a_card_of_unknown_size_is_sold_whole_and_once():
+def test_a_card_of_unknown_size_is_sold_whole_and_once():
     ledger = ledger_with(n=cards("n", 0))
     assert book(ledger, ratio=50) is Cause.TOO_SMALL
     assert book(ledger, ratio=100) == {0: Share(0, 0, 1)}
     assert book(ledger, ratio=100) is Cause.SLOTS
 
 
-def test_r05_usage_follows_the_uuid():
+def test_usage_follows_the_uuid():
     gpus = cards("n", 16, 16, 16)
     ledger = ledger_with(n=gpus)
     book(ledger, gpu=100, annotations=on(0))

@@ -163,7 +163,6 @@ def check_policies(release, node):
 
 
 def check_life_without_the_webhook(release):
-    """R34."""
     admin = release.admin
     release.running["webhook"].kill()
     opted_in = {names.CONVERT_NVIDIA_GPU: "true"}

@@ -52,7 +52,7 @@ def test_valid_forms_become_the_normal_one(stack):
     assert spec["schedulerName"] == "gpuslice"
     assert admit(stack, cpu=1)["spec"]["schedulerName"] == "default-scheduler"
 
-    # R06: a running pod's YAML, applied again.
+    # A running pod's YAML, applied again.
     copied = {names.ALLOCATION: "{}", names.KOORDINATOR_ALLOCATION: "{}", "kept": "yes"}
     again = admit(stack, spec=pod["spec"], annotations=copied)
     assert (again["metadata"]["annotations"], again["spec"]) == ({"kept": "yes"}, pod["spec"])
@@ -92,7 +92,7 @@ def test_refusals_say_what_to_write(stack):
     assert "by hand" in refusal(stack, gpu=30, annotations={"cdi.k8s.io/x": "nvidia.com/gpu=all"})
 
 
-def test_r36_no_spelling_slips_past_a_quota(stack):
+def test_no_spelling_slips_past_a_quota(stack):
     def quota(namespace, hard):
         path = f"{NAMESPACES}/{namespace}/resourcequotas"
         stack.admin.create(NAMESPACES, {"metadata": {"name": namespace}})

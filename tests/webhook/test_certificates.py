@@ -1,4 +1,4 @@
-"""R35: the API server keeps trusting the webhook."""
+"""The API server keeps trusting the webhook."""
 
 import asyncio
 import base64
