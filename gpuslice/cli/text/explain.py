@@ -9,7 +9,14 @@ from gpuslice.reports.explanation import Explanation, Obstacle, Spot, Verdict
 
 MAX_ROWS_SHOWN = 10
 # A refusal is worded for kube-scheduler's "3 node(s) had ...".
-_PRESENT = {"had": "has", "did": "does", "ran": "runs", "need": "needs", "attach": "attaches"}
+_PRESENT = {
+    "are": "is",
+    "had": "has",
+    "did": "does",
+    "ran": "runs",
+    "need": "needs",
+    "attach": "attaches",
+}
 
 
 def explanation_lines(explanations: list[Explanation], screen: Screen) -> Iterator[str]:
