@@ -1,4 +1,3 @@
-import sys
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,7 +22,9 @@ def status(
         str | None, typer.Option("--namespace", "-n", help="Only cards that its pods use.")
     ] = None,
     free: Annotated[bool, typer.Option("--free", help="Only cards with room.")] = False,
-    unhealthy: Annotated[bool, typer.Option("--unhealthy", help="Only unhealthy cards.")] = False,
+    unhealthy: Annotated[
+        bool, typer.Option("--unhealthy", help="Only unhealthy or cordoned cards.")
+    ] = False,
     every_card: Annotated[
         bool, typer.Option("--all", "-A", help="Show each card even in a large cluster.")
     ] = False,
@@ -33,6 +34,8 @@ def status(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show each card, its pods, and what is still free."""
+    from rich.console import Console
+
     from gpuslice.cli.output import show
     from gpuslice.cli.text.status import usage_lines
     from gpuslice.reports.snapshot import follow_snapshots, read_snapshot
@@ -40,18 +43,23 @@ def status(
     from gpuslice.runtime.logs import configure_logging
 
     wanted = Selection(tuple(nodes or ()), model, namespace, free, unhealthy)
+    console = Console()
     shown: list[Usage] = []
 
     def draw(snapshot: "Snapshot") -> None:
         usage = usage_of(snapshot, wanted)
         if [usage] == shown:
             return
-        if watch and output is Format.TEXT and sys.stdout.isatty():
-            typer.echo("\033[H\033[2J", nl=False)
+        if watch and output is Format.TEXT and console.is_terminal:
+            console.clear()
         elif shown and output is not Format.JSON:
             typer.echo("---")
         shown[:] = [usage]
-        show(usage, output, partial(usage_lines, every_card=every_card))
+        show(
+            usage,
+            output,
+            partial(usage_lines, every_card=every_card, filtered=wanted != Selection()),
+        )
 
     async def report(api: "Api") -> None:
         snapshot = await read_snapshot(api)

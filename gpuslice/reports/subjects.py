@@ -1,9 +1,8 @@
 """What `explain` is asked about: a pod in the cluster, or the workloads of a file."""
 
-import base64
-import copy
 from collections.abc import Iterator
 
+import jsonpatch
 import msgspec
 from msgspec.structs import replace
 
@@ -11,15 +10,16 @@ from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.names import SCHEDULER_NAME
 from gpuslice.domain.request import RequestError
-from gpuslice.kube.api import Api, Json
+from gpuslice.kube.api import Api
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
 from gpuslice.reports.explanation import Explainer, Explanation, Verdict, spots_of
 from gpuslice.reports.manifests import PodTemplate
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
-from gpuslice.runtime.http import BadRequestError
-from gpuslice_extender.webhook.admission import Admission, Review
+from gpuslice.runtime.http import BadRequestError, decode_json
+from gpuslice_extender.webhook.admission import Admission
+from gpuslice_extender.webhook.mutation import NewPod
 
 
 class _LivePod(FullPod):
@@ -45,17 +45,18 @@ def _about_bound(subject: str, pod: _LivePod, snapshot: Snapshot) -> Explanation
     node, status = pod.spec.node_name, pod.status
     notes = [f"The kubelet says: {status.message}"] if status.message else []
     notes += [
-        f"Container {each.name} waits: {' '.join((waiting.reason, waiting.message)).strip()}"
+        f"Container {each.name} is waiting: {waiting.reason} {waiting.message}".strip()
         for each in (*status.init_container_statuses, *status.container_statuses)
         if (waiting := each.state.waiting)
     ]
     footprint = snapshot.ledger.footprints_on(node).get(pod.metadata.uid)
     if footprint and footprint.fault:
-        notes.append(f"Delete it, as it closes the node to GPU pods: {footprint.fault}")
+        cause = footprint.fault.removeprefix(f"pod {pod.metadata.key}: ")
+        notes.append(f"Delete it, because it keeps new GPU pods off its node: {cause}")
     return Explanation(
         subject=subject,
         verdict=Verdict.BOUND,
-        summary=f"is bound to {node}, and is {status.phase or 'Pending'}",
+        summary=f"is bound to {node} ({status.phase or 'Pending'})",
         placements=spots_of(snapshot, node, pod.metadata.uid),
         advice=notes,
     )
@@ -66,9 +67,9 @@ def _held_back(pod: _LivePod, told: Explanation) -> Iterator[str]:
     scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
     scheduler = pod.spec.scheduler_name
     if gates := [gate.name for gate in pod.spec.scheduling_gates or ()]:
-        yield f"It is not scheduled until these gates are removed: {', '.join(gates)}"
+        yield f"It waits until these scheduling gates are removed: {', '.join(gates)}"
     elif told.asks_for and scheduler != SCHEDULER_NAME:
-        yield f"It names the scheduler {scheduler}, which must be one that uses the extender."
+        yield f"It names the scheduler {scheduler}, which can place it only with our extender."
     elif scheduled is None:
         yield f"The scheduler {scheduler} has not tried it yet. If that lasts, run gpuslice doctor."
     elif scheduled.reason == "SchedulerError":
@@ -100,34 +101,13 @@ async def explain_workloads(
 
 async def _admitted(admission: Admission, workload: PodTemplate, namespace: str) -> FullPod:
     """The pod as the webhook's own code leaves it."""
-    request = {"uid": "explain", "namespace": namespace, "object": workload.pod}
     try:
-        review = msgspec.json.decode(msgspec.json.encode({"request": request}), type=Review)
-        response = (await admission.review(review))["response"]
-        if not response["allowed"]:
-            failure = RequestError if response["status"]["code"] == 400 else UserError
-            raise failure(response["status"]["message"])
-        patch = msgspec.json.decode(base64.b64decode(response.get("patch", "")) or b"[]")
-        return msgspec.convert(_patched(workload.pod, patch), FullPod)
+        pod = decode_json(msgspec.json.encode(workload.pod), NewPod)
+        patch = (await admission.mutation(pod, namespace)).patch
+        return msgspec.convert(jsonpatch.apply_patch(workload.pod, patch), FullPod)
     except (BadRequestError, msgspec.MsgspecError, UnicodeError) as error:
         cause = str(error).removeprefix("bad request body: ")
         raise UserError(f"{workload.title} is malformed: {cause}") from None
-
-
-def _patched(pod: Json, patch: list[Json]) -> Json:
-    pod = copy.deepcopy(pod)
-    for step in patch:
-        *parents, last = (part.replace("~1", "/") for part in step["path"].split("/")[1:])
-        target = pod
-        for part in parents:
-            target = target[int(part)] if isinstance(target, list) else target[part]
-        if step["op"] == "remove":
-            del target[last]
-        elif isinstance(target, list):
-            target.insert(len(target) if last == "-" else int(last), step["value"])
-        else:
-            target[last] = step["value"]
-    return pod
 
 
 def _refused(subject: str, summary: str) -> Explanation:
