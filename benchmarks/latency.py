@@ -40,11 +40,14 @@ PODS_PER_NODE = 20
 # Of the pods on one card, one in this many has two GPU containers.
 TWO_CONTAINERS_EVERY = 20
 HOLDS_KEPT = 20
+# One decision in this many has to wait for a scrape of the metrics.
+SCRAPE_EVERY = 500
 
 
 class Figures(NamedTuple):
     median_ms: float
     p99_ms: float
+    slowest_ms: float
     null_median_ms: float
     megabytes: float
 
@@ -55,7 +58,8 @@ def main(decisions: int = 3_000) -> None:
     targets = Targets()
     targets.at_most("median over the do-nothing median", large.median_ms / large.null_median_ms, 3)
     targets.at_most("p99 over the do-nothing median", large.p99_ms / large.null_median_ms, 10)
-    targets.at_most("peak resident MB", large.megabytes, 500)
+    targets.at_most("slowest decision in ms", large.slowest_ms, 100)
+    targets.at_most("peak resident MB", large.megabytes, 300)
     targets.at_most("growth of the median", large.median_ms / small.median_ms, growth)
     targets.at_most("growth of memory", large.megabytes / small.megabytes, growth)
     targets.finish()
@@ -99,14 +103,15 @@ def _measure(size: int, decisions: int) -> Figures:
             shape = rng.choice(workload)
             containers = 2 if at % TWO_CONTAINERS_EVERY == 0 and shape.gpus == 1 else 1
             pod = _with_uid(pod_manifest(f"new-{at}", shape, containers), rng)
-            ours.append(_decide(to_ours, pod, node_names))
+            scrape = _scrape(to_ours) if at % SCRAPE_EVERY == 0 else 0.0
+            ours.append(scrape + _decide(to_ours, pod, node_names))
             theirs.append(_decide(to_null, pod, node_names))
             holding.append(pod)
             if len(holding) > HOLDS_KEPT:
                 # Scoring no nodes releases the hold, which keeps the cluster as full as it began.
                 _post(to_ours, "/prioritize", {"Pod": holding.popleft(), "NodeNames": []})
         megabytes = peak_megabytes(extender.pid)
-    figures = Figures(median(ours), percentile(ours, 99), median(theirs), megabytes)
+    figures = Figures(median(ours), percentile(ours, 99), max(ours), median(theirs), megabytes)
     print(
         f"{size} nodes: median {figures.median_ms:.2f} ms, p99 {figures.p99_ms:.2f} ms, "
         f"slowest {max(ours):.0f} ms; do-nothing median {figures.null_median_ms:.2f} ms, "
@@ -175,6 +180,13 @@ def _decide(connection: http.client.HTTPConnection, pod: Json, node_names: list[
         raise RuntimeError(f"no node passed, so nothing would be scored: {reply[:300]!r}")
     scoring, _ = _post(connection, "/prioritize", {"Pod": pod, "NodeNames": passed})
     return 1e3 * (filtering + scoring)
+
+
+def _scrape(connection: http.client.HTTPConnection) -> float:
+    start = time.perf_counter()
+    connection.request("GET", "/metrics")
+    connection.getresponse().read()
+    return 1e3 * (time.perf_counter() - start)
 
 
 def _post(connection: http.client.HTTPConnection, path: str, args: Json) -> tuple[float, bytes]:

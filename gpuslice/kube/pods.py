@@ -72,10 +72,10 @@ def demand_of(pod: Pod) -> Demand:
 
 def allocation_of(pod: Pod) -> Allocation:
     """A bound pod's own record. Raises RecordError if it is missing or cannot be trusted."""
+    text = pod.metadata.annotations.get(names.ALLOCATION)
+    if text is None:
+        raise RecordError(f"annotation {names.ALLOCATION} is missing, so gpuslice did not place it")
     try:
-        text = pod.metadata.annotations.get(names.ALLOCATION)
-        if text is None:
-            raise RecordError("it is missing, so gpuslice did not place this pod")
         allocation = decode_allocation(text)
         demand = Demand(containers=_gpu_containers(pod))
         check_allocation(allocation, pod.metadata.uid, pod.spec.node_name, demand)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.demand import ContainerDemand, Demand
-from gpuslice.domain.inventory import Gpu, Share
+from gpuslice.domain.inventory import Gpu, Mode, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import MI, exact_bytes, readable_bytes
 from gpuslice.domain.refusal import Cause, Refusal
@@ -83,7 +83,8 @@ def _smaller_request(
         if len(cards := _usable(node, demand)) >= request.count
     ]
     if not options:
-        yield f"{need}, and no node has room on {counted(request.count, 'card')}."
+        where = "no card has room" if request.count == 1 else "no node has room on that many"
+        yield f"{need}, and {where}."
         return
     name, cards = max(options, key=lambda option: option[1][-1][1].memory_bytes)
     memory = cards[-1][1].memory_bytes
@@ -136,13 +137,15 @@ def _fix(refusal: Refusal, demand: Demand, nodes: Sequence[NodeState], *, only_h
     match refusal.cause:
         case Cause.UNHEALTHY:
             name, gpu = next((name, gpu) for name, gpu in accepted if not gpu.healthy)
-            return f"Mend gpu-{gpu.minor} of {name}: {gpu.note or 'it is marked unhealthy'}"
+            return f"gpu-{gpu.minor} of {name} is out of service: {gpu.note or 'it is unhealthy'}"
         case Cause.DEVICE_UNREADABLE:
-            return f"Delete the Device {nodes[0].name}, to have it published anew: " + (
+            return f"Delete the Device {nodes[0].name}, so that the agent writes it again: " + (
                 nodes[0].device_fault
             )
         case Cause.ALLOCATION_UNREADABLE:
-            return f"Delete the pod that closes {nodes[0].name}: {nodes[0].allocation_fault}"
+            return f"Delete the pod that keeps new GPU pods off {nodes[0].name}: " + (
+                nodes[0].allocation_fault
+            )
         case Cause.WEBHOOK_SKIPPED:
             return "The pod missed the webhook. Run gpuslice doctor, then create the pod again."
         case Cause.RUNTIME_CLASS:
@@ -157,7 +160,7 @@ def _fix(refusal: Refusal, demand: Demand, nodes: Sequence[NodeState], *, only_h
         case Cause.ISOLATION if only_hope:
             return "Run a node's agent with that --isolation, or remove the pod's provider label."
         case Cause.OTHER_MODE:
-            modes = sorted({gpu.mode.value for _, gpu in accepted if not gpu.in_service})
+            modes = sorted({gpu.mode.value for _, gpu in accepted} - {Mode.SLICES.value})
             return f"Suitable cards on {nodes[0].name} are in another mode: {listed(modes, 5)}."
         case Cause.TOO_SMALL if only_hope:
             largest = readable_bytes(max(gpu.memory_bytes for _, gpu in accepted))

@@ -181,6 +181,6 @@ def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:
     by_reason = {(reason, blameless): name for name, reason, blameless in reversed(nodes)}
     for (reason, blameless), name in list(by_reason.items())[:3]:
         if blameless:
-            yield f"{name} has GPU room, but {reason}."
+            yield f"Node {name} has GPU room, but {reason}."
         else:
-            yield f"{name} has GPU room that its status does not show. Run gpuslice doctor."
+            yield f"Node {name} has GPU room that its status does not show. Run gpuslice doctor."

@@ -120,6 +120,10 @@ class Ledger:
                 return promises[uid]
         return None
 
+    def may_be_bound(self, uid: str) -> bool:
+        promise = self.get(uid)
+        return promise is not None and promise.state not in (State.NOMINATED, State.HELD)
+
     def in_state(self, state: State) -> Mapping[str, Promise]:
         return self._by_state[state]
 

@@ -45,7 +45,3 @@ class Promise(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def node(self) -> str:
         return self.footprint.node
-
-    @property
-    def revocable(self) -> bool:
-        return self.state in (State.NOMINATED, State.HELD)

@@ -1,11 +1,10 @@
 """The scheduler of the extender, the simulator and `explain`. Events go in, and actions come out.
 
-kube-scheduler decides on the next pod before this one is bound, so the slice on the chosen node is
-held until then. Bind checks again on the node really chosen.
+Once a pod's node is known, its slice there is held: by filter if one node passes, else by
+prioritize. Bind checks again on the node that kube-scheduler really chose.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -17,7 +16,8 @@ from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.selectors import Selector
 from gpuslice.scheduling.actions import Action, Settle
-from gpuslice.scheduling.ledger import Ledger, Trial
+from gpuslice.scheduling.holds import Holds
+from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.nodes import Nodes
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
 from gpuslice.scheduling.pods import PendingPod, UnboundPod
@@ -25,16 +25,10 @@ from gpuslice.scheduling.preemption import Preemption
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.waitlist import NOMINATION_SECONDS, Waitlist
 
-HOLD_SECONDS = 5.0
-# kube-scheduler binds a pod's volumes first. It waits 600 s for one to be provisioned.
-VOLUME_HOLD_SECONDS = 30.0
-PROVISIONING_SECONDS = 630.0
 # A pod that the watch has not shown by then may not exist.
 UNWATCHED_SECONDS = 60.0
 # The search that one call may do. What is left goes on in later ticks.
 STEPS_PER_CALL = 400
-# Past this many nodes, nominations are not taken from less urgent pods in one call.
-_MAX_NODES_LIFTED = 32
 
 
 class AlreadyBoundError(Exception):
@@ -52,13 +46,12 @@ class Scheduler:
         self.nodes = Nodes()
         self.pods: dict[str, PendingPod] = {}
         self._waitlist = Waitlist(self.ledger, self.nodes)
+        self._holds = Holds(self.ledger, self._waitlist, self.pods)
         self.preemption = Preemption(self.ledger, self._waitlist, self.pods)
         self._steps_per_call = steps_per_call
         self._arrivals = count()
         # The pods that only kube-scheduler has told of, and when.
         self._unwatched: dict[str, float] = {}
-        # The node of each volume claim that is being provisioned, and since when.
-        self._provisioning: dict[str, tuple[str, float]] = {}
 
     @property
     def waiting_pods(self) -> int:
@@ -68,9 +61,6 @@ class Scheduler:
             for uid, pod in self.pods.items()
             if pod.spec.asks_for_gpu
         )
-
-    def what_if(self) -> AbstractContextManager[Trial]:
-        return self.ledger.what_if()
 
     # What the API server shows.
 
@@ -122,15 +112,12 @@ class Scheduler:
 
     def pod_withdrawn(self, uid: str) -> None:
         """It is unbound and terminating, or gated. A Binding may have landed all the same."""
-        if not self._is_binding(uid):
+        if not self.ledger.may_be_bound(uid):
             self.ledger.drop(uid)
             self._forget(uid)
 
     def volume_changed(self, claim: str, provisioning_on: str | None, now: float) -> None:
-        if not provisioning_on:
-            self._provisioning.pop(claim, None)
-        elif self._provisioning.get(claim, (None,))[0] != provisioning_on:
-            self._provisioning[claim] = provisioning_on, now
+        self._holds.volume_changed(claim, provisioning_on, now)
 
     def is_new(self, uid: str) -> bool:
         """Whether the packing policy has yet to learn from this pod."""
@@ -163,13 +150,13 @@ class Scheduler:
 
         `sampled` says that kube-scheduler may have stopped before it had seen every node.
         """
-        self._hold_for_volumes(now)
+        self._holds.follow_volumes(now)
         self._waitlist.offer_freed_room(now, SearchBudget(self._steps_per_call / 2))
         pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
         self._begin_attempt(pod, nodes, now)
-        with self._own_room_lifted(pod):
+        with self._holds.own_room_lifted(pod):
             fitting, refused = self.ledger.placer.filter(pod.demand, nodes, budget)
-            if not fitting and self._lift_less_urgent(pod, nodes):
+            if not fitting and self._holds.lift_less_urgent(pod, nodes):
                 fitting, refused = self.ledger.placer.filter(pod.demand, nodes, budget)
             scored = self.nodes.scored_by_pods(spec)
             choosy = self.nodes.has_favourites(spec.rules)
@@ -185,28 +172,28 @@ class Scheduler:
         self._waitlist.remove(pod)
         pod.directed = False
         if len(fitting) == 1:  # kube-scheduler will skip prioritize.
-            self._hold(pod, fitting[0], now)
+            self._holds.hold(pod, fitting[0], now)
         return Filtered(fitting, refused)
 
     def prioritize(self, spec: UnboundPod, nodes: Sequence[str], now: float) -> list[int]:
         pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
-        self._release_hold(pod)
-        with self._own_room_lifted(pod):
+        self._holds.release(pod)
+        with self._holds.own_room_lifted(pod):
             scores = self.ledger.placer.score(pod.demand, nodes, budget)
-            if MAX_SCORE not in scores and self._lift_less_urgent(pod, nodes):
+            if MAX_SCORE not in scores and self._holds.lift_less_urgent(pod, nodes):
                 scores = self.ledger.placer.score(pod.demand, nodes, budget)
         if MAX_SCORE in scores and pod.uid in self.pods:
-            self._hold(pod, nodes[scores.index(MAX_SCORE)], now)
+            self._holds.hold(pod, nodes[scores.index(MAX_SCORE)], now)
         return scores
 
     def bind(self, spec: UnboundPod, node: str, now: float) -> Placement | Refusal:
         """Book the slices. Then tell the outcome, by `bind_failed` or `bind_unconfirmed`."""
         pod = self.track(spec, now)
-        if pod.uid not in self.pods or self._is_binding(pod.uid):
+        if pod.uid not in self.pods or self.ledger.may_be_bound(pod.uid):
             raise AlreadyBoundError
-        outcome = self._grant(pod, node, State.BINDING, now)
+        outcome = self._holds.grant(pod, node, State.BINDING, now)
         if isinstance(outcome, Refusal):
-            self._release_hold(pod)
+            self._holds.release(pod)
         return outcome
 
     # What came of our own requests.
@@ -235,7 +222,7 @@ class Scheduler:
             self.ledger.amend(uid, state=State.BINDING)
             actions.append(Settle(self.pods[uid].spec))
         if leading:
-            self._hold_for_volumes(now)
+            self._holds.follow_volumes(now)
         self._expire(now)
         if leading:
             budget = SearchBudget(self._steps_per_call)
@@ -264,7 +251,7 @@ class Scheduler:
         pod.learned, pod.asked_at = True, now
         if pod.declined:
             pod.declined.difference_update(nodes)
-        self._release_hold(pod)
+        self._holds.release(pod)
 
     def _steer(self, pod: PendingPod, fitting: list[str], now: float, budget: SearchBudget) -> bool:
         """Whether the pod should wait for a node that it prefers, outside the sample."""
@@ -293,75 +280,10 @@ class Scheduler:
         crowded = [node for why, some in refused.items() if why.eviction_may_help for node in some]
         self.preemption.consider(pod, crowded + unsearched, now)
 
-    def _hold(self, pod: PendingPod, node: str, now: float) -> None:
-        seconds = VOLUME_HOLD_SECONDS if pod.spec.volume_claims else HOLD_SECONDS
-        if not self._is_binding(pod.uid):
-            self._grant(pod, node, State.HELD, now, now + seconds)
-
-    def _release_hold(self, pod: PendingPod) -> None:
-        if pod.uid in self.ledger.in_state(State.HELD):
-            self.ledger.drop(pod.uid)
-
-    def _hold_for_volumes(self, now: float) -> None:
-        """Keep a pod's slice on the node where its volume is being made."""
-        for pod in self.pods.values() if self._provisioning else ():
-            for claim in self._provisioning.keys() & pod.spec.volume_claims:
-                node, since = self._provisioning[claim]
-                if now > max(since, pod.asked_at or since) + PROVISIONING_SECONDS:
-                    continue
-                held = self.ledger.in_state(State.HELD).get(pod.uid)
-                if held and held.node == node:
-                    self.ledger.amend(pod.uid, deadline=now + VOLUME_HOLD_SECONDS)
-                elif held or not (pod in self._waitlist or self.ledger.get(pod.uid)):
-                    self._hold(pod, node, now)
-
-    def _grant(
-        self, pod: PendingPod, node: str, state: State, now: float, deadline: float = float("inf")
-    ) -> Placement | Refusal:
-        """In place of its hold or nomination, and if need be of less urgent pods' nominations."""
-
-        def grant() -> Placement | Refusal:
-            return self.ledger.grant(
-                pod.uid, pod.demand, node, state, priority=pod.spec.priority, deadline=deadline
-            )
-
-        with self._own_room_lifted(pod) as trial:
-            displaced = []
-            outcome = grant()
-            if isinstance(outcome, Refusal) and (displaced := self._lift_less_urgent(pod, [node])):
-                outcome = grant()
-            if not isinstance(outcome, Refusal):
-                trial.commit()
-        for uid in displaced if trial.committed else ():
-            self._waitlist.withdraw(self.pods[uid], now)
-        return outcome
-
-    @contextmanager
-    def _own_room_lifted(self, pod: PendingPod) -> Iterator[Trial]:
-        with self.what_if() as trial:
-            if (promise := self.ledger.get(pod.uid)) and promise.revocable:
-                self.ledger.drop(pod.uid)
-            yield trial
-
-    def _lift_less_urgent(self, pod: PendingPod, nodes: Sequence[str]) -> list[str]:
-        """Drop the nominations that it outranks. Age does not outrank one that cost victims."""
-        by_node: dict[str, list[str]] = {}
-        for uid, it in self.ledger.in_state(State.NOMINATED).items():
-            if it.priority < pod.spec.priority if it.victims else pod.rank < self.pods[uid].rank:
-                by_node.setdefault(it.node, []).append(uid)
-        some = [node for node in nodes if node in by_node][:_MAX_NODES_LIFTED] if by_node else []
-        lifted = [uid for node in some for uid in by_node[node]]
-        for uid in lifted:
-            self.ledger.drop(uid)
-        return lifted
-
     def _has_slice(self, uid: str) -> bool:
         return (
             promise := self.ledger.get(uid)
         ) is not None and promise.state is not State.NOMINATED
-
-    def _is_binding(self, uid: str) -> bool:
-        return (promise := self.ledger.get(uid)) is not None and not promise.revocable
 
     def _forget(self, uid: str) -> None:
         self._unwatched.pop(uid, None)

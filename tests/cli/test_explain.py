@@ -72,8 +72,8 @@ def test_faults_of_a_node_are_named(cluster, gpuslice):
     cluster.add_gpu_node("unadvertised", 16, totals={})
     cluster.submit("stray", gpu=1, spec={"nodeName": "closed"})
     said = explain(gpuslice, cluster, "p", gpu=5)
-    assert "Mend gpu-0 of sick: XID 79" in said
-    assert "Delete the pod that closes closed: pod default/stray" in said
+    assert "gpu-0 of sick is out of service: XID 79" in said
+    assert "Delete the pod that keeps new GPU pods off closed: pod default/stray" in said
     assert "unadvertised has GPU room that its status does not show" in said
 
 

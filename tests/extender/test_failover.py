@@ -1,4 +1,4 @@
-"""R08: two extenders, and a Lease that the test passes between their schedulers."""
+"""Two extenders, and a Lease that the test passes between their schedulers."""
 
 import ssl
 from datetime import timedelta
@@ -15,7 +15,7 @@ from tests.stack import allocated, pod_manifest
 from tests.support.wait import eventually
 
 
-def test_r08_a_card_is_not_given_twice_across_failovers(stack, proxy):
+def test_a_card_is_not_given_twice_across_failovers(stack, proxy):
     ports = {"east": free_port(), "west": free_port()}
 
     def elect(host, transitions):

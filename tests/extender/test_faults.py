@@ -16,7 +16,7 @@ def extender(stack, proxy):
     return stack.start_extender(kubeconfig=proxy.kubeconfig)
 
 
-def test_r18_a_failed_bind_releases_its_slice(stack, proxy, extender):
+def test_a_failed_bind_releases_its_slice(stack, proxy, extender):
     pod = stack.submit("a", gpu=100)
     for status in (403, 429, 500, 504):
         proxy.faults.append(Fault("/binding", status=status))
@@ -25,7 +25,7 @@ def test_r18_a_failed_bind_releases_its_slice(stack, proxy, extender):
     assert stack.bind(pod, "n") == ""
 
 
-def test_r18_a_bind_whose_reply_is_lost_keeps_its_slice(stack, proxy, extender):
+def test_a_bind_whose_reply_is_lost_keeps_its_slice(stack, proxy, extender):
     proxy.watches_cut = True
     proxy.faults.append(Fault("/binding", lose_reply=True))
     assert "not known" in stack.bind(stack.submit("a", gpu=100), "n")
@@ -55,7 +55,7 @@ def test_a_pod_edited_after_filter_still_binds_and_a_replaced_one_does_not(stack
     assert stack.fits("n", gpu=50)
 
 
-def test_r14_a_dead_pod_blocks_nothing(stack, extender):
+def test_a_dead_pod_blocks_nothing(stack, extender):
     for name, end in (
         ("abc", stack.delete),
         ("abc-123", lambda name: stack.finish(name, "Failed")),
@@ -66,7 +66,7 @@ def test_r14_a_dead_pod_blocks_nothing(stack, extender):
         eventually(lambda: stack.fits("n", gpu=100), 5)
 
 
-def test_r17_a_relist_notices_deletions_and_replacements(stack, proxy, extender):
+def test_a_relist_notices_deletions_and_replacements(stack, proxy, extender):
     for name in ("gone", "replaced"):
         assert stack.bind(stack.submit(name, gpu=50), "n") == ""
     stack.add_gpu_node("marker", 16)

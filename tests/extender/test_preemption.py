@@ -1,4 +1,4 @@
-"""R37, with a real kube-scheduler. With no kubelet, a victim terminates until we delete it."""
+"""A real kube-scheduler preempts. With no kubelet, a victim terminates until we delete it."""
 
 import time
 

@@ -27,7 +27,7 @@ def test_names_and_whole_nodes_get_the_same_answer(stack):
     assert scores == [{"Host": name, "Score": 10 * (name == "large")} for name in names]
 
 
-def test_filter_only_reads_and_prioritize_holds(stack):
+def test_filter_holds_nothing_while_several_nodes_pass_and_prioritize_does(stack):
     for name in "ab":
         stack.add_gpu_node(name, 16)
     stack.start_extender()
@@ -42,7 +42,7 @@ def test_filter_only_reads_and_prioritize_holds(stack):
     assert "bound already" in stack.bind(first, other)
 
 
-def test_r09_nothing_is_decided_before_the_first_list(stack, proxy):
+def test_nothing_is_decided_before_the_first_list(stack, proxy):
     stack.add_gpu_node("n", 16)
     extender = stack.start_extender()
     tenants = stack.submit_all(pod_manifest(f"p{n}", gpu=1) for n in range(60))

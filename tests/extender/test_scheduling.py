@@ -16,7 +16,7 @@ def bound_pods(stack):
     return [pod for pod in stack.admin.list(PODS) if "nodeName" in pod["spec"]]
 
 
-def test_r10_three_halves_never_share_a_card_while_the_watch_lags(stack, proxy):
+def test_three_halves_never_share_a_card_while_the_watch_lags(stack, proxy):
     for index in range(10):
         stack.add_gpu_node(f"n{index}", 24, labels={"round": str(index)})
     stack.start_scheduling(kubeconfig=proxy.kubeconfig)
@@ -32,7 +32,7 @@ def test_r10_three_halves_never_share_a_card_while_the_watch_lags(stack, proxy):
     }
 
 
-def test_r15_a_burst_fills_every_card_with_no_failed_bind(stack, proxy):
+def test_a_burst_fills_every_card_with_no_failed_bind(stack, proxy):
     stack.add_gpu_node("big", *[80] * 8, labels={"size": "big"})
     stack.add_gpu_node("other", 16, labels={"size": "small"})
     extender = stack.start_scheduling(kubeconfig=proxy.kubeconfig)
@@ -46,7 +46,7 @@ def test_r15_a_burst_fills_every_card_with_no_failed_bind(stack, proxy):
     assert "bind failed" not in extender.output()
 
 
-def test_r16_a_waiting_pod_binds_when_room_appears(stack, proxy):
+def test_a_waiting_pod_binds_when_room_appears(stack, proxy):
     stack.add_gpu_node("n", 16)
     stack.start_scheduling(kubeconfig=proxy.kubeconfig)
     stack.run("a", gpu=100)
@@ -97,7 +97,7 @@ def test_a_terminating_pod_keeps_its_slice(stack):
     stack.bound("b")
 
 
-def test_r38_soft_affinity_outweighs_packing(stack):
+def test_soft_affinity_outweighs_packing(stack):
     for name in "ab":
         stack.add_gpu_node(name, 16)
     stack.start_scheduling("--node-policy=binpack")

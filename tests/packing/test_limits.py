@@ -40,7 +40,7 @@ def refusal(ledger: Ledger, demand: Demand) -> Refusal:
     return found
 
 
-def test_r12_memory_held_by_outsiders_is_not_sold() -> None:
+def test_memory_held_by_outsiders_is_not_sold() -> None:
     gpus = card(0, memory_bytes=24 * GI, unmanaged_bytes=12 * GI), card(1, memory_bytes=24 * GI)
     ledger = ledger_of(n=Inventory(gpus=gpus))
 

@@ -1,0 +1,111 @@
+"""Waiting pods, volumes and sampling, behind a real kube-scheduler."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import httpx
+import pytest
+
+from gpuslice.domain import names
+from tests.stack import allocated, limits, pod_manifest
+from tests.support.cluster import PODS
+from tests.support.wait import eventually
+
+CLAIMS = "/api/v1/namespaces/default/persistentvolumeclaims"
+VOLUMES = "/api/v1/persistentvolumes"
+
+
+def prefers(node):
+    term = {"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}
+    preferred = [{"weight": 100, "preference": {"matchExpressions": [term]}}]
+    return {
+        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+    }
+
+
+def waiting_pods(stack):
+    text = httpx.get(f"http://127.0.0.1:{stack.extender_port}/metrics", trust_env=False).text
+    return float(text.partition("\ngpuslice_extender_waiting_pods ")[2].split()[0])
+
+
+@pytest.mark.parametrize("totals", [limits(gpu=100), None], ids=["totals-short", "totals-suffice"])
+def test_each_freed_slice_goes_to_the_next_in_line_and_wakes_nobody_else(stack, proxy, totals):
+    polite = {"metadata": {"name": "polite"}, "value": 1001, "preemptionPolicy": "Never"}
+    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+    stack.admin.apply("/apis/scheduling.k8s.io/v1/priorityclasses", kind | polite)
+    stack.add_gpu_node("n", 16, totals=totals)
+    stack.start_scheduling(kubeconfig=proxy.kubeconfig)
+    stack.run("running", gpu=100)
+    ordinary = [f"ordinary-{9 - number}" for number in range(8)]
+    for name in ordinary:
+        stack.submit(name, gpu=100)
+    stack.submit("urgent", gpu=100, spec={"priorityClassName": "polite"})
+    for name in (*ordinary, "urgent"):
+        stack.why_waiting(name)
+    eventually(lambda: waiting_pods(stack) == 9)
+
+    line = ["running", "urgent", *ordinary[:2]]
+    for leaving, following in pairwise(line):
+        stack.delete(leaving)
+        stack.bound(following)
+    assert waiting_pods(stack) == 6
+    patched = {
+        request.rpartition("/")[2] for request in proxy.requests if request.startswith("PATCH")
+    }
+    assert patched <= set(line)
+
+
+@pytest.fixture
+def claim(stack):
+    kind = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "slow"}}
+    details = {"provisioner": "example.com/slow", "volumeBindingMode": "WaitForFirstConsumer"}
+    stack.admin.apply("/apis/storage.k8s.io/v1/storageclasses", kind | details)
+    size = {"requests": {"storage": "1Gi"}}
+    spec = {"storageClassName": "slow", "accessModes": ["ReadWriteOnce"], "resources": size}
+    yield stack.admin.create(CLAIMS, {"metadata": {"name": "data"}, "spec": spec})
+    for collection in (CLAIMS, VOLUMES):
+        for each in stack.admin.list(collection):
+            path = f"{collection}/{each['metadata']['name']}"
+            stack.admin.patch(path, {"metadata": {"finalizers": None}})
+            stack.admin.delete(path)
+
+
+def test_a_pod_keeps_its_slice_on_the_node_where_its_volume_is_made(stack, claim):
+    for name in "ab":
+        stack.add_gpu_node(name, 16)
+    stack.start_scheduling()
+    # Packing favours a, so the hold must follow kube-scheduler's choice.
+    volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]
+    stack.submit("first", gpu=100, spec={"volumes": volumes, **prefers("b")})
+    eventually(lambda: stack.fits("a", gpu=100) and not stack.fits("b", gpu=1))
+    time.sleep(6)
+    assert stack.run("second", gpu=100, spec=prefers("b"))["spec"]["nodeName"] == "a"
+
+    spec = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "hostPath": {"path": "/none"},
+    }
+    stack.admin.create(VOLUMES, {"metadata": {"name": "made"}, "spec": spec})
+    done = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+    stack.admin.patch(f"{CLAIMS}/data", {"metadata": done, "spec": {"volumeName": "made"}})
+    assert list(allocated(stack.bound("first"))) == ["GPU-b-0"]
+
+
+def test_room_and_preferences_outside_kube_schedulers_sample_are_found(stack):
+    """Of 300 nodes it offers 144 at a time, and six in a row would not each be lucky."""
+    large = [f"n{number:03}" for number in range(7, 300, 50)]
+    with ThreadPoolExecutor(4) as pool:
+        nodes = (f"n{number:03}" for number in range(300))
+        list(pool.map(lambda name: stack.add_gpu_node(name, 80 if name in large else 16), nodes))
+    stack.start_scheduling()
+    on_one_card = [{names.INCLUDE_UUIDS: f"GPU-{node}-0"} for node in large]
+    stack.submit_all(
+        pod_manifest(f"needs-{node}", memory="40Gi", annotations=card)
+        for node, card in zip(large, on_one_card, strict=True)
+    )
+    stack.submit_all(pod_manifest(f"likes-{node}", gpu=10, spec=prefers(node)) for node in large)
+    for name in (f"{how}-{node}" for how in ("needs", "likes") for node in large):
+        assert name.endswith(stack.bound(name, 30)["spec"]["nodeName"])
+    assert any(pod["status"].get("nominatedNodeName") for pod in stack.admin.list(PODS))
