@@ -92,7 +92,8 @@ class Holds:
         """Drop the nominations that it outranks. Age does not outrank one that cost victims."""
         by_node: dict[str, list[str]] = {}
         for uid, it in self._ledger.in_state(State.NOMINATED).items():
-            if it.priority < pod.spec.priority if it.victims else pod.rank < self._pods[uid].rank:
+            older = not it.preempted and pod.rank < self._pods[uid].rank
+            if older or it.priority < pod.spec.priority:
                 by_node.setdefault(it.node, []).append(uid)
         some = [node for node in nodes if node in by_node][:_MAX_NODES_LIFTED] if by_node else []
         lifted = [uid for node in some for uid in by_node[node]]

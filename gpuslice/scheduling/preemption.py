@@ -125,6 +125,7 @@ class Preemption:
             priority=pod.spec.priority,
             deadline=now + EVICTION_SECONDS,
             victims=victims,
+            preempted=True,
         )
         self._ledger.put(pod.uid, nomination)
         return True

@@ -40,6 +40,8 @@ class Promise(Struct, frozen=True, kw_only=True, gc=False):
     deadline: float = inf
     # The pods that a nomination waits for.
     victims: frozenset[str] = frozenset()
+    # Whether it had any.
+    preempted: bool = False
     terminating: bool = False
 
     @property
