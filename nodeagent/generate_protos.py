@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-PROTOS = ROOT / "gpuslice_nodeagent" / "kubelet" / "proto"
+PROTOS = ROOT / "gpuslice_nodeagent" / "rpc"
 
 if __name__ == "__main__":
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}"]

@@ -138,13 +138,13 @@ def agent(
     from gpuslice.kube.resources import parse_reference
     from gpuslice.runtime.address import Address
     from gpuslice_nodeagent.agent import run_agent
-    from gpuslice_nodeagent.handover.settings import HandOver, parse_platform, parse_strategies
     from gpuslice_nodeagent.hardware.unified_memory import parse_size
-    from gpuslice_nodeagent.health.faults import HealthPolicy, parse_xids
-    from gpuslice_nodeagent.isolation.settings import IsolationSettings, Overcommit
-    from gpuslice_nodeagent.metering.settings import MeterSettings
-    from gpuslice_nodeagent.settings import AgentSettings
-    from gpuslice_nodeagent.tokens.settings import TokenSettings
+    from gpuslice_nodeagent.settings.agent import AgentSettings
+    from gpuslice_nodeagent.settings.handover import HandOver, parse_platform, parse_strategies
+    from gpuslice_nodeagent.settings.health import HealthPolicy, parse_xids
+    from gpuslice_nodeagent.settings.isolation import IsolationSettings, Overcommit
+    from gpuslice_nodeagent.settings.metering import MeterSettings
+    from gpuslice_nodeagent.settings.tokens import TokenSettings
 
     settings = AgentSettings(
         node_name=node_name,

@@ -25,7 +25,7 @@ def mps_daemon(
     """Run the MPS daemons that this node's agent asks for, so that they outlive it."""
     from gpuslice.runtime.logs import configure_logging
     from gpuslice.runtime.process import run_until_signalled
-    from gpuslice_nodeagent.sharing.mps.supervisor import supervise
+    from gpuslice_nodeagent.mps.supervisor import supervise
 
     configure_logging(log_level)
     run_until_signalled(

@@ -10,26 +10,26 @@ from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend
-from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 from gpuslice_nodeagent.hardware.unified_memory import with_size
-from gpuslice_nodeagent.health.notices import tell_affected_pods
-from gpuslice_nodeagent.health.rivals import Rivals
 from gpuslice_nodeagent.host.driver import DriverLoader
 from gpuslice_nodeagent.host.root import HostError, Root
 from gpuslice_nodeagent.host.selinux import share_with_containers
-from gpuslice_nodeagent.isolation.settings import MPS
+from gpuslice_nodeagent.inventory.conflicts import Rivals
+from gpuslice_nodeagent.inventory.monitor import Monitor
+from gpuslice_nodeagent.inventory.pod_events import tell_affected_pods
+from gpuslice_nodeagent.inventory.publisher import Publisher
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.limits import Limits
-from gpuslice_nodeagent.own_node import OwnNode
-from gpuslice_nodeagent.publisher import Publisher
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.node.own_node import OwnNode
+from gpuslice_nodeagent.node.state import make_directory
+from gpuslice_nodeagent.pods.watch import NodePods
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.isolation import MPS
 from gpuslice_nodeagent.sharing.manager import Sharing
 from gpuslice_nodeagent.slices.plugin import SlicePlugin
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.state import make_directory
 
 SOCKET_NAME = "gpuslice.sock"
 

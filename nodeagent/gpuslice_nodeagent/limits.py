@@ -7,23 +7,23 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
 from gpuslice.runtime.process import Job, run_together
 from gpuslice_nodeagent.hardware.conditions import Conditions
-from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.hardware.processes import NvmlProcesses, ProcessSource, SimulatedProcesses
+from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.isolation.directories import sweep
 from gpuslice_nodeagent.isolation.disclosure import disclose_on_device, disclose_on_pods
 from gpuslice_nodeagent.isolation.hami_core import HamiCore
 from gpuslice_nodeagent.isolation.mps import MpsSlices
 from gpuslice_nodeagent.isolation.outfitter import Outfitter, provider_of
 from gpuslice_nodeagent.isolation.provider import Provider
-from gpuslice_nodeagent.isolation.settings import HAMI_CORE, MPS, VGPU_MANAGER
 from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.metering.cgroups import is_unified
 from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.metering.overuse import police_memory
-from gpuslice_nodeagent.settings import AgentSettings
-from gpuslice_nodeagent.sharing.mps.files import MpsError
-from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.mps.files import MpsError
+from gpuslice_nodeagent.pods.watch import NodePods
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.isolation import HAMI_CORE, MPS, VGPU_MANAGER
 from gpuslice_nodeagent.tokens.governor import Governor
 from gpuslice_nodeagent.tokens.plugin import SOCKET_NAME, TokenPlugin
 

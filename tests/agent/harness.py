@@ -14,10 +14,11 @@ from gpuslice.domain.names import GPU_SHARED
 from gpuslice.kube.api import connect
 from gpuslice.sim.cluster import ControlPlane
 from gpuslice_nodeagent.agent import SOCKET_NAME, run_agent
-from gpuslice_nodeagent.kubelet.paths import KubeletPaths, dial
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.kubelet.proto import podresources_pb2 as resources_pb
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.kubelet.paths import KubeletPaths
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import podresources_pb2 as resources_pb
+from gpuslice_nodeagent.rpc.channel import dial
+from gpuslice_nodeagent.settings.agent import AgentSettings
 
 
 @contextlib.asynccontextmanager

@@ -19,7 +19,8 @@ from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.processes import Activity, NvmlProcesses, Process
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
-from gpuslice_nodeagent.health.faults import Health, HealthPolicy, after_scan
+from gpuslice_nodeagent.inventory.faults import Health, after_scan
+from gpuslice_nodeagent.settings.health import HealthPolicy
 from tests.agent.standin import DOWN, SWITCH, StandIn
 
 UUIDS = [f"GPU-{UUID(int=number)}" for number in range(3)]

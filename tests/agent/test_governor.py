@@ -11,11 +11,11 @@ from gpuslice.domain.allocation import Slice
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.isolation import vgpu_config
-from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.metering.reading import CardUse, Reading, Tenant
-from gpuslice_nodeagent.slices.node_pod import NodePod
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.settings.tokens import TokenSettings
 from gpuslice_nodeagent.tokens.governor import Governor
-from gpuslice_nodeagent.tokens.settings import TokenSettings
 from tests.support.kubelet import container, pod
 from tests.support.wait import eventually_async
 

@@ -11,8 +11,8 @@ from gpuslice.domain.inventory import Gpu, Inventory
 from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.handover.choice import as_asked
 from gpuslice_nodeagent.handover.reply import hand_over
-from gpuslice_nodeagent.handover.settings import HandOver, parse_strategies
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.handover import HandOver, parse_strategies
 from gpuslice_nodeagent.slices.admission import objection
 from gpuslice_nodeagent.slices.slots import preferred_slots
 

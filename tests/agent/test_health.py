@@ -20,17 +20,12 @@ from gpuslice.kube.devices import inventory_of
 from gpuslice.kube.objects import Device
 from gpuslice.sim.cluster import Admin, ControlPlane
 from gpuslice_nodeagent.hardware.backend import Scan
-from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
-from gpuslice_nodeagent.health.faults import (
-    Health,
-    HealthPolicy,
-    after_clearing,
-    after_scan,
-    parse_xids,
-)
-from gpuslice_nodeagent.health.rivals import contested
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.inventory.conflicts import contested
+from gpuslice_nodeagent.inventory.faults import Health, after_clearing, after_scan
+from gpuslice_nodeagent.inventory.monitor import Monitor
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.health import HealthPolicy, parse_xids
 from tests.agent.harness import running_agent
 from tests.support.cluster import DEVICES, NODES
 from tests.support.wait import eventually_async

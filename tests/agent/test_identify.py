@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.kubelet.pod_resources import ListedPod
-from gpuslice_nodeagent.slices.identify import Identified, KnownPod, Unidentified, identify
+from gpuslice_nodeagent.pods.identify import Identified, KnownPod, Unidentified, identify
 
 
 def known(name: str, uid: str = "", **slots: int) -> KnownPod:

@@ -16,11 +16,11 @@ from gpuslice_nodeagent.isolation import vgpu_config
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
 from gpuslice_nodeagent.isolation.hami_core import HamiCore
 from gpuslice_nodeagent.isolation.outfitter import Outfitter
-from gpuslice_nodeagent.isolation.settings import IsolationSettings
 from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.slices.node_pod import NodePod
+from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.settings.isolation import IsolationSettings
 
 CURRENT_VGPU = b"vgpu config header mismatch"
 GPUS = [

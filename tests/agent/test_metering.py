@@ -16,10 +16,10 @@ from gpuslice_nodeagent.metering.cgroups import container_in, find_cpu_group, is
 from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
 from gpuslice_nodeagent.metering.overuse import over_grant
 from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
-from gpuslice_nodeagent.slices.identify import KnownPod
-from gpuslice_nodeagent.slices.node_pod import NodePod
-from gpuslice_nodeagent.slices.pods import PodRecord
-from gpuslice_nodeagent.slices.receipts import receipt
+from gpuslice_nodeagent.pods.identify import KnownPod
+from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.pods.receipts import receipt
+from gpuslice_nodeagent.pods.watch import PodRecord
 from tests.support.grants import allocation_on, slice_limits
 from tests.support.kubelet import container, pod
 

@@ -16,8 +16,8 @@ from gpuslice.domain.allocation import encode_allocation
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.sim.cluster import ControlPlane
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.agent import AgentSettings
 from tests.agent.harness import ScriptedKubelet, running_agent
 from tests.agent.standin import StandIn
 from tests.support.cluster import PODS

@@ -12,8 +12,8 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
 from gpuslice.runtime.address import Address
 from gpuslice.sim.cluster import Admin, ControlPlane, free_port
-from gpuslice_nodeagent.health.faults import HealthPolicy
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.health import HealthPolicy
 from tests.agent.harness import running_agent
 from tests.agent.standin import StandIn
 from tests.support.cluster import DEVICES, NODES

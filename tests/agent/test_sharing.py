@@ -20,10 +20,10 @@ from gpuslice.sim.cluster import ControlPlane, free_port
 from gpuslice_nodeagent.hardware.mig import MigError
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.simulated import MODELS, SimulatedBackend
-from gpuslice_nodeagent.health.faults import HealthPolicy
-from gpuslice_nodeagent.isolation.settings import IsolationSettings
-from gpuslice_nodeagent.metering.settings import MeterSettings
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.health import HealthPolicy
+from gpuslice_nodeagent.settings.isolation import IsolationSettings
+from gpuslice_nodeagent.settings.metering import MeterSettings
 from tests.agent.harness import ScriptedKubelet, running_agent
 from tests.agent.standin import HANG, StandIn
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS

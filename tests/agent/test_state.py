@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuslice_nodeagent.sharing.mps.files import MpsError, Request, load
-from gpuslice_nodeagent.state import StateFile
+from gpuslice_nodeagent.mps.files import MpsError, Request, load
+from gpuslice_nodeagent.node.state import StateFile
 
 DAMAGED = pytest.mark.parametrize(
     "content",

@@ -14,7 +14,7 @@ from gpuslice.kube.objects import Device
 from gpuslice_nodeagent.isolation.disclosure import disclosures
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.metering.reading import Tenant
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.settings.agent import AgentSettings
 from tests.agent.harness import running_agent
 from tests.agent.test_isolation import stored
 from tests.support.cluster import DEVICES, NODES

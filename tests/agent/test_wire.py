@@ -17,7 +17,7 @@ from gpuslice_nodeagent.kubelet.checkpoint import (
     parse_checkpoint,
     read_checkpoint,
 )
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2, podresources_pb2
+from gpuslice_nodeagent.rpc import deviceplugin_pb2, podresources_pb2
 
 
 @pytest.mark.parametrize("ids", [["a", "b"], {"-1": ["a", "b"]}, {"0": ["a"], "1": ["b"]}])
@@ -49,7 +49,7 @@ def test_a_corrupt_checkpoint_is_never_read_as_empty(content: bytes) -> None:
 
 @pytest.mark.parametrize("module", [deviceplugin_pb2, podresources_pb2])
 def test_the_generated_modules_match_their_proto_files(module: ModuleType, tmp_path: Path) -> None:
-    root, output = Path(str(module.__file__)).parents[3], tmp_path / "descriptors"
+    root, output = Path(str(module.__file__)).parents[2], tmp_path / "descriptors"
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{root}", f"-o{output}"]
     subprocess.run([*protoc, root / module.DESCRIPTOR.name], check=True)
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString(output.read_bytes()).file

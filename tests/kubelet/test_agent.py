@@ -8,9 +8,9 @@ from typing import Any
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import MI
+from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.pod_resources import list_pods
-from gpuslice_nodeagent.slices.slots import card_of
 from tests.support.cluster import NODES, PODS
 from tests.support.grants import bind, published_uuids, slice_limits
 from tests.support.kubelet import KubeletNode, container, pod
@@ -68,7 +68,7 @@ async def test_r04_the_kubelets_record_names_the_granted_cards(kubelet: KubeletN
 
     (listed,) = await list_pods(KubeletPaths(kubelet.kubelet_dir).pod_resources, names.GPU_SHARED)
 
-    assert sorted(map(card_of, listed.device_ids["main"])) == sorted(granted)
+    assert sorted(map(device_of, listed.device_ids["main"])) == sorted(granted)
 
 
 def test_a_pod_force_deleted_and_recreated_gets_its_new_slice(kubelet: KubeletNode) -> None:

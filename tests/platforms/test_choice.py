@@ -8,11 +8,11 @@ import pytest
 
 from gpuslice_nodeagent.handover.choice import HostFacts, assuming, choose, describe
 from gpuslice_nodeagent.handover.reply import attach
-from gpuslice_nodeagent.handover.settings import HandOver, Platform, parse_strategies
 from gpuslice_nodeagent.host.driver import GKE_ROOT, Driver
 from gpuslice_nodeagent.host.runtime import Runtime, containerd_runtime
 from gpuslice_nodeagent.host.toolkit import Toolkit
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.handover import HandOver, Platform, parse_strategies
 
 TOOLKIT = Toolkit(ctk=Path("/usr/bin/nvidia-ctk"))
 CDI_MODE = replace(TOOLKIT, cdi_mode=True)

@@ -13,18 +13,18 @@ from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Piece
 from gpuslice_nodeagent.handover import cdi
 from gpuslice_nodeagent.handover.controller import HandOverController
-from gpuslice_nodeagent.handover.settings import Platform
 from gpuslice_nodeagent.hardware.backend import Scan
 from gpuslice_nodeagent.hardware.mig import Instance
-from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 from gpuslice_nodeagent.host.driver import Driver, find_driver
 from gpuslice_nodeagent.host.root import HostError, Root
 from gpuslice_nodeagent.host.selinux import share_with_containers
 from gpuslice_nodeagent.host.toolkit import Toolkit, find_toolkit
+from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.handover import Platform
 from tests.agent.harness import ScriptedKubelet, running_agent
 from tests.platforms.hosts import OPERATOR_CONFIG, OPERATOR_DRIVER, OPERATOR_TOOLKIT, HostFiles
 from tests.support.cluster import NODES

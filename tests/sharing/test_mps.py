@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from gpuslice.domain.quantity import GI
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.sharing.mps.daemon import MpsDaemon
-from gpuslice_nodeagent.sharing.mps.files import MpsError
-from gpuslice_nodeagent.sharing.mps.supervisor import supervise
+from gpuslice_nodeagent.mps.daemon import MpsDaemon
+from gpuslice_nodeagent.mps.files import MpsError
+from gpuslice_nodeagent.mps.supervisor import supervise
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from tests.support.wait import eventually_async as until
 
 

@@ -16,7 +16,7 @@ from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.host.driver import Driver
 from gpuslice_nodeagent.host.root import HostError, Root
-from gpuslice_nodeagent.state import write_atomically
+from gpuslice_nodeagent.node.state import write_atomically
 
 _DIRECTORY = "/var/run/cdi"
 # nvidia-ctk prints by way of a file, and the host's /tmp is read-only to us. Runtimes skip folders.

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.names import CDI_KIND
-from gpuslice_nodeagent.handover.settings import CDI_STRATEGIES, HandOver, Platform, Strategy
 from gpuslice_nodeagent.host.driver import GKE_ROOT, Driver
 from gpuslice_nodeagent.host.runtime import Runtime
 from gpuslice_nodeagent.host.toolkit import Toolkit
+from gpuslice_nodeagent.settings.handover import CDI_STRATEGIES, HandOver, Platform, Strategy
 
 SPEC_FIX = "run nvidia-ctk cdi generate on the node, and mend what it reports"
 _LEAVE_IT_TO_US = "set the device list strategy to auto"

@@ -22,18 +22,18 @@ from gpuslice_nodeagent.handover.choice import (
     describe,
 )
 from gpuslice_nodeagent.handover.reply import card_nodes
-from gpuslice_nodeagent.handover.settings import CDI_STRATEGIES, Platform
 from gpuslice_nodeagent.hardware.mig import Instance
-from gpuslice_nodeagent.hardware.monitor import Monitor, out_of_service
 from gpuslice_nodeagent.host.device_nodes import CONTROL, CONTROL_NODES, UVM, DeviceNodes
 from gpuslice_nodeagent.host.driver import Driver, find_driver, is_injected
 from gpuslice_nodeagent.host.root import HostError, Root
 from gpuslice_nodeagent.host.runtime import ask_runtime
 from gpuslice_nodeagent.host.toolkit import find_toolkit
+from gpuslice_nodeagent.inventory.monitor import Monitor, out_of_service
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.latest import Latest, follow_any
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.node.latest import Latest, follow_any
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.handover import CDI_STRATEGIES, Platform
 
 log = structlog.get_logger()
 

@@ -7,9 +7,9 @@ from gpuslice.domain import names
 from gpuslice.domain.allocation import Grant
 from gpuslice.domain.inventory import Gpu
 from gpuslice_nodeagent.handover.choice import Method
-from gpuslice_nodeagent.handover.settings import CDI_STRATEGIES, Strategy
 from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.handover import CDI_STRATEGIES, Strategy
 
 _MOUNT_ROOT = "/var/run/nvidia-container-devices"
 _AUTOMATIC_KIND = "runtime.nvidia.com/gpu"

@@ -1,1 +1,1 @@
-"""The cards of this node: where they are read from, and how they change."""
+"""The cards of this node, real or simulated."""

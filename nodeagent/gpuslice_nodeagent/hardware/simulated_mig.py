@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuslice.domain.sharing.geometry import Piece, Profile
 from gpuslice_nodeagent.hardware.mig import Instance, MigCard, MigError
-from gpuslice_nodeagent.state import StateFile
+from gpuslice_nodeagent.node.state import StateFile
 
 _STATE_VERSION = 1
 

@@ -8,8 +8,8 @@ import grpc
 import msgspec
 
 from gpuslice_nodeagent.host.root import Root
-from gpuslice_nodeagent.kubelet.paths import dial
-from gpuslice_nodeagent.kubelet.proto import cri_pb2 as pb
+from gpuslice_nodeagent.rpc import cri_pb2 as pb
+from gpuslice_nodeagent.rpc.channel import dial
 
 # A distribution's own containerd comes first: the usual one beside it may be Docker's.
 _CONTAINERD_SOCKETS = (

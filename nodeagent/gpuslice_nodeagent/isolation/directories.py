@@ -18,9 +18,9 @@ import structlog
 from gpuslice.domain.allocation import Slice
 from gpuslice.kube.objects import Fields
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.state import write_atomically
+from gpuslice_nodeagent.node.state import write_atomically
+from gpuslice_nodeagent.pods.watch import NodePods
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 LIMITS_DIRECTORY = "/var/run/gpuslice"
 _LIMITS_VERSION = 1

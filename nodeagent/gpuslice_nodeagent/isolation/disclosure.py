@@ -12,13 +12,13 @@ from gpuslice.domain.inventory import Control, Enforcement, Inventory
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.objects import Metadata
 from gpuslice.kube.resources import PODS
-from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.isolation.outfitter import provider_of
-from gpuslice_nodeagent.isolation.settings import MPS, NONE, VGPU_MANAGER
 from gpuslice_nodeagent.isolation.vgpu_manager import counts_all_use
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.metering.reading import ContainerKey, Tenant
+from gpuslice_nodeagent.settings.isolation import MPS, NONE, VGPU_MANAGER
 
 ANNOTATION = "gpuslice.io/enforcement"
 _VERSION = 1

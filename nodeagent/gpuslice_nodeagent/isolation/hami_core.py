@@ -5,7 +5,7 @@ from pathlib import Path
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
 from gpuslice_nodeagent.isolation.provider import Subject
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 _HOME = "/usr/local/vgpu"
 _LIBRARY = f"{_HOME}/libvgpu.so"

@@ -11,8 +11,8 @@ from gpuslice.domain.errors import UserError
 from gpuslice_nodeagent.isolation.directories import read_only
 from gpuslice_nodeagent.isolation.provider import Subject
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.state import write_atomically
+from gpuslice_nodeagent.node.state import write_atomically
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 PRELOAD = "/etc/ld.so.preload"
 # Both libraries have tables of this size.

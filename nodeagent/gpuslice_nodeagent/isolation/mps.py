@@ -5,9 +5,9 @@ from pathlib import Path
 
 from gpuslice_nodeagent.isolation.provider import Subject
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.sharing.mps.daemon import MpsDaemon
-from gpuslice_nodeagent.sharing.mps.files import DaemonFiles, Request, load, mps_root
+from gpuslice_nodeagent.mps.daemon import MpsDaemon
+from gpuslice_nodeagent.mps.files import DaemonFiles, Request, load, mps_root
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 _NAME = "slices"
 

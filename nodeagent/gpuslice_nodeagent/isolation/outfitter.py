@@ -7,11 +7,11 @@ from gpuslice.domain.allocation import Grant
 from gpuslice.domain.inventory import Gpu
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
 from gpuslice_nodeagent.isolation.provider import Provider, Subject
-from gpuslice_nodeagent.isolation.settings import NONE, IsolationSettings
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.slices.node_pod import NodeContainer, NodePod
+from gpuslice_nodeagent.pods.node_pod import NodeContainer, NodePod
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.isolation import NONE, IsolationSettings
 
 # In the reply, which the kubelet checkpoints: the flag may have changed since.
 _PROVIDER = "gpuslice.io/isolation"

@@ -7,7 +7,7 @@ from typing import Protocol
 from gpuslice.domain.allocation import Slice
 from gpuslice.kube.objects import Metadata
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,8 @@ from gpuslice_nodeagent.isolation import vgpu_config
 from gpuslice_nodeagent.isolation.directories import read_only
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
 from gpuslice_nodeagent.isolation.provider import Subject
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.state import write_atomically
+from gpuslice_nodeagent.node.state import write_atomically
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 _HOME = "/etc/vgpu-manager"
 _LIBRARY = f"{_HOME}/driver/libvgpu-control.so"

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from google.protobuf.message import DecodeError
 
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 
 class CheckpointError(Exception):

@@ -17,9 +17,9 @@ from gpuslice.runtime.process import Job
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import DevicePlugin
 from gpuslice_nodeagent.kubelet.registration import Registration
-from gpuslice_nodeagent.own_node import OwnNode
-from gpuslice_nodeagent.settings import AgentSettings
-from gpuslice_nodeagent.state import StateFile
+from gpuslice_nodeagent.node.own_node import OwnNode
+from gpuslice_nodeagent.node.state import StateFile
+from gpuslice_nodeagent.settings.agent import AgentSettings
 
 _STATE_VERSION = 1
 # For pods that are already on their way to the node.

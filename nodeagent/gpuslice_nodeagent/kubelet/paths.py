@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
-
 _FIXED_PLUGINS = Path("/var/lib/kubelet/device-plugins")
 
 
@@ -29,13 +27,3 @@ class KubeletPaths:
     @property
     def pod_resources(self) -> Path:
         return self.root / "pod-resources" / "kubelet.sock"
-
-
-def dial(socket: Path) -> grpc.aio.Channel:
-    """A channel for a few calls. A kept one would sit out a backoff after a kubelet restart."""
-    options = [
-        # By default the path is sent as the authority, which some servers reject.
-        ("grpc.default_authority", "localhost"),
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
-    return grpc.aio.insecure_channel(f"unix:{socket}", options)

@@ -1,19 +1,33 @@
 """The device plugin API for one resource: a `DevicePlugin` decides, and this module speaks gRPC."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import grpc
+import structlog
+from prometheus_client import Counter
 
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 OPTIONS = pb.DevicePluginOptions(pre_start_required=True, get_preferred_allocation_available=True)
 
+_REFUSALS = Counter("gpuslice_agent_refusals", "Containers that were refused a start.")
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Refused(Exception):
     """The container must not get the devices. The kubelet shows the message on its pod."""
+
+
+@contextmanager
+def reporting_refusals(call: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        _REFUSALS.inc()
+        structlog.get_logger().warning("container refused", call=call, reason=str(refusal))
+        raise
 
 
 class DevicePlugin(Protocol):

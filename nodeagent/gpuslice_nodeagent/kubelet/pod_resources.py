@@ -5,8 +5,8 @@ from pathlib import Path
 
 import grpc
 
-from gpuslice_nodeagent.kubelet.paths import dial
-from gpuslice_nodeagent.kubelet.proto import podresources_pb2 as pb
+from gpuslice_nodeagent.rpc import podresources_pb2 as pb
+from gpuslice_nodeagent.rpc.channel import dial
 
 _TIMEOUT_SECONDS = 3
 

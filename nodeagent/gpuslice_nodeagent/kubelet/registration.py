@@ -12,9 +12,10 @@ from pathlib import Path
 import grpc
 import structlog
 
-from gpuslice_nodeagent.kubelet.paths import KubeletPaths, dial
+from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import OPTIONS, DevicePlugin, PluginService
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc.channel import dial
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 1

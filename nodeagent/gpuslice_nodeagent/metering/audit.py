@@ -11,8 +11,8 @@ from gpuslice.kube.pods import allocation_of
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
 from gpuslice_nodeagent.metering.damping import STEP_BYTES
 from gpuslice_nodeagent.metering.reading import Reading
-from gpuslice_nodeagent.slices.pods import PodRecord
-from gpuslice_nodeagent.slices.receipts import handed_out
+from gpuslice_nodeagent.pods.receipts import handed_out
+from gpuslice_nodeagent.pods.watch import PodRecord
 
 
 def audit_hand_overs(pods: Mapping[str, PodRecord], checkpoint: Iterable[Entry]) -> Iterator[str]:

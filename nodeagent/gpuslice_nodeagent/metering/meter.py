@@ -11,19 +11,19 @@ from prometheus_client import REGISTRY
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Control, Enforcement, Gpu, Inventory, Mode
-from gpuslice_nodeagent.hardware.monitor import Monitor
 from gpuslice_nodeagent.hardware.processes import Activity, ProcessSource
+from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
-from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.metering.audit import audit_hand_overs, audit_processes
 from gpuslice_nodeagent.metering.cgroups import container_of, is_mps_server
 from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
 from gpuslice_nodeagent.metering.metrics import UseCollector
 from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
-from gpuslice_nodeagent.settings import AgentSettings
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.state import StateFile
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.node.state import StateFile
+from gpuslice_nodeagent.pods.watch import NodePods
+from gpuslice_nodeagent.settings.agent import AgentSettings
 
 _STATE_VERSION = 1
 

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.inventory import NOTHING, Inventory, Share
 from gpuslice_nodeagent.metering.reading import Reading
-from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.pods.watch import NodePods
 
 _CARD = ("node", "uuid")
 _CONTAINER = (*_CARD, "namespace", "pod", "container")

@@ -11,10 +11,10 @@ from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.evictions import evict
 from gpuslice.kube.objects import Metadata
-from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.metering.damping import Lasting
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
-from gpuslice_nodeagent.metering.settings import MeterSettings
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.settings.metering import MeterSettings
 
 _RETRY_SECONDS = 30
 _EVICTIONS = Counter("gpuslice_agent_evictions", "Pods evicted for using too much GPU memory.")

@@ -9,10 +9,10 @@ from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.kube.pods import containers_of
 from gpuslice_nodeagent.hardware.processes import Activity
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
-from gpuslice_nodeagent.sharing.units import device_of
-from gpuslice_nodeagent.slices.node_pod import NodePod
-from gpuslice_nodeagent.slices.pods import PodRecord
-from gpuslice_nodeagent.slices.receipts import handed_out
+from gpuslice_nodeagent.kubelet.device_ids import device_of
+from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.pods.receipts import handed_out
+from gpuslice_nodeagent.pods.watch import PodRecord
 
 ContainerKey = tuple[str, str]
 """A pod's UID and a container's name."""

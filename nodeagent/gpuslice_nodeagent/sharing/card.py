@@ -18,12 +18,12 @@ from gpuslice.domain.sharing.annotations import CardReport
 from gpuslice.domain.sharing.geometry import Layout, Profile, Shape, arrange
 from gpuslice_nodeagent.hardware.mig import Instance, InstancesHidden, Mig, MigCard, MigError
 from gpuslice_nodeagent.hardware.watchdog import Watchdog
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.mps.daemon import MpsDaemon
+from gpuslice_nodeagent.mps.files import MpsError
+from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.goals import staying
 from gpuslice_nodeagent.sharing.modes import CardState, Goal, Move, next_move
-from gpuslice_nodeagent.sharing.mps.daemon import MpsDaemon
-from gpuslice_nodeagent.sharing.mps.files import MpsError
 from gpuslice_nodeagent.sharing.usage import Usage
 
 # After the driver or the daemon has failed a plan, so that the planner tries other cards.

@@ -21,12 +21,14 @@ from gpuslice.kube.resources import DEVICES, NODES
 from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.mig import Mig
-from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError
-from gpuslice_nodeagent.own_node import OwnNode
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.node.own_node import OwnNode
+from gpuslice_nodeagent.node.state import StateFile
+from gpuslice_nodeagent.pods.watch import NodePods
+from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.sharing.card import Card, Surroundings
 from gpuslice_nodeagent.sharing.goals import assign, choose_goals, in_index_order
 from gpuslice_nodeagent.sharing.modes import CardState, Goal
@@ -34,8 +36,6 @@ from gpuslice_nodeagent.sharing.nvidia_plugin import RestartError, restart_plugi
 from gpuslice_nodeagent.sharing.plugin import Shelf, serve_plugins
 from gpuslice_nodeagent.sharing.source import ConfigSource
 from gpuslice_nodeagent.sharing.usage import Usage
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.state import StateFile
 
 _STATE_VERSION = 1
 _TURN_SECONDS = 1

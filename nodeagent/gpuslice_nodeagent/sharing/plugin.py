@@ -12,15 +12,15 @@ from gpuslice.domain import names
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.handover.reply import attach, card_nodes
 from gpuslice_nodeagent.hardware.mig import Instance
+from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.kubelet.offers import Offers
-from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.latest import Latest
+from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.card import Card
 from gpuslice_nodeagent.sharing.source import ConfigSource
 from gpuslice_nodeagent.sharing.usage import Usage
-from gpuslice_nodeagent.slices.plugin import report_refusal
 
 _MIG_MINORS = Path("/proc/driver/nvidia-caps/mig-minors")
 # For the kubelet to read the empty list, which takes the node's capacity to zero at once.
@@ -84,31 +84,25 @@ class _UnitPlugin:
         return units.preferred(self._units(), available, required, count, packed=packed)
 
     async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
-        try:
+        with reporting_refusals("Allocate"):
             chosen = self._find(ids)
             if reason := units.objection(chosen):
                 raise Refused(reason)
             reply = self._reply(chosen)
-        except Refused as refusal:
-            report_refusal("Allocate", refusal)
-            raise
         for unit in chosen:
             self._shelf.usage.hand_out(unit.key)
         log.info("devices handed over", resource=self.resource, ids=list(ids))
         return reply
 
     async def pre_start(self, ids: Sequence[str]) -> None:
-        try:
+        with reporting_refusals("PreStartContainer"):
             for unit in self._find(ids):
                 card = self._shelf.cards[unit.card]
                 if unit.limits and (reason := await card.daemon.objection()):
                     raise Refused(f"the container would run without limits: {reason}")
                 if unit.device != unit.card and unit.device not in card.instances:
                     raise Refused(f"the MIG instance {unit.device} does not exist now")
-            await self._shelf.hand_over.before_start(map(units.device_of, ids))
-        except Refused as refusal:
-            report_refusal("PreStartContainer", refusal)
-            raise
+            await self._shelf.hand_over.before_start(map(device_of, ids))
 
     def _units(self) -> dict[str, units.Unit]:
         offered = (unit for card in self._shelf.cards.values() for unit in card.state.units)

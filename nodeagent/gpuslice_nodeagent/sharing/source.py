@@ -12,10 +12,10 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.informer import Store, field_equals
 from gpuslice.kube.objects import ConfigMap
 from gpuslice.kube.resources import CONFIG_MAPS
-from gpuslice_nodeagent.handover.settings import HandOver, Strategy
-from gpuslice_nodeagent.latest import Latest
-from gpuslice_nodeagent.settings import AgentSettings
-from gpuslice_nodeagent.state import StateFile
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.node.state import StateFile
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.handover import HandOver, Strategy
 
 _STATE_VERSION = 1
 _NOTHING_SHARED = b"version: v1"

@@ -11,6 +11,7 @@ from gpuslice.domain.sharing.config import Rule
 from gpuslice.domain.sharing.geometry import Layout, Piece
 from gpuslice.domain.sharing.profiles import mps_gibibytes, resource_of
 from gpuslice_nodeagent.hardware.mig import Instance
+from gpuslice_nodeagent.kubelet.device_ids import device_of
 
 # A resource and a device ID.
 Key = tuple[str, str]
@@ -32,11 +33,6 @@ class Unit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def device(self) -> str:
         return device_of(self.id)
-
-
-def device_of(unit_id: str) -> str:
-    """The UUID of the card or instance. NVIDIA's plugin spells its IDs the same way."""
-    return unit_id.partition("::")[0]
 
 
 def replica_units(gpu: Gpu, rule: Rule, instance: Instance | None = None) -> list[Unit]:

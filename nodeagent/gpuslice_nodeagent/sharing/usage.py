@@ -11,12 +11,13 @@ from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.sharing.geometry import Layout
 from gpuslice.kube.pods import containers_of, footprint_on_node, resources_of
 from gpuslice_nodeagent.kubelet.checkpoint import Entry, read_checkpoint
+from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.pod_resources import held_devices
+from gpuslice_nodeagent.pods.receipts import handed_out
+from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.sharing.modes import CardState
-from gpuslice_nodeagent.sharing.units import Key, device_of
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.slices.receipts import handed_out
+from gpuslice_nodeagent.sharing.units import Key
 
 # Longer than the kubelet takes to checkpoint a container once Allocate has answered.
 _HANDING_SECONDS = 5

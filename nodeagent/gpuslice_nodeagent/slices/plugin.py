@@ -6,28 +6,28 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import structlog
-from prometheus_client import Counter, Histogram
+from prometheus_client import Histogram
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, Grant
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.handover.reply import hand_over
-from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.isolation.outfitter import Outfitter, provider_of
-from gpuslice_nodeagent.isolation.settings import NONE
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
-from gpuslice_nodeagent.kubelet.plugin import Refused
+from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
 from gpuslice_nodeagent.kubelet.pod_resources import list_pods
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.latest import follow_any
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.node.latest import follow_any
+from gpuslice_nodeagent.pods.identify import KnownPod, Unidentified, identify
+from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.pods.receipts import handed_out, receipt, wrong_owner
+from gpuslice_nodeagent.pods.retry import patiently
+from gpuslice_nodeagent.pods.watch import NodePods
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.isolation import NONE
 from gpuslice_nodeagent.slices.admission import objection
-from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
-from gpuslice_nodeagent.slices.node_pod import NodePod
-from gpuslice_nodeagent.slices.patience import patiently
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.slices.receipts import handed_out, receipt, wrong_owner
 from gpuslice_nodeagent.slices.slots import preferred_slots, slot_health
 
 # A preference is only advice, and the kubelet admits nothing while it waits.
@@ -36,7 +36,6 @@ _PREFER_SECONDS = 1
 _ADVICE_SECONDS = 1
 
 _ALLOCATE_SECONDS = Histogram("gpuslice_agent_allocate_seconds", "Time spent in Allocate.")
-_REFUSALS = Counter("gpuslice_agent_refusals", "Containers that were refused a start.")
 
 log = structlog.get_logger()
 
@@ -106,21 +105,14 @@ class SlicePlugin:
         return ids
 
     async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
-        try:
-            with _ALLOCATE_SECONDS.time():
-                patience = self._settings.patience_seconds
-                served = self._take_advice(ids) or await self._find(len(ids), patience)
-                return await self._serve(served)
-        except Refused as refusal:
-            report_refusal("Allocate", refusal)
-            raise
+        with reporting_refusals("Allocate"), _ALLOCATE_SECONDS.time():
+            seconds = self._settings.patience_seconds
+            served = self._take_advice(ids) or await self._find(len(ids), seconds)
+            return await self._serve(served)
 
     async def pre_start(self, ids: Sequence[str]) -> None:
-        try:
+        with reporting_refusals("PreStartContainer"):
             await self._check_start(ids)
-        except Refused as refusal:
-            report_refusal("PreStartContainer", refusal)
-            raise
 
     async def _check_start(self, ids: Sequence[str]) -> None:
         try:
@@ -213,8 +205,3 @@ def _own_grant(served: _Served) -> tuple[Allocation, Grant]:
 
 def _key(pod: KnownPod) -> str:
     return f"{pod.namespace}/{pod.name}"
-
-
-def report_refusal(call: str, refusal: Refused) -> None:
-    _REFUSALS.inc()
-    log.warning("container refused", call=call, reason=str(refusal))

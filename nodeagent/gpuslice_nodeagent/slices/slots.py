@@ -5,11 +5,8 @@ A slot only makes the kubelet call Allocate. The grant decides which card a cont
 
 from collections.abc import Collection, Iterable, Sequence
 
-from gpuslice.domain.inventory import SLOTS_PER_GPU, Gpu, Mode
-
-
-def slot_ids(uuid: str) -> list[str]:
-    return [f"{uuid}::{number}" for number in range(SLOTS_PER_GPU)]
+from gpuslice.domain.inventory import Gpu, Mode
+from gpuslice_nodeagent.kubelet.device_ids import device_of, slot_ids
 
 
 def slot_health(gpus: Iterable[Gpu], held: Collection[str]) -> dict[str, bool]:
@@ -23,10 +20,6 @@ def slot_health(gpus: Iterable[Gpu], held: Collection[str]) -> dict[str, bool]:
     return offered | dict.fromkeys(held, True)
 
 
-def card_of(slot: str) -> str:
-    return slot.rpartition("::")[0]
-
-
 def preferred_slots(
     cards: Sequence[str], available: Sequence[str], required: Sequence[str], count: int
 ) -> list[str]:
@@ -34,7 +27,7 @@ def preferred_slots(
 
     The kubelet makes up any shortfall by itself.
     """
-    covered = {card_of(slot) for slot in required}
-    free = {card_of(slot): slot for slot in sorted(available, reverse=True)}
+    covered = {device_of(slot) for slot in required}
+    free = {device_of(slot): slot for slot in sorted(available, reverse=True)}
     extra = [free[card] for card in cards if card in free and card not in covered]
     return [*required, *extra[: max(0, count - len(required))]]

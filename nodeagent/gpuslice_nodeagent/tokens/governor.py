@@ -11,11 +11,11 @@ import structlog
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice_nodeagent.isolation import vgpu_config
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory, TokenLimits
-from gpuslice_nodeagent.latest import Latest
 from gpuslice_nodeagent.metering.cgroups import CpuGroup, find_cpu_group
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading, Tenant
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.settings.tokens import TokenSettings
 from gpuslice_nodeagent.tokens.budget import Spender, Split, divide, opening
-from gpuslice_nodeagent.tokens.settings import TokenSettings
 
 log = structlog.get_logger()
 

@@ -9,13 +9,13 @@ from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_checkpoi
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.kubelet.pod_resources import list_pods
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.metering.reading import Tenant, tenants_of
-from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
-from gpuslice_nodeagent.slices.patience import patiently
-from gpuslice_nodeagent.slices.pods import NodePods, PodRecord
+from gpuslice_nodeagent.pods.identify import KnownPod, Unidentified, identify
+from gpuslice_nodeagent.pods.retry import patiently
+from gpuslice_nodeagent.pods.watch import NodePods, PodRecord
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.tokens import TokenSettings
 from gpuslice_nodeagent.tokens.governor import Governor, limit_of
-from gpuslice_nodeagent.tokens.settings import TokenSettings
 
 SOCKET_NAME = "gpuslice-tokens.sock"
 _OWNER = "gpuslice.io/token-owner"

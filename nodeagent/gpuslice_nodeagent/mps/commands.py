@@ -9,7 +9,7 @@ from pathlib import Path
 
 import structlog
 
-from gpuslice_nodeagent.sharing.mps.files import DaemonFiles, MpsError
+from gpuslice_nodeagent.mps.files import DaemonFiles, MpsError
 
 PIPE_ENV = "CUDA_MPS_PIPE_DIRECTORY"
 EXCLUSIVE = "EXCLUSIVE_PROCESS"

@@ -7,8 +7,8 @@ it is. So the agent names a link, and the supervisor points that link at its own
 from contextlib import suppress
 from pathlib import Path
 
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.sharing.mps.files import MpsError
+from gpuslice_nodeagent.mps.files import MpsError
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 # In the MPS root. It serves a supervisor that names no other.
 DEFAULT = "shm"

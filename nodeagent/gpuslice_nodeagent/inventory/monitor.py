@@ -14,10 +14,10 @@ from gpuslice.kube.cordons import MAX_REASON_LENGTH, Order
 from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
 from gpuslice_nodeagent.hardware.watchdog import Watchdog
-from gpuslice_nodeagent.health.faults import Health, after_clearing, after_scan
-from gpuslice_nodeagent.latest import Latest
-from gpuslice_nodeagent.settings import AgentSettings
-from gpuslice_nodeagent.state import StateFile
+from gpuslice_nodeagent.inventory.faults import Health, after_clearing, after_scan
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.node.state import StateFile
+from gpuslice_nodeagent.settings.agent import AgentSettings
 
 _STATE_VERSION = 1
 _MAX_FINDINGS = 32

@@ -2,9 +2,9 @@
 
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.kube.events import EventRecorder
-from gpuslice_nodeagent.hardware.monitor import Monitor
-from gpuslice_nodeagent.latest import follow_any
-from gpuslice_nodeagent.slices.pods import NodePods
+from gpuslice_nodeagent.inventory.monitor import Monitor
+from gpuslice_nodeagent.node.latest import follow_any
+from gpuslice_nodeagent.pods.watch import NodePods
 
 
 async def tell_affected_pods(monitor: Monitor, pods: NodePods, events: EventRecorder) -> None:

@@ -14,9 +14,9 @@ from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.resources import DEVICES
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
-from gpuslice_nodeagent.hardware.monitor import Monitor
-from gpuslice_nodeagent.latest import follow_any
-from gpuslice_nodeagent.own_node import OwnNode
+from gpuslice_nodeagent.inventory.monitor import Monitor
+from gpuslice_nodeagent.node.latest import follow_any
+from gpuslice_nodeagent.node.own_node import OwnNode
 
 _OUR_LABELS = (AGENT_LABEL, names.VENDOR_LABEL, names.MODEL_LABEL, names.DRIVER_LABEL)
 

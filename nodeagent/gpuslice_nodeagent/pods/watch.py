@@ -17,9 +17,9 @@ from gpuslice.kube.informer import Informer, field_equals, list_all
 from gpuslice.kube.objects import Container, Pod
 from gpuslice.kube.pods import UNFINISHED, allocation_of, containers_of
 from gpuslice.kube.resources import PODS
-from gpuslice_nodeagent.latest import Latest
-from gpuslice_nodeagent.slices.identify import KnownPod
-from gpuslice_nodeagent.slices.node_pod import NodePod
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.pods.identify import KnownPod
+from gpuslice_nodeagent.pods.node_pod import NodePod
 
 # Far longer than a kubelet takes to hear of a deletion.
 _REMEMBER_SECONDS = 600

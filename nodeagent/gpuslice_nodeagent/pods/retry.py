@@ -11,7 +11,7 @@ from gpuslice.kube.api import KubeError
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError
-from gpuslice_nodeagent.slices.identify import Unidentified
+from gpuslice_nodeagent.pods.identify import Unidentified
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from gpuslice_nodeagent.host.driver import DriverLoader
 from gpuslice_nodeagent.host.root import HostError, Root
 from gpuslice_nodeagent.host.selinux import share_with_containers
-from gpuslice_nodeagent.sharing.mps import commands, shared_memory
-from gpuslice_nodeagent.sharing.mps.files import (
+from gpuslice_nodeagent.mps import commands, shared_memory
+from gpuslice_nodeagent.mps.files import (
     DaemonFiles,
     MpsError,
     Request,

@@ -8,36 +8,15 @@
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Gpu
 from gpuslice_nodeagent.hardware.backend import Scan
+from gpuslice_nodeagent.settings.health import HealthPolicy
 
-# By NVIDIA's XID catalogue: applications' errors, and notices that ask for no action.
-HARMLESS_XIDS = frozenset({13, 31, 43, 45, 63, 68, 92, 109, 121, 137})
 _RESET_XIDS = frozenset({46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158})
-
-
-def parse_xids(text: str) -> frozenset[int]:
-    words = [word.strip() for word in text.split(",")] if text.strip() else []
-    for word in words:
-        if not (word.isascii() and word.isdecimal() and len(word) <= 4):
-            raise UserError(f"--ignore-xids: {word[:40]!r} is not an XID number, such as 13")
-    return frozenset(map(int, words))
-
-
-@dataclass(frozen=True, kw_only=True)
-class HealthPolicy:
-    ignored_xids: frozenset[int] = HARMLESS_XIDS
-    quiet_seconds: float = 300
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.quiet_seconds < float("inf"):
-            raise UserError(f"--recovery-seconds: {self.quiet_seconds} is not a length of time")
 
 
 class Record(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):

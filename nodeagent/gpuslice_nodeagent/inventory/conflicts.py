@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Mapping
 
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.names import GPU_SHARED
-from gpuslice_nodeagent.hardware.monitor import Monitor
+from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_claims
+from gpuslice_nodeagent.kubelet.device_ids import slot_ids
 from gpuslice_nodeagent.kubelet.offers import Offers
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.slices.slots import slot_ids
+from gpuslice_nodeagent.pods.watch import NodePods
 
 _POLL_SECONDS = 1
 # A restarted kubelet lists no IDs for a plugin until that has registered again.

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.address import Address
-from gpuslice_nodeagent.handover.settings import HandOver, Platform
-from gpuslice_nodeagent.health.faults import HealthPolicy
-from gpuslice_nodeagent.isolation.settings import MPS, IsolationSettings, Overcommit
-from gpuslice_nodeagent.metering.settings import MeterSettings
-from gpuslice_nodeagent.tokens.settings import TokenSettings
+from gpuslice_nodeagent.settings.handover import HandOver, Platform
+from gpuslice_nodeagent.settings.health import HealthPolicy
+from gpuslice_nodeagent.settings.isolation import MPS, IsolationSettings, Overcommit
+from gpuslice_nodeagent.settings.metering import MeterSettings
+from gpuslice_nodeagent.settings.tokens import TokenSettings
 
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _LABEL = re.compile(r"[\w./-]{1,317}=[\w.-]{1,63}", re.ASCII)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuslice.domain.quantity import MI
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.sharing.mps import commands, shared_memory
-from gpuslice_nodeagent.sharing.mps.files import (
+from gpuslice_nodeagent.mps import commands, shared_memory
+from gpuslice_nodeagent.mps.files import (
     DaemonFiles,
     MpsError,
     Request,
@@ -16,6 +15,7 @@ from gpuslice_nodeagent.sharing.mps.files import (
     mps_root,
     store,
 )
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 _CONTAINER_PIPE = "/var/run/nvidia-mps"
 

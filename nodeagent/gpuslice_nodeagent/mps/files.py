@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from gpuslice.domain.errors import UserError
-from gpuslice_nodeagent.state import flush_to_disk, make_directory, write_atomically
+from gpuslice_nodeagent.node.state import flush_to_disk, make_directory, write_atomically
 
 FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ from gpuslice.kube.informer import Informer, field_equals
 from gpuslice.kube.objects import Node
 from gpuslice.kube.resources import NODES
 from gpuslice.runtime.process import run_together
-from gpuslice_nodeagent.latest import Latest
+from gpuslice_nodeagent.node.latest import Latest
 
 
 class OwnNode(Latest[Node | None]):

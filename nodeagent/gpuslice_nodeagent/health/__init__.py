@@ -1,1 +1,0 @@
-"""Which cards may be sold: faults and recovery, cordons, and rival device plugins."""

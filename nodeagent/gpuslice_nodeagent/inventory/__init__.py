@@ -1,0 +1,1 @@
+"""Which cards the node has and which may be sold, as published on its Device."""

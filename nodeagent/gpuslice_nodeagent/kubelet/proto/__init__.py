@@ -1,1 +1,0 @@
-"""The kubelet's gRPC messages. After editing a .proto file, run nodeagent/generate_protos.py."""

@@ -1,0 +1,15 @@
+"""Connections to Unix sockets."""
+
+from pathlib import Path
+
+import grpc
+
+
+def dial(socket: Path) -> grpc.aio.Channel:
+    """A channel for a few calls. A kept one would sit out a backoff after a kubelet restart."""
+    options = [
+        # By default the path is sent as the authority, which some servers reject.
+        ("grpc.default_authority", "localhost"),
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    return grpc.aio.insecure_channel(f"unix:{socket}", options)

@@ -1,0 +1,1 @@
+"""The agent's settings, each checked as it is made."""
