@@ -14,7 +14,7 @@ from gpuslice.kube.objects import Device, Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.placer import Placer
-from gpuslice_nodeagent.isolation.settings import Overcommit
+from gpuslice_nodeagent.settings.isolation import Overcommit
 from tests.stack import pod_manifest
 from tests.support.packing import card
 

@@ -16,9 +16,9 @@ from gpuslice.domain.sharing.config import Flags, parse_config
 from gpuslice.domain.sharing.document import ConfigError
 from gpuslice.domain.sharing.geometry import Piece
 from gpuslice.sim.cluster import ControlPlane
-from gpuslice_nodeagent.handover.settings import HandOver, Strategy
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
+from gpuslice_nodeagent.settings.handover import HandOver, Strategy
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.goals import assign
 from gpuslice_nodeagent.sharing.modes import CardState
