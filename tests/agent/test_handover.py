@@ -10,7 +10,8 @@ from gpuslice.domain.demand import Role
 from gpuslice.domain.inventory import Gpu, Inventory
 from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.handover.choice import as_asked
-from gpuslice_nodeagent.handover.reply import hand_over
+from gpuslice_nodeagent.handover.edits import hand_over
+from gpuslice_nodeagent.kubelet.plugin import to_protobuf
 from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.settings.handover import HandOver, parse_strategies
 from gpuslice_nodeagent.slices.admission import objection
@@ -29,7 +30,7 @@ def reply_with(strategies: str, specs: bool = False) -> pb.ContainerAllocateResp
     settings = HandOver(
         strategies=parse_strategies(strategies), pass_device_specs=specs, dev_root=Path("/driver")
     )
-    return hand_over("uid", GRANT, GPUS, as_asked(settings), ["dev/nvidiactl"])
+    return to_protobuf(hand_over("uid", GRANT, GPUS, as_asked(settings), ["dev/nvidiactl"]))
 
 
 def test_by_environment() -> None:

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 from gpuslice_nodeagent.handover.choice import HostFacts, assuming, choose, describe
-from gpuslice_nodeagent.handover.reply import attach
+from gpuslice_nodeagent.handover.edits import attach
 from gpuslice_nodeagent.host.driver import GKE_ROOT, Driver
 from gpuslice_nodeagent.host.runtime import Runtime, containerd_runtime
 from gpuslice_nodeagent.host.toolkit import Toolkit
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.settings.handover import HandOver, Platform, parse_strategies
 
 TOOLKIT = Toolkit(ctk=Path("/usr/bin/nvidia-ctk"))
@@ -35,9 +34,9 @@ def given(host, strategies="auto", **asked):
         assert describe(method, host).problem == method
         assert "; " in method
         return method
-    attach(reply := pb.ContainerAllocateResponse(), "owner", ["X"], ["dev/nvidia0"], method)
-    parts = [reply.envs.get("NVIDIA_VISIBLE_DEVICES"), *(it.name for it in reply.cdi_devices)]
-    parts += [it.container_path for it in (*reply.mounts, *reply.devices)]
+    edits = attach("owner", ["X"], ["dev/nvidia0"], method)
+    parts = [edits.envs.get("NVIDIA_VISIBLE_DEVICES"), *edits.cdi_devices]
+    parts += [it.container_path for it in (*edits.mounts, *edits.devices)]
     return " ".join(filter(None, [*parts, describe(method, host).needed_handler]))
 
 

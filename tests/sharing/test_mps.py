@@ -8,7 +8,6 @@ from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.mps.daemon import MpsDaemon
 from gpuslice_nodeagent.mps.files import MpsError
 from gpuslice_nodeagent.mps.supervisor import supervise
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from tests.support.wait import eventually_async as until
 
 
@@ -46,9 +45,8 @@ async def test_r43_the_compute_mode_is_restored_even_after_a_crash(
 
 
 def test_r42_limits_use_the_containers_own_device_numbers(socket_dir):
-    reply = pb.ContainerAllocateResponse()
-    MpsDaemon(socket_dir, "both").attach(reply, [20 * GI, GI // 2], 25)
-    assert reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20480M,1=512M"
+    edits = MpsDaemon(socket_dir, "both").client_edits([20 * GI, GI // 2], 25)
+    assert edits.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20480M,1=512M"
 
 
 @pytest.mark.parametrize("driver", [535, 550])

@@ -21,7 +21,7 @@ from gpuslice_nodeagent.handover.choice import (
     choose,
     describe,
 )
-from gpuslice_nodeagent.handover.reply import card_nodes
+from gpuslice_nodeagent.handover.edits import card_nodes
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.host.device_nodes import CONTROL, CONTROL_NODES, UVM, DeviceNodes
 from gpuslice_nodeagent.host.driver import Driver, find_driver, is_injected

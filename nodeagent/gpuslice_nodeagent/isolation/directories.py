@@ -17,10 +17,10 @@ import structlog
 
 from gpuslice.domain.allocation import Slice
 from gpuslice.kube.objects import Fields
+from gpuslice_nodeagent.kubelet.edits import Mount
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.node.state import write_atomically
 from gpuslice_nodeagent.pods.watch import NodePods
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 LIMITS_DIRECTORY = "/var/run/gpuslice"
 _LIMITS_VERSION = 1
@@ -56,9 +56,9 @@ class ContainerDirectory:
             self.folder("limits")
             write_atomically(self.limits, content)
 
-    def limits_mount(self) -> pb.Mount:
+    def limits_mount(self) -> Mount:
         # The directory, since a mounted file would stay the old one once it is replaced.
-        return read_only(self.limits.parent, LIMITS_DIRECTORY)
+        return Mount(self.limits.parent, LIMITS_DIRECTORY, read_only=True)
 
     def folder(self, name: str, mode: int = 0o755) -> Path:
         self.path.parent.parent.mkdir(exist_ok=True)
@@ -68,22 +68,17 @@ class ContainerDirectory:
         folder.chmod(mode)
         return folder
 
-    def scratch(self, name: str, container_path: str) -> pb.Mount:
-        folder = self.folder(f"scratch/{name}", 0o777)
-        return pb.Mount(host_path=str(folder), container_path=container_path)
+    def scratch(self, name: str, container_path: str) -> Mount:
+        return Mount(self.folder(f"scratch/{name}", 0o777), container_path)
 
-    def file(self, name: str, content: str, container_path: str) -> pb.Mount:
+    def file(self, name: str, content: str, container_path: str) -> Mount:
         write_atomically(path := self.folder("files") / name, content.encode())
-        return read_only(path, container_path)
+        return Mount(path, container_path, read_only=True)
 
     def empty_scratch(self) -> None:
         for folder in list(self.path.glob("scratch/*")):
             shutil.rmtree(folder)
             self.folder(f"scratch/{folder.name}", 0o777)
-
-
-def read_only(host_path: Path, container_path: str) -> pb.Mount:
-    return pb.Mount(host_path=str(host_path), container_path=container_path, read_only=True)
 
 
 async def sweep(root: Path, pods: NodePods) -> None:

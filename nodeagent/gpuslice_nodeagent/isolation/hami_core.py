@@ -5,7 +5,7 @@ from pathlib import Path
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
 from gpuslice_nodeagent.isolation.provider import Subject
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 
 _HOME = "/usr/local/vgpu"
 _LIBRARY = f"{_HOME}/libvgpu.so"
@@ -27,7 +27,7 @@ class HamiCore:
     def __init__(self, library: Path | None, state: Path) -> None:
         self._library = Library(library or Path(_LIBRARY), state, _LIBRARY)
 
-    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
+    async def outfit(self, subject: Subject) -> ContainerEdits:
         envs = {
             "CUDA_DEVICE_MEMORY_SHARED_CACHE": f"{_HOME}/gpuslice.cache",
             "CUDA_DEVICE_SM_LIMIT": str(subject.slices[0].core),
@@ -42,9 +42,9 @@ class HamiCore:
             subject.directory.scratch("cache", _HOME),
             *self._library.mounts(subject),
             subject.directory.file("overrideEnv", overrides, _OVERRIDES),
-            pb.Mount(host_path=str(self._library.shared_folder("locks")), container_path=_LOCKS),
+            Mount(self._library.shared_folder("locks"), _LOCKS),
         ]
-        return pb.ContainerAllocateResponse(envs=envs, mounts=mounts)
+        return ContainerEdits(envs=envs, mounts=mounts)
 
     async def check(self, subject: Subject) -> None:
         """Its files are all that it needs."""

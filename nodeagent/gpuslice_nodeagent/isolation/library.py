@@ -8,11 +8,10 @@ import contextlib
 from pathlib import Path
 
 from gpuslice.domain.errors import UserError
-from gpuslice_nodeagent.isolation.directories import read_only
 from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.kubelet.edits import Mount
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.node.state import write_atomically
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 PRELOAD = "/etc/ld.so.preload"
 # Both libraries have tables of this size.
@@ -39,14 +38,14 @@ class Library:
         except OSError as error:
             raise UserError(f"--state-dir: cannot write {self._copy}: {error.strerror}") from None
 
-    def mounts(self, subject: Subject) -> list[pb.Mount]:
+    def mounts(self, subject: Subject) -> list[Mount]:
         if len(subject.slices) > MAX_CARDS:
             raise Refused(f"the isolation library limits at most {MAX_CARDS} cards a container")
         link = subject.directory.folder("files") / self._copy.name
         with contextlib.suppress(FileExistsError):
             link.hardlink_to(self._copy)
         return [
-            read_only(link, self._container_path),
+            Mount(link, self._container_path, read_only=True),
             subject.directory.file("ld.so.preload", f"{self._container_path}\n", PRELOAD),
         ]
 

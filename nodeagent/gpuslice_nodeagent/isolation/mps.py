@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.mps.daemon import MpsDaemon
 from gpuslice_nodeagent.mps.files import DaemonFiles, Request, load, mps_root
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 _NAME = "slices"
 
@@ -32,11 +32,9 @@ class MpsSlices:
         self._cards = cards
         return cards
 
-    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
-        reply = pb.ContainerAllocateResponse()
+    async def outfit(self, subject: Subject) -> ContainerEdits:
         sizes = [piece.memory_bytes for piece in subject.slices]
-        self._daemon.attach(reply, sizes, subject.slices[0].core)
-        return reply
+        return self._daemon.client_edits(sizes, subject.slices[0].core)
 
     async def check(self, subject: Subject) -> None:
         for piece in subject.slices:

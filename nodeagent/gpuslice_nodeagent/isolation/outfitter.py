@@ -8,9 +8,9 @@ from gpuslice.domain.inventory import Gpu
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
 from gpuslice_nodeagent.isolation.provider import Provider, Subject
 from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.pods.node_pod import NodeContainer, NodePod
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.settings.isolation import NONE, IsolationSettings
 
 # In the reply, which the kubelet checkpoints: the flag may have changed since.
@@ -41,22 +41,20 @@ class Outfitter:
         self._provider = provider
         self._root = root
 
-    async def outfit(
-        self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu]
-    ) -> pb.ContainerAllocateResponse:
+    async def outfit(self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu]) -> ContainerEdits:
         if self._provider is None or self._opts_out(pod.container(grant.container), self._provider):
-            return pb.ContainerAllocateResponse()
+            return ContainerEdits()
         subject = self._subject(pod, grant, gpus)
         try:
-            reply = await self._provider.outfit(subject)
+            edits = await self._provider.outfit(subject)
             # A token budget may have been there first.
             if not subject.directory.limits.exists():
                 subject.directory.write_limits(grant.slices)
         except OSError as error:
             raise Refused(f"cannot write the container's limits: {error}") from error
-        reply.mounts.append(subject.directory.limits_mount())
-        reply.annotations[_PROVIDER] = self._settings.provider
-        return reply
+        edits.mounts.append(subject.directory.limits_mount())
+        edits.annotations[_PROVIDER] = self._settings.provider
+        return edits
 
     async def before_start(
         self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu], entry: Entry

@@ -7,7 +7,7 @@ from typing import Protocol
 from gpuslice.domain.allocation import Slice
 from gpuslice.kube.objects import Metadata
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Provider(Protocol):
     paths: tuple[str, ...]
     """Where a pod's own volume would hide its files."""
 
-    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
+    async def outfit(self, subject: Subject) -> ContainerEdits:
         """Write the container's files, and give its environment and mounts. Safe to repeat."""
 
     async def check(self, subject: Subject) -> None:

@@ -10,11 +10,10 @@ from pathlib import Path
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation import vgpu_config
-from gpuslice_nodeagent.isolation.directories import read_only
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
 from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.node.state import write_atomically
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 _HOME = "/etc/vgpu-manager"
 _LIBRARY = f"{_HOME}/driver/libvgpu-control.so"
@@ -57,29 +56,29 @@ class VgpuManager:
                 "install a current one"
             )
 
-    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
+    async def outfit(self, subject: Subject) -> ContainerEdits:
         directory = subject.directory
         mounts = [
             *self._library.mounts(subject),
             self._config(subject),
             # The name has changed between releases.
-            read_only(Path("/proc"), f"{_HOME}/host_proc"),
-            read_only(Path("/proc"), f"{_HOME}/.host_proc"),
+            Mount(Path("/proc"), f"{_HOME}/host_proc", read_only=True),
+            Mount(Path("/proc"), f"{_HOME}/.host_proc", read_only=True),
             directory.scratch("locks", "/tmp/.vgpu_lock"),
             directory.scratch("compute", "/tmp/.sm_node"),
         ]
-        return pb.ContainerAllocateResponse(envs=self._environment(subject), mounts=mounts)
+        return ContainerEdits(envs=self._environment(subject), mounts=mounts)
 
     async def check(self, subject: Subject) -> None:
         """Its files are all that it needs."""
 
-    def _config(self, subject: Subject) -> pb.Mount:
+    def _config(self, subject: Subject) -> Mount:
         if not self._maps_config:
             return subject.directory.scratch("config", f"{_HOME}/config")
         folder = subject.directory.folder("config")
         content = vgpu_config.encode(subject.pod, subject.container, subject.slices, self._mode)
         write_atomically(vgpu_config.config_path(subject.directory.path), content)
-        return read_only(folder, f"{_HOME}/config")
+        return Mount(folder, f"{_HOME}/config", read_only=True)
 
     def _environment(self, subject: Subject) -> dict[str, str]:
         uuids = ",".join(piece.uuid for piece in subject.slices)

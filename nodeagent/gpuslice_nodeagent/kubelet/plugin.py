@@ -8,6 +8,7 @@ import grpc
 import structlog
 from prometheus_client import Counter
 
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 OPTIONS = pb.DevicePluginOptions(pre_start_required=True, get_preferred_allocation_available=True)
@@ -41,7 +42,7 @@ class DevicePlugin(Protocol):
     ) -> Sequence[str]:
         """The IDs that the kubelet should take. An error here would fail the pod."""
 
-    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
+    async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
         """What the container gets. Raising `Refused` fails its pod for good."""
 
     async def pre_start(self, ids: Sequence[str]) -> None:
@@ -107,10 +108,10 @@ class PluginService:
                 f"gpuslice: expected one container a call, got {len(request.container_requests)}",
             )
         try:
-            reply = await self._plugin.allocate(request.container_requests[0].devices_ids)
+            edits = await self._plugin.allocate(request.container_requests[0].devices_ids)
         except Refused as refusal:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
-        return pb.AllocateResponse(container_responses=[reply])
+        return pb.AllocateResponse(container_responses=[to_protobuf(edits)])
 
     async def _pre_start(
         self, request: pb.PreStartContainerRequest, context: _Context
@@ -124,3 +125,15 @@ class PluginService:
 
 def _serialize(message: Any) -> bytes:
     return bytes(message.SerializeToString())
+
+
+def to_protobuf(edits: ContainerEdits) -> pb.ContainerAllocateResponse:
+    reply = pb.ContainerAllocateResponse(envs=edits.envs, annotations=edits.annotations)
+    for mount in edits.mounts:
+        source, target = str(mount.host_path), mount.container_path
+        reply.mounts.add(host_path=source, container_path=target, read_only=mount.read_only)
+    for device in edits.devices:
+        source, target = str(device.host_path), device.container_path
+        reply.devices.add(host_path=source, container_path=target, permissions="rw")
+    reply.cdi_devices.extend(pb.CDIDevice(name=name) for name in edits.cdi_devices)
+    return reply

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuslice.domain.quantity import MI
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.mps import commands, shared_memory
 from gpuslice_nodeagent.mps.files import (
     DaemonFiles,
@@ -15,7 +16,6 @@ from gpuslice_nodeagent.mps.files import (
     mps_root,
     store,
 )
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 _CONTAINER_PIPE = "/var/run/nvidia-mps"
 
@@ -48,16 +48,14 @@ class MpsDaemon:
         silent = await asyncio.to_thread(commands.why_silent, self._files)
         return silent and f"the MPS daemon does not answer: {taken.error or silent}"
 
-    def attach(
-        self, reply: pb.ContainerAllocateResponse, memory_bytes: Sequence[int], percent: int
-    ) -> None:
+    def client_edits(self, memory_bytes: Sequence[int], percent: int) -> ContainerEdits:
         """Make the container a client. Sizes are in the order of its own cards; 0 sets no limit."""
-        reply.envs[commands.PIPE_ENV] = _CONTAINER_PIPE
+        envs = {commands.PIPE_ENV: _CONTAINER_PIPE}
         # CUDA numbers the devices that the container sees, not the host's.
         limits = [f"{at}={max(1, size // MI)}M" for at, size in enumerate(memory_bytes) if size]
         if limits:
-            reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(limits)
+            envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(limits)
         if percent:
-            reply.envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(percent)
-        reply.mounts.add(container_path=_CONTAINER_PIPE, host_path=str(self._files.pipe))
-        reply.mounts.extend(shared_memory.mounts(self._root))
+            envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(percent)
+        mounts = [Mount(self._files.pipe, _CONTAINER_PIPE), *shared_memory.mounts(self._root)]
+        return ContainerEdits(envs=envs, mounts=mounts)

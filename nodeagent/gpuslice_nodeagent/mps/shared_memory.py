@@ -7,8 +7,8 @@ it is. So the agent names a link, and the supervisor points that link at its own
 from contextlib import suppress
 from pathlib import Path
 
+from gpuslice_nodeagent.kubelet.edits import Mount
 from gpuslice_nodeagent.mps.files import MpsError
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 
 # In the MPS root. It serves a supervisor that names no other.
 DEFAULT = "shm"
@@ -41,15 +41,15 @@ def make_links(root: Path) -> None:
         raise MpsError(f"cannot make {error.filename}: {error.strerror}") from None
 
 
-def mounts(root: Path) -> list[pb.Mount]:
+def mounts(root: Path) -> list[Mount]:
     """A pod's own volume at /dev/shm would hide ours, as the kubelet lists it later.
 
     But runtimes mount deeper paths last, and follow links. So ours goes in once more, by way of
     a link to /dev/shm.
     """
-    source = str(root / _LINKS / "source")
+    source = root / _LINKS / "source"
     return [
-        pb.Mount(container_path=str(_SHM), host_path=source),
-        pb.Mount(container_path=_CONTAINER_LINKS, host_path=str(root / _LINKS), read_only=True),
-        pb.Mount(container_path=f"{_CONTAINER_LINKS}/target", host_path=source),
+        Mount(source, str(_SHM)),
+        Mount(root / _LINKS, _CONTAINER_LINKS, read_only=True),
+        Mount(source, f"{_CONTAINER_LINKS}/target"),
     ]

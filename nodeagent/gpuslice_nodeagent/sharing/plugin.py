@@ -10,13 +10,13 @@ import structlog
 
 from gpuslice.domain import names
 from gpuslice_nodeagent.handover.controller import HandOverController
-from gpuslice_nodeagent.handover.reply import attach, card_nodes
+from gpuslice_nodeagent.handover.edits import attach, card_nodes
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.kubelet.device_ids import device_of
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
 from gpuslice_nodeagent.node.latest import Latest
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.card import Card
 from gpuslice_nodeagent.sharing.source import ConfigSource
@@ -83,16 +83,16 @@ class _UnitPlugin:
         packed = self._shelf.source.config.flags.packed
         return units.preferred(self._units(), available, required, count, packed=packed)
 
-    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
+    async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
         with reporting_refusals("Allocate"):
             chosen = self._find(ids)
             if reason := units.objection(chosen):
                 raise Refused(reason)
-            reply = self._reply(chosen)
+            edits = self._edits(chosen)
         for unit in chosen:
             self._shelf.usage.hand_out(unit.key)
         log.info("devices handed over", resource=self.resource, ids=list(ids))
-        return reply
+        return edits
 
     async def pre_start(self, ids: Sequence[str]) -> None:
         with reporting_refusals("PreStartContainer"):
@@ -114,8 +114,8 @@ class _UnitPlugin:
             raise Refused(f"this node no longer offers that {self.resource}")
         return [offered[each] for each in sorted(ids)]
 
-    def _reply(self, chosen: Sequence[units.Unit]) -> pb.ContainerAllocateResponse:
-        reply, settings = pb.ContainerAllocateResponse(), self._shelf.hand_over.chosen
+    def _edits(self, chosen: Sequence[units.Unit]) -> ContainerEdits:
+        edits, settings = ContainerEdits(), self._shelf.hand_over.chosen
         nodes = self._shelf.hand_over.control_nodes()
         for unit in chosen:
             card = self._shelf.cards[unit.card]
@@ -125,12 +125,11 @@ class _UnitPlugin:
                     nodes += _instance_nodes(card.gpu.minor, instance)
             if unit.limits:
                 memory_bytes, percent = unit.limits
-                card.daemon.attach(reply, [memory_bytes], percent)
-                reply.envs[names.MEMORY_BYTES_ENV] = str(memory_bytes)
-                reply.envs[names.CORE_PERCENT_ENV] = str(percent)
+                edits += card.daemon.client_edits([memory_bytes], percent)
+                edits.envs[names.MEMORY_BYTES_ENV] = str(memory_bytes)
+                edits.envs[names.CORE_PERCENT_ENV] = str(percent)
         owner = f"{self.resource}/{chosen[0].id}"
-        attach(reply, owner, [unit.device for unit in chosen], dict.fromkeys(nodes), settings)
-        return reply
+        return edits + attach(owner, [it.device for it in chosen], dict.fromkeys(nodes), settings)
 
 
 def _instance_nodes(minor: int, instance: Instance) -> list[str]:

@@ -11,10 +11,11 @@ from prometheus_client import Histogram
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, Grant
 from gpuslice_nodeagent.handover.controller import HandOverController
-from gpuslice_nodeagent.handover.reply import hand_over
+from gpuslice_nodeagent.handover.edits import hand_over
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.isolation.outfitter import Outfitter, provider_of
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
 from gpuslice_nodeagent.kubelet.pod_resources import list_pods
@@ -24,7 +25,6 @@ from gpuslice_nodeagent.pods.node_pod import NodePod
 from gpuslice_nodeagent.pods.receipts import handed_out, receipt, wrong_owner
 from gpuslice_nodeagent.pods.retry import patiently
 from gpuslice_nodeagent.pods.watch import NodePods
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.settings.isolation import NONE
 from gpuslice_nodeagent.slices.admission import objection
@@ -104,7 +104,7 @@ class SlicePlugin:
         self._advice = _Advice(frozenset(ids), served, time.monotonic() + _ADVICE_SECONDS)
         return ids
 
-    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
+    async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
         with reporting_refusals("Allocate"), _ALLOCATE_SECONDS.time():
             seconds = self._settings.patience_seconds
             served = self._take_advice(ids) or await self._find(len(ids), seconds)
@@ -136,7 +136,7 @@ class SlicePlugin:
             gpus = self._monitor.inventory.gpus
             await self._outfitter.before_start(record.stored, grant, gpus, entry)
 
-    async def _serve(self, served: _Served) -> pb.ContainerAllocateResponse:
+    async def _serve(self, served: _Served) -> ContainerEdits:
         allocation, grant = _own_grant(served)
         key, inventory = _key(served.pod), self._monitor.inventory
         admitted = []
@@ -150,12 +150,12 @@ class SlicePlugin:
         chosen = self._hand_over.chosen
         if chosen.needed_handler and not served.stored.spec.runtime_class_name:
             raise Refused(f"pod {key}: it names no RuntimeClass, so it would get no card here")
-        reply = hand_over(served.pod.uid, grant, gpus, chosen, self._hand_over.control_nodes())
-        reply.MergeFrom(await self._outfitter.outfit(served.stored, grant, inventory.gpus))
-        reply.annotations.update(receipt(allocation, served.container))
+        edits = hand_over(served.pod.uid, grant, gpus, chosen, self._hand_over.control_nodes())
+        edits += await self._outfitter.outfit(served.stored, grant, inventory.gpus)
+        edits.annotations.update(receipt(allocation, served.container))
         cards = [piece.uuid for piece in grant.slices]
         log.info("slice handed over", pod=key, container=served.container, gpus=cards)
-        return reply
+        return edits
 
     def _take_advice(self, ids: Sequence[str]) -> _Served | None:
         """The kubelet admits nothing between its two calls, so one search serves both."""

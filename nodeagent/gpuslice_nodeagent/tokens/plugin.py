@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuslice.kube.pods import containers_of
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_checkpoint
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.kubelet.pod_resources import list_pods
@@ -13,7 +14,6 @@ from gpuslice_nodeagent.metering.reading import Tenant, tenants_of
 from gpuslice_nodeagent.pods.identify import KnownPod, Unidentified, identify
 from gpuslice_nodeagent.pods.retry import patiently
 from gpuslice_nodeagent.pods.watch import NodePods, PodRecord
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.settings.tokens import TokenSettings
 from gpuslice_nodeagent.tokens.governor import Governor, limit_of
 
@@ -46,12 +46,12 @@ class TokenPlugin:
     ) -> Sequence[str]:
         return required
 
-    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
+    async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
         tenant = await patiently(lambda: self._look(len(ids)), self._patience_seconds)
         core = tenant.slices[0].core if tenant.slices else 0
         if reason := self._settings.tariff.shortfall(len(ids), len(tenant.slices), core):
             raise Refused(f"{tenant}: {reason}")
-        return pb.ContainerAllocateResponse(
+        return ContainerEdits(
             mounts=[self._announce(tenant)], annotations={_OWNER: "/".join(tenant.key)}
         )
 
@@ -69,7 +69,7 @@ class TokenPlugin:
                     raise Refused("these tokens were meant for another pod; recreate this one")
                 self._announce(tenants[key])
 
-    def _announce(self, tenant: Tenant) -> pb.Mount:
+    def _announce(self, tenant: Tenant) -> Mount:
         try:
             return self._governor.announce(tenant).limits_mount()
         except OSError as error:

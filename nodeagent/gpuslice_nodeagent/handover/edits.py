@@ -2,13 +2,14 @@
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Grant
 from gpuslice.domain.inventory import Gpu
 from gpuslice_nodeagent.handover.choice import Method
 from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR
-from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits, DeviceSpec, Mount
 from gpuslice_nodeagent.settings.handover import CDI_STRATEGIES, Strategy
 
 _MOUNT_ROOT = "/var/run/nvidia-container-devices"
@@ -23,60 +24,49 @@ def hand_over(
     gpus: Mapping[str, Gpu],
     method: Method,
     control_nodes: Iterable[str] = (),
-) -> pb.ContainerAllocateResponse:
+) -> ContainerEdits:
     cards = [gpus[piece.uuid] for piece in grant.slices]
-    reply = pb.ContainerAllocateResponse(
-        envs={
-            names.MEMORY_BYTES_ENV: ",".join(str(piece.memory_bytes) for piece in grant.slices),
-            names.CORE_PERCENT_ENV: ",".join(str(piece.core) for piece in grant.slices),
-        }
-    )
-    nodes = (*control_nodes, *card_nodes(cards))
-    attach(reply, f"{pod_uid}/{grant.container}", [gpu.uuid for gpu in cards], nodes, method)
-    return reply
+    envs = {
+        names.MEMORY_BYTES_ENV: ",".join(str(piece.memory_bytes) for piece in grant.slices),
+        names.CORE_PERCENT_ENV: ",".join(str(piece.core) for piece in grant.slices),
+    }
+    owner, nodes = f"{pod_uid}/{grant.container}", (*control_nodes, *card_nodes(cards))
+    return ContainerEdits(envs=envs) + attach(owner, [gpu.uuid for gpu in cards], nodes, method)
 
 
 def attach(
-    reply: pb.ContainerAllocateResponse,
-    owner: str,
-    uuids: Sequence[str],
-    nodes: Iterable[str],
-    method: Method,
-) -> None:
-    """Add cards or MIG instances to `reply`. `owner` is any text unique within the container."""
+    owner: str, uuids: Sequence[str], nodes: Iterable[str], method: Method
+) -> ContainerEdits:
+    """For cards or MIG instances. `owner` is any text unique within the container."""
+    edits = ContainerEdits()
     cdi_names = [f"{method.cdi_kind}={device}" for device in uuids]
     if Strategy.CDI_ANNOTATIONS in method.strategies:
         unique = uuid.uuid5(uuid.NAMESPACE_OID, owner)
-        reply.annotations[f"cdi.k8s.io/nvidia-device-plugin_{unique}"] = ",".join(cdi_names)
+        edits.annotations[f"cdi.k8s.io/nvidia-device-plugin_{unique}"] = ",".join(cdi_names)
     if Strategy.CDI_CRI in method.strategies:
-        reply.cdi_devices.extend(pb.CDIDevice(name=name) for name in cdi_names)
+        edits.cdi_devices = cdi_names
     if method.driver_folder:
-        folder = str(method.driver_folder)
-        reply.mounts.add(container_path=_DRIVER_FOLDER, host_path=folder, read_only=True)
+        edits.mounts.append(Mount(method.driver_folder, _DRIVER_FOLDER, read_only=True))
     if method.strategies - CDI_STRATEGIES:
-        _list_devices(reply, uuids, method)
+        _list_devices(edits, uuids, method)
     elif method.has_own_spec or method.driver_folder:
         # A CUDA image says "all", which NVIDIA's runtime would add to the container's own cards.
-        reply.envs[names.VISIBLE_DEVICES_ENV] = "void"
+        edits.envs[names.VISIBLE_DEVICES_ENV] = "void"
     # A CDI spec carries the device nodes itself.
     if method.pass_device_specs and (method.driver_folder or method.strategies - CDI_STRATEGIES):
-        for path in nodes:
-            host_path = str(method.dev_root / path)
-            reply.devices.add(container_path=f"/{path}", host_path=host_path, permissions="rw")
+        edits.devices = [DeviceSpec(method.dev_root / path, f"/{path}") for path in nodes]
+    return edits
 
 
 def card_nodes(cards: Iterable[Gpu]) -> list[str]:
     return [f"dev/nvidia{gpu.minor}" for gpu in cards if gpu.minor != UNKNOWN_MINOR]
 
 
-def _list_devices(
-    reply: pb.ContainerAllocateResponse, uuids: Sequence[str], method: Method
-) -> None:
+def _list_devices(edits: ContainerEdits, uuids: Sequence[str], method: Method) -> None:
     if Strategy.VOLUME_MOUNTS in method.strategies:
-        reply.envs[names.VISIBLE_DEVICES_ENV] = _MOUNT_ROOT
+        edits.envs[names.VISIBLE_DEVICES_ENV] = _MOUNT_ROOT
         folder = f"{_MOUNT_ROOT}/cdi/{_AUTOMATIC_KIND}" if method.qualified else _MOUNT_ROOT
-        for device in uuids:
-            reply.mounts.add(container_path=f"{folder}/{device}", host_path="/dev/null")
+        edits.mounts += (Mount(Path("/dev/null"), f"{folder}/{device}") for device in uuids)
     else:
         prefix = f"{_AUTOMATIC_KIND}=" if method.qualified else ""
-        reply.envs[names.VISIBLE_DEVICES_ENV] = ",".join(prefix + device for device in uuids)
+        edits.envs[names.VISIBLE_DEVICES_ENV] = ",".join(prefix + device for device in uuids)
