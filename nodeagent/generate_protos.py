@@ -1,4 +1,4 @@
-"""Regenerate the kubelet message modules from their .proto files. Needs the dev extra."""
+"""Regenerate the gRPC messages and stubs from their .proto files. Needs the dev extra."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ PROTOS = ROOT / "gpuslice_nodeagent" / "rpc"
 
 if __name__ == "__main__":
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}"]
-    outputs = [f"--python_out={ROOT}", f"--pyi_out={ROOT}"]
+    outputs = [f"--python_out={ROOT}", f"--pyi_out={ROOT}", f"--grpc_python_out={ROOT}"]
     subprocess.run([*protoc, *outputs, *PROTOS.glob("*.proto")], check=True)
     for stub in PROTOS.glob("*_pb2.pyi"):
         # protoc leaves this generic bare, which strict mypy rejects.

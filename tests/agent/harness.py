@@ -16,8 +16,10 @@ from gpuslice.sim.cluster import ControlPlane
 from gpuslice_nodeagent.agent import SOCKET_NAME, run_agent
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2_grpc as stubs
 from gpuslice_nodeagent.rpc import podresources_pb2 as resources_pb
 from gpuslice_nodeagent.rpc.channel import dial
+from gpuslice_nodeagent.rpc.podresources_pb2_grpc import add_PodResourcesListerServicer_to_server
 from gpuslice_nodeagent.settings.agent import AgentSettings
 
 
@@ -48,17 +50,9 @@ class ScriptedKubelet:
         for socket in (self.paths.registration, self.paths.pod_resources):
             socket.parent.mkdir(exist_ok=True)
         (self.paths.plugins / SOCKET_NAME).unlink(missing_ok=True)
-        self._server = grpc.aio.server(
-            handlers=[
-                _handler("v1beta1.Registration", "Register", self._register, pb.RegisterRequest),
-                _handler(
-                    "v1.PodResourcesLister",
-                    "List",
-                    self._list,
-                    resources_pb.ListPodResourcesRequest,
-                ),
-            ]
-        )
+        self._server = grpc.aio.server()
+        stubs.add_RegistrationServicer_to_server(self, self._server)
+        add_PodResourcesListerServicer_to_server(self, self._server)
         for socket in (self.paths.registration, self.paths.pod_resources):
             self._server.add_insecure_port(f"unix:{socket}")
         await self._server.start()
@@ -79,7 +73,7 @@ class ScriptedKubelet:
         """Ask for one container, checkpoint the reply, and return its environment."""
         self.begin(pod)
         request = pb.AllocateRequest(container_requests=[{"devices_ids": ids}])
-        (reply,) = (await self.call("Allocate", request, pb.AllocateResponse)).container_responses
+        (reply,) = (await self.call("Allocate", request)).container_responses
         self._entries.append(
             {
                 "PodUID": pod["metadata"]["uid"],
@@ -94,25 +88,23 @@ class ScriptedKubelet:
 
     async def pre_start(self, *ids: str) -> None:
         request = pb.PreStartContainerRequest(devices_ids=ids)
-        await self.call("PreStartContainer", request, pb.PreStartContainerResponse)
+        await self.call("PreStartContainer", request)
 
-    async def call(self, method: str, request: Any, reply: Any) -> Any:
+    async def call(self, method: str, request: Any) -> Any:
         async with dial(self.paths.plugins / SOCKET_NAME) as channel:
-            stub = channel.unary_unary(f"/v1beta1.DevicePlugin/{method}")
-            return reply.FromString(await stub(request.SerializeToString(), timeout=30))
+            return await getattr(stubs.DevicePluginStub(channel), method)(request, timeout=30)
 
-    async def _register(self, request: pb.RegisterRequest, context: Any) -> pb.Empty:
+    async def Register(self, request: pb.RegisterRequest, context: Any) -> pb.Empty:
         self._watches.append(asyncio.create_task(self._watch(request.endpoint)))
         self.registrations.put_nowait(request)
         return pb.Empty()
 
     async def _watch(self, endpoint: str) -> None:
         async with dial(self.paths.plugins / endpoint) as channel:
-            async for message in channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b""):
-                devices = pb.ListAndWatchResponse.FromString(message).devices
-                self.device_lists.put_nowait({device.ID: device.health for device in devices})
+            async for reply in stubs.DevicePluginStub(channel).ListAndWatch(pb.Empty()):
+                self.device_lists.put_nowait({device.ID: device.health for device in reply.devices})
 
-    async def _list(self, request: Any, context: Any) -> resources_pb.ListPodResourcesResponse:
+    async def List(self, request: Any, context: Any) -> resources_pb.ListPodResourcesResponse:
         if self.rate_limited_calls:
             self.rate_limited_calls -= 1
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
@@ -125,10 +117,3 @@ class ScriptedKubelet:
                 for device in held.get((uid, container["name"]), ()):
                     shown.devices.add(resource_name=GPU_SHARED, device_ids=[device])
         return reply
-
-
-def _handler(service: str, name: str, method: Any, request: Any) -> grpc.GenericRpcHandler:
-    unary = grpc.unary_unary_rpc_method_handler(
-        method, request.FromString, lambda reply: reply.SerializeToString()
-    )
-    return grpc.method_handlers_generic_handler(service, {name: unary})

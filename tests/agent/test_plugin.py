@@ -59,9 +59,7 @@ class Node:
     async def preferred(self) -> list[str]:
         ask = {"available_deviceIDs": list(self.devices), "allocation_size": 1}
         request = pb.PreferredAllocationRequest(container_requests=[ask])
-        reply = await self.kubelet.call(
-            "GetPreferredAllocation", request, pb.PreferredAllocationResponse
-        )
+        reply = await self.kubelet.call("GetPreferredAllocation", request)
         return list(reply.container_responses[0].deviceIDs)
 
     def rewrite(self, stored: dict[str, Any], card: str) -> None:
@@ -90,7 +88,7 @@ def environment(mebibytes: int, card: str = CARDS[0]) -> dict[str, str]:
 
 async def test_it_registers_and_offers_100_slots_a_card(node: Node) -> None:
     request = node.registration
-    options = await node.kubelet.call("GetDevicePluginOptions", pb.Empty(), pb.DevicePluginOptions)
+    options = await node.kubelet.call("GetDevicePluginOptions", pb.Empty())
     assert (request.version, request.resource_name) == ("v1beta1", names.GPU_SHARED)
     assert options == request.options
     assert options.pre_start_required and options.get_preferred_allocation_available

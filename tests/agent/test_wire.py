@@ -17,7 +17,7 @@ from gpuslice_nodeagent.kubelet.checkpoint import (
     parse_checkpoint,
     read_checkpoint,
 )
-from gpuslice_nodeagent.rpc import deviceplugin_pb2, podresources_pb2
+from gpuslice_nodeagent.rpc import cri_pb2, deviceplugin_pb2, podresources_pb2
 
 
 @pytest.mark.parametrize("ids", [["a", "b"], {"-1": ["a", "b"]}, {"0": ["a"], "1": ["b"]}])
@@ -47,7 +47,7 @@ def test_a_corrupt_checkpoint_is_never_read_as_empty(content: bytes) -> None:
         parse_checkpoint(content, "ours")
 
 
-@pytest.mark.parametrize("module", [deviceplugin_pb2, podresources_pb2])
+@pytest.mark.parametrize("module", [cri_pb2, deviceplugin_pb2, podresources_pb2])
 def test_the_generated_modules_match_their_proto_files(module: ModuleType, tmp_path: Path) -> None:
     root, output = Path(str(module.__file__)).parents[2], tmp_path / "descriptors"
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{root}", f"-o{output}"]

@@ -10,6 +10,7 @@ import msgspec
 from gpuslice_nodeagent.host.root import Root
 from gpuslice_nodeagent.rpc import cri_pb2 as pb
 from gpuslice_nodeagent.rpc.channel import dial
+from gpuslice_nodeagent.rpc.cri_pb2_grpc import RuntimeServiceStub
 
 # A distribution's own containerd comes first: the usual one beside it may be Docker's.
 _CONTAINERD_SOCKETS = (
@@ -87,13 +88,9 @@ async def _status(host: Root, socket: str) -> dict[str, str] | None:
     if (path := host.find(socket)) is None:
         return None
     async with dial(path) as channel:
-        call = channel.unary_unary(
-            "/runtime.v1.RuntimeService/Status",
-            pb.StatusRequest.SerializeToString,
-            pb.StatusResponse.FromString,
-        )
+        runtime = RuntimeServiceStub(channel)
         try:
-            reply = await call(pb.StatusRequest(verbose=True), timeout=_TIMEOUT_SECONDS)
+            reply = await runtime.Status(pb.StatusRequest(verbose=True), timeout=_TIMEOUT_SECONDS)
         except grpc.aio.AioRpcError:
             return None
     return dict(reply.info)

@@ -10,6 +10,7 @@ from prometheus_client import Counter
 
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc.deviceplugin_pb2_grpc import DevicePluginServicer
 
 OPTIONS = pb.DevicePluginOptions(pre_start_required=True, get_preferred_allocation_available=True)
 
@@ -49,32 +50,19 @@ class DevicePlugin(Protocol):
         """Raising `Refused` blocks this start of the container; the kubelet tries again."""
 
 
-class PluginService:
+class PluginService(DevicePluginServicer):
     def __init__(self, plugin: DevicePlugin, on_offer: Callable[[Iterable[str]], None]) -> None:
         self._plugin = plugin
         self._on_offer = on_offer
         self.watchers = 0
         """Open ListAndWatch streams. With none, the kubelet does not know of us."""
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        def unary(method: Any, request: Any) -> Any:
-            return grpc.unary_unary_rpc_method_handler(method, request.FromString, _serialize)
-
-        methods = {
-            "GetDevicePluginOptions": unary(self._options, pb.Empty),
-            "ListAndWatch": grpc.unary_stream_rpc_method_handler(
-                self._list_and_watch, pb.Empty.FromString, _serialize
-            ),
-            "GetPreferredAllocation": unary(self._prefer, pb.PreferredAllocationRequest),
-            "Allocate": unary(self._allocate, pb.AllocateRequest),
-            "PreStartContainer": unary(self._pre_start, pb.PreStartContainerRequest),
-        }
-        return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
-
-    async def _options(self, _request: pb.Empty, _context: _Context) -> pb.DevicePluginOptions:
+    async def GetDevicePluginOptions(
+        self, request: pb.Empty, context: _Context
+    ) -> pb.DevicePluginOptions:
         return OPTIONS
 
-    async def _list_and_watch(self, _request: pb.Empty, context: _Context) -> None:
+    async def ListAndWatch(self, request: pb.Empty, context: _Context) -> None:
         self.watchers += 1
         try:
             async for health in self._plugin.devices():
@@ -87,8 +75,8 @@ class PluginService:
         finally:
             self.watchers -= 1
 
-    async def _prefer(
-        self, request: pb.PreferredAllocationRequest, _context: _Context
+    async def GetPreferredAllocation(
+        self, request: pb.PreferredAllocationRequest, context: _Context
     ) -> pb.PreferredAllocationResponse:
         reply = pb.PreferredAllocationResponse()
         for ask in request.container_requests:
@@ -98,9 +86,7 @@ class PluginService:
             reply.container_responses.add(deviceIDs=ids)
         return reply
 
-    async def _allocate(
-        self, request: pb.AllocateRequest, context: _Context
-    ) -> pb.AllocateResponse:
+    async def Allocate(self, request: pb.AllocateRequest, context: _Context) -> pb.AllocateResponse:
         # Containers are told apart by the checkpoint, which is written between calls.
         if len(request.container_requests) != 1:
             await context.abort(
@@ -113,7 +99,7 @@ class PluginService:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
         return pb.AllocateResponse(container_responses=[to_protobuf(edits)])
 
-    async def _pre_start(
+    async def PreStartContainer(
         self, request: pb.PreStartContainerRequest, context: _Context
     ) -> pb.PreStartContainerResponse:
         try:
@@ -121,10 +107,6 @@ class PluginService:
         except Refused as refusal:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
         return pb.PreStartContainerResponse()
-
-
-def _serialize(message: Any) -> bytes:
-    return bytes(message.SerializeToString())
 
 
 def to_protobuf(edits: ContainerEdits) -> pb.ContainerAllocateResponse:

@@ -7,6 +7,7 @@ import grpc
 
 from gpuslice_nodeagent.rpc import podresources_pb2 as pb
 from gpuslice_nodeagent.rpc.channel import dial
+from gpuslice_nodeagent.rpc.podresources_pb2_grpc import PodResourcesListerStub
 
 _TIMEOUT_SECONDS = 3
 
@@ -46,13 +47,8 @@ async def held_devices(socket: Path) -> set[tuple[str, str]]:
 
 async def _list(socket: Path) -> pb.ListPodResourcesResponse:
     async with dial(socket) as channel:
-        call = channel.unary_unary(
-            "/v1.PodResourcesLister/List",
-            pb.ListPodResourcesRequest.SerializeToString,
-            pb.ListPodResourcesResponse.FromString,
-        )
         try:
-            reply: pb.ListPodResourcesResponse = await call(
+            reply: pb.ListPodResourcesResponse = await PodResourcesListerStub(channel).List(
                 pb.ListPodResourcesRequest(), timeout=_TIMEOUT_SECONDS
             )
         except grpc.aio.AioRpcError as error:

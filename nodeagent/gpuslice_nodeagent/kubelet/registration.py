@@ -15,6 +15,7 @@ import structlog
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import OPTIONS, DevicePlugin, PluginService
 from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.rpc import deviceplugin_pb2_grpc as stubs
 from gpuslice_nodeagent.rpc.channel import dial
 
 _POLL_SECONDS = 0.25
@@ -71,7 +72,8 @@ class Registration:
 
     async def _serve_one_kubelet(self) -> None:
         service = PluginService(self._plugin, self._on_offer)
-        server = grpc.aio.server(handlers=[service.handler()])
+        server = grpc.aio.server()
+        stubs.add_DevicePluginServicer_to_server(service, server)
         try:
             server.add_insecure_port(f"unix:{self._socket}")
         except RuntimeError as error:
@@ -101,13 +103,8 @@ class Registration:
             options=OPTIONS,
         )
         async with dial(self._paths.registration) as channel:
-            call = channel.unary_unary(
-                "/v1beta1.Registration/Register",
-                pb.RegisterRequest.SerializeToString,
-                pb.Empty.FromString,
-            )
             try:
-                await call(request, timeout=_REGISTER_SECONDS)
+                await stubs.RegistrationStub(channel).Register(request, timeout=_REGISTER_SECONDS)
             except grpc.aio.AioRpcError as error:
                 raise _RegistrationError(error.details()) from error
 
