@@ -82,8 +82,7 @@ class OwnSpec:
             # As when MIG is on and nothing is cut yet. nvidia-ctk would fail.
             self.error = ""
             return frozenset()
-        listed = self._attachable(sources)
-        is_sound = listed == wanted and not self.error
+        listed, is_sound = self._check(sources, wanted)
         if sources == self._tried and (is_sound or time.monotonic() < self._next_try):
             return listed
         try:
@@ -95,13 +94,14 @@ class OwnSpec:
             if not self.error or sources != self._tried:
                 log.warning("CDI spec not written", error=str(error))
                 self.error = str(error)
-        self._tried, listed = sources, self._attachable(sources)
-        is_sound = listed == wanted and not self.error
+        self._tried = sources
+        listed, is_sound = self._check(sources, wanted)
         self._next_try = 0 if is_sound else time.monotonic() + _RETRY_SECONDS
         return listed
 
-    def _attachable(self, sources: Sources) -> frozenset[str]:
-        """An outdated spec could give a container the device nodes of another's card."""
+    def _check(self, sources: Sources, wanted: set[str]) -> tuple[frozenset[str], bool]:
+        """What the file can attach, and whether it needs no rewriting."""
+        # An outdated spec could give a container the device nodes of another's card.
         nodes = self._device_nodes()
         cards = {
             uuid
@@ -115,7 +115,8 @@ class OwnSpec:
             if self._written_for.get(uuid) == instance
             and sum("nvidia-caps" in node for node in nodes.get(uuid, ())) >= 2
         }
-        return frozenset(cards | instances)
+        listed = frozenset(cards | instances)
+        return listed, listed == wanted and not self.error
 
     @property
     def _path(self) -> Path:

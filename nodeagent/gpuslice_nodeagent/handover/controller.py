@@ -48,6 +48,7 @@ class HandOverController:
         self._monitor = monitor
         self._sees_host = settings.host_root is not None
         self._host = Root((settings.host_root or Path("/")).absolute())
+        self._injects = is_injected(self._host)
         self._spec = cdi.OwnSpec(self._host)
         self._device_nodes = DeviceNodes(self._host)
         self._looking = asyncio.Lock()
@@ -140,7 +141,7 @@ class HandOverController:
             runtime=runtime or self._facts.runtime,
             toolkit=toolkit,
             driver=find_driver(host, toolkit) or Driver(),
-            injects=is_injected(host),
+            injects=self._injects,
             has_asked_kind=bool(asked.strategies & CDI_STRATEGIES)
             and cdi.has_spec(host, asked.cdi_kind),
         )
@@ -149,7 +150,8 @@ class HandOverController:
     async def _prepare(self, method: Method) -> None:
         inventory, instances = self._monitor.inventory, self.instances.value
         # Unhealthy ones too: the pods that have them may restart.
-        cards = [gpu for gpu in inventory.gpus if gpu.uuid in self._monitor.answering]
+        answering = self._monitor.answering
+        cards = [gpu for gpu in inventory.gpus if gpu.uuid in answering]
         driver, ctk = replace(self._facts.driver, dev_root=method.dev_root), self._facts.toolkit.ctk
         self._nodes = await self._device_nodes.ensure(driver, ctk, card_nodes(cards), instances)
         finding = (

@@ -4,7 +4,7 @@ The kubelet stores the reply in its checkpoint, beside the pod that really got i
 keeps no file of its own, and after a restart still knows what it has handed out.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, RecordError, decode_allocation, encode_allocation
@@ -27,12 +27,8 @@ def handed_out(entry: Entry) -> Allocation | None:
     return allocation if meant_for == (entry.pod_uid, entry.container) else None
 
 
-def wrong_owner(ids: Sequence[str], checkpoint: Iterable[Entry]) -> str | None:
-    """Why the container that holds `ids` must not start, if it must not.
-
-    Several containers of one pod hold the same IDs where the kubelet reuses an init container's.
-    """
-    holders = [entry for entry in checkpoint if entry.device_ids == frozenset(ids)]
+def wrong_owner(holders: Sequence[Entry]) -> str | None:
+    """Why the containers that hold some IDs must not start, if they must not."""
     if not holders:
         return "the kubelet's checkpoint names no owner of these devices"
     for entry in holders:

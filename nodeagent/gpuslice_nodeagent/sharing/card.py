@@ -253,13 +253,13 @@ class Card:
 
     async def _tend_mig(self, goal: Goal) -> bool:
         if goal.pieces is None:
-            layout = Layout(it.piece for it in self._mig.instances if it.uuid)
+            layout = Layout(it.piece for it in self.instances.values())
         else:
             layout = self._arrange(goal.pieces, self._usage.used(self.state))
             if not await self._cut(layout):
                 return False
         adopted = self.state.adopted and (goal.pieces is None or self._mig.mode_is_fixed)
-        instances = tuple(it for it in self._mig.instances if it.uuid)
+        instances = tuple(self.instances.values())
         self._set(replace(self.state, adopted=adopted, layout=layout, instances=instances))
         if self._around.settings.nvidia_plugin_label:
             return self._offer([])

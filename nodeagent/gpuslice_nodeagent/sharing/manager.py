@@ -20,7 +20,7 @@ from gpuslice.kube.objects import Device, Metadata
 from gpuslice.kube.resources import DEVICES, NODES
 from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.handover.controller import HandOverController
-from gpuslice_nodeagent.hardware.mig import Mig
+from gpuslice_nodeagent.hardware.mig import Instance, Mig
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError
 from gpuslice_nodeagent.kubelet.offers import Offers
@@ -104,7 +104,7 @@ class Sharing:
         """Before the Device is published, so that it never shows a shared card as free."""
         await self._look()
         if self._saved.announced is None:
-            self._saved = replace(self._saved, announced=self._instances())
+            self._saved = replace(self._saved, announced=frozenset(self._instances()))
         self._publish()
 
     async def run(self) -> None:
@@ -202,9 +202,7 @@ class Sharing:
         self._file.save(self._saved)
         if not self._observed or before != {uuid: it.shown for uuid, it in states.items()}:
             self._monitor.amend("sharing", self._with_modes)
-        self._hand_over.instances.set(
-            {uuid: it for card in self._cards.values() for uuid, it in card.instances.items()}
-        )
+        self._hand_over.instances.set(self._instances())
         self._list_units()
         for mode in set(Mode) - {Mode.UNKNOWN}:
             count = sum(card.state.shown is mode for card in self._cards.values())
@@ -278,12 +276,13 @@ class Sharing:
             return False
         return any(gpu.uuid == uuid and gpu.mode is Mode.DRAINING for gpu in gpus)
 
-    def _instances(self) -> frozenset[str]:
-        return frozenset(uuid for card in self._cards.values() for uuid in card.instances)
+    def _instances(self) -> dict[str, Instance]:
+        return {uuid: it for card in self._cards.values() for uuid, it in card.instances.items()}
 
     def _announced(self) -> bool:
         """Whether NVIDIA's plugin, if it does the advertising, has been given its chance."""
-        label, instances = self._settings.nvidia_plugin_label, self._instances()
+        label = self._settings.nvidia_plugin_label
+        instances = frozenset(self._hand_over.instances.value)
         if label is None or instances == self._saved.announced:
             return True
         if self._restart is None and time.monotonic() >= self._next_restart:

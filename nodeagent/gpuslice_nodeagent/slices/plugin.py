@@ -18,12 +18,11 @@ from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_c
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
-from gpuslice_nodeagent.kubelet.pod_resources import list_pods
 from gpuslice_nodeagent.node.latest import follow_any
-from gpuslice_nodeagent.pods.identify import KnownPod, Unidentified, identify
+from gpuslice_nodeagent.pods.identify import KnownPod
+from gpuslice_nodeagent.pods.lookup import find_container, owners_of
 from gpuslice_nodeagent.pods.node_pod import NodePod
 from gpuslice_nodeagent.pods.receipts import handed_out, receipt, wrong_owner
-from gpuslice_nodeagent.pods.retry import patiently
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.settings.isolation import NONE
@@ -112,17 +111,10 @@ class SlicePlugin:
 
     async def pre_start(self, ids: Sequence[str]) -> None:
         with reporting_refusals("PreStartContainer"):
-            await self._check_start(ids)
-
-    async def _check_start(self, ids: Sequence[str]) -> None:
-        try:
-            checkpoint = read_checkpoint(self._paths.checkpoint, self.resource)
-        except CheckpointError as error:
-            raise Refused(str(error)) from error
-        if reason := wrong_owner(ids, checkpoint):
-            raise Refused(reason)
-        for entry in checkpoint:
-            if entry.device_ids == frozenset(ids):
+            owners = owners_of(self._paths, self.resource, ids)
+            if reason := wrong_owner(owners):
+                raise Refused(reason)
+            for entry in owners:
                 await self._prepare(entry)
 
     async def _prepare(self, entry: Entry) -> None:
@@ -164,17 +156,10 @@ class SlicePlugin:
             return advice.served if self._pods.may_be_live(advice.served.pod.uid) else None
         return None
 
-    async def _find(self, count: int, patience: float) -> _Served:
-        return await patiently(lambda: self._look(count), patience)
-
-    async def _look(self, count: int) -> _Served | Unidentified:
-        # In this order, so that the API server's answer covers every pod the kubelet lists.
-        listed = await list_pods(self._paths.pod_resources, self.resource)
-        checkpoint = read_checkpoint(self._paths.checkpoint, self.resource)
-        records = await self._pods.read()
-        found = identify(count, listed, checkpoint, [record.pod for record in records.values()])
-        if isinstance(found, Unidentified):
-            return found
+    async def _find(self, count: int, seconds: float) -> _Served:
+        found, records, checkpoint = await find_container(
+            self._paths, self._pods, self.resource, count, seconds
+        )
         # Receipts outlast a restart of the agent, which its memory of annotations does not.
         receipts = {entry.pod_uid: given for entry in checkpoint if (given := handed_out(entry))}
         holders = {entry.pod_uid for entry in checkpoint} - {found.pod.uid}

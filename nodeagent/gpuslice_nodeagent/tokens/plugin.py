@@ -5,14 +5,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpuslice.kube.pods import containers_of
-from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_checkpoint
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.pod_resources import list_pods
 from gpuslice_nodeagent.metering.reading import Tenant, tenants_of
-from gpuslice_nodeagent.pods.identify import KnownPod, Unidentified, identify
-from gpuslice_nodeagent.pods.retry import patiently
+from gpuslice_nodeagent.pods.identify import KnownPod
+from gpuslice_nodeagent.pods.lookup import find_container, owners_of
 from gpuslice_nodeagent.pods.watch import NodePods, PodRecord
 from gpuslice_nodeagent.settings.tokens import TokenSettings
 from gpuslice_nodeagent.tokens.governor import Governor, limit_of
@@ -47,7 +45,7 @@ class TokenPlugin:
         return required
 
     async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
-        tenant = await patiently(lambda: self._look(len(ids)), self._patience_seconds)
+        tenant = await self._find(len(ids))
         core = tenant.slices[0].core if tenant.slices else 0
         if reason := self._settings.tariff.shortfall(len(ids), len(tenant.slices), core):
             raise Refused(f"{tenant}: {reason}")
@@ -56,18 +54,14 @@ class TokenPlugin:
         )
 
     async def pre_start(self, ids: Sequence[str]) -> None:
-        try:
-            entries = read_checkpoint(self._paths.checkpoint, self.resource)
-        except CheckpointError as error:
-            raise Refused(str(error)) from error
+        owners = owners_of(self._paths, self.resource, ids)
         await self._pods.synced.wait()
         tenants = tenants_of(self._pods.live.value, ())
-        for entry in entries:
-            if entry.device_ids == frozenset(ids):
-                key = entry.pod_uid, entry.container
-                if entry.annotations.get(_OWNER) != "/".join(key) or key not in tenants:
-                    raise Refused("these tokens were meant for another pod; recreate this one")
-                self._announce(tenants[key])
+        for entry in owners:
+            key = entry.pod_uid, entry.container
+            if entry.annotations.get(_OWNER) != "/".join(key) or key not in tenants:
+                raise Refused("these tokens were meant for another pod; recreate this one")
+            self._announce(tenants[key])
 
     def _announce(self, tenant: Tenant) -> Mount:
         try:
@@ -75,13 +69,10 @@ class TokenPlugin:
         except OSError as error:
             raise Refused(f"cannot write the container's limits: {error}") from error
 
-    async def _look(self, count: int) -> Tenant | Unidentified:
-        listed = await list_pods(self._paths.pod_resources, self.resource)
-        checkpoint = read_checkpoint(self._paths.checkpoint, self.resource)
-        records = await self._pods.read()
-        found = identify(count, listed, checkpoint, map(self._in_tokens, records.values()))
-        if isinstance(found, Unidentified):
-            return found
+    async def _find(self, count: int) -> Tenant:
+        found, records, _ = await find_container(
+            self._paths, self._pods, self.resource, count, self._patience_seconds, self._in_tokens
+        )
         uid = found.pod.uid
         if found.pod.gone:
             raise Refused(
