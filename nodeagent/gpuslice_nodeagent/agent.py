@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
@@ -10,7 +11,9 @@ from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend
+from gpuslice_nodeagent.hardware.conditions import Conditions
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
+from gpuslice_nodeagent.hardware.processes import NvmlProcesses, ProcessSource, SimulatedProcesses
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 from gpuslice_nodeagent.hardware.unified_memory import with_size
 from gpuslice_nodeagent.host.driver import DriverLoader
@@ -20,18 +23,30 @@ from gpuslice_nodeagent.inventory.conflicts import Rivals
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.inventory.pod_events import tell_affected_pods
 from gpuslice_nodeagent.inventory.publisher import Publisher
+from gpuslice_nodeagent.isolation.directories import sweep
+from gpuslice_nodeagent.isolation.disclosure import disclose_on_device, disclose_on_pods
+from gpuslice_nodeagent.isolation.hami_core import HamiCore
+from gpuslice_nodeagent.isolation.mps import MpsSlices
+from gpuslice_nodeagent.isolation.outfitter import Outfitter
+from gpuslice_nodeagent.isolation.provider import Provider
+from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
 from gpuslice_nodeagent.kubelet.offers import Offers
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
-from gpuslice_nodeagent.limits import Limits
+from gpuslice_nodeagent.metering.cgroups import is_unified
+from gpuslice_nodeagent.metering.meter import Meter
+from gpuslice_nodeagent.metering.overuse import police_memory
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import make_directory
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
-from gpuslice_nodeagent.settings.isolation import MPS
+from gpuslice_nodeagent.settings.isolation import HAMI_CORE, MPS, VGPU_MANAGER
 from gpuslice_nodeagent.sharing.manager import Sharing
 from gpuslice_nodeagent.slices.plugin import SlicePlugin
+from gpuslice_nodeagent.tokens.governor import Governor
+from gpuslice_nodeagent.tokens.plugin import TokenPlugin
 
 SOCKET_NAME = "gpuslice.sock"
+_TOKEN_SOCKET_NAME = "gpuslice-tokens.sock"
 
 
 async def run_agent(api: Api, settings: AgentSettings) -> None:
@@ -134,9 +149,8 @@ class _Agent:
         )
         await sharing.start()
         await hand_over.look()
-        limits = Limits(api, settings, monitor=monitor, pods=pods, offers=offers, events=events)
-        await limits.start()
-        slices = SlicePlugin(settings, paths, monitor, pods, hand_over, limits.outfitter)
+        outfitter, limits = await self._start_limits(pods, offers, events)
+        slices = SlicePlugin(settings, paths, monitor, pods, hand_over, outfitter)
         self._checks += [offers.why_unregistered, pods.why_stale]
         work = self._work(
             pods.run(),
@@ -145,12 +159,37 @@ class _Agent:
             hand_over.run(),
             offers.tidy(api, self._node),
             offers.serve(slices, SOCKET_NAME),
-            limits.run(),
+            *limits,
             tell_affected_pods(monitor, pods, events),
             # The slices' one MPS daemon has every card, and giving one up would end its clients.
             sharing.watch_only() if settings.isolation.provider == MPS else sharing.run(),
         )
         await offers.closing_gently(api, self._node, work)
+
+    async def _start_limits(
+        self, pods: NodePods, offers: Offers, events: EventRecorder
+    ) -> tuple[Outfitter, list[Job]]:
+        """Isolation, metering and tokens. Before the Device is first published."""
+        api, settings, monitor = self._api, self._settings, self._monitor
+        state, provider = settings.state_path, settings.isolation.provider
+        assert state is not None  # An agent that serves a kubelet has one.
+        containers, mps = state / "containers", MpsSlices(state)
+        meter = Meter(settings, offers.paths, monitor, pods, _process_source(settings))
+        outfitter = Outfitter(settings.isolation, _provider(settings, state, mps), containers)
+        await meter.prepare()
+        disclose_on_device(monitor, meter, provider)
+        jobs: list[Job] = [
+            meter.run(),
+            mps.run(monitor, meter, pods, in_use=provider == MPS),
+            sweep(containers, pods),
+            disclose_on_pods(api, meter),
+            police_memory(api, meter.readings, events, settings.metering),
+        ]
+        if (tokens := settings.tokens).count:
+            governor = Governor(tokens, meter.readings, containers, settings.metering.cgroup_root)
+            plugin = TokenPlugin(tokens, offers.paths, pods, governor, settings.patience_seconds)
+            jobs += [governor.run(), offers.serve(plugin, _TOKEN_SOCKET_NAME)]
+        return outfitter, jobs
 
     def _label_state(self) -> None:
         if self._host and (state := self._settings.state_path):
@@ -169,3 +208,19 @@ def _backend(settings: AgentSettings) -> GpuBackend:
     return SimulatedBackend(
         settings.node_name, settings.simulate, settings.simulate_conditions, settings.state_path
     )
+
+
+def _process_source(settings: AgentSettings) -> ProcessSource:
+    if settings.simulate is None:
+        return NvmlProcesses()
+    return SimulatedProcesses(Conditions(settings.simulate_conditions))
+
+
+def _provider(settings: AgentSettings, state: Path, mps: MpsSlices) -> Provider | None:
+    isolation = settings.isolation
+    if isolation.provider == HAMI_CORE:
+        return HamiCore(isolation.library, state)
+    if isolation.provider == VGPU_MANAGER:
+        unified = is_unified(settings.metering.cgroup_root)
+        return VgpuManager(isolation.library, state, cgroup_v2=unified)
+    return mps if isolation.provider == MPS else None

@@ -9,8 +9,6 @@ from gpuslice.domain.sharing.geometry import Piece, Profile
 from gpuslice_nodeagent.hardware.mig import Instance, MigCard, MigError
 from gpuslice_nodeagent.node.state import StateFile
 
-_STATE_VERSION = 1
-
 A30_PROFILES = (
     Profile("1g.6gb", 1, 1, (0, 1, 2, 3), 4),
     Profile("2g.12gb", 2, 2, (0, 2), 2),
@@ -42,9 +40,7 @@ class SimulatedMig:
         self, profiles: Mapping[str, tuple[Profile, ...]], directory: Path | None, node: str
     ) -> None:
         self._profiles = profiles
-        self._file = StateFile(
-            directory, "simulated-mig.json", node, dict[str, tuple[Piece, ...]], _STATE_VERSION
-        )
+        self._file = StateFile(directory, "simulated-mig.json", node, dict[str, tuple[Piece, ...]])
         # Only the cards on which MIG is enabled.
         self._cards = self._file.load() or {}
         self._lock = threading.Lock()

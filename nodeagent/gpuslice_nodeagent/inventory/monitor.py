@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import structlog
@@ -19,7 +19,6 @@ from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.settings.agent import AgentSettings
 
-_STATE_VERSION = 1
 _MAX_FINDINGS = 32
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -37,9 +36,7 @@ class Monitor:
         self.watchdog = Watchdog(settings.hang_seconds)
         self._backend = backend
         self._settings = settings
-        self._file = StateFile(
-            settings.state_path, "health.json", settings.node_name, Health, _STATE_VERSION
-        )
+        self._file = StateFile(settings.state_path, "health.json", settings.node_name, Health)
         self._health = self._file.load() or Health()
         self._boot_id = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
         self._scanning = asyncio.Lock()
@@ -59,9 +56,6 @@ class Monitor:
     @property
     def answering(self) -> set[str]:
         return {uuid for uuid, record in self._health.cards.items() if not record.lost}
-
-    def follow(self) -> AsyncIterator[Inventory]:
-        return self.latest.follow()
 
     async def run(self) -> None:
         await run_together(self._keep_scanning(), self._look_for_hangs())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
-from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.isolation.provider import Provider, Subject
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 
 _HOME = "/usr/local/vgpu"
@@ -14,15 +14,15 @@ _LOCKS = "/tmp/vgpulock"
 _OVERRIDES = "/overrideEnv"
 
 
-class HamiCore:
-    variables: tuple[str, ...] = (
+class HamiCore(Provider):
+    variables = (
         "CUDA_DEVICE_MEMORY_",
         "CUDA_DEVICE_SM_LIMIT",
         "CUDA_OVERSUBSCRIBE",
         "CUDA_REDIRECT",
         "GPU_CORE_UTILIZATION_POLICY",
     )
-    paths: tuple[str, ...] = (_HOME, _OVERRIDES, PRELOAD)
+    paths = (_HOME, _OVERRIDES, PRELOAD)
 
     def __init__(self, library: Path | None, state: Path) -> None:
         self._library = Library(library or Path(_LIBRARY), state, _LIBRARY)
@@ -45,6 +45,3 @@ class HamiCore:
             Mount(self._library.shared_folder("locks"), _LOCKS),
         ]
         return ContainerEdits(envs=envs, mounts=mounts)
-
-    async def check(self, subject: Subject) -> None:
-        """Its files are all that it needs."""

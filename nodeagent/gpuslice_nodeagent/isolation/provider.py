@@ -29,4 +29,4 @@ class Provider(Protocol):
         """Write the container's files, and give its environment and mounts. Safe to repeat."""
 
     async def check(self, subject: Subject) -> None:
-        """Raises `Refused` if the container would now start without limits."""
+        """Raises `Refused` if the container would now start without limits. By default, never."""

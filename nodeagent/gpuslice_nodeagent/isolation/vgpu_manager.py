@@ -11,7 +11,7 @@ from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation import vgpu_config
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
-from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.isolation.provider import Provider, Subject
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.node.state import write_atomically
 
@@ -32,8 +32,8 @@ def counts_all_use(envs: Mapping[str, str]) -> bool:
     return int(envs.get(_MODE_VARIABLE, 0)) & _OPEN_KERNEL == _OPEN_KERNEL
 
 
-class VgpuManager:
-    variables: tuple[str, ...] = (
+class VgpuManager(Provider):
+    variables = (
         "CUDA_MEM_LIMIT",
         "CUDA_MEM_RATIO",
         "CUDA_MEM_OVERSOLD",
@@ -44,7 +44,7 @@ class VgpuManager:
         _MODE_VARIABLE,
         "MANAGER_VISIBLE_DEVICE",
     )
-    paths: tuple[str, ...] = (_HOME, PRELOAD)
+    paths = (_HOME, PRELOAD)
 
     def __init__(self, library: Path | None, state: Path, *, cgroup_v2: bool) -> None:
         self._library = Library(library or Path(_LIBRARY), state, _LIBRARY)
@@ -68,9 +68,6 @@ class VgpuManager:
             directory.scratch("compute", "/tmp/.sm_node"),
         ]
         return ContainerEdits(envs=self._environment(subject), mounts=mounts)
-
-    async def check(self, subject: Subject) -> None:
-        """Its files are all that it needs."""
 
     def _config(self, subject: Subject) -> Mount:
         if not self._maps_config:

@@ -21,7 +21,6 @@ from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.settings.agent import AgentSettings
 
-_STATE_VERSION = 1
 # For pods that are already on their way to the node.
 _LAST_CALL_SECONDS = 2
 _PATCH_SECONDS = 2
@@ -33,11 +32,7 @@ class Offers:
         self.paths = paths
         self._settings = settings
         self._file = StateFile(
-            settings.state_path,
-            "offers.json",
-            settings.node_name,
-            dict[str, frozenset[str]],
-            _STATE_VERSION,
+            settings.state_path, "offers.json", settings.node_name, dict[str, frozenset[str]]
         )
         self.ids = self._file.load() or {}
         self._serving: dict[str, Registration] = {}

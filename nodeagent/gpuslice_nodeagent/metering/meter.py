@@ -25,8 +25,6 @@ from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
 
-_STATE_VERSION = 1
-
 
 class Meter:
     def __init__(
@@ -49,9 +47,7 @@ class Meter:
         self._monitor = monitor
         self._pods = pods
         self._source = source
-        self._file = StateFile(
-            settings.state_path, "unmanaged.json", self._node, dict[str, int], _STATE_VERSION
-        )
+        self._file = StateFile(settings.state_path, "unmanaged.json", self._node, dict[str, int])
         grace = self._settings.grace_seconds
         self._unmanaged = SteadyBytes(grace, self._file.load() or {})
         self._findings = Lasting[str](grace)

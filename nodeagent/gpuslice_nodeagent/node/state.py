@@ -50,7 +50,7 @@ class StateFile(Generic[T]):
     """One versioned value. A full disk or a damaged file must not stop the node's cards."""
 
     def __init__(
-        self, directory: Path | None, name: str, node: str, kind: type[T], version: int
+        self, directory: Path | None, name: str, node: str, kind: type[T], version: int = 1
     ) -> None:
         self._path = None if directory is None else directory / name
         self._node = node

@@ -37,7 +37,6 @@ from gpuslice_nodeagent.sharing.plugin import Shelf, serve_plugins
 from gpuslice_nodeagent.sharing.source import ConfigSource
 from gpuslice_nodeagent.sharing.usage import Usage
 
-_STATE_VERSION = 1
 _TURN_SECONDS = 1
 
 _CARDS = Gauge("gpuslice_agent_cards", "Cards in each mode.", ["node", "mode"])
@@ -81,7 +80,7 @@ class Sharing:
         self._shelf = Shelf(self._cards, self._usage, self._source, hand_over)
         state_dir = settings.state_path
         assert state_dir is not None  # An agent that serves a kubelet has one.
-        self._file = StateFile(state_dir, "sharing.json", node.name, _Saved, _STATE_VERSION)
+        self._file = StateFile(state_dir, "sharing.json", node.name, _Saved)
         self._saved = self._file.load() or _Saved()
         self._around = Surroundings(
             settings=settings,
@@ -124,7 +123,7 @@ class Sharing:
 
     async def _follow_health(self) -> None:
         """Apart from the turns, which a hung driver stops."""
-        async for inventory in self._monitor.follow():
+        async for inventory in self._monitor.latest.follow():
             for gpu in inventory.gpus:
                 if gpu.uuid in self._cards:
                     self._cards[gpu.uuid].gpu = gpu

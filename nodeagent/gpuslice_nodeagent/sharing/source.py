@@ -17,7 +17,6 @@ from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.settings.handover import HandOver, Strategy
 
-_STATE_VERSION = 1
 _NOTHING_SHARED = b"version: v1"
 
 log = structlog.get_logger()
@@ -60,9 +59,7 @@ class ConfigSource:
             namespace=namespace,
             field_selector=field_equals("metadata.name", name),
         )
-        self._file = StateFile(
-            settings.state_path, "config.json", settings.node_name, bytes, _STATE_VERSION
-        )
+        self._file = StateFile(settings.state_path, "config.json", settings.node_name, bytes)
         last_good = self._file.load()
         if last_good:
             self._use(last_good)

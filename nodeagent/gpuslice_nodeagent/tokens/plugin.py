@@ -15,7 +15,6 @@ from gpuslice_nodeagent.pods.watch import NodePods, PodRecord
 from gpuslice_nodeagent.settings.tokens import TokenSettings
 from gpuslice_nodeagent.tokens.governor import Governor, limit_of
 
-SOCKET_NAME = "gpuslice-tokens.sock"
 _OWNER = "gpuslice.io/token-owner"
 
 
