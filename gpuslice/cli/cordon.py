@@ -24,7 +24,7 @@ def cordon(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Give no new pod this card. Its pods keep running."""
-    uuid = ask_cluster(lambda api: _order(api, node, card, True, reason), kubeconfig, context)
+    uuid = ask_cluster(lambda api: _set_cordon(api, node, card, True, reason), kubeconfig, context)
     typer.echo(f"{uuid} on {node} cordoned")
 
 
@@ -42,19 +42,19 @@ def uncordon(
 ) -> None:
     """Put a card back in service, if it is healthy."""
     uuid = ask_cluster(
-        lambda api: _order(api, node, card, False, clear=clear_faults), kubeconfig, context
+        lambda api: _set_cordon(api, node, card, False, clear=clear_faults), kubeconfig, context
     )
     typer.echo(f"{uuid} on {node} uncordoned")
 
 
-async def _order(
+async def _set_cordon(
     api: "Api", node: str, card: str, cordoned: bool, reason: str = "", clear: bool = False
 ) -> str:
     import secrets
 
     import msgspec
 
-    from gpuslice.kube.cordons import MAX_REASON_LENGTH, order_annotation, orders_in
+    from gpuslice.kube.cordons import MAX_REASON_LENGTH, cordon_patch, cordons_in
     from gpuslice.kube.devices import DeviceError, inventory_of
     from gpuslice.kube.objects import Device, KubeObject
     from gpuslice.kube.resources import DEVICES, NODES
@@ -72,11 +72,11 @@ async def _order(
         raise UserError(f"the Device of node {node} cannot be read: {error}") from None
     if not inventory.served_by_agent:
         raise UserError(f"another program publishes the cards of node {node}, and has no cordon")
-    orders = orders_in(msgspec.json.decode(stored, type=KubeObject).metadata.annotations)
-    # An order can outlive its card.
-    uuid = card if card in orders else _find(inventory.gpus, card, node)
-    earlier = orders[uuid].cleared if uuid in orders else ""
-    patch = order_annotation(uuid, cordoned, reason, secrets.token_hex(4) if clear else earlier)
+    cordons = cordons_in(msgspec.json.decode(stored, type=KubeObject).metadata.annotations)
+    # A cordon can outlive its card.
+    uuid = card if card in cordons else _find(inventory.gpus, card, node)
+    earlier = cordons[uuid].cleared if uuid in cordons else ""
+    patch = cordon_patch(uuid, cordoned, reason, secrets.token_hex(4) if clear else earlier)
     await api.patch(NODES, node, {"metadata": {"annotations": patch}})
     return printable(uuid)
 

@@ -1,4 +1,4 @@
-"""An operator's orders about single cards: one Node annotation a card.
+"""Cordons of single cards: one Node annotation a card.
 
 They are on the Node so that they outlast the Device and the agent's files.
 """
@@ -14,7 +14,7 @@ _VERSION = 1
 MAX_REASON_LENGTH = 200
 
 
-class Order(Fields, omit_defaults=True):
+class Cordon(Fields, omit_defaults=True):
     version: int
     cordoned: bool = False
     reason: str = ""
@@ -22,27 +22,27 @@ class Order(Fields, omit_defaults=True):
     cleared: str = ""
 
 
-def order_annotation(uuid: str, cordoned: bool, reason: str, cleared: str) -> dict[str, str | None]:
-    """The merge patch of annotations that gives this order."""
-    order = Order(version=_VERSION, cordoned=cordoned, reason=reason, cleared=cleared)
-    return {_PREFIX + uuid: msgspec.json.encode(order).decode() if cordoned or cleared else None}
+def cordon_patch(uuid: str, cordoned: bool, reason: str, cleared: str) -> dict[str, str | None]:
+    """The merge patch of annotations that sets or lifts a card's cordon."""
+    cordon = Cordon(version=_VERSION, cordoned=cordoned, reason=reason, cleared=cleared)
+    return {_PREFIX + uuid: msgspec.json.encode(cordon).decode() if cordoned or cleared else None}
 
 
-def orders_in(annotations: Mapping[str, str]) -> dict[str, Order]:
+def cordons_in(annotations: Mapping[str, str]) -> dict[str, Cordon]:
     """By UUID."""
     return {
-        key.removeprefix(_PREFIX): _order(text)
+        key.removeprefix(_PREFIX): _decode(text)
         for key, text in annotations.items()
         if key.startswith(_PREFIX)
     }
 
 
-def _order(text: str) -> Order:
+def _decode(text: str) -> Cordon:
     try:
-        order = msgspec.json.decode(text, type=Order)
-        if order.version == _VERSION:
-            return order
+        cordon = msgspec.json.decode(text, type=Cordon)
+        if cordon.version == _VERSION:
+            return cordon
     except (msgspec.DecodeError, RecursionError):
         pass
     # Whoever wrote it most likely wanted the card left alone.
-    return Order(version=_VERSION, cordoned=True, reason=text)
+    return Cordon(version=_VERSION, cordoned=True, reason=text)

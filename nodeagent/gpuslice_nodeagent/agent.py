@@ -11,7 +11,7 @@ from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend
-from gpuslice_nodeagent.hardware.conditions import Conditions
+from gpuslice_nodeagent.hardware.conditions import ConditionsFile
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.processes import NvmlProcesses, ProcessSource, SimulatedProcesses
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
@@ -19,28 +19,28 @@ from gpuslice_nodeagent.hardware.unified_memory import with_size
 from gpuslice_nodeagent.host.driver import DriverLoader
 from gpuslice_nodeagent.host.root import HostError, Root
 from gpuslice_nodeagent.host.selinux import share_with_containers
-from gpuslice_nodeagent.inventory.conflicts import Rivals
+from gpuslice_nodeagent.inventory.conflicts import PluginConflicts
 from gpuslice_nodeagent.inventory.monitor import Monitor
-from gpuslice_nodeagent.inventory.pod_events import tell_affected_pods
+from gpuslice_nodeagent.inventory.pod_events import warn_affected_pods
 from gpuslice_nodeagent.inventory.publisher import Publisher
-from gpuslice_nodeagent.isolation.directories import sweep
-from gpuslice_nodeagent.isolation.disclosure import disclose_on_device, disclose_on_pods
+from gpuslice_nodeagent.isolation.directories import remove_orphans
+from gpuslice_nodeagent.isolation.enforcement import annotate_device, annotate_pods
 from gpuslice_nodeagent.isolation.hami_core import HamiCore
+from gpuslice_nodeagent.isolation.manager import IsolationManager
 from gpuslice_nodeagent.isolation.mps import MpsSlices
-from gpuslice_nodeagent.isolation.outfitter import Outfitter
 from gpuslice_nodeagent.isolation.provider import Provider
 from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
-from gpuslice_nodeagent.kubelet.offers import Offers
+from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.metering.cgroups import is_unified
 from gpuslice_nodeagent.metering.meter import Meter
-from gpuslice_nodeagent.metering.overuse import police_memory
+from gpuslice_nodeagent.metering.overuse import watch_overuse
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import make_directory
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.settings.isolation import HAMI_CORE, MPS, VGPU_MANAGER
-from gpuslice_nodeagent.sharing.manager import Sharing
+from gpuslice_nodeagent.sharing.manager import SharingManager
 from gpuslice_nodeagent.slices.plugin import SlicePlugin
 from gpuslice_nodeagent.tokens.governor import Governor
 from gpuslice_nodeagent.tokens.plugin import TokenPlugin
@@ -132,64 +132,64 @@ class _Agent:
         self._label_state()
         pods = NodePods(api, settings.node_name)
         events = EventRecorder(api, "gpuslice-agent")
-        offers = Offers(settings, paths)
-        rivals = Rivals(monitor, offers, pods)
-        rivals.look()
+        plugins = PluginManager(settings, paths)
+        conflicts = PluginConflicts(monitor, plugins, pods)
+        conflicts.refresh()
         hand_over = HandOverController(settings, paths, monitor)
-        sharing = Sharing(
+        sharing = SharingManager(
             api,
             settings,
             mig=self._backend.mig,
             monitor=monitor,
             node=self._node,
             pods=pods,
-            offers=offers,
+            plugins=plugins,
             events=events,
             hand_over=hand_over,
         )
         await sharing.start()
-        await hand_over.look()
-        outfitter, limits = await self._start_limits(pods, offers, events)
-        slices = SlicePlugin(settings, paths, monitor, pods, hand_over, outfitter)
-        self._checks += [offers.why_unregistered, pods.why_stale]
+        await hand_over.refresh()
+        isolation, limits = await self._start_limits(pods, plugins, events)
+        slices = SlicePlugin(settings, paths, monitor, pods, hand_over, isolation)
+        self._checks += [plugins.why_unregistered, pods.why_stale]
         work = self._work(
             pods.run(),
             events.run(),
-            rivals.run(),
+            conflicts.run(),
             hand_over.run(),
-            offers.tidy(api, self._node),
-            offers.serve(slices, SOCKET_NAME),
+            plugins.remove_stale_resources(api, self._node),
+            plugins.serve(slices, SOCKET_NAME),
             *limits,
-            tell_affected_pods(monitor, pods, events),
+            warn_affected_pods(monitor, pods, events),
             # The slices' one MPS daemon has every card, and giving one up would end its clients.
             sharing.watch_only() if settings.isolation.provider == MPS else sharing.run(),
         )
-        await offers.closing_gently(api, self._node, work)
+        await plugins.with_graceful_shutdown(api, self._node, work)
 
     async def _start_limits(
-        self, pods: NodePods, offers: Offers, events: EventRecorder
-    ) -> tuple[Outfitter, list[Job]]:
+        self, pods: NodePods, plugins: PluginManager, events: EventRecorder
+    ) -> tuple[IsolationManager, list[Job]]:
         """Isolation, metering and tokens. Before the Device is first published."""
         api, settings, monitor = self._api, self._settings, self._monitor
         state, provider = settings.state_path, settings.isolation.provider
         assert state is not None  # An agent that serves a kubelet has one.
-        containers, mps = state / "containers", MpsSlices(state)
-        meter = Meter(settings, offers.paths, monitor, pods, _process_source(settings))
-        outfitter = Outfitter(settings.isolation, _provider(settings, state, mps), containers)
+        directory, mps = state / "containers", MpsSlices(state)
+        meter = Meter(settings, plugins.paths, monitor, pods, _process_source(settings))
+        isolation = IsolationManager(settings.isolation, _provider(settings, state, mps), directory)
         await meter.prepare()
-        disclose_on_device(monitor, meter, provider)
+        annotate_device(monitor, meter, provider)
         jobs: list[Job] = [
             meter.run(),
             mps.run(monitor, meter, pods, in_use=provider == MPS),
-            sweep(containers, pods),
-            disclose_on_pods(api, meter),
-            police_memory(api, meter.readings, events, settings.metering),
+            remove_orphans(directory, pods),
+            annotate_pods(api, meter),
+            watch_overuse(api, meter.readings, events, settings.metering),
         ]
         if (tokens := settings.tokens).count:
-            governor = Governor(tokens, meter.readings, containers, settings.metering.cgroup_root)
-            plugin = TokenPlugin(tokens, offers.paths, pods, governor, settings.patience_seconds)
-            jobs += [governor.run(), offers.serve(plugin, _TOKEN_SOCKET_NAME)]
-        return outfitter, jobs
+            governor = Governor(tokens, meter.readings, directory, settings.metering.cgroup_root)
+            plugin = TokenPlugin(tokens, plugins.paths, pods, governor, settings.identify_seconds)
+            jobs += [governor.run(), plugins.serve(plugin, _TOKEN_SOCKET_NAME)]
+        return isolation, jobs
 
     def _label_state(self) -> None:
         if self._host and (state := self._settings.state_path):
@@ -213,7 +213,7 @@ def _backend(settings: AgentSettings) -> GpuBackend:
 def _process_source(settings: AgentSettings) -> ProcessSource:
     if settings.simulate is None:
         return NvmlProcesses()
-    return SimulatedProcesses(Conditions(settings.simulate_conditions))
+    return SimulatedProcesses(ConditionsFile(settings.simulate_conditions))
 
 
 def _provider(settings: AgentSettings, state: Path, mps: MpsSlices) -> Provider | None:

@@ -20,7 +20,7 @@ from gpuslice.kube.pods import UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import CONFIG_MAPS, DEVICES, NODES, PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
-from gpuslice_reconciler.framework import Hardware, NodePlugin, NodeView, Plan, changes, plan
+from gpuslice_reconciler.framework import Hardware, NodePlugin, NodeUpdate, NodeView, changes, plan
 from gpuslice_reconciler.settings import (
     CONFIG_KEY,
     NODE_ANNOTATION,
@@ -164,7 +164,7 @@ class NodeController:
         serving = {gpu.uuid for gpu in inventory.gpus if gpu.in_service}
         return {uuid: share for uuid, share in held.items() if uuid not in serving}
 
-    async def _write(self, node: Node, old: NodeView, decision: Plan) -> None:
+    async def _write(self, node: Node, old: NodeView, decision: NodeUpdate) -> None:
         # The status goes first: until the record is written too, a crash repeats the whole plan.
         new = decision.node
         if decision.status_reason:

@@ -65,7 +65,7 @@ class NodePlugin(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class NodeUpdate:
     node: NodeView
     status_reason: str | None
     meta_reason: str | None
@@ -75,7 +75,7 @@ class Plan:
 
 def plan(
     plugins: Sequence[NodePlugin], old: NodeView, hardware: Hardware | None, *, timer_due: bool
-) -> Plan:
+) -> NodeUpdate:
     new = old
     for plugin in plugins:
         wanted = plugin.reset(old) if hardware is None else plugin.calculate(old, hardware)
@@ -83,7 +83,7 @@ def plan(
     differs = (old.capacity, old.allocatable) != (new.capacity, new.allocatable)
     urgent = next(filter(None, (plugin.need_sync(old, new) for plugin in plugins)), None)
     status_reason = (urgent or ("the timer is due" if timer_due else None)) if differs else None
-    return Plan(
+    return NodeUpdate(
         node=new,
         status_reason=status_reason,
         meta_reason=next(filter(None, (each.need_sync_meta(old, new) for each in plugins)), None),

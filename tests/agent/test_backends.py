@@ -99,7 +99,7 @@ def test_nvml_reads_the_topology(machine: NvmlBackend) -> None:
     ]
 
 
-def test_r13_the_drivers_reserve_is_not_offered(nvml: StandIn, machine: NvmlBackend) -> None:
+def test_the_drivers_reserve_is_not_offered(nvml: StandIn, machine: NvmlBackend) -> None:
     nvml.add("GPU-reserved", "Tesla T4", 3, 0x10, 15360 * MI, reserved=450 * MI)
     assert machine.scan().gpus[-1].memory_bytes == 14910 * MI
 
@@ -125,7 +125,7 @@ def test_r13_the_drivers_reserve_is_not_offered(nvml: StandIn, machine: NvmlBack
         "nvmlDeviceGetNvLinkRemotePciInfo_v2",
     ],
 )
-def test_r26_an_unsupported_call_costs_no_card(
+def test_an_unsupported_call_costs_no_card(
     nvml: StandIn, machine: NvmlBackend, function: str, code: int
 ) -> None:
     nvml.fail(function, code)
@@ -134,7 +134,7 @@ def test_r26_an_unsupported_call_costs_no_card(
     assert [gpu.memory_bytes for gpu in gpus] == [15 * GI, 80 * GI, 80 * GI]
 
 
-def test_r26_a_card_of_unknown_size_is_offered_whole(nvml: StandIn, machine: NvmlBackend) -> None:
+def test_a_card_of_unknown_size_is_offered_whole(nvml: StandIn, machine: NvmlBackend) -> None:
     nvml.fail("nvmlDeviceGetMemoryInfo_v2", pynvml.NVML_ERROR_NOT_SUPPORTED, index=0)
     nvml.fail("nvmlDeviceGetMemoryInfo", pynvml.NVML_ERROR_NOT_SUPPORTED, index=0)
     nvml.add("GPU-zero", "NVIDIA GB10", 3, 0x10, total=0)
@@ -144,9 +144,7 @@ def test_r26_a_card_of_unknown_size_is_offered_whole(nvml: StandIn, machine: Nvm
         assert "only whole" in gpu.note
 
 
-def test_r28_a_lost_card_leaves_the_others_and_can_return(
-    nvml: StandIn, machine: NvmlBackend
-) -> None:
+def test_a_lost_card_leaves_the_others_and_can_return(nvml: StandIn, machine: NvmlBackend) -> None:
     before = updated(EMPTY, machine.scan())
     nvml.fail("*", pynvml.NVML_ERROR_GPU_IS_LOST, index=0)
 
@@ -199,7 +197,7 @@ def test_nvml_lists_processes_where_it_can(nvml: StandIn, machine: NvmlBackend) 
     assert NvmlProcesses().read(gpus)[UUIDS[0]] == Activity((Process(41, 5 * GI),), False)
 
 
-def test_r05_cards_are_followed_by_uuid(nvml: StandIn, machine: NvmlBackend) -> None:
+def test_cards_are_followed_by_uuid(nvml: StandIn, machine: NvmlBackend) -> None:
     before = updated(EMPTY, machine.scan())
     nvml.reset()
     nvml.add(UUIDS[2], "NVIDIA A100-SXM4-80GB", 0, 0x8B, 80 * GI)

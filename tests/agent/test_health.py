@@ -1,4 +1,4 @@
-"""Faults, recovery, cordons and rival plugins."""
+"""Faults, recovery, cordons and plugin conflicts."""
 
 import asyncio
 import inspect
@@ -15,13 +15,13 @@ import pytest
 from gpuslice.cli.agent import agent
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Inventory
-from gpuslice.kube.cordons import orders_in
+from gpuslice.kube.cordons import cordons_in
 from gpuslice.kube.devices import inventory_of
 from gpuslice.kube.objects import Device
 from gpuslice.sim.cluster import Admin, ControlPlane
 from gpuslice_nodeagent.hardware.backend import Scan
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
-from gpuslice_nodeagent.inventory.conflicts import contested
+from gpuslice_nodeagent.inventory.conflicts import find_conflicts
 from gpuslice_nodeagent.inventory.faults import Health, after_clearing, after_scan
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.settings.agent import AgentSettings
@@ -43,7 +43,7 @@ def well(health: Health) -> list[bool]:
     return [gpu.healthy for gpu in health.gpus]
 
 
-def test_r27_each_kind_of_xid_ends_in_its_own_way() -> None:
+def test_each_kind_of_xid_ends_in_its_own_way() -> None:
     struck = step(Health(), 0, xids=((A, 31), (B, 94), (C, 79)))
     assert well(struck) == [True, False, False]
     assert [gpu.note[:6] for gpu in struck.gpus] == ["", "XID 94", "XID 79"]
@@ -74,7 +74,7 @@ def test_xids_that_ask_for_no_action_cost_no_card() -> None:
     assert parse_xids(default) == POLICY.ignored_xids
 
 
-def test_r27_the_ignored_xids_are_configurable() -> None:
+def test_the_ignored_xids_are_configurable() -> None:
     policy = HealthPolicy(ignored_xids=parse_xids(" 79, 94"))
     assert well(step(Health(), 0, policy=policy, xids=((A, 31), (B, 79)))) == [False, True, True]
     assert parse_xids("") == frozenset()
@@ -82,7 +82,7 @@ def test_r27_the_ignored_xids_are_configurable() -> None:
         parse_xids("13,x")
 
 
-def test_r29_ecc_errors_last_until_a_reset_or_the_operators_word() -> None:
+def test_ecc_errors_last_until_a_reset_or_the_operators_word() -> None:
     broken = step(step(Health(), 0, ecc_errors={A: 1, B: 0}), 10**6, ecc_errors={A: 1, B: 2})
     assert well(broken) == [False, False, True]
     assert well(step(broken, 10**6, ecc_errors={A: 0, B: 2})) == [True, False, True]
@@ -99,7 +99,7 @@ def test_a_removed_card_can_be_forgotten() -> None:
     assert [gpu.uuid for gpu in after_clearing(health, {A: "x"}).gpus] == [B, C]
 
 
-async def test_r28_r29_verdicts_survive_a_restart_and_a_damaged_file_does_no_harm(
+async def test_verdicts_survive_a_restart_and_a_damaged_file_does_no_harm(
     tmp_path: Path,
 ) -> None:
     conditions = tmp_path / "conditions.json"
@@ -143,14 +143,14 @@ async def test_r28_r29_verdicts_survive_a_restart_and_a_damaged_file_does_no_har
         ("1", None),
     ],
 )
-def test_r33_rivals_are_judged_by_card(device: str, card: str | None) -> None:
-    found = contested(GPUS, {"nvidia.com/gpu": [device]}, {"nvidia.com/gpu": {f"{A}::ours"}})
+def test_conflicts_are_judged_by_card(device: str, card: str | None) -> None:
+    found = find_conflicts(GPUS, {"nvidia.com/gpu": [device]}, {"nvidia.com/gpu": {f"{A}::ours"}})
     assert found == ({(card, "nvidia.com/gpu")} if card else set())
 
 
-def test_an_unreadable_order_cordons() -> None:
-    orders = orders_in({f"cordon.gpuslice.io/{A}": "broken fan", "other": "x"})
-    assert [(uuid, each.cordoned, each.reason) for uuid, each in orders.items()] == [
+def test_an_unreadable_annotation_cordons() -> None:
+    cordons = cordons_in({f"cordon.gpuslice.io/{A}": "broken fan", "other": "x"})
+    assert [(uuid, each.cordoned, each.reason) for uuid, each in cordons.items()] == [
         (A, True, "broken fan")
     ]
 

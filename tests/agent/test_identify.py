@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.kubelet.pod_resources import ListedPod
 from gpuslice_nodeagent.pods.identify import Identified, KnownPod, Unidentified, identify
 
@@ -19,14 +19,14 @@ def listed(name: str, **ids: str) -> ListedPod:
     return ListedPod("default", name, held or {"main": frozenset()})
 
 
-def entry(uid: str, container: str, ids: str) -> Entry:
-    return Entry(uid, container, frozenset(ids.split()), {})
+def entry(uid: str, container: str, ids: str) -> CheckpointEntry:
+    return CheckpointEntry(uid, container, frozenset(ids.split()), {})
 
 
 A, B = known("a"), known("b")
 
 
-def test_r01_the_listed_pod_wins_over_one_bound_earlier() -> None:
+def test_the_listed_pod_wins_over_one_bound_earlier() -> None:
     assert identify(1, [listed("b")], [], [A, B]) == Identified(B, "main")
 
 
@@ -87,7 +87,7 @@ def test_rejected_and_finished_pods_that_an_old_kubelet_lists_are_passed_over() 
     assert identify(1, listing, [], [rejected, finished, A]) == Identified(A, "main")
 
 
-def test_a_finished_pod_that_is_still_listed_does_not_make_its_successor_a_rival() -> None:
+def test_a_finished_pod_that_is_still_listed_does_not_make_its_successor_ambiguous() -> None:
     old, new = replace(known("a", "old"), started=True, gone=True), known("a", "new")
     assert identify(1, [listed("a"), listed("b")], [], [old, new, B]) == Identified(B, "main")
 
@@ -101,7 +101,7 @@ def test_every_call_of_any_admission_order_is_identified(
         f"p{n}": known(f"p{n}", **{f"c{c}": count for c, count in enumerate(shape)})
         for n, shape in enumerate(shapes)
     }
-    checkpoint: list[Entry] = []
+    checkpoint: list[CheckpointEntry] = []
     listing: list[ListedPod] = []
     for pod in data.draw(st.permutations(list(pods.values()))):
         init_containers = data.draw(st.integers(0, len(pod.slots) - 1))

@@ -15,9 +15,9 @@ from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.isolation import vgpu_config
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
 from gpuslice_nodeagent.isolation.hami_core import HamiCore
-from gpuslice_nodeagent.isolation.outfitter import Outfitter
+from gpuslice_nodeagent.isolation.manager import IsolationManager
 from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.pods.node_pod import NodePod
 from gpuslice_nodeagent.settings.isolation import IsolationSettings
@@ -36,26 +36,30 @@ def stored(uid: str = "u1", **container: object) -> NodePod:
     return msgspec.convert({"metadata": metadata, "spec": spec}, NodePod)
 
 
-def outfitter(state: Path, name: str, content: bytes = b"one", **settings: bool) -> Outfitter:
+def isolation(
+    state: Path, name: str, content: bytes = b"one", **settings: bool
+) -> IsolationManager:
     (library := state / "installed.so").write_bytes(content)
     provider = (
         HamiCore(library, state)
         if name == "hami-core"
         else VgpuManager(library, state, cgroup_v2=True)
     )
-    return Outfitter(IsolationSettings(provider=name, **settings), provider, state / "containers")
+    return IsolationManager(
+        IsolationSettings(provider=name, **settings), provider, state / "containers"
+    )
 
 
 def host_paths(reply) -> dict[str, Path]:
     return {mount.container_path: Path(mount.host_path) for mount in reply.mounts}
 
 
-def entry(reply) -> Entry:
-    return Entry("u1", "main", frozenset(), dict(reply.annotations))
+def entry(reply) -> CheckpointEntry:
+    return CheckpointEntry("u1", "main", frozenset(), dict(reply.annotations))
 
 
 async def test_hami_core_gets_a_limit_for_each_card_in_bus_order(tmp_path: Path) -> None:
-    reply = await outfitter(tmp_path, "hami-core").outfit(stored(), GRANT, GPUS)
+    reply = await isolation(tmp_path, "hami-core").container_edits(stored(), GRANT, GPUS)
     limits = [reply.envs[f"CUDA_DEVICE_MEMORY_LIMIT_{index}"] for index in (0, 1)]
     assert (limits, reply.envs["CUDA_DEVICE_SM_LIMIT"]) == (["4096m", "20480m"], "25")
     assert "CUDA_DEVICE_MEMORY_LIMIT_0=4096m\n" in host_paths(reply)["/overrideEnv"].read_text()
@@ -63,19 +67,21 @@ async def test_hami_core_gets_a_limit_for_each_card_in_bus_order(tmp_path: Path)
     assert writable == {"/usr/local/vgpu", "/tmp/vgpulock"}
 
 
-async def test_r32_an_upgrade_leaves_a_running_containers_library_alone(tmp_path: Path) -> None:
-    old = await outfitter(tmp_path, "hami-core", b"one").outfit(stored(), GRANT, GPUS)
+async def test_an_upgrade_leaves_a_running_containers_library_alone(tmp_path: Path) -> None:
+    old = await isolation(tmp_path, "hami-core", b"one").container_edits(stored(), GRANT, GPUS)
     mounted = host_paths(old)["/usr/local/vgpu/libvgpu.so"]
     with mounted.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
-        upgraded = outfitter(tmp_path, "hami-core", b"two")
-        new = await upgraded.outfit(stored("u2"), GRANT, GPUS)
+        upgraded = isolation(tmp_path, "hami-core", b"two")
+        new = await upgraded.container_edits(stored("u2"), GRANT, GPUS)
         await upgraded.before_start(stored(), GRANT, GPUS, entry(old))
         assert mapped[:] == mounted.read_bytes() == b"one"
     assert host_paths(new)["/usr/local/vgpu/libvgpu.so"].read_bytes() == b"two"
 
 
 async def test_vgpu_manager_sees_a_new_limit_in_the_file_that_it_has_mapped(tmp_path: Path) -> None:
-    reply = await outfitter(tmp_path, "vgpu-manager", CURRENT_VGPU).outfit(stored(), GRANT, GPUS)
+    reply = await isolation(tmp_path, "vgpu-manager", CURRENT_VGPU).container_edits(
+        stored(), GRANT, GPUS
+    )
     path = host_paths(reply)["/etc/vgpu-manager/config"] / "vgpu.config"
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 8192, mmap.MAP_PRIVATE, mmap.PROT_READ)
@@ -92,14 +98,14 @@ async def test_vgpu_manager_sees_a_new_limit_in_the_file_that_it_has_mapped(tmp_
 
 
 async def test_an_earlier_vgpu_manager_gets_only_the_environment(tmp_path: Path) -> None:
-    reply = await outfitter(tmp_path, "vgpu-manager").outfit(stored(), GRANT, GPUS)
+    reply = await isolation(tmp_path, "vgpu-manager").container_edits(stored(), GRANT, GPUS)
     assert (reply.envs["GPU_DEVICES_UUID"], reply.envs["CUDA_MEM_LIMIT_1"]) == (
         "GPU-b,GPU-a",
         "20480m",
     )
     assert not list(host_paths(reply)["/etc/vgpu-manager/config"].iterdir())
     with pytest.raises(UserError, match="only with cgroup v1"):
-        outfitter(tmp_path, "vgpu-manager", b"/etc/vgpu-manager/.host_cgroup")
+        isolation(tmp_path, "vgpu-manager", b"/etc/vgpu-manager/.host_cgroup")
 
 
 @pytest.mark.parametrize(
@@ -111,21 +117,21 @@ async def test_an_earlier_vgpu_manager_gets_only_the_environment(tmp_path: Path)
     ],
 )
 async def test_a_pod_opts_out_only_if_allowed(tmp_path: Path, container, blocked: bool) -> None:
-    pod, strict = stored(**container), outfitter(tmp_path, "hami-core")
-    reply = await strict.outfit(pod, GRANT, GPUS)
+    pod, strict = stored(**container), isolation(tmp_path, "hami-core")
+    reply = await strict.container_edits(pod, GRANT, GPUS)
     assert "/etc/ld.so.preload" in host_paths(reply)
     if blocked:
         with pytest.raises(Refused, match="would lift its GPU limits"):
             await strict.before_start(pod, GRANT, GPUS, entry(reply))
 
-    lenient = outfitter(tmp_path, "hami-core", allow_opt_out=True)
-    assert not (await lenient.outfit(pod, GRANT, GPUS)).mounts
-    assert (await lenient.outfit(stored(), GRANT, GPUS)).mounts
+    lenient = isolation(tmp_path, "hami-core", allow_opt_out=True)
+    assert not (await lenient.container_edits(pod, GRANT, GPUS)).mounts
+    assert (await lenient.container_edits(stored(), GRANT, GPUS)).mounts
 
 
 async def test_a_restart_empties_scratch_without_following_links(tmp_path: Path) -> None:
-    hami = outfitter(tmp_path, "hami-core")
-    reply = await hami.outfit(stored(), GRANT, GPUS)
+    hami = isolation(tmp_path, "hami-core")
+    reply = await hami.container_edits(stored(), GRANT, GPUS)
     cache = host_paths(reply)["/usr/local/vgpu"]
     (cache / "link").symlink_to(tmp_path / "library")
 

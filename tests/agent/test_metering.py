@@ -10,12 +10,12 @@ from gpuslice.domain.allocation import Slice, encode_allocation
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI, MI
 from gpuslice_nodeagent.hardware.processes import Activity, Process
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.metering.audit import audit_hand_overs, audit_processes
 from gpuslice_nodeagent.metering.cgroups import container_in, find_cpu_group, is_mps_server
-from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
+from gpuslice_nodeagent.metering.debounce import DebouncedBytes, Debouncer
 from gpuslice_nodeagent.metering.overuse import over_grant
-from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
+from gpuslice_nodeagent.metering.reading import Reading, attribute, metered_containers
 from gpuslice_nodeagent.pods.identify import KnownPod
 from gpuslice_nodeagent.pods.node_pod import NodePod
 from gpuslice_nodeagent.pods.receipts import receipt
@@ -58,7 +58,7 @@ def test_a_cgroup_v2_limit_keeps_its_period(tmp_path: Path) -> None:
     assert find_cpu_group(tmp_path, OTHER) is None
 
 
-def placed(card: str, handed: str) -> tuple[dict[str, PodRecord], list[Entry]]:
+def placed(card: str, handed: str) -> tuple[dict[str, PodRecord], list[CheckpointEntry]]:
     """A pod of a 1Gi slice and a CPU sidecar, annotated with one card and handed another."""
     manifest = pod("p", container("main", slice_limits(1024)), container("side"), nodeName="node")
     manifest["metadata"] |= {"uid": "u", "namespace": "ns"}
@@ -69,16 +69,18 @@ def placed(card: str, handed: str) -> tuple[dict[str, PodRecord], list[Entry]]:
     stored = msgspec.convert(manifest | {"status": {"containerStatuses": statuses}}, NodePod)
     known = KnownPod("u", "ns", "p", {"main": 1, "side": 0}, started=True)
     given = receipt(allocation_on(manifest, "node", [handed]), "main")
-    return {"u": PodRecord(known, allocation, stored)}, [Entry("u", "main", frozenset("x"), given)]
+    return {"u": PodRecord(known, allocation, stored)}, [
+        CheckpointEntry("u", "main", frozenset("x"), given)
+    ]
 
 
-def test_r12_r42_use_is_summed_by_container_and_the_rest_is_unmanaged() -> None:
-    tenants = tenants_of(*placed("A", "A"))
+def test_use_is_summed_by_container_and_the_rest_is_unmanaged() -> None:
+    containers = metered_containers(*placed("A", "A"))
     on_a = (Process(1, 600 * MI, 5), Process(2, 600 * MI, 7), Process(3, GI), Process(4, 2 * GI))
     activity = {"A": Activity(on_a), "B": Activity((Process(1, 3 * GI), Process(5, 9 * GI)))}
     owners = {1: ID, 2: ID, 3: OTHER, 4: "", 5: None}
 
-    reading = Reading(0, tenants, attribute(activity, owners, list(tenants.values())))
+    reading = Reading(0, containers, attribute(activity, owners, list(containers.values())))
 
     assert reading.cards["A"].granted == {("u", "main"): Share(12, 1200 * MI)}
     assert [card.unmanaged.memory_bytes for card in reading.cards.values()] == [3 * GI, 3 * GI]
@@ -91,17 +93,17 @@ def test_r12_r42_use_is_summed_by_container_and_the_rest_is_unmanaged() -> None:
     ]
 
 
-def test_r42_an_mps_share_is_metered_and_the_server_is_no_trespasser() -> None:
+def test_an_mps_share_is_metered_and_the_server_is_not_reported() -> None:
     pods, _ = placed("A", "A")
     told = {names.CORE_PERCENT_ENV: "12", names.MEMORY_BYTES_ENV: str(10 * GI)}
-    share = Entry("u", "side", frozenset({"B::0"}), {}, "nvidia.com/gpu-10gb", told)
-    tenants = tenants_of(pods, [share])
+    share = CheckpointEntry("u", "side", frozenset({"B::0"}), {}, "nvidia.com/gpu-10gb", told)
+    containers = metered_containers(pods, [share])
     # Each client keeps to the cap. The second has taken the server's name.
     activity = {"B": Activity((Process(1, 6 * GI), Process(2, 6 * GI), Process(3, 30 * MI)))}
 
-    cards = attribute(activity, {1: OTHER, 2: OTHER, 3: ID}, list(tenants.values()), {2, 3})
+    cards = attribute(activity, {1: OTHER, 2: OTHER, 3: ID}, list(containers.values()), {2, 3})
 
-    reading = Reading(0, tenants, cards)
+    reading = Reading(0, containers, cards)
     assert list(over_grant(reading)) == [(("u", "side"), Slice("B", 12, 10 * GI))]
     assert cards["B"].unmanaged.memory_bytes == 30 * MI
     assert list(audit_processes(reading)) == []
@@ -119,17 +121,20 @@ def test_the_audit_holds_annotations_to_the_checkpoint() -> None:
     assert list(audit_hand_overs(pods, checkpoint)) == []
     assert "ns/p started without the agent" in next(audit_hand_overs(pods, []))
     assert "handed pod ns/p another slice" in next(audit_hand_overs(*placed("A", "B")))
-    assert tenants_of(*placed("A", "B"))["u", "main"].slices[0].uuid == "B"
+    assert metered_containers(*placed("A", "B"))["u", "main"].slices[0].uuid == "B"
 
 
 def test_only_what_lasts_is_passed_on() -> None:
-    lasting = Lasting[str](30)
+    lasting = Debouncer[str](30)
     seen = {0: "ab", 20: "a", 25: "ab", 30: "ab", 55: "b"}
-    assert [lasting.among(keys, now) for now, keys in seen.items()] == [set()] * 3 + [{"a"}, {"b"}]
+    assert [lasting.settled(keys, now) for now, keys in seen.items()] == [set()] * 3 + [
+        {"a"},
+        {"b"},
+    ]
 
 
-def test_r40_unmanaged_memory_moves_rarely() -> None:
-    steady = SteadyBytes(30, {})
+def test_unmanaged_memory_moves_rarely() -> None:
+    steady = DebouncedBytes(30, {})
 
     def after(*mebibytes: int) -> list[int]:
         shown = []

@@ -32,7 +32,7 @@ class Node:
         self.plane, self.admin = plane, plane.admin
         self.kubelet = ScriptedKubelet(directory)
         self.settings = AgentSettings(
-            node_name="node", kubelet_dir=directory, simulate="t4:2", patience_seconds=1.5
+            node_name="node", kubelet_dir=directory, simulate="t4:2", identify_seconds=1.5
         )
         self.agent = AsyncExitStack()
 
@@ -95,7 +95,7 @@ async def test_it_registers_and_offers_100_slots_a_card(node: Node) -> None:
     assert node.devices == {f"{card}::{n}": "Healthy" for card in CARDS for n in range(100)}
 
 
-async def test_r23_the_largest_node_fits_in_one_message(node: Node) -> None:
+async def test_the_largest_node_fits_in_one_message(node: Node) -> None:
     await node.restart_agent(simulate="h200:64")
     assert len(node.devices) == 6400
 
@@ -105,7 +105,7 @@ async def test_it_registers_again_when_the_kubelet_drops_it(node: Node) -> None:
     assert await node.next_devices() == node.devices
 
 
-async def test_r28_a_lost_card_turns_its_slots_unhealthy(node: Node, nvml: StandIn) -> None:
+async def test_a_lost_card_turns_its_slots_unhealthy(node: Node, nvml: StandIn) -> None:
     for index in range(2):
         nvml.add(f"GPU-{index}", "Tesla T4", index, index + 1, 15 * GI)
     await node.restart_agent(simulate=None, scan_seconds=0.05)
@@ -120,7 +120,7 @@ async def test_r28_a_lost_card_turns_its_slots_unhealthy(node: Node, nvml: Stand
         await node.kubelet.allocate(node.place("b", 100, "GPU-1"), "main", "y")
 
 
-async def test_r01_r02_pods_admitted_out_of_order_get_their_own(node: Node) -> None:
+async def test_pods_admitted_out_of_order_get_their_own(node: Node) -> None:
     first, second = node.place("a", 1000), node.place("b", 3000, CARDS[1])
     assert await node.kubelet.allocate(second, "main", "x") == environment(3000, CARDS[1])
     await node.restart_agent()
@@ -190,7 +190,7 @@ async def test_a_force_deleted_pod_never_starts_on_its_successors_slice(node: No
     await node.kubelet.pre_start("y")
 
 
-async def test_r14_a_pod_deleted_during_admission_is_refused_by_name(node: Node) -> None:
+async def test_a_pod_deleted_during_admission_is_refused_by_name(node: Node) -> None:
     doomed = node.place("a", 100)
     await node.kubelet.allocate(node.place("b", 100), "main", "x")
     node.admin.delete(f"{PODS}/a")
@@ -198,7 +198,7 @@ async def test_r14_a_pod_deleted_during_admission_is_refused_by_name(node: Node)
         await node.kubelet.allocate(doomed, "main", "y")
 
 
-async def test_r06_a_pod_with_no_allocation_or_a_copied_one_is_refused(node: Node) -> None:
+async def test_a_pod_with_no_allocation_or_a_copied_one_is_refused(node: Node) -> None:
     node.place("original", 100)
     copied = node.admin.get(f"{PODS}/original")["metadata"]["annotations"]
     for name, annotations, reason in (("bare", {}, "is missing"), ("copy", copied, "another pod")):
@@ -209,7 +209,7 @@ async def test_r06_a_pod_with_no_allocation_or_a_copied_one_is_refused(node: Nod
         node.kubelet.active.clear()
 
 
-async def test_r06_an_edited_annotation_changes_nothing(node: Node) -> None:
+async def test_an_edited_annotation_changes_nothing(node: Node) -> None:
     edited = node.place("edited", 10000)
     await node.kubelet.allocate(node.place("other", 100, CARDS[1]), "main", "x")
     node.rewrite(edited, CARDS[1])

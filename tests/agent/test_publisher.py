@@ -55,7 +55,7 @@ async def test_the_device_is_owned_by_its_node_even_a_recreated_one(
         await eventually_async(lambda: owner()["uid"] == second)
 
 
-async def test_r28_r40_it_writes_once_for_each_change_and_never_otherwise(
+async def test_it_writes_once_for_each_change_and_never_otherwise(
     control_plane: ControlPlane, nvml: StandIn
 ) -> None:
     admin = control_plane.admin
@@ -100,7 +100,7 @@ async def test_an_edited_or_deleted_device_is_repaired(control_plane: ControlPla
         await eventually_async(lambda: cards(admin) == published)
 
 
-async def test_r31_new_cards_replace_the_old_and_their_label(control_plane: ControlPlane) -> None:
+async def test_new_cards_replace_the_old_and_their_label(control_plane: ControlPlane) -> None:
     admin = control_plane.admin
     add_node(admin)
     async with running_agent(control_plane, SIMULATED):

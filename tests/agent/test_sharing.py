@@ -160,7 +160,7 @@ def test_both_backends_enforce_the_placement_rules(cards: StandIn, simulated: bo
     backend.close()
 
 
-def test_r44_an_unknown_model_brings_its_own_profiles(nvml: StandIn) -> None:
+def test_an_unknown_model_brings_its_own_profiles(nvml: StandIn) -> None:
     nvml.add(CARDS[0], "NVIDIA Z9", 0, 7, 96 * GI)
     spelled = ("MIG 1g.24gb", "MIG 1g.24gb+me.all", "MIG 1g.24gb-me", "MIG 1g.24gb+gfx")
     nvml.support_mig(0, [Profile(name, 1, 2, (0, 3), 2) for name in spelled])
@@ -172,7 +172,7 @@ def test_r44_an_unknown_model_brings_its_own_profiles(nvml: StandIn) -> None:
     backend.close()
 
 
-async def test_r45_a_used_instance_survives_plans_and_a_reboot_rebuilds_the_layout(
+async def test_a_used_instance_survives_plans_and_a_reboot_rebuilds_the_layout(
     site: Site, cards: StandIn
 ) -> None:
     async with site.agent():

@@ -11,9 +11,9 @@ from gpuslice.domain.allocation import Slice
 from gpuslice.domain.inventory import Control, Enforcement, Mode
 from gpuslice.kube.devices import inventory_of
 from gpuslice.kube.objects import Device
-from gpuslice_nodeagent.isolation.disclosure import disclosures
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
-from gpuslice_nodeagent.metering.reading import Tenant
+from gpuslice_nodeagent.isolation.enforcement import outdated_annotations
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
+from gpuslice_nodeagent.metering.reading import MeteredContainer
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from tests.agent.harness import running_agent
 from tests.agent.test_isolation import stored
@@ -59,15 +59,15 @@ async def test_the_agent_takes_up_its_predecessors_cards_as_they_were(control_pl
 
 def test_a_container_that_vgpu_manager_may_not_count_is_not_shown_as_enforced():
     watching = Enforcement(memory=Control.WATCHED, compute=Control.WATCHED)
-    tenants = {("u1", "main"): Tenant(stored(), "main", (Slice("GPU-a", 25, 1),))}
+    containers = {("u1", "main"): MeteredContainer(stored(), "main", (Slice("GPU-a", 25, 1),))}
 
     def shown(mode):
         receipt, envs = (
             {"gpuslice.io/isolation": "vgpu-manager"},
             {"MANAGER_COMPATIBILITY_MODE": mode},
         )
-        ((_, text),) = disclosures(
-            tenants, [Entry("u1", "main", frozenset(), receipt, "", envs)], watching
+        ((_, text),) = outdated_annotations(
+            containers, [CheckpointEntry("u1", "main", frozenset(), receipt, "", envs)], watching
         )
         return json.loads(text)["containers"]["main"]["memory"]
 

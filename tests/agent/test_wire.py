@@ -12,8 +12,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.descriptor import FileDescriptor
 
 from gpuslice_nodeagent.kubelet.checkpoint import (
+    CheckpointEntry,
     CheckpointError,
-    Entry,
     parse_checkpoint,
     read_checkpoint,
 )
@@ -32,7 +32,7 @@ def test_both_checkpoint_formats_are_read(ids: object) -> None:
     }
     content = {"Data": {"PodDeviceEntries": [ours, ours | {"ResourceName": "nic"}]}, "Checksum": 1}
     assert parse_checkpoint(json.dumps(content).encode(), "ours") == [
-        Entry("uid", "main", frozenset("ab"), {"k": "v"}, "ours")
+        CheckpointEntry("uid", "main", frozenset("ab"), {"k": "v"}, "ours")
     ]
 
 

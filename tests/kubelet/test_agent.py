@@ -51,7 +51,7 @@ def small(name: str, mebibytes: int) -> dict[str, Any]:
     return pod(name, container("main", slice_limits(mebibytes, core=1)))
 
 
-def test_r01_pods_bound_in_shuffled_order_get_their_own_slices(kubelet: KubeletNode) -> None:
+def test_pods_bound_in_shuffled_order_get_their_own_slices(kubelet: KubeletNode) -> None:
     cards, admin = serve(kubelet, 2), kubelet.plane.admin
     stored = [admin.create(PODS, small(f"p{n}", 100 + n)) for n in range(12)]
     order = random.Random(1).sample(range(12), 12)
@@ -61,7 +61,7 @@ def test_r01_pods_bound_in_shuffled_order_get_their_own_slices(kubelet: KubeletN
         assert slice_in(kubelet, f"p{n}") == (cards[n % 2], 100 + n)
 
 
-async def test_r04_the_kubelets_record_names_the_granted_cards(kubelet: KubeletNode) -> None:
+async def test_the_kubelets_record_names_the_granted_cards(kubelet: KubeletNode) -> None:
     granted = serve(kubelet, 8)[1::2]
     run(kubelet, pod("wide", container("main", slice_limits(100, cards=4))), granted)
     assert slice_in(kubelet, "wide") == (",".join(granted), 100)
@@ -120,7 +120,7 @@ def test_a_pod_that_came_before_the_agent_blocks_nobody(kubelet: KubeletNode) ->
     assert names.VISIBLE_DEVICES_ENV not in kubelet.environment("stray", "main")
 
 
-def test_r30_it_registers_again_within_5_s_of_a_kubelet_restart(kubelet: KubeletNode) -> None:
+def test_it_registers_again_within_5_s_of_a_kubelet_restart(kubelet: KubeletNode) -> None:
     cards, admin = serve(kubelet, 1), kubelet.plane.admin
     run(kubelet, small("before", 100), cards)
     eventually(lambda: admin.get(f"{PODS}/before")["status"]["phase"] == "Running", timeout=60)

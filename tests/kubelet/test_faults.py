@@ -1,4 +1,4 @@
-"""Failing cards, restarts and a rival plugin, through the real scheduler and kubelet."""
+"""Failing cards, restarts and a conflicting plugin, through the real scheduler and kubelet."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ class WholeCards:
         await asyncio.Event().wait()
 
 
-async def test_r07_r28_r30_r33_running_pods_outlive_every_fault(
+async def test_running_pods_outlive_every_fault(
     kubelet: KubeletNode, stack: Stack, tmp_path: Path
 ) -> None:
     conditions = tmp_path / "conditions.json"
@@ -93,8 +93,10 @@ async def test_r07_r28_r30_r33_running_pods_outlive_every_fault(
     eventually(lambda: (offered(), offered(names.GPU_CORE)) == ("200", "200"))
 
     paths = KubeletPaths(kubelet.kubelet_dir)
-    rival = Registration(WholeCards(cards[1:2]), paths, "rival.sock", lambda ids: None)
-    task = asyncio.create_task(rival.run())
+    other_plugin = Registration(
+        WholeCards(cards[1:2]), paths, "other_plugin.sock", lambda ids: None
+    )
+    task = asyncio.create_task(other_plugin.run())
     try:
         await eventually_async(lambda: offered() == "101")
     finally:

@@ -106,7 +106,7 @@ def machine(kubelet: KubeletNode, tmp_path: Path) -> Machine:
     return Machine(kubelet, tmp_path)
 
 
-def test_r32_r42_each_provider_reaches_its_containers(
+def test_each_provider_reaches_its_containers(
     machine: Machine,
     tmp_path: Path,
     monkeypatch: pytest.MonkeyPatch,
@@ -168,7 +168,7 @@ def test_r32_r42_each_provider_reaches_its_containers(
     assert machine.pod("unprotected")["status"]["phase"] != "Running"
 
 
-def test_r12_a_greedy_pod_is_evicted_and_tokens_follow_the_load(machine: Machine) -> None:
+def test_a_greedy_pod_is_evicted_and_tokens_follow_the_load(machine: Machine) -> None:
     machine.restart_agent("--evict-over-grant", "--tokens=900")
     eventually(lambda: machine.offered(TOKENS) == "900")
     machine.run("greedy", slice_limits(1024))

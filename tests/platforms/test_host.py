@@ -134,7 +134,7 @@ class Node:
 
     async def on_sale(self):
         await self.monitor.scan()
-        await self.hand_over.look()
+        await self.hand_over.refresh()
         return [gpu.uuid for gpu in self.monitor.inventory.gpus if gpu.healthy]
 
     def spec(self):

@@ -35,13 +35,13 @@ def test_a_nodes_life(stack, proxy):
     eventually(lambda: stack.node("n")["metadata"]["labels"][names.MODEL_LABEL] == "A100")
     assert offered(stack) == expected
 
-    # R40: a heartbeat changes nothing.
+    # A heartbeat changes nothing.
     beat = {"conditions": [{"type": "Ready", "status": "True", "reason": "beat"}]}
     stack.admin.patch(f"{NODES}/n/status", {"status": beat})
     time.sleep(1.5)
     assert proxy.writes("/nodes/") == ["PATCH /api/v1/nodes/n/status", "PATCH /api/v1/nodes/n"]
 
-    # R31: zeroed by the kubelet, then recreated under the same name.
+    # Zeroed by the kubelet, then recreated under the same name.
     zeros = limits(core=0, ratio=0, memory=0)
     stack.admin.patch(f"{NODES}/n/status", {"status": {"capacity": zeros, "allocatable": zeros}})
     eventually(lambda: offered(stack) == expected, 5)
@@ -91,7 +91,7 @@ def test_threshold_and_timer_reload_live(stack):
     offers_memory(stack, "90Gi", 6)
 
 
-def test_r28_pods_on_a_failed_card_stay_in_the_totals_until_they_end(stack):
+def test_pods_on_a_failed_card_stay_in_the_totals_until_they_end(stack):
     stack.add_gpu_node("n", 16, 16, totals={})
     stack.start_reconciler()
     stack.start_scheduling()

@@ -20,7 +20,7 @@ def decide(node, gpus, *, held=None, settings="", timer_due=False, by_agent=True
     return plan([plugin], node, hardware, timer_due=timer_due)
 
 
-def test_r25_totals_and_labels_of_mixed_cards():
+def test_totals_and_labels_of_mixed_cards():
     small, large = cards("n", 16, 80)
     node = decide(NodeView(), [replace(small, model="Tesla-T4"), large]).node
     totals = {names.GPU: 200, names.GPU_CORE: 200, names.GPU_MEMORY_RATIO: 200}
@@ -94,7 +94,7 @@ def test_a_small_difference_waits_for_the_timer():
     assert decide(node, cards("n", 89)).status_reason
 
 
-def test_r28_a_failed_card_counts_for_what_pods_hold_of_it():
+def test_a_failed_card_counts_for_what_pods_hold_of_it():
     good, bad = cards("n", 16, 16)
     held = {bad.uuid: Share(30, 4 * GI, 1)}
     capacity = decide(NodeView(), [good, replace(bad, healthy=False)], held=held).node.capacity

@@ -11,9 +11,7 @@ from gpuslice_nodeagent.mps.supervisor import supervise
 from tests.support.wait import eventually_async as until
 
 
-async def test_r43_the_compute_mode_is_restored_even_after_a_crash(
-    mps, start_supervisor, socket_dir
-):
+async def test_the_compute_mode_is_restored_even_after_a_crash(mps, start_supervisor, socket_dir):
     daemon = MpsDaemon(socket_dir, "both")
     mps.set_compute_mode("GPU-b", "Prohibited")
     daemon.request(["GPU-a", "GPU-b"])
@@ -44,7 +42,7 @@ async def test_r43_the_compute_mode_is_restored_even_after_a_crash(
     assert (mps.daemons(), mps.compute_mode("GPU-a")) == ([], "Default")
 
 
-def test_r42_limits_use_the_containers_own_device_numbers(socket_dir):
+def test_limits_use_the_containers_own_device_numbers(socket_dir):
     edits = MpsDaemon(socket_dir, "both").client_edits([20 * GI, GI // 2], 25)
     assert edits.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20480M,1=512M"
 

@@ -30,7 +30,9 @@ def scenario(stack: Stack) -> None:
 
     def report(node, **card):
         shapes = (Shape(80, MODELS["a100-80gb"].mig),)
-        found = nos.Report(shapes=shapes, cards=(nos.CardReport(uuid=node, shape=0, **card),))
+        found = nos.PartitionReport(
+            shapes=shapes, cards=(nos.CardReport(uuid=node, shape=0, **card),)
+        )
         now = annotations(node)
         patch = nos.status_patch(now, found, now.get(nos.SPEC_PLAN, ""))
         stack.admin.patch(f"{NODES}/{node}", {"metadata": {"annotations": patch}})

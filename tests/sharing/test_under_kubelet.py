@@ -86,11 +86,11 @@ def test_two_cards_are_time_sliced_and_two_are_cut_for_pending_pods(
         "spec-partitioning-plan"
     )
 
-    # R45: the idle 2g gives way to two 1g, beside the busy instances.
+    # The idle 2g gives way to two 1g, beside the busy instances.
     stack.delete("c")
     for name in "fg":
         cluster.submit(name, "mig-1g.10gb")
-    # R41: four replicas are free, but on only two cards.
+    # Four replicas are free, but on only two cards.
     cluster.submit("three", "gpu", 3)
     assert len({cluster.device("f"), cluster.device("g"), *instances.values()}) == 7
     assert "only 2 distinct card" in eventually(lambda: stack.pod("three")["status"]["message"])
@@ -103,7 +103,7 @@ def test_two_cards_are_time_sliced_and_two_are_cut_for_pending_pods(
     assert [name for name, uuid in instances.items() if uuid in state] == ["a", "b", "d", "e"]
 
 
-def test_r32_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(
+def test_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(
     kubelet: KubeletNode,
     stack: Stack,
     mps: StandInMps,
@@ -123,7 +123,7 @@ def test_r32_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(
     cluster.device("whole")
     for size in (10, 30):
         cluster.submit(f"mps-{size}", f"gpu-{size}gb", script="ls $CUDA_MPS_PIPE_DIRECTORY")
-    # R42: the host's second card is the container's first.
+    # The host's second card is the container's first.
     for size, percent in ((10, "12"), (30, "37")):
         assert cluster.device(f"mps-{size}") == cards[1]
         environment = cluster.environment(f"mps-{size}")
@@ -137,7 +137,7 @@ def test_r32_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(
     agent.kill()
     kubelet.start_agent(*flags, "--grace-seconds=1")
     assert cluster.undisturbed("mps-10")
-    # R42: MPS caps each process, so it is the meter that sees a container pass its share.
+    # MPS caps each process, so it is the meter that sees a container pass its share.
     process = {"pid": kubelet.pid("mps-10"), "memoryBytes": 12 * GI}
     conditions.write_text(
         json.dumps({"version": 1, "cards": [{"minor": 1, "processes": [process]}]})

@@ -45,7 +45,7 @@ class CardReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str = ""
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class PartitionReport(Struct, frozen=True, kw_only=True):
     version: int = REPORT_VERSION
     shapes: Annotated[tuple[Shape, ...], Meta(max_length=MAX_GPUS_PER_NODE)] = ()
     # In index order.
@@ -96,14 +96,14 @@ def spec_patch(annotations: Mapping[str, str], spec: Spec, now: int) -> Patch:
     return patch and patch | {SPEC_PLAN: str(plan)}
 
 
-def read_report(annotations: Mapping[str, str]) -> Report | None:
+def read_report(annotations: Mapping[str, str]) -> PartitionReport | None:
     if REPORT not in annotations:
         return None
     try:
         version = msgspec.json.decode(annotations[REPORT], type=_Versioned).version
         if version != REPORT_VERSION:
             raise AnnotationError(f"annotation {REPORT} has version {version}")
-        report = msgspec.json.decode(annotations[REPORT], type=Report)
+        report = msgspec.json.decode(annotations[REPORT], type=PartitionReport)
     except (msgspec.DecodeError, RecursionError) as error:
         raise AnnotationError(f"annotation {REPORT} is malformed: {error}") from None
     for card in report.cards:
@@ -113,7 +113,9 @@ def read_report(annotations: Mapping[str, str]) -> Report | None:
     return report
 
 
-def status_patch(annotations: Mapping[str, str], report: Report | None, plan: str) -> Patch:
+def status_patch(
+    annotations: Mapping[str, str], report: PartitionReport | None, plan: str
+) -> Patch:
     """What to change so that the node shows `report`, and `plan` as the last one finished."""
     wanted = {}
     if report is not None:

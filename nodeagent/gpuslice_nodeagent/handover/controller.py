@@ -51,7 +51,7 @@ class HandOverController:
         self._injects = is_injected(self._host)
         self._spec = cdi.OwnSpec(self._host)
         self._device_nodes = DeviceNodes(self._host)
-        self._looking = asyncio.Lock()
+        self._refreshing = asyncio.Lock()
         self._facts = HostFacts()
         self._method = Method()
         self._attachment = Attachment()
@@ -80,8 +80,8 @@ class HandOverController:
     async def run(self) -> None:
         await run_together(self._poll(), self._follow())
 
-    async def look(self) -> None:
-        async with self._looking:
+    async def refresh(self) -> None:
+        async with self._refreshing:
             attachment = await self._choose() if self._sees_host else Attachment()
             if self._paths.registration.exists() and not self._paths.pod_resources.exists():
                 problem = (
@@ -104,7 +104,7 @@ class HandOverController:
         """An instance may be seconds old, and a container's restart may follow a new driver."""
         if not self._sees_host:
             return
-        await self.look()
+        await self.refresh()
         gpus = {gpu.uuid: gpu for gpu in self._monitor.inventory.gpus}
         for uuid in uuids:
             if reason := self._why_not_card(gpus[uuid]) if uuid in gpus else self.why_not(uuid):
@@ -113,11 +113,11 @@ class HandOverController:
     async def _poll(self) -> None:
         while True:
             await asyncio.sleep(self._settings.scan_seconds)
-            await self.look()
+            await self.refresh()
 
     async def _follow(self) -> None:
         async for _ in follow_any(self.asked, self.instances, self._monitor.latest):
-            await self.look()
+            await self.refresh()
 
     async def _choose(self) -> Attachment:
         try:

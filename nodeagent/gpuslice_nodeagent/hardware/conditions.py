@@ -23,7 +23,7 @@ class SimulatedProcess(_Strict, frozen=True):
     core_percent: Annotated[int, Meta(ge=0, le=100)] = 0
 
 
-class Condition(_Strict, frozen=True):
+class SimulatedCard(_Strict, frozen=True):
     minor: _Count
     lost: bool = False
     # Each is raised once, when it is appended.
@@ -34,16 +34,16 @@ class Condition(_Strict, frozen=True):
 
 class _File(_Strict, frozen=True):
     version: Literal[1]
-    cards: tuple[Condition, ...] = ()
+    cards: tuple[SimulatedCard, ...] = ()
 
 
-class Conditions:
+class ConditionsFile:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._problem = ""
         self._last = self._load()
 
-    def read(self) -> dict[int, Condition]:
+    def read(self) -> dict[int, SimulatedCard]:
         """By minor. After a bad edit, the last good content stays."""
         try:
             self._last, self._problem = self._load(), ""
@@ -53,7 +53,7 @@ class Conditions:
             self._problem = str(error)
         return self._last
 
-    def _load(self) -> dict[int, Condition]:
+    def _load(self) -> dict[int, SimulatedCard]:
         if self._path is None:
             return {}
         try:

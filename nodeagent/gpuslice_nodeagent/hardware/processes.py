@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import pynvml
 
 from gpuslice.domain.inventory import Gpu
-from gpuslice_nodeagent.hardware.conditions import Conditions
+from gpuslice_nodeagent.hardware.conditions import ConditionsFile
 
 # The driver samples about six times a second, so a shorter window could be empty.
 _LEAST_WINDOW_SECONDS = 1
@@ -35,7 +35,7 @@ class ProcessSource(Protocol):
 
 
 class SimulatedProcesses:
-    def __init__(self, conditions: Conditions) -> None:
+    def __init__(self, conditions: ConditionsFile) -> None:
         self._conditions = conditions
 
     def read(self, gpus: Sequence[Gpu]) -> dict[str, Activity]:

@@ -9,7 +9,7 @@ from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Gpu
 from gpuslice.domain.quantity import MI
 from gpuslice.domain.sharing.geometry import Profile
 from gpuslice_nodeagent.hardware.backend import UNKNOWN_SIZE, Scan
-from gpuslice_nodeagent.hardware.conditions import Condition, Conditions
+from gpuslice_nodeagent.hardware.conditions import ConditionsFile, SimulatedCard
 from gpuslice_nodeagent.hardware.simulated_mig import (
     A30_PROFILES,
     SimulatedMig,
@@ -69,7 +69,7 @@ class SimulatedBackend:
         state_dir: Path | None = None,
     ) -> None:
         models = parse_cards(cards)
-        self._conditions = Conditions(conditions)
+        self._conditions = ConditionsFile(conditions)
         # As with a real driver, events from before the start are not delivered.
         self._raised = {minor: len(card.xids) for minor, card in self._conditions.read().items()}
         self._gpus = tuple(
@@ -94,7 +94,7 @@ class SimulatedBackend:
 
     def scan(self) -> Scan:
         conditions = self._conditions.read()
-        cards = [(gpu, conditions.get(gpu.minor, Condition(gpu.minor))) for gpu in self._gpus]
+        cards = [(gpu, conditions.get(gpu.minor, SimulatedCard(gpu.minor))) for gpu in self._gpus]
         raised, self._raised = self._raised, {card.minor: len(card.xids) for _, card in cards}
         return Scan(
             tuple(gpu for gpu, card in cards if not card.lost),

@@ -1,7 +1,7 @@
 """Cards that another device plugin offers too. We leave those to it.
 
 The kubelet's checkpoint lists every plugin's IDs, and keeps a departed plugin's for five minutes.
-So a rival that merely restarts does not make its cards change hands.
+So a plugin that merely restarts does not make its cards change hands.
 """
 
 import asyncio
@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterable, Mapping
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.names import GPU_SHARED
 from gpuslice_nodeagent.inventory.monitor import Monitor
-from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_claims
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, read_device_ids
 from gpuslice_nodeagent.kubelet.device_ids import slot_ids
-from gpuslice_nodeagent.kubelet.offers import Offers
+from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.pods.watch import NodePods
 
 _POLL_SECONDS = 1
@@ -25,14 +25,14 @@ _UUID = re.compile(r"GPU-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _DEVICE_NODE = re.compile(r"nvidia([0-9]{1,3})(?:/vgpu[0-9]+)?")
 
 
-def contested(
-    gpus: Iterable[Gpu], claims: Mapping[str, Collection[str]], ours: Mapping[str, frozenset[str]]
+def find_conflicts(
+    gpus: Iterable[Gpu], offered: Mapping[str, Collection[str]], ours: Mapping[str, frozenset[str]]
 ) -> set[tuple[str, str]]:
     """(UUID, resource) for each card behind an ID that we never offered."""
     uuids = {name: gpu.uuid for gpu in gpus for name in (gpu.uuid, str(gpu.minor))}
     return {
         (uuids[card], resource)
-        for resource, ids in claims.items()
+        for resource, ids in offered.items()
         for device in set(ids) - ours.get(resource, frozenset())
         if (card := _card_behind(device)) in uuids
     }
@@ -47,21 +47,21 @@ def _card_behind(device: str) -> str:
     return uuid[0] if uuid else ""
 
 
-class Rivals:
-    def __init__(self, monitor: Monitor, offers: Offers, pods: NodePods) -> None:
+class PluginConflicts:
+    def __init__(self, monitor: Monitor, plugins: PluginManager, pods: NodePods) -> None:
         self._monitor = monitor
-        self._offers = offers
+        self._plugins = plugins
         self._pods = pods
         self._seen: dict[tuple[str, str], float] = {}
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            self.look()
+            self.refresh()
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         try:
-            claims = read_claims(self._offers.paths.checkpoint, self._pods.may_be_live)
+            offered = read_device_ids(self._plugins.paths.checkpoint, self._pods.may_be_live)
         except CheckpointError as error:
             self._monitor.report("checkpoint", [f"{error}; restart the kubelet"])
             return
@@ -70,9 +70,9 @@ class Rivals:
         gpus = self._monitor.inventory.gpus
         # Slots are known without the record of offers, which may have been deleted.
         slots = frozenset(slot for gpu in gpus for slot in slot_ids(gpu.uuid))
-        found = contested(gpus, claims, self._offers.ids | {GPU_SHARED: slots})
+        found = find_conflicts(gpus, offered, self._plugins.ids | {GPU_SHARED: slots})
         self._seen = {
-            claim: seen for claim, seen in self._seen.items() if now - seen < _LINGER_SECONDS
+            conflict: seen for conflict, seen in self._seen.items() if now - seen < _LINGER_SECONDS
         } | dict.fromkeys(found, now)
         if self._seen.keys() == before:
             return
@@ -80,9 +80,9 @@ class Rivals:
             uuid: f"another device plugin offers it as {resource}"
             for uuid, resource in sorted(self._seen)
         }
-        self._monitor.withhold("rivals", reasons)
+        self._monitor.withhold("plugin-conflicts", reasons)
         self._monitor.report(
-            "rivals",
+            "plugin-conflicts",
             (
                 f"another device plugin offers {uuid} as {resource}, so gpuslice does not sell it; "
                 "remove that plugin from this node and let its pods end"

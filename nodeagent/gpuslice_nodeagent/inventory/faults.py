@@ -19,7 +19,7 @@ from gpuslice_nodeagent.settings.health import HealthPolicy
 _RESET_XIDS = frozenset({46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158})
 
 
-class Record(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+class CardHealth(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     gpu: Gpu
     """As last read, so that a lost card can still be listed."""
     lost: str = ""
@@ -49,7 +49,7 @@ class Record(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tr
 class Health(Struct, frozen=True, kw_only=True, rename="camel"):
     boot_id: str = ""
     driver_version: str = ""
-    cards: dict[str, Record] = {}
+    cards: dict[str, CardHealth] = {}
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -66,7 +66,7 @@ def after_scan(
     lost = "lost: " + ("; ".join(scan.faults) or "the driver no longer lists it")
     known = before.cards
     if boot_id != before.boot_id:
-        known = {uuid: Record(gpu=it.gpu, cleared=it.cleared) for uuid, it in known.items()}
+        known = {uuid: CardHealth(gpu=it.gpu, cleared=it.cleared) for uuid, it in known.items()}
     cards = {
         # A card that leaves the driver is reset on its return. A failed scan shows no such thing.
         uuid: replace(record, lost=lost, reset_xid=record.reset_xid if scan.faults else None)
@@ -75,7 +75,7 @@ def after_scan(
         if uuid not in found and record.gpu.bus_id not in taken
     }
     for uuid, gpu in found.items():
-        record = replace(known.get(uuid, Record(gpu=gpu)), gpu=gpu)
+        record = replace(known.get(uuid, CardHealth(gpu=gpu)), gpu=gpu)
         cards[uuid] = _answered(record, scan.ecc_errors.get(uuid), policy, now)
     for uuid, xid in scan.xids:
         if uuid in cards and xid not in policy.ignored_xids:
@@ -88,7 +88,9 @@ def after_scan(
     return Health(boot_id=boot_id, driver_version=driver, cards=cards)
 
 
-def _answered(record: Record, ecc_errors: int | None, policy: HealthPolicy, now: float) -> Record:
+def _answered(
+    record: CardHealth, ecc_errors: int | None, policy: HealthPolicy, now: float
+) -> CardHealth:
     if record.lost:
         record = replace(record, lost="", passing=record.lost, passing_at=now)
     if ecc_errors is not None:
@@ -112,7 +114,7 @@ def after_clearing(before: Health, tokens: Mapping[str, str]) -> Health:
             del cards[uuid]
         else:
             count = record.ecc_errors
-            cards[uuid] = Record(
+            cards[uuid] = CardHealth(
                 gpu=record.gpu, ecc_errors=count, accepted_ecc_errors=count, cleared=token
             )
     return replace(before, cards=cards)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 
 from gpuslice.domain.inventory import Inventory
-from gpuslice.kube.cordons import MAX_REASON_LENGTH, Order
+from gpuslice.kube.cordons import MAX_REASON_LENGTH, Cordon
 from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
 from gpuslice_nodeagent.hardware.watchdog import Watchdog
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 
 class Monitor:
-    """Each `source` below names a caller, whose new word replaces its last."""
+    """Each `source` below names a caller, whose new value replaces its last."""
 
     def __init__(self, backend: GpuBackend, settings: AgentSettings) -> None:
         self.latest = Latest(Inventory(gpus=()))
@@ -58,7 +58,7 @@ class Monitor:
         return {uuid for uuid, record in self._health.cards.items() if not record.lost}
 
     async def run(self) -> None:
-        await run_together(self._keep_scanning(), self._look_for_hangs())
+        await run_together(self._keep_scanning(), self._watch_for_hangs())
 
     async def scan(self) -> None:
         """Raises `BackendError` only while no card has ever been seen."""
@@ -69,20 +69,20 @@ class Monitor:
                 if not self._health.cards and not self._health.driver_version:
                     raise
                 scan = Scan((), "", (str(error),))
-        self._judge(scan)
+        self._apply_scan(scan)
 
     async def _keep_scanning(self) -> None:
         while True:
             await asyncio.sleep(self._settings.scan_seconds)
             await self.scan()
 
-    async def _look_for_hangs(self) -> None:
+    async def _watch_for_hangs(self) -> None:
         while True:
             await asyncio.sleep(min(1, self._settings.scan_seconds))
             if self.watchdog.why_hung():
-                self._judge(Scan((), ""))
+                self._apply_scan(Scan((), ""))
 
-    def _judge(self, scan: Scan) -> None:
+    def _apply_scan(self, scan: Scan) -> None:
         # A hang names no card, and one in another call says as much as one in the scan.
         if hang := self.watchdog.why_hung():
             scan = Scan((), "", (hang,), scan.xids)
@@ -92,13 +92,13 @@ class Monitor:
         self._health = after_scan(self._health, scan, policy, time.time(), self._boot_id)
         self.report("scan", (f"{fault}; reset it or reboot the node" for fault in scan.faults))
 
-    def obey(self, orders: Mapping[str, Order]) -> None:
-        tokens = {uuid: order.cleared for uuid, order in orders.items()}
+    def apply_cordons(self, cordons: Mapping[str, Cordon]) -> None:
+        tokens = {uuid: cordon.cleared for uuid, cordon in cordons.items()}
         self._health = after_clearing(self._health, tokens)
         reasons = {
-            uuid: f"cordoned: {order.reason[:MAX_REASON_LENGTH]}" if order.reason else "cordoned"
-            for uuid, order in orders.items()
-            if order.cordoned
+            uuid: f"cordoned: {cordon.reason[:MAX_REASON_LENGTH]}" if cordon.reason else "cordoned"
+            for uuid, cordon in cordons.items()
+            if cordon.cordoned
         }
         self.withhold("cordon", reasons)
 

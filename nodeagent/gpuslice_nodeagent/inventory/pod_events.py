@@ -7,7 +7,7 @@ from gpuslice_nodeagent.node.latest import follow_any
 from gpuslice_nodeagent.pods.watch import NodePods
 
 
-async def tell_affected_pods(monitor: Monitor, pods: NodePods, events: EventRecorder) -> None:
+async def warn_affected_pods(monitor: Monitor, pods: NodePods, events: EventRecorder) -> None:
     told: set[tuple[str, str]] = set()
     async for _ in follow_any(monitor.latest, pods.live):
         failed = {gpu.uuid: gpu.note for gpu in monitor.inventory.gpus if not gpu.healthy}

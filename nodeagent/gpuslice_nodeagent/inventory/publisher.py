@@ -6,7 +6,7 @@ import structlog
 
 from gpuslice.domain import names
 from gpuslice.kube.api import Api, Json, KubeError
-from gpuslice.kube.cordons import orders_in
+from gpuslice.kube.cordons import cordons_in
 from gpuslice.kube.devices import AGENT_LABEL, DETAILS_ANNOTATION, device_manifest
 from gpuslice.kube.events import timestamp
 from gpuslice.kube.informer import Informer, field_equals
@@ -86,7 +86,7 @@ class Publisher:
             node = self._node.value
             if node is not None:
                 # Here, so that a starting agent never shows a cordoned card as in service.
-                self._monitor.obey(orders_in(node.metadata.annotations))
+                self._monitor.apply_cordons(cordons_in(node.metadata.annotations))
             self._node_uid = node.metadata.uid if node else ""
             if wanted != (wanted := (self._node_uid, self._monitor.inventory)):
                 self._queue.add(self._node_name)

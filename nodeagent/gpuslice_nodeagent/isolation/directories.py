@@ -81,7 +81,7 @@ class ContainerDirectory:
             self.folder(f"scratch/{folder.name}", 0o777)
 
 
-async def sweep(root: Path, pods: NodePods) -> None:
+async def remove_orphans(root: Path, pods: NodePods) -> None:
     """Remove the directories of pods that are gone, those from before a crash too."""
     await pods.synced.wait()
     async for _ in pods.live.follow():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
-from gpuslice_nodeagent.isolation.provider import Provider, Subject
+from gpuslice_nodeagent.isolation.provider import IsolatedContainer, Provider
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 
 _HOME = "/usr/local/vgpu"
@@ -27,21 +27,21 @@ class HamiCore(Provider):
     def __init__(self, library: Path | None, state: Path) -> None:
         self._library = Library(library or Path(_LIBRARY), state, _LIBRARY)
 
-    async def outfit(self, subject: Subject) -> ContainerEdits:
+    async def container_edits(self, target: IsolatedContainer) -> ContainerEdits:
         envs = {
             "CUDA_DEVICE_MEMORY_SHARED_CACHE": f"{_HOME}/gpuslice.cache",
-            "CUDA_DEVICE_SM_LIMIT": str(subject.slices[0].core),
+            "CUDA_DEVICE_SM_LIMIT": str(target.slices[0].core),
             # An image could otherwise switch throttling off.
             "GPU_CORE_UTILIZATION_POLICY": "force",
         }
-        for index, piece in enumerate(subject.slices):
+        for index, piece in enumerate(target.slices):
             if piece.memory_bytes:
                 envs[f"CUDA_DEVICE_MEMORY_LIMIT_{index}"] = f"{max(1, piece.memory_bytes // MI)}m"
         overrides = "".join(f"{name}={value}\n" for name, value in envs.items())
         mounts = [
-            subject.directory.scratch("cache", _HOME),
-            *self._library.mounts(subject),
-            subject.directory.file("overrideEnv", overrides, _OVERRIDES),
+            target.directory.scratch("cache", _HOME),
+            *self._library.mounts(target),
+            target.directory.file("overrideEnv", overrides, _OVERRIDES),
             Mount(self._library.shared_folder("locks"), _LOCKS),
         ]
         return ContainerEdits(envs=envs, mounts=mounts)

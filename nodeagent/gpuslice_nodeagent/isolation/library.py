@@ -8,7 +8,7 @@ import contextlib
 from pathlib import Path
 
 from gpuslice.domain.errors import UserError
-from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.isolation.provider import IsolatedContainer
 from gpuslice_nodeagent.kubelet.edits import Mount
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.node.state import write_atomically
@@ -38,15 +38,15 @@ class Library:
         except OSError as error:
             raise UserError(f"--state-dir: cannot write {self._copy}: {error.strerror}") from None
 
-    def mounts(self, subject: Subject) -> list[Mount]:
-        if len(subject.slices) > MAX_CARDS:
+    def mounts(self, target: IsolatedContainer) -> list[Mount]:
+        if len(target.slices) > MAX_CARDS:
             raise Refused(f"the isolation library limits at most {MAX_CARDS} cards a container")
-        link = subject.directory.folder("files") / self._copy.name
+        link = target.directory.folder("files") / self._copy.name
         with contextlib.suppress(FileExistsError):
             link.hardlink_to(self._copy)
         return [
             Mount(link, self._container_path, read_only=True),
-            subject.directory.file("ld.so.preload", f"{self._container_path}\n", PRELOAD),
+            target.directory.file("ld.so.preload", f"{self._container_path}\n", PRELOAD),
         ]
 
     def shared_folder(self, name: str) -> Path:

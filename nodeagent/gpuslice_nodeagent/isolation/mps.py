@@ -5,13 +5,13 @@ from pathlib import Path
 
 from gpuslice.domain.inventory import Mode
 from gpuslice_nodeagent.inventory.monitor import Monitor
-from gpuslice_nodeagent.isolation.outfitter import provider_of
-from gpuslice_nodeagent.isolation.provider import Provider, Subject
+from gpuslice_nodeagent.isolation.manager import provider_of
+from gpuslice_nodeagent.isolation.provider import IsolatedContainer, Provider
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.mps.daemon import MpsDaemon
-from gpuslice_nodeagent.mps.files import DaemonFiles, MpsError, Request, load, mps_root
+from gpuslice_nodeagent.mps.files import DaemonFiles, DaemonRequest, MpsError, load, mps_root
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.isolation import MPS
 
@@ -51,7 +51,7 @@ class MpsSlices(Provider):
 
     def _sync(self, wanted: Iterable[str], *, has_clients: bool) -> tuple[str, ...]:
         """The cards that the daemon has. A change restarts it, so that waits for its clients."""
-        request = load(self._request, Request)
+        request = load(self._request, DaemonRequest)
         cards = request.cards if request and has_clients else tuple(sorted(wanted))
         if cards:
             self._daemon.request(cards)
@@ -60,12 +60,12 @@ class MpsSlices(Provider):
         self._cards = cards
         return cards
 
-    async def outfit(self, subject: Subject) -> ContainerEdits:
-        sizes = [piece.memory_bytes for piece in subject.slices]
-        return self._daemon.client_edits(sizes, subject.slices[0].core)
+    async def container_edits(self, target: IsolatedContainer) -> ContainerEdits:
+        sizes = [piece.memory_bytes for piece in target.slices]
+        return self._daemon.client_edits(sizes, target.slices[0].core)
 
-    async def check(self, subject: Subject) -> None:
-        for piece in subject.slices:
+    async def check(self, target: IsolatedContainer) -> None:
+        for piece in target.slices:
             if piece.uuid not in self._cards:
                 raise Refused(f"the MPS daemon does not have {piece.uuid} yet")
         if reason := await self._daemon.objection():

@@ -11,7 +11,7 @@ from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class IsolatedContainer:
     pod: Metadata
     container: str
     slices: Sequence[Slice]
@@ -25,8 +25,9 @@ class Provider(Protocol):
     paths: tuple[str, ...]
     """Where a pod's own volume would hide its files."""
 
-    async def outfit(self, subject: Subject) -> ContainerEdits:
-        """Write the container's files, and give its environment and mounts. Safe to repeat."""
+    async def container_edits(self, target: IsolatedContainer) -> ContainerEdits:
+        """Write the container's files, and return its environment and mounts. Safe to repeat."""
 
-    async def check(self, subject: Subject) -> None:
-        """Raises `Refused` if the container would now start without limits. By default, never."""
+    async def check(self, target: IsolatedContainer) -> None:
+        """Raises `Refused` if the container would now start without limits."""
+        return  # A preloaded library needs only its files.

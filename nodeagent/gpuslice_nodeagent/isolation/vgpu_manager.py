@@ -11,7 +11,7 @@ from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation import vgpu_config
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
-from gpuslice_nodeagent.isolation.provider import Provider, Subject
+from gpuslice_nodeagent.isolation.provider import IsolatedContainer, Provider
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.node.state import write_atomically
 
@@ -56,34 +56,34 @@ class VgpuManager(Provider):
                 "install a current one"
             )
 
-    async def outfit(self, subject: Subject) -> ContainerEdits:
-        directory = subject.directory
+    async def container_edits(self, target: IsolatedContainer) -> ContainerEdits:
+        directory = target.directory
         mounts = [
-            *self._library.mounts(subject),
-            self._config(subject),
+            *self._library.mounts(target),
+            self._config(target),
             # The name has changed between releases.
             Mount(Path("/proc"), f"{_HOME}/host_proc", read_only=True),
             Mount(Path("/proc"), f"{_HOME}/.host_proc", read_only=True),
             directory.scratch("locks", "/tmp/.vgpu_lock"),
             directory.scratch("compute", "/tmp/.sm_node"),
         ]
-        return ContainerEdits(envs=self._environment(subject), mounts=mounts)
+        return ContainerEdits(envs=self._environment(target), mounts=mounts)
 
-    def _config(self, subject: Subject) -> Mount:
+    def _config(self, target: IsolatedContainer) -> Mount:
         if not self._maps_config:
-            return subject.directory.scratch("config", f"{_HOME}/config")
-        folder = subject.directory.folder("config")
-        content = vgpu_config.encode(subject.pod, subject.container, subject.slices, self._mode)
-        write_atomically(vgpu_config.config_path(subject.directory.path), content)
+            return target.directory.scratch("config", f"{_HOME}/config")
+        folder = target.directory.folder("config")
+        content = vgpu_config.encode(target.pod, target.container, target.slices, self._mode)
+        write_atomically(vgpu_config.config_path(target.directory.path), content)
         return Mount(folder, f"{_HOME}/config", read_only=True)
 
-    def _environment(self, subject: Subject) -> dict[str, str]:
-        uuids = ",".join(piece.uuid for piece in subject.slices)
+    def _environment(self, target: IsolatedContainer) -> dict[str, str]:
+        uuids = ",".join(piece.uuid for piece in target.slices)
         envs = {
-            "VGPU_POD_NAME": subject.pod.name,
-            "VGPU_POD_NAMESPACE": subject.pod.namespace,
-            "VGPU_POD_UID": subject.pod.uid,
-            "VGPU_CONTAINER_NAME": subject.container,
+            "VGPU_POD_NAME": target.pod.name,
+            "VGPU_POD_NAMESPACE": target.pod.namespace,
+            "VGPU_POD_UID": target.pod.uid,
+            "VGPU_CONTAINER_NAME": target.container,
             "GPU_DEVICES_UUID": uuids,
             "MANAGER_VISIBLE_DEVICES": uuids,
             "ENV_COMPATIBILITY_MODE": str(self._mode),
@@ -91,7 +91,7 @@ class VgpuManager(Provider):
             # One compute allowance for all the container's processes.
             "CUDA_SM_SHARED_BUCKET": "true",
         }
-        for index, piece in enumerate(subject.slices):
+        for index, piece in enumerate(target.slices):
             if piece.memory_bytes:
                 envs[f"CUDA_MEM_LIMIT_{index}"] = f"{max(1, piece.memory_bytes // MI)}m"
             if piece.core:

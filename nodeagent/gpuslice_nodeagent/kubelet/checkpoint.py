@@ -15,7 +15,7 @@ class CheckpointError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class CheckpointEntry:
     pod_uid: str
     container: str
     device_ids: frozenset[str]
@@ -43,7 +43,7 @@ class _Checkpoint(msgspec.Struct):
     Data: _Data
 
 
-def parse_checkpoint(content: bytes, resource: str | None) -> list[Entry]:
+def parse_checkpoint(content: bytes, resource: str | None) -> list[CheckpointEntry]:
     """The entries for `resource`, or for every resource."""
     try:
         entries = msgspec.json.decode(content, type=_Checkpoint).Data.PodDeviceEntries or []
@@ -52,21 +52,21 @@ def parse_checkpoint(content: bytes, resource: str | None) -> list[Entry]:
         raise CheckpointError(f"the kubelet's checkpoint is malformed: {error}") from error
 
 
-def read_checkpoint(path: Path, resource: str | None = None) -> list[Entry]:
+def read_checkpoint(path: Path, resource: str | None = None) -> list[CheckpointEntry]:
     return parse_checkpoint(_read(path), resource)
 
 
-def read_claims(path: Path, is_live: Callable[[str], bool]) -> dict[str, set[str]]:
+def read_device_ids(path: Path, is_live: Callable[[str], bool]) -> dict[str, set[str]]:
     """By resource, the IDs that any plugin offers or that a pod with a live UID holds."""
     try:
         data = msgspec.json.decode(_read(path), type=_Checkpoint).Data
     except msgspec.DecodeError as error:
         raise CheckpointError(f"the kubelet's checkpoint is malformed: {error}") from error
-    claims = {name: set(ids or ()) for name, ids in (data.RegisteredDevices or {}).items()}
+    offered = {name: set(ids or ()) for name, ids in (data.RegisteredDevices or {}).items()}
     for entry in data.PodDeviceEntries or ():
         if is_live(entry.PodUID):
-            claims.setdefault(entry.ResourceName, set()).update(_ids(entry))
-    return claims
+            offered.setdefault(entry.ResourceName, set()).update(_ids(entry))
+    return offered
 
 
 def _read(path: Path) -> bytes:
@@ -84,9 +84,9 @@ def _ids(entry: _Entry) -> frozenset[str]:
     return frozenset[str]().union(*(ids.values() if isinstance(ids, dict) else [ids]))
 
 
-def _convert(entry: _Entry) -> Entry:
+def _convert(entry: _Entry) -> CheckpointEntry:
     reply = pb.ContainerAllocateResponse.FromString(entry.AllocResp or b"")
-    return Entry(
+    return CheckpointEntry(
         entry.PodUID,
         entry.ContainerName,
         _ids(entry),

@@ -8,14 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from gpuslice.domain import names
 from gpuslice.domain.allocation import RecordError
 from gpuslice.kube.pods import allocation_of
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
-from gpuslice_nodeagent.metering.damping import STEP_BYTES
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
+from gpuslice_nodeagent.metering.debounce import STEP_BYTES
 from gpuslice_nodeagent.metering.reading import Reading
 from gpuslice_nodeagent.pods.receipts import handed_out
 from gpuslice_nodeagent.pods.watch import PodRecord
 
 
-def audit_hand_overs(pods: Mapping[str, PodRecord], checkpoint: Iterable[Entry]) -> Iterator[str]:
+def audit_hand_overs(
+    pods: Mapping[str, PodRecord], checkpoint: Iterable[CheckpointEntry]
+) -> Iterator[str]:
     entries = {(entry.pod_uid, entry.container): entry for entry in checkpoint}
     for uid, record in pods.items():
         # The kubelet drops a pod from its checkpoint before the API server does.
@@ -39,12 +41,12 @@ def audit_hand_overs(pods: Mapping[str, PodRecord], checkpoint: Iterable[Entry])
 
 def audit_processes(reading: Reading) -> Iterator[str]:
     for uuid, card in reading.cards.items():
-        for key in card.trespassing:
+        for key in card.ungranted:
             yield (
-                f"{reading.tenants[key]} uses {uuid}, which it was not granted; delete the pod, "
+                f"{reading.containers[key]} uses {uuid}, which it was not granted; delete the pod, "
                 "and hide cards from other pods with --device-list-strategy volume-mounts"
             )
-        if sum(share.memory_bytes for share in card.outsiders.values()) >= STEP_BYTES:
+        if sum(share.memory_bytes for share in card.host_processes.values()) >= STEP_BYTES:
             yield (
                 f"processes of no pod hold memory on {uuid}; find them with nvidia-smi on the "
                 "node and stop them, or cordon the card"

@@ -13,13 +13,13 @@ from gpuslice.domain import names
 from gpuslice.domain.inventory import Control, Enforcement, Gpu, Inventory, Mode
 from gpuslice_nodeagent.hardware.processes import Activity, ProcessSource
 from gpuslice_nodeagent.inventory.monitor import Monitor
-from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry, CheckpointError, read_checkpoint
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.metering.audit import audit_hand_overs, audit_processes
 from gpuslice_nodeagent.metering.cgroups import container_of, is_mps_server
-from gpuslice_nodeagent.metering.damping import Lasting, SteadyBytes
+from gpuslice_nodeagent.metering.debounce import DebouncedBytes, Debouncer
 from gpuslice_nodeagent.metering.metrics import UseCollector
-from gpuslice_nodeagent.metering.reading import Reading, attribute, tenants_of
+from gpuslice_nodeagent.metering.reading import Reading, attribute, metered_containers
 from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.pods.watch import NodePods
@@ -36,11 +36,11 @@ class Meter:
         source: ProcessSource,
     ) -> None:
         self.readings = Latest(Reading())
-        self.checkpoint: Sequence[Entry] = ()
+        self.checkpoint: Sequence[CheckpointEntry] = ()
         """The slices' entries, as of the last reading."""
         self.watching = Enforcement()
         """What measuring alone does for a limit on this node."""
-        self._entries: Sequence[Entry] = ()
+        self._entries: Sequence[CheckpointEntry] = ()
         self._node = settings.node_name
         self._settings = settings.metering
         self._paths = paths
@@ -49,14 +49,14 @@ class Meter:
         self._source = source
         self._file = StateFile(settings.state_path, "unmanaged.json", self._node, dict[str, int])
         grace = self._settings.grace_seconds
-        self._unmanaged = SteadyBytes(grace, self._file.load() or {})
-        self._findings = Lasting[str](grace)
-        self._blind = Lasting[str](grace)
+        self._unmanaged = DebouncedBytes(grace, self._file.load() or {})
+        self._findings = Debouncer[str](grace)
+        self._blind = Debouncer[str](grace)
 
     async def prepare(self) -> None:
         """Before the Device is first written, so that a restart does not change it."""
         activity = await self._monitor.watchdog.call(partial(self._source.read, self._metered()))
-        self._judge_sight(list(activity.values()))
+        self._update_enforcement(list(activity.values()))
         self._monitor.amend("unmanaged", self._with_unmanaged)
 
     async def run(self) -> None:
@@ -73,28 +73,28 @@ class Meter:
             REGISTRY.unregister(collector)
 
     async def _measure(self) -> None:
-        look = partial(self._look, self._metered())
-        activity, container_ids, servers = await self._monitor.watchdog.call(look)
-        # The watch for rival plugins reports a checkpoint that cannot be read.
+        read = partial(self._read, self._metered())
+        activity, container_ids, servers = await self._monitor.watchdog.call(read)
+        # The watch for plugin conflicts reports a checkpoint that cannot be read.
         with contextlib.suppress(CheckpointError):
             self._entries = read_checkpoint(self._paths.checkpoint)
         self.checkpoint = [entry for entry in self._entries if entry.resource == names.GPU_SHARED]
         pods, now = self._pods.live.value, time.monotonic()
-        tenants = tenants_of(pods, self._entries)
-        cards = attribute(activity, container_ids, list(tenants.values()), servers)
-        reading = Reading(now, tenants, cards)
+        containers = metered_containers(pods, self._entries)
+        cards = attribute(activity, container_ids, list(containers.values()), servers)
+        reading = Reading(now, containers, cards)
 
-        blind = self._blind.among(
+        blind = self._blind.settled(
             (uuid for uuid, card in reading.cards.items() if card.unseen), now
         )
-        self._judge_sight([seen for uuid, seen in activity.items() if uuid not in blind])
+        self._update_enforcement([seen for uuid, seen in activity.items() if uuid not in blind])
         measured = dict.fromkeys(self._unmanaged.shown, 0) | {
             uuid: card.unmanaged.memory_bytes for uuid, card in reading.cards.items()
         }
         self._unmanaged.update(measured, now)
         self._file.save(self._unmanaged.shown)
         findings = (*audit_hand_overs(pods, self.checkpoint), *audit_processes(reading))
-        self._monitor.report("audit", self._findings.among(findings, now))
+        self._monitor.report("audit", self._findings.settled(findings, now))
         self.readings.set(reading)
 
     def _metered(self) -> list[Gpu]:
@@ -102,7 +102,7 @@ class Meter:
         modes = (Mode.SLICES, Mode.DRAINING, Mode.MPS)
         return [gpu for gpu in self._monitor.inventory.gpus if gpu.mode in modes]
 
-    def _look(
+    def _read(
         self, gpus: Sequence[Gpu]
     ) -> tuple[dict[str, Activity], dict[int, str | None], set[int]]:
         activity = self._source.read(gpus)
@@ -111,7 +111,7 @@ class Meter:
         container_ids = {pid: container_of(proc, pid) for pid in pids}
         return activity, container_ids, {pid for pid in pids if is_mps_server(proc, pid)}
 
-    def _judge_sight(self, cards: Sequence[Activity]) -> None:
+    def _update_enforcement(self, cards: Sequence[Activity]) -> None:
         memory = len(cards) >= max(1, sum(gpu.healthy for gpu in self._metered()))
         compute = memory and all(card.core_known for card in cards)
         self.watching = Enforcement(

@@ -54,8 +54,8 @@ class UseCollector(Collector):
         held = [peak_shares(each.grants) for each in allocations if not isinstance(each, str)]
         held += (
             {piece.uuid: Share(piece.core, piece.memory_bytes)}
-            for tenant in reading.tenants.values()
-            for piece in tenant.mps_shares
+            for container in reading.containers.values()
+            for piece in container.mps_shares
         )
         for gpu in inventory.gpus:
             labels = (gpu.uuid,)
@@ -71,13 +71,13 @@ class UseCollector(Collector):
 
 
 def _containers(reading: Reading) -> Iterator[_Sample]:
-    for tenant in reading.tenants.values():
-        pod = tenant.pod.metadata
-        for piece in tenant.granted:
-            labels = (piece.uuid, pod.namespace, pod.name, tenant.name)
+    for container in reading.containers.values():
+        pod = container.pod.metadata
+        for piece in container.granted:
+            labels = (piece.uuid, pod.namespace, pod.name, container.name)
             yield "container_memory_granted_bytes", labels, piece.memory_bytes
             yield "container_core_granted_percent", labels, piece.core
-            if (use := reading.use(tenant, piece.uuid)) is not None:
+            if (use := reading.use(container, piece.uuid)) is not None:
                 yield "container_memory_used_bytes", labels, use.memory_bytes
                 if reading.cards[piece.uuid].core_known:
                     yield "container_core_used_percent", labels, min(100, use.core)

@@ -11,7 +11,7 @@ from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.evictions import evict
 from gpuslice.kube.objects import Metadata
-from gpuslice_nodeagent.metering.damping import Lasting
+from gpuslice_nodeagent.metering.debounce import Debouncer
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
 from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.settings.metering import MeterSettings
@@ -21,36 +21,36 @@ _EVICTIONS = Counter("gpuslice_agent_evictions", "Pods evicted for using too muc
 
 
 def over_grant(reading: Reading) -> Iterator[tuple[ContainerKey, Slice]]:
-    for key, tenant in reading.tenants.items():
-        for piece in tenant.granted:
-            use = reading.use(tenant, piece.uuid)
+    for key, container in reading.containers.items():
+        for piece in container.granted:
+            use = reading.use(container, piece.uuid)
             # A grant of no bytes is the whole of a card of unknown size.
             if use is not None and 0 < piece.memory_bytes < use.memory_bytes:
                 yield key, piece
 
 
-async def police_memory(
+async def watch_overuse(
     api: Api, readings: Latest[Reading], events: EventRecorder, settings: MeterSettings
 ) -> None:
-    lasting = Lasting[tuple[ContainerKey, Slice]](settings.grace_seconds)
+    debouncer = Debouncer[tuple[ContainerKey, Slice]](settings.grace_seconds)
     told: set[tuple[ContainerKey, Slice]] = set()
     tried: TTLCache[str, bool] = TTLCache(4096, _RETRY_SECONDS)
     async for reading in readings.follow():
-        greedy = lasting.among(over_grant(reading), reading.at)
-        for key, piece in greedy:
-            tenant = reading.tenants[key]
-            pod = tenant.pod.metadata
+        overusing = debouncer.settled(over_grant(reading), reading.at)
+        for key, piece in overusing:
+            container = reading.containers[key]
+            pod = container.pod.metadata
             if (key, piece) not in told:
                 used = readable_bytes(reading.cards[piece.uuid].granted[key].memory_bytes)
                 message = (
-                    f"container {tenant.name} uses {used} of {piece.uuid}, "
+                    f"container {container.name} uses {used} of {piece.uuid}, "
                     f"and was granted {readable_bytes(piece.memory_bytes)}"
                 )
                 events.warn("Pod", pod, "GpuMemoryOverGrant", message)
             if settings.evict and not pod.deletion_timestamp and pod.uid not in tried:
                 tried[pod.uid] = True
                 await _evict(api, pod, events)
-        told = greedy
+        told = overusing
 
 
 async def _evict(api: Api, pod: Metadata, events: EventRecorder) -> None:

@@ -8,7 +8,7 @@ from gpuslice.domain.allocation import Slice
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.kube.pods import containers_of
 from gpuslice_nodeagent.hardware.processes import Activity
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.pods.node_pod import NodePod
 from gpuslice_nodeagent.pods.receipts import handed_out
@@ -19,7 +19,7 @@ ContainerKey = tuple[str, str]
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
+class MeteredContainer:
     """A container on this node, with or without a slice."""
 
     pod: NodePod
@@ -41,12 +41,12 @@ class Tenant:
 
 
 @dataclass(frozen=True, slots=True)
-class CardUse:
+class CardReading:
     core_known: bool
     granted: dict[ContainerKey, Share] = field(default_factory=dict)
     """What each container with a slice of this card uses of it."""
-    trespassing: dict[ContainerKey, Share] = field(default_factory=dict)
-    outsiders: dict[int, Share] = field(default_factory=dict)
+    ungranted: dict[ContainerKey, Share] = field(default_factory=dict)
+    host_processes: dict[int, Share] = field(default_factory=dict)
     """By PID, the processes of no pod."""
     unseen: dict[int, Share] = field(default_factory=dict)
     """Processes missing from /proc, which could be anyone's."""
@@ -55,7 +55,7 @@ class CardUse:
 
     @property
     def unmanaged(self) -> Share:
-        groups = (self.trespassing, self.outsiders, self.mps_servers)
+        groups = (self.ungranted, self.host_processes, self.mps_servers)
         return sum((share for group in groups for share in group.values()), NOTHING)
 
     @property
@@ -66,32 +66,34 @@ class CardUse:
 @dataclass(frozen=True, slots=True)
 class Reading:
     at: float = 0
-    tenants: Mapping[ContainerKey, Tenant] = field(default_factory=dict)
-    cards: Mapping[str, CardUse] = field(default_factory=dict)
+    containers: Mapping[ContainerKey, MeteredContainer] = field(default_factory=dict)
+    cards: Mapping[str, CardReading] = field(default_factory=dict)
     """By UUID, for the cards that can tell."""
 
-    def use(self, tenant: Tenant, uuid: str) -> Share | None:
+    def use(self, container: MeteredContainer, uuid: str) -> Share | None:
         card = self.cards.get(uuid)
-        return None if card is None else card.granted.get(tenant.key, NOTHING)
+        return None if card is None else card.granted.get(container.key, NOTHING)
 
 
-def tenants_of(
-    pods: Mapping[str, PodRecord], checkpoint: Sequence[Entry]
-) -> dict[ContainerKey, Tenant]:
+def metered_containers(
+    pods: Mapping[str, PodRecord], checkpoint: Sequence[CheckpointEntry]
+) -> dict[ContainerKey, MeteredContainer]:
     """What was handed out counts for more than an annotation, which can be edited."""
     receipts = {entry.pod_uid: given for entry in checkpoint if (given := handed_out(entry))}
     shares = {(each.pod_uid, each.container): got for each in checkpoint if (got := _mps(each))}
-    tenants = {}
+    containers = {}
     for uid, record in pods.items():
         allocation = receipts.get(uid, record.allocation)
-        for container, _ in containers_of(record.stored):
-            grant = None if isinstance(allocation, str) else allocation.grant_for(container.name)
-            key, slices = (uid, container.name), grant.slices if grant else ()
-            tenants[key] = Tenant(record.stored, container.name, slices, shares.get(key, ()))
-    return tenants
+        for spec, _ in containers_of(record.stored):
+            grant = None if isinstance(allocation, str) else allocation.grant_for(spec.name)
+            key, slices = (uid, spec.name), grant.slices if grant else ()
+            containers[key] = MeteredContainer(
+                record.stored, spec.name, slices, shares.get(key, ())
+            )
+    return containers
 
 
-def _mps(entry: Entry) -> tuple[Slice, ...]:
+def _mps(entry: CheckpointEntry) -> tuple[Slice, ...]:
     """The share of a card in MPS mode, as the container was told of it."""
     core, size = (
         entry.envs.get(key, "") for key in (names.CORE_PERCENT_ENV, names.MEMORY_BYTES_ENV)
@@ -104,28 +106,28 @@ def _mps(entry: Entry) -> tuple[Slice, ...]:
 def attribute(
     activity: Mapping[str, Activity],
     container_ids: Mapping[int, str | None],
-    tenants: Sequence[Tenant],
+    containers: Sequence[MeteredContainer],
     mps_servers: Set[int] = frozenset(),
-) -> dict[str, CardUse]:
+) -> dict[str, CardReading]:
     """`container_ids` has, for each PID, what `cgroups.container_of` gives."""
-    by_id = {found: each for each in tenants if (found := each.pod.container_ids.get(each.name))}
+    by_id = {found: each for each in containers if (found := each.pod.container_ids.get(each.name))}
     cards = {}
     for uuid, seen in activity.items():
-        card = cards[uuid] = CardUse(seen.core_known)
+        card = cards[uuid] = CardReading(seen.core_known)
         for process in seen.processes:
             share = Share(process.core_percent, process.memory_bytes)
             container_id = container_ids[process.pid]
             if container_id is None:
                 card.unseen[process.pid] = share
                 continue
-            tenant = by_id.get(container_id)
+            container = by_id.get(container_id)
             # Before the servers, or a process could hide from its grant by taking their name.
-            if tenant and any(piece.uuid == uuid for piece in tenant.granted):
-                card.granted[tenant.key] = card.granted.get(tenant.key, NOTHING) + share
+            if container and any(piece.uuid == uuid for piece in container.granted):
+                card.granted[container.key] = card.granted.get(container.key, NOTHING) + share
             elif process.pid in mps_servers:
                 card.mps_servers[process.pid] = share
-            elif tenant:
-                card.trespassing[tenant.key] = card.trespassing.get(tenant.key, NOTHING) + share
+            elif container:
+                card.ungranted[container.key] = card.ungranted.get(container.key, NOTHING) + share
             else:
-                card.outsiders[process.pid] = share
+                card.host_processes[process.pid] = share
     return cards

@@ -9,8 +9,8 @@ from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.mps import commands, shared_memory
 from gpuslice_nodeagent.mps.files import (
     DaemonFiles,
+    DaemonRequest,
     MpsError,
-    Request,
     Takeover,
     load,
     mps_root,
@@ -29,7 +29,7 @@ class MpsDaemon:
 
     def request(self, cards: Sequence[str]) -> None:
         """Safe to repeat. Asking for other cards restarts the daemon, which ends its clients."""
-        store(self._files.request, Request(cards=tuple(cards)))
+        store(self._files.request, DaemonRequest(cards=tuple(cards)))
         shared_memory.make_links(self._root)
 
     def release(self) -> bool:

@@ -16,7 +16,7 @@ class MpsError(UserError):
     """A daemon cannot be started, reached or stopped."""
 
 
-class Request(msgspec.Struct, frozen=True, kw_only=True):
+class DaemonRequest(msgspec.Struct, frozen=True, kw_only=True):
     """Written by the agent."""
 
     version: int = FORMAT_VERSION
@@ -32,7 +32,7 @@ class Takeover(msgspec.Struct, frozen=True, kw_only=True):
     error: str = ""
 
 
-R = TypeVar("R", Request, Takeover)
+R = TypeVar("R", DaemonRequest, Takeover)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def load(path: Path, kind: type[R]) -> R | None:
     return record
 
 
-def store(path: Path, record: Request | Takeover | None) -> None:
+def store(path: Path, record: DaemonRequest | Takeover | None) -> None:
     try:
         if record is None:
             if path.exists():

@@ -16,8 +16,8 @@ from gpuslice_nodeagent.host.selinux import share_with_containers
 from gpuslice_nodeagent.mps import commands, shared_memory
 from gpuslice_nodeagent.mps.files import (
     DaemonFiles,
+    DaemonRequest,
     MpsError,
-    Request,
     Takeover,
     load,
     mps_root,
@@ -76,13 +76,13 @@ class _Supervisor:
         for files in map(DaemonFiles, sorted(directories)):
             name = files.directory.name
             try:
-                self._tend(files, None if closing else load(files.request, Request))
+                self._maintain(files, None if closing else load(files.request, DaemonRequest))
             except MpsError as error:
                 if self._errors.get(name) != str(error):
                     log.error("MPS failed", daemon=name, error=str(error))
                 self._errors[name] = str(error)
 
-    def _tend(self, files: DaemonFiles, request: Request | None) -> None:
+    def _maintain(self, files: DaemonFiles, request: DaemonRequest | None) -> None:
         taken = load(files.takeover, Takeover) or Takeover()
         try:
             if self._loader:
@@ -98,7 +98,7 @@ class _Supervisor:
                 )
                 store(files.takeover, taken)
             # Read again: an agent that withdrew before the takeover existed has moved on.
-            if load(files.request, Request) == request:
+            if load(files.request, DaemonRequest) == request:
                 self._keep_running(files, taken)
             store(files.takeover, replace(taken, error=""))
             self._errors.pop(files.directory.name, None)

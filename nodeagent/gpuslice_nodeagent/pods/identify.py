@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.kubelet.pod_resources import ListedPod
 
 _Held = Mapping[tuple[str, str], frozenset[str]]
@@ -56,7 +56,10 @@ class _Rank(IntEnum):
 
 
 def identify(
-    count: int, listed: Iterable[ListedPod], checkpoint: Iterable[Entry], known: Iterable[KnownPod]
+    count: int,
+    listed: Iterable[ListedPod],
+    checkpoint: Iterable[CheckpointEntry],
+    known: Iterable[KnownPod],
 ) -> Identified | Unidentified:
     """The container for which the kubelet is allocating `count` IDs."""
     held = {(entry.pod_uid, entry.container): entry.device_ids for entry in checkpoint}

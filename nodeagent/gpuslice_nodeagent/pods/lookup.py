@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from gpuslice.kube.api import KubeError
-from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry, CheckpointError, read_checkpoint
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError, list_pods
@@ -29,7 +29,7 @@ async def find_container(
     count: int,
     seconds: float,
     known: Callable[[PodRecord], KnownPod] = lambda record: record.pod,
-) -> tuple[Identified, dict[str, PodRecord], list[Entry]]:
+) -> tuple[Identified, dict[str, PodRecord], list[CheckpointEntry]]:
     """The container being given `count` IDs, with the pods and the checkpoint that showed it."""
     deadline = time.monotonic() + seconds
     reason = "the kubelet or the API server did not answer in time"
@@ -52,7 +52,7 @@ async def find_container(
     raise Refused(f"cannot tell which container this is, and will not guess: {reason}")
 
 
-def owners_of(paths: KubeletPaths, resource: str, ids: Sequence[str]) -> list[Entry]:
+def owners_of(paths: KubeletPaths, resource: str, ids: Sequence[str]) -> list[CheckpointEntry]:
     """Several containers of a pod hold the same IDs if the kubelet reuses an init container's."""
     try:
         checkpoint = read_checkpoint(paths.checkpoint, resource)

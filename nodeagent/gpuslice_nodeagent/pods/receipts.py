@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, RecordError, decode_allocation, encode_allocation
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 
 _CONTAINER = "gpuslice.io/container"
 
@@ -17,7 +17,7 @@ def receipt(allocation: Allocation, container: str) -> dict[str, str]:
     return {names.ALLOCATION: encode_allocation(allocation), _CONTAINER: container}
 
 
-def handed_out(entry: Entry) -> Allocation | None:
+def handed_out(entry: CheckpointEntry) -> Allocation | None:
     """The allocation in the entry's receipt, if that was meant for this very container."""
     try:
         allocation = decode_allocation(entry.annotations.get(names.ALLOCATION, ""))
@@ -27,7 +27,7 @@ def handed_out(entry: Entry) -> Allocation | None:
     return allocation if meant_for == (entry.pod_uid, entry.container) else None
 
 
-def wrong_owner(holders: Sequence[Entry]) -> str | None:
+def wrong_owner(holders: Sequence[CheckpointEntry]) -> str | None:
     """Why the containers that hold some IDs must not start, if they must not."""
     if not holders:
         return "the kubelet's checkpoint names no owner of these devices"

@@ -41,7 +41,7 @@ class AgentSettings:
     # Starting NVML on eight cards without persistence mode can take over ten seconds.
     hang_seconds: float = 30
     # How long Allocate keeps trying to identify a container before it refuses.
-    patience_seconds: float = 10
+    identify_seconds: float = 10
     # The kubelet keeps writing a departed plugin's resource for five minutes.
     retire_seconds: float = 330
     # NVIDIA's device plugin config: this file, or else an entry of this ConfigMap.

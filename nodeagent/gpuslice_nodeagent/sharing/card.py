@@ -22,9 +22,9 @@ from gpuslice_nodeagent.mps.daemon import MpsDaemon
 from gpuslice_nodeagent.mps.files import MpsError
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.sharing import units
-from gpuslice_nodeagent.sharing.goals import staying
+from gpuslice_nodeagent.sharing.goals import fallback_goal
 from gpuslice_nodeagent.sharing.modes import CardState, Goal, Move, next_move
-from gpuslice_nodeagent.sharing.usage import Usage
+from gpuslice_nodeagent.sharing.usage import DeviceUsage
 
 # After the driver or the daemon has failed a plan, so that the planner tries other cards.
 _LOCK_SECONDS = 60
@@ -40,12 +40,12 @@ class _Conflict(UserError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class CardContext:
     settings: AgentSettings
     state_dir: Path
     mig: Mig
     watchdog: Watchdog
-    usage: Usage
+    usage: DeviceUsage
     # By model, for drivers that list profiles only while MIG is on.
     profiles: dict[str, tuple[Profile, ...]]
     # Called at once after each change of a card's state.
@@ -53,29 +53,29 @@ class Surroundings:
     shows_draining: Callable[[str], Awaitable[bool]]
 
 
-class Card:
-    def __init__(self, gpu: Gpu, state: CardState, around: Surroundings) -> None:
+class CardController:
+    def __init__(self, gpu: Gpu, state: CardState, context: CardContext) -> None:
         self.gpu = gpu
         self.state = state
-        self.daemon = MpsDaemon(around.state_dir, gpu.uuid)
+        self.daemon = MpsDaemon(context.state_dir, gpu.uuid)
         # Whether the goal is reached or given up.
         self.settled = False
         # Why it cannot serve or reach its goal now, and why the latest plan failed.
         self.trouble = ""
         self.error = ""
-        self._around = around
-        self._usage = around.usage
+        self._context = context
+        self._usage = context.usage
         self._mig = MigCard()
         self._hidden = ""
         self._failed: object = None
-        self._next_look = self._next_probe = self._next_try = self._locked_until = 0.0
+        self._next_refresh = self._next_probe = self._next_try = self._locked_until = 0.0
         self._drained_at = math.inf
-        self._patient_until = time.monotonic() + _MPS_START_SECONDS * (not state.units)
+        self._grace_until = time.monotonic() + _MPS_START_SECONDS * (not state.units)
 
     @property
     def shape(self) -> Shape:
         gibibytes = self.gpu.memory_bytes // GI
-        profiles = self._around.profiles.get(self.gpu.model, ())
+        profiles = self._context.profiles.get(self.gpu.model, ())
         if self._mig.mode_is_fixed:
             return Shape(0, profiles) if self._mig.enabled else Shape(gibibytes)
         return Shape(gibibytes, profiles)
@@ -98,7 +98,7 @@ class Card:
     @property
     def is_troubled(self) -> bool:
         """An MPS daemon may take a moment to start or stop before that is worth reporting."""
-        return bool(self.trouble) and time.monotonic() >= self._patient_until
+        return bool(self.trouble) and time.monotonic() >= self._grace_until
 
     def report(self, goal: Goal, shape: int) -> CardReport:
         state, used = self.state, self._usage.used(self.state)
@@ -117,11 +117,11 @@ class Card:
             error=self.error,
         )
 
-    async def look(self) -> None:
+    async def refresh(self) -> None:
         """Notice what others have done to MIG."""
-        if time.monotonic() < self._next_look:
+        if time.monotonic() < self._next_refresh:
             return
-        self._next_look = time.monotonic() + self._around.settings.scan_seconds
+        self._next_refresh = time.monotonic() + self._context.settings.scan_seconds
         try:
             await self._read_mig()
             self._hidden = ""
@@ -140,7 +140,7 @@ class Card:
     async def step(self, goal: Goal) -> None:
         attempt = (goal.plan, goal.pieces)
         if attempt == self._failed:
-            goal = staying(self.state, goal)
+            goal = fallback_goal(self.state, goal)
         elif time.monotonic() >= self._locked_until:
             self._failed, self.error = None, ""
         if time.monotonic() < self._next_try:
@@ -149,10 +149,10 @@ class Card:
         try:
             self.settled = await self._advance(goal) or goal.plan is None
         except (_Conflict, MigError, MpsError) as error:
-            self.settled, self._next_look = True, 0
+            self.settled, self._next_refresh = True, 0
             if goal.plan is None:
                 self.trouble = str(error)
-                self._next_try = time.monotonic() + self._around.settings.scan_seconds
+                self._next_try = time.monotonic() + self._context.settings.scan_seconds
                 return
             self._failed, self.error = attempt, str(error)
             if not isinstance(error, _Conflict):
@@ -160,7 +160,7 @@ class Card:
 
     async def _advance(self, goal: Goal) -> bool:
         if not self.gpu.healthy or self._hidden:
-            if goal.plan is not None and goal.pieces != staying(self.state, goal).pieces:
+            if goal.plan is not None and goal.pieces != fallback_goal(self.state, goal).pieces:
                 raise _Conflict(f"{self.gpu.uuid} is unhealthy")
             return True
         move = self._move(goal)
@@ -174,8 +174,8 @@ class Card:
                 await self._drain(goal)
             case Move.SWITCH:
                 await self._switch(goal)
-            case Move.TEND:
-                return await self._tend(goal)
+            case Move.MAINTAIN:
+                return await self._maintain(goal)
         return False
 
     def _move(self, goal: Goal) -> Move:
@@ -195,16 +195,16 @@ class Card:
         elif self.state.mode is Mode.MPS and self.state.units:
             await self._probe_mps()
         untimed = self.state.mode is Mode.SLICES and self._drained_at == math.inf
-        if untimed and await self._around.shows_draining(self.gpu.uuid):
-            self._drained_at = time.monotonic() + self._around.settings.drain_seconds
+        if untimed and await self._context.shows_draining(self.gpu.uuid):
+            self._drained_at = time.monotonic() + self._context.settings.drain_seconds
 
     async def _switch(self, goal: Goal) -> None:
         """From slices this never waits, so no slice is handed over after the last check."""
         if self.state.mode is Mode.MIG:
             for instance in (await self._read_mig()).instances:
-                await self._change(self._around.mig.destroy, instance.piece)
+                await self._change(self._context.mig.destroy, instance.piece)
             if self._mig.enabled:
-                await self._change(self._around.mig.set_enabled, False)
+                await self._change(self._context.mig.set_enabled, False)
         elif self.state.mode is Mode.MPS and not self.daemon.release():
             self.trouble = "waiting for `gpuslice mps-daemon` to restore the compute mode"
             return
@@ -212,18 +212,18 @@ class Card:
         self.trouble, self._next_probe = "", 0
         self._set(CardState(mode=goal.mode))
 
-    async def _tend(self, goal: Goal) -> bool:
+    async def _maintain(self, goal: Goal) -> bool:
         self._set(replace(self.state, leaving=False))
         if goal.mode is Mode.MPS:
-            return await self._tend_mps(goal)
+            return await self._maintain_mps(goal)
         if goal.mode is Mode.MIG:
-            done = await self._tend_mig(goal)
+            done = await self._maintain_mig(goal)
         else:
             done = self._offer(units.replica_units(self.gpu, goal.rule) if goal.rule else [])
         self.trouble = ""
         return done
 
-    async def _tend_mps(self, goal: Goal) -> bool:
+    async def _maintain_mps(self, goal: Goal) -> bool:
         await self._probe_mps()
         if self.trouble and not self.state.units:
             if self.is_troubled:
@@ -240,7 +240,7 @@ class Card:
             return False
         offered = Layout(unit.piece for unit in self.state.units if unit.piece)
         self._set(replace(self.state, layout=offered))
-        self._patient_until = 0
+        self._grace_until = 0
         if not layout <= offered:
             raise _Conflict(f"{self.gpu.uuid} is in use by replicas")
         return True
@@ -249,9 +249,9 @@ class Card:
         self.daemon.request([self.gpu.uuid])
         if self.trouble or time.monotonic() >= self._next_probe:
             self.trouble = await self.daemon.objection() or ""
-            self._next_probe = time.monotonic() + self._around.settings.scan_seconds
+            self._next_probe = time.monotonic() + self._context.settings.scan_seconds
 
-    async def _tend_mig(self, goal: Goal) -> bool:
+    async def _maintain_mig(self, goal: Goal) -> bool:
         if goal.pieces is None:
             layout = Layout(it.piece for it in self.instances.values())
         else:
@@ -261,9 +261,9 @@ class Card:
         adopted = self.state.adopted and (goal.pieces is None or self._mig.mode_is_fixed)
         instances = tuple(self.instances.values())
         self._set(replace(self.state, adopted=adopted, layout=layout, instances=instances))
-        if self._around.settings.nvidia_plugin_label:
+        if self._context.settings.nvidia_plugin_label:
             return self._offer([])
-        # A new instance waits a turn, until the config has been matched against it.
+        # A new instance waits one pass, until the config has been matched against it.
         rules = goal.instance_rules
         known = [instance for instance in instances if instance.uuid in rules]
         wanted = [
@@ -274,7 +274,7 @@ class Card:
     async def _cut(self, layout: Layout) -> bool:
         """Make the hardware match `layout`. False if that must wait."""
         if not self._mig.enabled:
-            await self._change(self._around.mig.set_enabled, True)
+            await self._change(self._context.mig.set_enabled, True)
         # One without a UUID was left half made.
         doomed = {it.piece for it in self._mig.instances if it.piece not in layout or not it.uuid}
         if doomed:
@@ -284,9 +284,9 @@ class Card:
             if (doomed - layout) & self._usage.used(self.state):
                 return False
         for piece in sorted(doomed):
-            await self._change(self._around.mig.destroy, piece)
+            await self._change(self._context.mig.destroy, piece)
         for piece in sorted(layout - {instance.piece for instance in self._mig.instances}):
-            await self._change(self._around.mig.create, piece)
+            await self._change(self._context.mig.create, piece)
         return True
 
     def _arrange(self, pieces: Counter[str], used: Layout) -> Layout:
@@ -302,7 +302,7 @@ class Card:
         """False while a pod that is on its way to the kubelet may need a unit that would go."""
         if tuple(wanted) == self.state.units:
             return True
-        after = units.succeeding(self.state.units, wanted, self._usage.held())
+        after = units.next_units(self.state.units, wanted, self._usage.held())
         going = {unit.key for unit in self.state.units} - {unit.key for unit in after}
         if {resource for resource, _ in going} & self._usage.arriving():
             return False
@@ -310,23 +310,25 @@ class Card:
         return True
 
     async def _change(self, call: Callable[..., None], argument: object) -> None:
-        await self._around.watchdog.call(
+        await self._context.watchdog.call(
             partial(call, self.gpu.uuid, argument), _MIG_CHANGE_SECONDS
         )
         log.info("MIG changed", uuid=self.gpu.uuid, call=call.__name__, argument=str(argument))
         await self._read_mig()
 
     async def _read_mig(self) -> MigCard:
-        self._mig = await self._around.watchdog.call(partial(self._around.mig.read, self.gpu.uuid))
+        self._mig = await self._context.watchdog.call(
+            partial(self._context.mig.read, self.gpu.uuid)
+        )
         if self._mig.profiles:
-            self._around.profiles[self.gpu.model] = self._mig.profiles
+            self._context.profiles[self.gpu.model] = self._mig.profiles
         return self._mig
 
     def _set(self, state: CardState) -> None:
         if not state.leaving:
             self._drained_at = math.inf
         if (state.mode, state.leaving) != (self.state.mode, self.state.leaving):
-            self._patient_until = time.monotonic() + _MPS_START_SECONDS * (state.mode is Mode.MPS)
+            self._grace_until = time.monotonic() + _MPS_START_SECONDS * (state.mode is Mode.MPS)
         if state != self.state:
             self.state = state
-            self._around.changed()
+            self._context.changed()

@@ -84,7 +84,7 @@ def choose_goals(
         if rule := rules.get(gpu.uuid):
             goal = replace(base, mode=Mode.MPS if rule.mps else Mode.TIME_SLICING, rule=rule)
         elif spec is None:
-            goal = staying(state, base)
+            goal = fallback_goal(state, base)
         elif index in spec:
             goal = replace(base, mode=_mode_for(spec[index]), pieces=spec[index], plan=plan)
         elif state.adopted or (keep_mig and state.mode is Mode.MIG):
@@ -95,7 +95,7 @@ def choose_goals(
     return goals
 
 
-def staying(state: CardState, goal: Goal) -> Goal:
+def fallback_goal(state: CardState, goal: Goal) -> Goal:
     """In place of `goal`, the card's last good layout, or slices if it has none."""
     if state.adopted:
         return replace(goal, mode=Mode.MIG, pieces=None, plan=None)

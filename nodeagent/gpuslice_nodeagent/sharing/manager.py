@@ -1,4 +1,4 @@
-"""Steers every card to its goal, and tells the kubelet, the Device and the Node the result."""
+"""Moves every card to its goal, and tells the kubelet, the Device and the Node the result."""
 
 import asyncio
 import time
@@ -23,21 +23,21 @@ from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.mig import Instance, Mig
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError
-from gpuslice_nodeagent.kubelet.offers import Offers
+from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
-from gpuslice_nodeagent.sharing.card import Card, Surroundings
+from gpuslice_nodeagent.sharing.card import CardContext, CardController
 from gpuslice_nodeagent.sharing.goals import assign, choose_goals, in_index_order
 from gpuslice_nodeagent.sharing.modes import CardState, Goal
 from gpuslice_nodeagent.sharing.nvidia_plugin import RestartError, restart_plugin
-from gpuslice_nodeagent.sharing.plugin import Shelf, serve_plugins
+from gpuslice_nodeagent.sharing.plugin import PluginContext, serve_plugins
 from gpuslice_nodeagent.sharing.source import ConfigSource
-from gpuslice_nodeagent.sharing.usage import Usage
+from gpuslice_nodeagent.sharing.usage import DeviceUsage
 
-_TURN_SECONDS = 1
+_RECONCILE_SECONDS = 1
 
 _CARDS = Gauge("gpuslice_agent_cards", "Cards in each mode.", ["node", "mode"])
 _CONFIG_VALID = Gauge("gpuslice_agent_config_valid", "0 while a bad config is ignored.", ["node"])
@@ -52,7 +52,7 @@ class _Saved(msgspec.Struct, frozen=True):
     announced: frozenset[str] | None = None
 
 
-class Sharing:
+class SharingManager:
     def __init__(
         self,
         api: Api,
@@ -62,7 +62,7 @@ class Sharing:
         monitor: Monitor,
         node: OwnNode,
         pods: NodePods,
-        offers: Offers,
+        plugins: PluginManager,
         events: EventRecorder,
         hand_over: HandOverController,
     ) -> None:
@@ -71,18 +71,18 @@ class Sharing:
         self._monitor = monitor
         self._node = node
         self._pods = pods
-        self._offers = offers
+        self._plugins = plugins
         self._events = events
         self._hand_over = hand_over
         self._source = ConfigSource(api, settings, hand_over.asked)
-        self._usage = Usage(offers.paths, pods)
-        self._cards: dict[str, Card] = {}
-        self._shelf = Shelf(self._cards, self._usage, self._source, hand_over)
+        self._usage = DeviceUsage(plugins.paths, pods)
+        self._cards: dict[str, CardController] = {}
+        self._plugin_context = PluginContext(self._cards, self._usage, self._source, hand_over)
         state_dir = settings.state_path
         assert state_dir is not None  # An agent that serves a kubelet has one.
         self._file = StateFile(state_dir, "sharing.json", node.name, _Saved)
         self._saved = self._file.load() or _Saved()
-        self._around = Surroundings(
+        self._context = CardContext(
             settings=settings,
             state_dir=state_dir,
             mig=mig,
@@ -97,11 +97,11 @@ class Sharing:
         self._restart_error, self._next_restart = "", 0.0
         self._stall = ""
         self._warned: set[str] = set()
-        self._pods_told: set[tuple[str, str]] = set()
+        self._pods_warned: set[tuple[str, str]] = set()
 
     async def start(self) -> None:
         """Before the Device is published, so that it never shows a shared card as free."""
-        await self._look()
+        await self._refresh_cards()
         if self._saved.announced is None:
             self._saved = replace(self._saved, announced=frozenset(self._instances()))
         self._publish()
@@ -109,8 +109,8 @@ class Sharing:
     async def run(self) -> None:
         await run_together(
             self._source.run(),
-            serve_plugins(self._shelf, self._offers),
-            self._keep_turning(),
+            serve_plugins(self._plugin_context, self._plugins),
+            self._keep_reconciling(),
             self._follow_health(),
         )
 
@@ -118,24 +118,24 @@ class Sharing:
         """Change no card, and still take one off sale when someone turns MIG on."""
         while True:
             await asyncio.sleep(self._settings.scan_seconds)
-            await self._look()
+            await self._refresh_cards()
             self._publish()
 
     async def _follow_health(self) -> None:
-        """Apart from the turns, which a hung driver stops."""
+        """Apart from reconciling, which a hung driver stops."""
         async for inventory in self._monitor.latest.follow():
             for gpu in inventory.gpus:
                 if gpu.uuid in self._cards:
                     self._cards[gpu.uuid].gpu = gpu
             self._list_units()
 
-    async def _keep_turning(self) -> None:
+    async def _keep_reconciling(self) -> None:
         await self._pods.synced.wait()
         async with asyncio.TaskGroup() as self._background:
             while True:
                 try:
                     if self._node.value:
-                        await self._turn(self._node.value.metadata)
+                        await self._reconcile(self._node.value.metadata)
                     self._stall = ""
                 except (
                     KubeError,
@@ -146,11 +146,11 @@ class Sharing:
                     if str(error) != self._stall:
                         log.warning("no card changes mode for now", reason=str(error))
                     self._stall = str(error)
-                await asyncio.sleep(min(_TURN_SECONDS, self._settings.scan_seconds))
+                await asyncio.sleep(min(_RECONCILE_SECONDS, self._settings.scan_seconds))
 
-    async def _turn(self, node: Metadata) -> None:
+    async def _reconcile(self, node: Metadata) -> None:
         self._source.poll(node.labels)
-        cards = await self._look()
+        cards = await self._refresh_cards()
         partitioned = nos.is_partitioned(node.labels)
         plan, spec_error = node.annotations.get(nos.SPEC_PLAN, ""), ""
         spec: nos.Spec | None = None
@@ -162,12 +162,12 @@ class Sharing:
         rules, warnings = assign(self._source.config.rules, states)
         keep_mig = bool(self._settings.nvidia_plugin_label)
         goals = choose_goals(states, rules, spec, plan, keep_mig=keep_mig)
-        self._tell(node, cards, spec_error, [*self._source.config.warnings, *warnings])
+        self._report_problems(node, cards, spec_error, [*self._source.config.warnings, *warnings])
         # A node that only sells slices never asks the kubelet.
         if partitioned or rules or any(card.state != CardState() for card in cards):
             await self._usage.refresh()
             self._observed = True
-            self._tell_pods(cards)
+            self._warn_pods(cards)
             await run_together(*(card.step(goal) for card, goal in zip(cards, goals, strict=True)))
         self._publish()
         settled = all(card.settled for card in cards) and self._announced()
@@ -178,18 +178,18 @@ class Sharing:
         if ours and (patch := nos.status_patch(node.annotations, report, finished)):
             await self._api.patch(NODES, node.name, {"metadata": {"annotations": patch}})
 
-    async def _look(self) -> list[Card]:
+    async def _refresh_cards(self) -> list[CardController]:
         gpus = in_index_order(self._monitor.inventory)
         for uuid in self._cards.keys() - {gpu.uuid for gpu in gpus}:
             del self._cards[uuid]
         for gpu in gpus:
             if gpu.uuid not in self._cards:
                 state = self._saved.cards.get(gpu.uuid, CardState())
-                self._cards[gpu.uuid] = Card(gpu, state, self._around)
+                self._cards[gpu.uuid] = CardController(gpu, state, self._context)
             self._cards[gpu.uuid].gpu = gpu
         cards = [self._cards[gpu.uuid] for gpu in gpus]
         for card in cards:
-            await card.look()
+            await card.refresh()
         return cards
 
     def _publish(self) -> None:
@@ -197,7 +197,7 @@ class Sharing:
         before = {uuid: state.shown for uuid, state in self._saved.cards.items()}
         states = self._saved.cards | {uuid: card.state for uuid, card in self._cards.items()}
         states = {uuid: state for uuid, state in states.items() if state != CardState()}
-        self._saved = replace(self._saved, cards=states, profiles=dict(self._around.profiles))
+        self._saved = replace(self._saved, cards=states, profiles=dict(self._context.profiles))
         self._file.save(self._saved)
         if not self._observed or before != {uuid: it.shown for uuid, it in states.items()}:
             self._monitor.amend("sharing", self._with_modes)
@@ -216,7 +216,7 @@ class Sharing:
             for unit in card.state.units:
                 for_sale = well and not self._hand_over.why_not(unit.device)
                 listed[unit.resource][unit.id] = for_sale or unit.key in held
-        self._shelf.listed.set(dict(listed))
+        self._plugin_context.listed.set(dict(listed))
 
     def _with_modes(self, inventory: Inventory) -> Inventory:
         states = self._saved.cards
@@ -225,8 +225,12 @@ class Sharing:
         )
         return replace(inventory, gpus=tuple(gpus))
 
-    def _tell(
-        self, node: Metadata, cards: Sequence[Card], spec_error: str, warnings: Sequence[str]
+    def _report_problems(
+        self,
+        node: Metadata,
+        cards: Sequence[CardController],
+        spec_error: str,
+        warnings: Sequence[str],
     ) -> None:
         fix = "correct it, and until then the last good config stays"
         bad_config = self._source.error and f"{self._source.error}; {fix}"
@@ -254,7 +258,7 @@ class Sharing:
         self._warned = set(events)
         _CONFIG_VALID.labels(node.name).set(not bad_config)
 
-    def _tell_pods(self, cards: Sequence[Card]) -> None:
+    def _warn_pods(self, cards: Sequence[CardController]) -> None:
         live = self._pods.live.value
         due = {
             (uid, f"GPU {card.gpu.uuid} is out of service: {card.gpu.note}")
@@ -262,9 +266,9 @@ class Sharing:
             if not card.gpu.healthy
             for uid in self._usage.holders(card.state) & live.keys()
         }
-        for uid, message in due - self._pods_told:
+        for uid, message in due - self._pods_warned:
             self._events.warn("Pod", live[uid].stored.metadata, "GpuUnhealthy", message)
-        self._pods_told = due
+        self._pods_warned = due
 
     async def _shows_draining(self, uuid: str) -> bool:
         """Whether the extender can know. Its holds and binds are timed from then."""
@@ -311,8 +315,8 @@ def _spec_for(node: Metadata, cards: int) -> nos.Spec:
     return spec
 
 
-def _report(cards: Sequence[Card], goals: Sequence[Goal]) -> nos.Report:
+def _report(cards: Sequence[CardController], goals: Sequence[Goal]) -> nos.PartitionReport:
     shapes = tuple(dict.fromkeys(card.shape for card in cards))
     pairs = zip(cards, goals, strict=True)
     reports = (card.report(goal, shapes.index(card.shape)) for card, goal in pairs)
-    return nos.Report(shapes=shapes, cards=tuple(reports))
+    return nos.PartitionReport(shapes=shapes, cards=tuple(reports))

@@ -1,8 +1,8 @@
 """A card's way from one mode to another.
 
-    serving --DRAIN--> leaving --SWITCH--> serving the next mode
-       ^                  |
-       +--TEND, GIVE_UP---+
+    serving ----DRAIN----> leaving --SWITCH--> serving the next mode
+       ^                      |
+       +--MAINTAIN, GIVE_UP---+
 
 The state is saved before the hardware is set up and after it is torn down, and both are safe to
 repeat. So after a crash the same moves finish the change, or undo it if the goal has changed.
@@ -50,7 +50,7 @@ class Goal:
 
 
 class Move(Enum):
-    TEND = auto()
+    MAINTAIN = auto()
     DRAIN = auto()
     SWITCH = auto()
     GIVE_UP = auto()
@@ -59,7 +59,7 @@ class Move(Enum):
 def next_move(state: CardState, goal: Goal, *, busy: bool, waited: bool) -> Move:
     """`waited`: no slice that was promised before the card showed as draining can still come."""
     if goal.mode is state.mode:
-        return Move.TEND
+        return Move.MAINTAIN
     if busy:
         # A config can wait for the pods to end. A plan's pods are better served elsewhere.
         return Move.DRAIN if goal.plan is None else Move.GIVE_UP

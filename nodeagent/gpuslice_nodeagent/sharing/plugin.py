@@ -14,73 +14,73 @@ from gpuslice_nodeagent.handover.edits import attach, card_nodes
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
-from gpuslice_nodeagent.kubelet.offers import Offers
+from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
 from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.sharing import units
-from gpuslice_nodeagent.sharing.card import Card
+from gpuslice_nodeagent.sharing.card import CardController
 from gpuslice_nodeagent.sharing.source import ConfigSource
-from gpuslice_nodeagent.sharing.usage import Usage
+from gpuslice_nodeagent.sharing.usage import DeviceUsage
 
 _MIG_MINORS = Path("/proc/driver/nvidia-caps/mig-minors")
 # For the kubelet to read the empty list, which takes the node's capacity to zero at once.
-_FAREWELL_SECONDS = 1
+_UNREGISTER_SECONDS = 1
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Shelf:
-    """What the plugins sell."""
+class PluginContext:
+    """What the plugins of all resources have in common."""
 
-    cards: Mapping[str, Card]
-    usage: Usage
+    cards: Mapping[str, CardController]
+    usage: DeviceUsage
     source: ConfigSource
     hand_over: HandOverController
     # By resource, whether each ID is healthy.
     listed: Latest[Mapping[str, Mapping[str, bool]]] = field(default_factory=lambda: Latest({}))
 
 
-async def serve_plugins(shelf: Shelf, offers: Offers) -> None:
+async def serve_plugins(context: PluginContext, plugins: PluginManager) -> None:
     async def serve(resource: str) -> None:
         # A socket's path has no room for the name itself.
         socket = f"gpuslice-{hashlib.sha256(resource.encode()).hexdigest()[:8]}.sock"
-        serving = group.create_task(offers.serve(_UnitPlugin(resource, shelf), socket))
-        while resource in shelf.listed.value:
-            async for listed in shelf.listed.follow():
+        serving = group.create_task(plugins.serve(_UnitPlugin(resource, context), socket))
+        while resource in context.listed.value:
+            async for listed in context.listed.follow():
                 if resource not in listed:
                     break
-            await asyncio.sleep(_FAREWELL_SECONDS)
+            await asyncio.sleep(_UNREGISTER_SECONDS)
         serving.cancel()
         await asyncio.wait([serving])
-        if resource in shelf.listed.value:
+        if resource in context.listed.value:
             group.create_task(serve(resource))
         else:
             served.remove(resource)
 
     served: set[str] = set()
     async with asyncio.TaskGroup() as group:
-        async for listed in shelf.listed.follow():
+        async for listed in context.listed.follow():
             for resource in listed.keys() - served:
                 served.add(resource)
                 group.create_task(serve(resource))
 
 
 class _UnitPlugin:
-    def __init__(self, resource: str, shelf: Shelf) -> None:
+    def __init__(self, resource: str, context: PluginContext) -> None:
         self.resource = resource
-        self._shelf = shelf
+        self._context = context
 
     async def devices(self) -> AsyncIterator[Mapping[str, bool]]:
         sent = None
-        async for listed in self._shelf.listed.follow():
+        async for listed in self._context.listed.follow():
             if (health := listed.get(self.resource, {})) != sent:
                 yield (sent := health)
 
     async def prefer(
         self, available: Sequence[str], required: Sequence[str], count: int
     ) -> Sequence[str]:
-        packed = self._shelf.source.config.flags.packed
+        packed = self._context.source.config.flags.packed
         return units.preferred(self._units(), available, required, count, packed=packed)
 
     async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
@@ -90,22 +90,22 @@ class _UnitPlugin:
                 raise Refused(reason)
             edits = self._edits(chosen)
         for unit in chosen:
-            self._shelf.usage.hand_out(unit.key)
+            self._context.usage.hand_out(unit.key)
         log.info("devices handed over", resource=self.resource, ids=list(ids))
         return edits
 
     async def pre_start(self, ids: Sequence[str]) -> None:
         with reporting_refusals("PreStartContainer"):
             for unit in self._find(ids):
-                card = self._shelf.cards[unit.card]
+                card = self._context.cards[unit.card]
                 if unit.limits and (reason := await card.daemon.objection()):
                     raise Refused(f"the container would run without limits: {reason}")
                 if unit.device != unit.card and unit.device not in card.instances:
                     raise Refused(f"the MIG instance {unit.device} does not exist now")
-            await self._shelf.hand_over.before_start(map(device_of, ids))
+            await self._context.hand_over.before_start(map(device_of, ids))
 
     def _units(self) -> dict[str, units.Unit]:
-        offered = (unit for card in self._shelf.cards.values() for unit in card.state.units)
+        offered = (unit for card in self._context.cards.values() for unit in card.state.units)
         return {unit.id: unit for unit in offered if unit.resource == self.resource}
 
     def _find(self, ids: Sequence[str]) -> list[units.Unit]:
@@ -115,10 +115,10 @@ class _UnitPlugin:
         return [offered[each] for each in sorted(ids)]
 
     def _edits(self, chosen: Sequence[units.Unit]) -> ContainerEdits:
-        edits, settings = ContainerEdits(), self._shelf.hand_over.chosen
-        nodes = self._shelf.hand_over.control_nodes()
+        edits, settings = ContainerEdits(), self._context.hand_over.chosen
+        nodes = self._context.hand_over.control_nodes()
         for unit in chosen:
-            card = self._shelf.cards[unit.card]
+            card = self._context.cards[unit.card]
             nodes += card_nodes([card.gpu])
             for instance in card.state.instances if settings.pass_device_specs else ():
                 if instance.uuid == unit.device:

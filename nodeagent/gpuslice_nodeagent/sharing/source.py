@@ -50,7 +50,7 @@ class ConfigSource:
         self._hand_over = hand_over
         self.error = ""
         self._settings = settings
-        self._content = self._glimpsed = _NOTHING_SHARED
+        self._content = self._last_read = _NOTHING_SHARED
         namespace, name = settings.config_map
         self._maps = Store(
             api,
@@ -79,9 +79,9 @@ class ConfigSource:
         origin = str(path or f"ConfigMap {reference}")
         try:
             if path:
-                before, self._glimpsed = self._glimpsed, _read(path)
+                before, self._last_read = self._last_read, _read(path)
                 # Half of a file that is being written can be a valid config.
-                if before == self._glimpsed:
+                if before == self._last_read:
                     self._use(before)
             elif self._maps.synced.is_set():
                 data = self._maps.objects.get(reference, ConfigMap()).data

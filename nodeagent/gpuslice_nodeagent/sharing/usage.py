@@ -10,7 +10,7 @@ from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.sharing.geometry import Layout
 from gpuslice.kube.pods import containers_of, footprint_on_node, resources_of
-from gpuslice_nodeagent.kubelet.checkpoint import Entry, read_checkpoint
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry, read_checkpoint
 from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.pod_resources import held_devices
@@ -24,14 +24,14 @@ _HANDING_SECONDS = 5
 _EVERY_CARD = "*"
 
 
-class Usage:
+class DeviceUsage:
     """The queries never wait, so nothing can be handed out between one and what it decides."""
 
     def __init__(self, paths: KubeletPaths, pods: NodePods) -> None:
         self._paths = paths
         self._pods = pods
         self._listed: set[Key] = set()
-        self._entries: list[Entry] = []
+        self._entries: list[CheckpointEntry] = []
         self._handed: TTLCache[Key, bool] = TTLCache(65_536, _HANDING_SECONDS)
 
     async def refresh(self) -> None:
@@ -87,7 +87,7 @@ class Usage:
             return True
         return not {gpu.uuid, minor_key(gpu.minor), _EVERY_CARD}.isdisjoint(self._sliced_cards())
 
-    def _live(self) -> Iterator[Entry]:
+    def _live(self) -> Iterator[CheckpointEntry]:
         for entry in self._entries:
             listed = any((entry.resource, device) in self._listed for device in entry.device_ids)
             if listed or self._pods.may_be_live(entry.pod_uid):

@@ -13,8 +13,8 @@ from gpuslice.domain.allocation import Allocation, Grant
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.handover.edits import hand_over
 from gpuslice_nodeagent.inventory.monitor import Monitor
-from gpuslice_nodeagent.isolation.outfitter import Outfitter, provider_of
-from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
+from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry, CheckpointError, read_checkpoint
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
@@ -32,7 +32,7 @@ from gpuslice_nodeagent.slices.slots import preferred_slots, slot_health
 # A preference is only advice, and the kubelet admits nothing while it waits.
 _PREFER_SECONDS = 1
 # The kubelet allocates as soon as it has the preference.
-_ADVICE_SECONDS = 1
+_PREFERENCE_LIFE_SECONDS = 1
 
 _ALLOCATE_SECONDS = Histogram("gpuslice_agent_allocate_seconds", "Time spent in Allocate.")
 
@@ -52,7 +52,7 @@ class _Served:
 
 
 @dataclass(frozen=True, slots=True)
-class _Advice:
+class _Preference:
     """The IDs last preferred, and for whom."""
 
     ids: frozenset[str]
@@ -70,15 +70,15 @@ class SlicePlugin:
         monitor: Monitor,
         pods: NodePods,
         hand_over: HandOverController,
-        outfitter: Outfitter,
+        isolation: IsolationManager,
     ) -> None:
-        self._outfitter = outfitter
+        self._isolation = isolation
         self._hand_over = hand_over
         self._settings = settings
         self._paths = paths
         self._monitor = monitor
         self._pods = pods
-        self._advice: _Advice | None = None
+        self._preference: _Preference | None = None
 
     async def devices(self) -> AsyncIterator[Mapping[str, bool]]:
         listed, held = None, set[str]()
@@ -93,20 +93,22 @@ class SlicePlugin:
     async def prefer(
         self, available: Sequence[str], required: Sequence[str], count: int
     ) -> Sequence[str]:
-        self._advice = None
+        self._preference = None
         try:
             served = await self._find(count, _PREFER_SECONDS)
             _, grant = _own_grant(served)
         except Refused:
             return required
         ids = preferred_slots([piece.uuid for piece in grant.slices], available, required, count)
-        self._advice = _Advice(frozenset(ids), served, time.monotonic() + _ADVICE_SECONDS)
+        self._preference = _Preference(
+            frozenset(ids), served, time.monotonic() + _PREFERENCE_LIFE_SECONDS
+        )
         return ids
 
     async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
         with reporting_refusals("Allocate"), _ALLOCATE_SECONDS.time():
-            seconds = self._settings.patience_seconds
-            served = self._take_advice(ids) or await self._find(len(ids), seconds)
+            seconds = self._settings.identify_seconds
+            served = self._take_preference(ids) or await self._find(len(ids), seconds)
             return await self._serve(served)
 
     async def pre_start(self, ids: Sequence[str]) -> None:
@@ -117,7 +119,7 @@ class SlicePlugin:
             for entry in owners:
                 await self._prepare(entry)
 
-    async def _prepare(self, entry: Entry) -> None:
+    async def _prepare(self, entry: CheckpointEntry) -> None:
         given = handed_out(entry)
         grant = given.grant_for(entry.container) if given else None
         await self._hand_over.before_start(piece.uuid for piece in (grant.slices if grant else ()))
@@ -126,7 +128,7 @@ class SlicePlugin:
             if not (grant and (record := self._pods.live.value.get(entry.pod_uid))):
                 raise Refused("its pod has been deleted or has finished")
             gpus = self._monitor.inventory.gpus
-            await self._outfitter.before_start(record.stored, grant, gpus, entry)
+            await self._isolation.before_start(record.stored, grant, gpus, entry)
 
     async def _serve(self, served: _Served) -> ContainerEdits:
         allocation, grant = _own_grant(served)
@@ -143,17 +145,21 @@ class SlicePlugin:
         if chosen.needed_handler and not served.stored.spec.runtime_class_name:
             raise Refused(f"pod {key}: it names no RuntimeClass, so it would get no card here")
         edits = hand_over(served.pod.uid, grant, gpus, chosen, self._hand_over.control_nodes())
-        edits += await self._outfitter.outfit(served.stored, grant, inventory.gpus)
+        edits += await self._isolation.container_edits(served.stored, grant, inventory.gpus)
         edits.annotations.update(receipt(allocation, served.container))
         cards = [piece.uuid for piece in grant.slices]
         log.info("slice handed over", pod=key, container=served.container, gpus=cards)
         return edits
 
-    def _take_advice(self, ids: Sequence[str]) -> _Served | None:
+    def _take_preference(self, ids: Sequence[str]) -> _Served | None:
         """The kubelet admits nothing between its two calls, so one search serves both."""
-        advice, self._advice = self._advice, None
-        if advice and advice.ids == frozenset(ids) and time.monotonic() < advice.expires:
-            return advice.served if self._pods.may_be_live(advice.served.pod.uid) else None
+        preference, self._preference = self._preference, None
+        if (
+            preference
+            and preference.ids == frozenset(ids)
+            and time.monotonic() < preference.expires
+        ):
+            return preference.served if self._pods.may_be_live(preference.served.pod.uid) else None
         return None
 
     async def _find(self, count: int, seconds: float) -> _Served:

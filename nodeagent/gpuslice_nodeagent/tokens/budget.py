@@ -22,7 +22,7 @@ class Split:
 
 
 @dataclass(frozen=True, slots=True)
-class Spender:
+class Consumer:
     tokens: int
     cards: tuple[str, ...] = ()
     core: int = 0
@@ -45,51 +45,51 @@ class Spender:
         return max(wish, self.guarantee) if pressed else wish
 
 
-def opening(spender: Spender, weight: int) -> Split:
+def opening(consumer: Consumer, weight: int) -> Split:
     """Before anything is measured, and whenever nothing is."""
-    cpu = spender.tokens - weight * len(spender.cards) * spender.guarantee
-    return Split(max(FLOOR_PERCENT, cpu), spender.guarantee)
+    cpu = consumer.tokens - weight * len(consumer.cards) * consumer.guarantee
+    return Split(max(FLOOR_PERCENT, cpu), consumer.guarantee)
 
 
 def divide(
-    spenders: Mapping[K, Spender], other_use: Mapping[str, int], weight: int
+    consumers: Mapping[K, Consumer], other_use: Mapping[str, int], weight: int
 ) -> dict[K, Split]:
     """`other_use` is, by card, the compute used by everything that has no tokens."""
     idle = {card: 100 - (_with_headroom(use) if use else 0) for card, use in other_use.items()}
     asked: dict[str, int] = {}
-    for spender in spenders.values():
-        for card in spender.cards:
-            idle[card] = idle.get(card, 100) - min(spender.gpu_wish, spender.guarantee)
-            asked[card] = asked.get(card, 0) + _excess(spender)
+    for consumer in consumers.values():
+        for card in consumer.cards:
+            idle[card] = idle.get(card, 100) - min(consumer.gpu_wish, consumer.guarantee)
+            asked[card] = asked.get(card, 0) + _excess(consumer)
 
-    def loan(spender: Spender) -> int:
-        excess = _excess(spender)
-        parts = (excess * max(0, idle[card]) // max(1, asked[card]) for card in spender.cards)
+    def loan(consumer: Consumer) -> int:
+        excess = _excess(consumer)
+        parts = (excess * max(0, idle[card]) // max(1, asked[card]) for card in consumer.cards)
         return min(excess, min(parts, default=0))
 
-    return {key: _split(spender, loan(spender), weight) for key, spender in spenders.items()}
+    return {key: _split(consumer, loan(consumer), weight) for key, consumer in consumers.items()}
 
 
-def _excess(spender: Spender) -> int:
-    return max(0, spender.gpu_wish - spender.guarantee)
+def _excess(consumer: Consumer) -> int:
+    return max(0, consumer.gpu_wish - consumer.guarantee)
 
 
 def _with_headroom(use: float) -> int:
     return int(use * 1.25) + 5
 
 
-def _split(spender: Spender, loan: int, weight: int) -> Split:
-    if not spender.cards:
-        return opening(spender, weight)
-    price = weight * len(spender.cards)
-    gpu = min(spender.gpu_wish, spender.guarantee)
-    left = max(0, spender.tokens - FLOOR_PERCENT - price * gpu)
-    cpu_wish = max(0, _with_headroom(spender.cpu_use) - FLOOR_PERCENT)
+def _split(consumer: Consumer, loan: int, weight: int) -> Split:
+    if not consumer.cards:
+        return opening(consumer, weight)
+    price = weight * len(consumer.cards)
+    gpu = min(consumer.gpu_wish, consumer.guarantee)
+    left = max(0, consumer.tokens - FLOOR_PERCENT - price * gpu)
+    cpu_wish = max(0, _with_headroom(consumer.cpu_use) - FLOOR_PERCENT)
     wished = cpu_wish + price * loan
     if wished > left:
         # Each side is due half, and gets what the other does not want.
         gpu += min(loan, max(left - cpu_wish, left // 2) // price)
     else:
         # What nothing wants goes back to the requested share first.
-        gpu += loan + min(spender.guarantee - gpu, (left - wished) // price)
-    return Split(max(FLOOR_PERCENT, spender.tokens - price * gpu), gpu)
+        gpu += loan + min(consumer.guarantee - gpu, (left - wished) // price)
+    return Split(max(FLOOR_PERCENT, consumer.tokens - price * gpu), gpu)

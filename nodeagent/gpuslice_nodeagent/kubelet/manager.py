@@ -1,6 +1,6 @@
 """Every resource that this agent serves or once served, with the IDs that it offered.
 
-That tells our IDs from a rival plugin's, and says which names to take out of the Node's status:
+That tells our IDs from another plugin's, and says which names to take out of the Node's status:
 the kubelet sets a departed plugin's resource to zero, but never removes it.
 """
 
@@ -22,12 +22,12 @@ from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.settings.agent import AgentSettings
 
 # For pods that are already on their way to the node.
-_LAST_CALL_SECONDS = 2
+_SHUTDOWN_SECONDS = 2
 _PATCH_SECONDS = 2
 log = structlog.get_logger()
 
 
-class Offers:
+class PluginManager:
     def __init__(self, settings: AgentSettings, paths: KubeletPaths) -> None:
         self.paths = paths
         self._settings = settings
@@ -56,7 +56,7 @@ class Offers:
                 del self._serving[resource]
                 self._retired[resource] = time.monotonic()
 
-    async def closing_gently(self, api: Api, node: OwnNode, agent: Job) -> None:
+    async def with_graceful_shutdown(self, api: Api, node: OwnNode, agent: Job) -> None:
         """Run `agent`. When cancelled, first turn the scheduler away.
 
         The kubelet would do so only with its next status report, and fail pods that come sooner.
@@ -69,7 +69,7 @@ class Offers:
             resources = [name for name in self._serving if offered.get(name, "0") != "0"]
             if resources:
                 await _show_none_free(api, node.name, resources)
-                await asyncio.sleep(_LAST_CALL_SECONDS)
+                await asyncio.sleep(_SHUTDOWN_SECONDS)
             task.cancel()
             await asyncio.wait([task])
             if resources:
@@ -77,7 +77,7 @@ class Offers:
                 await _show_none_free(api, node.name, resources)
             raise
 
-    async def tidy(self, api: Api, node: OwnNode) -> None:
+    async def remove_stale_resources(self, api: Api, node: OwnNode) -> None:
         while True:
             await asyncio.sleep(self._settings.scan_seconds)
             for resource, since in list(self._retired.items()):

@@ -13,11 +13,11 @@ from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.objects import Metadata
 from gpuslice.kube.resources import PODS
 from gpuslice_nodeagent.inventory.monitor import Monitor
-from gpuslice_nodeagent.isolation.outfitter import provider_of
+from gpuslice_nodeagent.isolation.manager import provider_of
 from gpuslice_nodeagent.isolation.vgpu_manager import counts_all_use
-from gpuslice_nodeagent.kubelet.checkpoint import Entry
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.metering.meter import Meter
-from gpuslice_nodeagent.metering.reading import ContainerKey, Tenant
+from gpuslice_nodeagent.metering.reading import ContainerKey, MeteredContainer
 from gpuslice_nodeagent.settings.isolation import MPS, NONE, VGPU_MANAGER
 
 ANNOTATION = "gpuslice.io/enforcement"
@@ -35,32 +35,34 @@ def enforcement(provider: str, watching: Enforcement) -> Enforcement:
     return Enforcement(provider=provider, memory=memory, compute=Control.ENFORCED)
 
 
-def disclosures(
-    tenants: Mapping[ContainerKey, Tenant], checkpoint: Iterable[Entry], watching: Enforcement
+def outdated_annotations(
+    containers: Mapping[ContainerKey, MeteredContainer],
+    checkpoint: Iterable[CheckpointEntry],
+    watching: Enforcement,
 ) -> list[tuple[Metadata, str]]:
     """Each pod whose annotation is not yet right, with the right one."""
     pods: dict[str, Metadata] = {}
-    containers: dict[str, dict[str, Enforcement]] = {}
+    by_pod: dict[str, dict[str, Enforcement]] = {}
     for entry in checkpoint:
-        tenant = tenants.get((entry.pod_uid, entry.container))
-        if tenant and tenant.slices:
+        container = containers.get((entry.pod_uid, entry.container))
+        if container and container.slices:
             shown = enforcement(provider_of(entry), watching)
             if shown.provider == VGPU_MANAGER and not counts_all_use(entry.envs):
                 shown = replace(watching, provider=VGPU_MANAGER)
-            if not tenant.slices[0].core:
+            if not container.slices[0].core:
                 # It reserved no compute, so it has no such limit to enforce.
                 shown = replace(shown, compute=watching.compute)
-            pods[entry.pod_uid] = tenant.pod.metadata
-            containers.setdefault(entry.pod_uid, {})[entry.container] = shown
+            pods[entry.pod_uid] = container.pod.metadata
+            by_pod.setdefault(entry.pod_uid, {})[entry.container] = shown
     wanted = (
-        (pod, {"version": _VERSION, "containers": dict(sorted(containers[uid].items()))})
+        (pod, {"version": _VERSION, "containers": dict(sorted(by_pod[uid].items()))})
         for uid, pod in pods.items()
     )
     texts = ((pod, msgspec.json.encode(value).decode()) for pod, value in wanted)
     return [(pod, text) for pod, text in texts if pod.annotations.get(ANNOTATION) != text]
 
 
-def disclose_on_device(monitor: Monitor, meter: Meter, provider: str) -> None:
+def annotate_device(monitor: Monitor, meter: Meter, provider: str) -> None:
     monitor.amend("enforcement", partial(_with_enforcement, meter, provider))
 
 
@@ -68,12 +70,12 @@ def _with_enforcement(meter: Meter, provider: str, inventory: Inventory) -> Inve
     return replace(inventory, enforcement=enforcement(provider, meter.watching))
 
 
-async def disclose_on_pods(api: Api, meter: Meter) -> None:
+async def annotate_pods(api: Api, meter: Meter) -> None:
     paused_until = 0.0
     async for reading in meter.readings.follow():
         if reading.at < paused_until:
             continue
-        for pod, text in disclosures(reading.tenants, meter.checkpoint, meter.watching):
+        for pod, text in outdated_annotations(reading.containers, meter.checkpoint, meter.watching):
             patch = {"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: text}}}
             try:
                 await api.patch(PODS, pod.name, patch, pod.namespace)

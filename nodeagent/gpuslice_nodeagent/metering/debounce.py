@@ -11,14 +11,14 @@ K = TypeVar("K", bound=Hashable)
 STEP_BYTES = 256 * MI
 
 
-class Lasting(Generic[K]):
+class Debouncer(Generic[K]):
     """Passes on what has been seen without a break for `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._since: dict[K, float] = {}
 
-    def among(self, seen: Iterable[K], now: float) -> set[K]:
+    def settled(self, seen: Iterable[K], now: float) -> set[K]:
         self._since = {key: self._since.get(key, now) for key in seen}
         return {key for key, since in self._since.items() if now - since >= self._seconds}
 
@@ -26,12 +26,12 @@ class Lasting(Generic[K]):
         del self._since[key]
 
 
-class SteadyBytes:
+class DebouncedBytes:
     """Amounts by card, in whole steps. One moves only after staying too low or too high."""
 
     def __init__(self, seconds: float, shown: Mapping[str, int]) -> None:
         self.shown = dict(shown)
-        self._off = Lasting[tuple[str, bool]](seconds)
+        self._off = Debouncer[tuple[str, bool]](seconds)
 
     def update(self, measured: Mapping[str, int], now: float) -> None:
         wanted = {uuid: _in_steps(amount) for uuid, amount in measured.items()}
@@ -44,7 +44,7 @@ class SteadyBytes:
             or amount == 0 < shown
         ]
         shown_now = dict(self.shown)
-        for uuid, rising in self._off.among(off, now):
+        for uuid, rising in self._off.settled(off, now):
             shown_now[uuid] = wanted[uuid]
             self._off.restart((uuid, rising))
         self.shown = {uuid: amount for uuid, amount in shown_now.items() if amount}
