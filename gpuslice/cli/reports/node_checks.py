@@ -10,7 +10,7 @@ from gpuslice.domain.attachment import NOT_ATTACHABLE, common_handler
 from gpuslice.domain.footprint import held_by_card
 from gpuslice.domain.inventory import Inventory, Mode, Share
 from gpuslice.domain.quantity import readable_bytes
-from gpuslice.kube.cordons import orders_in
+from gpuslice.kube.cordons import cordons_in
 from gpuslice.kube.nodes import allocatable
 from gpuslice.kube.objects import Node, Pod
 from gpuslice.kube.pods import containers_of, resources_of
@@ -117,7 +117,7 @@ def _reported(subject: str, sentence: str) -> Finding:
 
 def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
     for name, node, inventory in _gpu_nodes(snapshot):
-        orders = orders_in(node.metadata.annotations)
+        orders = cordons_in(node.metadata.annotations)
         for gpu in inventory.gpus:
             card, undo = f"gpu-{gpu.minor} of {name}", f"gpuslice uncordon {name} {gpu.uuid}"
             if gpu.uuid in orders and orders[gpu.uuid].cordoned:
