@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuslice_nodeagent.mps.files import MpsError, Request, load
+from gpuslice_nodeagent.mps.files import DaemonRequest, MpsError, load
 from gpuslice_nodeagent.node.state import StateFile
 
 DAMAGED = pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_a_damaged_state_file_is_set_aside(tmp_path: Path, content: bytes) -> No
 def test_a_damaged_mps_record_is_named(tmp_path: Path, content: bytes) -> None:
     (path := tmp_path / "request.json").write_bytes(content)
     with pytest.raises(MpsError, match=r"request\.json"):
-        load(path, Request)
+        load(path, DaemonRequest)
 
 
 def test_a_file_is_on_the_disk_before_it_has_its_name_and_its_name_soon_after(
