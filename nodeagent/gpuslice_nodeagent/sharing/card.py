@@ -302,7 +302,7 @@ class CardController:
         """False while a pod that is on its way to the kubelet may need a unit that would go."""
         if tuple(wanted) == self.state.units:
             return True
-        after = units.next_units(self.state.units, wanted, self._usage.held())
+        after = units.succeeding(self.state.units, wanted, self._usage.held())
         going = {unit.key for unit in self.state.units} - {unit.key for unit in after}
         if {resource for resource, _ in going} & self._usage.arriving():
             return False

@@ -73,7 +73,7 @@ def share_units(gpu: Gpu, layout: Layout) -> list[Unit]:
     ]
 
 
-def next_units(old: Iterable[Unit], new: Sequence[Unit], held: Collection[Key]) -> tuple[Unit, ...]:
+def succeeding(old: Iterable[Unit], new: Sequence[Unit], held: Collection[Key]) -> tuple[Unit, ...]:
     """`new`, but a device whose pods hold units that `new` lacks offers only those for now."""
     kept = [unit for unit in old if unit.key in held]
     limits = {unit.key: unit.limits for unit in new}
