@@ -16,8 +16,8 @@ from gpuslice.domain.allocation import encode_allocation
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.sim.cluster import ControlPlane
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.settings.agent import AgentSettings
 from tests.agent.harness import ScriptedKubelet, running_agent
 from tests.agent.standin import StandIn
 from tests.support.cluster import PODS
@@ -32,7 +32,7 @@ class Node:
         self.plane, self.admin = plane, plane.admin
         self.kubelet = ScriptedKubelet(directory)
         self.settings = AgentSettings(
-            node_name="node", kubelet_dir=directory, simulate="t4:2", patience_seconds=1.5
+            node_name="node", kubelet_dir=directory, simulate="t4:2", identify_seconds=1.5
         )
         self.agent = AsyncExitStack()
 
@@ -59,9 +59,7 @@ class Node:
     async def preferred(self) -> list[str]:
         ask = {"available_deviceIDs": list(self.devices), "allocation_size": 1}
         request = pb.PreferredAllocationRequest(container_requests=[ask])
-        reply = await self.kubelet.call(
-            "GetPreferredAllocation", request, pb.PreferredAllocationResponse
-        )
+        reply = await self.kubelet.call("GetPreferredAllocation", request)
         return list(reply.container_responses[0].deviceIDs)
 
     def rewrite(self, stored: dict[str, Any], card: str) -> None:
@@ -90,14 +88,14 @@ def environment(mebibytes: int, card: str = CARDS[0]) -> dict[str, str]:
 
 async def test_it_registers_and_offers_100_slots_a_card(node: Node) -> None:
     request = node.registration
-    options = await node.kubelet.call("GetDevicePluginOptions", pb.Empty(), pb.DevicePluginOptions)
+    options = await node.kubelet.call("GetDevicePluginOptions", pb.Empty())
     assert (request.version, request.resource_name) == ("v1beta1", names.GPU_SHARED)
     assert options == request.options
     assert options.pre_start_required and options.get_preferred_allocation_available
     assert node.devices == {f"{card}::{n}": "Healthy" for card in CARDS for n in range(100)}
 
 
-async def test_r23_the_largest_node_fits_in_one_message(node: Node) -> None:
+async def test_the_largest_node_fits_in_one_message(node: Node) -> None:
     await node.restart_agent(simulate="h200:64")
     assert len(node.devices) == 6400
 
@@ -107,7 +105,7 @@ async def test_it_registers_again_when_the_kubelet_drops_it(node: Node) -> None:
     assert await node.next_devices() == node.devices
 
 
-async def test_r28_a_lost_card_turns_its_slots_unhealthy(node: Node, nvml: StandIn) -> None:
+async def test_a_lost_card_turns_its_slots_unhealthy(node: Node, nvml: StandIn) -> None:
     for index in range(2):
         nvml.add(f"GPU-{index}", "Tesla T4", index, index + 1, 15 * GI)
     await node.restart_agent(simulate=None, scan_seconds=0.05)
@@ -122,7 +120,7 @@ async def test_r28_a_lost_card_turns_its_slots_unhealthy(node: Node, nvml: Stand
         await node.kubelet.allocate(node.place("b", 100, "GPU-1"), "main", "y")
 
 
-async def test_r01_r02_pods_admitted_out_of_order_get_their_own(node: Node) -> None:
+async def test_pods_admitted_out_of_order_get_their_own(node: Node) -> None:
     first, second = node.place("a", 1000), node.place("b", 3000, CARDS[1])
     assert await node.kubelet.allocate(second, "main", "x") == environment(3000, CARDS[1])
     await node.restart_agent()
@@ -192,7 +190,7 @@ async def test_a_force_deleted_pod_never_starts_on_its_successors_slice(node: No
     await node.kubelet.pre_start("y")
 
 
-async def test_r14_a_pod_deleted_during_admission_is_refused_by_name(node: Node) -> None:
+async def test_a_pod_deleted_during_admission_is_refused_by_name(node: Node) -> None:
     doomed = node.place("a", 100)
     await node.kubelet.allocate(node.place("b", 100), "main", "x")
     node.admin.delete(f"{PODS}/a")
@@ -200,7 +198,7 @@ async def test_r14_a_pod_deleted_during_admission_is_refused_by_name(node: Node)
         await node.kubelet.allocate(doomed, "main", "y")
 
 
-async def test_r06_a_pod_with_no_allocation_or_a_copied_one_is_refused(node: Node) -> None:
+async def test_a_pod_with_no_allocation_or_a_copied_one_is_refused(node: Node) -> None:
     node.place("original", 100)
     copied = node.admin.get(f"{PODS}/original")["metadata"]["annotations"]
     for name, annotations, reason in (("bare", {}, "is missing"), ("copy", copied, "another pod")):
@@ -211,7 +209,7 @@ async def test_r06_a_pod_with_no_allocation_or_a_copied_one_is_refused(node: Nod
         node.kubelet.active.clear()
 
 
-async def test_r06_an_edited_annotation_changes_nothing(node: Node) -> None:
+async def test_an_edited_annotation_changes_nothing(node: Node) -> None:
     edited = node.place("edited", 10000)
     await node.kubelet.allocate(node.place("other", 100, CARDS[1]), "main", "x")
     node.rewrite(edited, CARDS[1])

@@ -20,10 +20,10 @@ from gpuslice.sim.cluster import ControlPlane, free_port
 from gpuslice_nodeagent.hardware.mig import MigError
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.hardware.simulated import MODELS, SimulatedBackend
-from gpuslice_nodeagent.health.faults import HealthPolicy
-from gpuslice_nodeagent.isolation.settings import IsolationSettings
-from gpuslice_nodeagent.metering.settings import MeterSettings
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.health import HealthPolicy
+from gpuslice_nodeagent.settings.isolation import IsolationSettings
+from gpuslice_nodeagent.settings.metering import MeterSettings
 from tests.agent.harness import ScriptedKubelet, running_agent
 from tests.agent.standin import HANG, StandIn
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS
@@ -160,7 +160,7 @@ def test_both_backends_enforce_the_placement_rules(cards: StandIn, simulated: bo
     backend.close()
 
 
-def test_r44_an_unknown_model_brings_its_own_profiles(nvml: StandIn) -> None:
+def test_an_unknown_model_brings_its_own_profiles(nvml: StandIn) -> None:
     nvml.add(CARDS[0], "NVIDIA Z9", 0, 7, 96 * GI)
     spelled = ("MIG 1g.24gb", "MIG 1g.24gb+me.all", "MIG 1g.24gb-me", "MIG 1g.24gb+gfx")
     nvml.support_mig(0, [Profile(name, 1, 2, (0, 3), 2) for name in spelled])
@@ -172,7 +172,7 @@ def test_r44_an_unknown_model_brings_its_own_profiles(nvml: StandIn) -> None:
     backend.close()
 
 
-async def test_r45_a_used_instance_survives_plans_and_a_reboot_rebuilds_the_layout(
+async def test_a_used_instance_survives_plans_and_a_reboot_rebuilds_the_layout(
     site: Site, cards: StandIn
 ) -> None:
     async with site.agent():

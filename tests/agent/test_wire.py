@@ -12,12 +12,12 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.descriptor import FileDescriptor
 
 from gpuslice_nodeagent.kubelet.checkpoint import (
+    CheckpointEntry,
     CheckpointError,
-    Entry,
     parse_checkpoint,
     read_checkpoint,
 )
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2, podresources_pb2
+from gpuslice_nodeagent.rpc import cri_pb2, deviceplugin_pb2, podresources_pb2
 
 
 @pytest.mark.parametrize("ids", [["a", "b"], {"-1": ["a", "b"]}, {"0": ["a"], "1": ["b"]}])
@@ -32,7 +32,7 @@ def test_both_checkpoint_formats_are_read(ids: object) -> None:
     }
     content = {"Data": {"PodDeviceEntries": [ours, ours | {"ResourceName": "nic"}]}, "Checksum": 1}
     assert parse_checkpoint(json.dumps(content).encode(), "ours") == [
-        Entry("uid", "main", frozenset("ab"), {"k": "v"}, "ours")
+        CheckpointEntry("uid", "main", frozenset("ab"), {"k": "v"}, "ours")
     ]
 
 
@@ -47,9 +47,9 @@ def test_a_corrupt_checkpoint_is_never_read_as_empty(content: bytes) -> None:
         parse_checkpoint(content, "ours")
 
 
-@pytest.mark.parametrize("module", [deviceplugin_pb2, podresources_pb2])
+@pytest.mark.parametrize("module", [cri_pb2, deviceplugin_pb2, podresources_pb2])
 def test_the_generated_modules_match_their_proto_files(module: ModuleType, tmp_path: Path) -> None:
-    root, output = Path(str(module.__file__)).parents[3], tmp_path / "descriptors"
+    root, output = Path(str(module.__file__)).parents[2], tmp_path / "descriptors"
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{root}", f"-o{output}"]
     subprocess.run([*protoc, root / module.DESCRIPTOR.name], check=True)
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString(output.read_bytes()).file

@@ -5,16 +5,13 @@ import asyncio
 import pytest
 
 from gpuslice.domain.quantity import GI
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.sharing.mps.daemon import MpsDaemon
-from gpuslice_nodeagent.sharing.mps.files import MpsError
-from gpuslice_nodeagent.sharing.mps.supervisor import supervise
+from gpuslice_nodeagent.mps.daemon import MpsDaemon
+from gpuslice_nodeagent.mps.files import MpsError
+from gpuslice_nodeagent.mps.supervisor import supervise
 from tests.support.wait import eventually_async as until
 
 
-async def test_r43_the_compute_mode_is_restored_even_after_a_crash(
-    mps, start_supervisor, socket_dir
-):
+async def test_the_compute_mode_is_restored_even_after_a_crash(mps, start_supervisor, socket_dir):
     daemon = MpsDaemon(socket_dir, "both")
     mps.set_compute_mode("GPU-b", "Prohibited")
     daemon.request(["GPU-a", "GPU-b"])
@@ -45,10 +42,9 @@ async def test_r43_the_compute_mode_is_restored_even_after_a_crash(
     assert (mps.daemons(), mps.compute_mode("GPU-a")) == ([], "Default")
 
 
-def test_r42_limits_use_the_containers_own_device_numbers(socket_dir):
-    reply = pb.ContainerAllocateResponse()
-    MpsDaemon(socket_dir, "both").attach(reply, [20 * GI, GI // 2], 25)
-    assert reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20480M,1=512M"
+def test_limits_use_the_containers_own_device_numbers(socket_dir):
+    edits = MpsDaemon(socket_dir, "both").client_edits([20 * GI, GI // 2], 25)
+    assert edits.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20480M,1=512M"
 
 
 @pytest.mark.parametrize("driver", [535, 550])

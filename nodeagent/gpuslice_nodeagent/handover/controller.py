@@ -21,19 +21,19 @@ from gpuslice_nodeagent.handover.choice import (
     choose,
     describe,
 )
-from gpuslice_nodeagent.handover.reply import card_nodes
-from gpuslice_nodeagent.handover.settings import CDI_STRATEGIES, Platform
+from gpuslice_nodeagent.handover.edits import card_nodes
 from gpuslice_nodeagent.hardware.mig import Instance
-from gpuslice_nodeagent.hardware.monitor import Monitor, out_of_service
 from gpuslice_nodeagent.host.device_nodes import CONTROL, CONTROL_NODES, UVM, DeviceNodes
 from gpuslice_nodeagent.host.driver import Driver, find_driver, is_injected
 from gpuslice_nodeagent.host.root import HostError, Root
 from gpuslice_nodeagent.host.runtime import ask_runtime
 from gpuslice_nodeagent.host.toolkit import find_toolkit
+from gpuslice_nodeagent.inventory.monitor import Monitor, out_of_service
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.latest import Latest, follow_any
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.node.latest import Latest, follow_any
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.handover import CDI_STRATEGIES, Platform
 
 log = structlog.get_logger()
 
@@ -48,9 +48,10 @@ class HandOverController:
         self._monitor = monitor
         self._sees_host = settings.host_root is not None
         self._host = Root((settings.host_root or Path("/")).absolute())
+        self._injects = is_injected(self._host)
         self._spec = cdi.OwnSpec(self._host)
         self._device_nodes = DeviceNodes(self._host)
-        self._looking = asyncio.Lock()
+        self._refreshing = asyncio.Lock()
         self._facts = HostFacts()
         self._method = Method()
         self._attachment = Attachment()
@@ -79,8 +80,8 @@ class HandOverController:
     async def run(self) -> None:
         await run_together(self._poll(), self._follow())
 
-    async def look(self) -> None:
-        async with self._looking:
+    async def refresh(self) -> None:
+        async with self._refreshing:
             attachment = await self._choose() if self._sees_host else Attachment()
             if self._paths.registration.exists() and not self._paths.pod_resources.exists():
                 problem = (
@@ -103,7 +104,7 @@ class HandOverController:
         """An instance may be seconds old, and a container's restart may follow a new driver."""
         if not self._sees_host:
             return
-        await self.look()
+        await self.refresh()
         gpus = {gpu.uuid: gpu for gpu in self._monitor.inventory.gpus}
         for uuid in uuids:
             if reason := self._why_not_card(gpus[uuid]) if uuid in gpus else self.why_not(uuid):
@@ -112,11 +113,11 @@ class HandOverController:
     async def _poll(self) -> None:
         while True:
             await asyncio.sleep(self._settings.scan_seconds)
-            await self.look()
+            await self.refresh()
 
     async def _follow(self) -> None:
         async for _ in follow_any(self.asked, self.instances, self._monitor.latest):
-            await self.look()
+            await self.refresh()
 
     async def _choose(self) -> Attachment:
         try:
@@ -140,7 +141,7 @@ class HandOverController:
             runtime=runtime or self._facts.runtime,
             toolkit=toolkit,
             driver=find_driver(host, toolkit) or Driver(),
-            injects=is_injected(host),
+            injects=self._injects,
             has_asked_kind=bool(asked.strategies & CDI_STRATEGIES)
             and cdi.has_spec(host, asked.cdi_kind),
         )
@@ -149,7 +150,8 @@ class HandOverController:
     async def _prepare(self, method: Method) -> None:
         inventory, instances = self._monitor.inventory, self.instances.value
         # Unhealthy ones too: the pods that have them may restart.
-        cards = [gpu for gpu in inventory.gpus if gpu.uuid in self._monitor.answering]
+        answering = self._monitor.answering
+        cards = [gpu for gpu in inventory.gpus if gpu.uuid in answering]
         driver, ctk = replace(self._facts.driver, dev_root=method.dev_root), self._facts.toolkit.ctk
         self._nodes = await self._device_nodes.ensure(driver, ctk, card_nodes(cards), instances)
         finding = (

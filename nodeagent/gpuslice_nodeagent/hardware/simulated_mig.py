@@ -7,9 +7,7 @@ from pathlib import Path
 
 from gpuslice.domain.sharing.geometry import Piece, Profile
 from gpuslice_nodeagent.hardware.mig import Instance, MigCard, MigError
-from gpuslice_nodeagent.state import StateFile
-
-_STATE_VERSION = 1
+from gpuslice_nodeagent.node.state import StateFile
 
 A30_PROFILES = (
     Profile("1g.6gb", 1, 1, (0, 1, 2, 3), 4),
@@ -42,9 +40,7 @@ class SimulatedMig:
         self, profiles: Mapping[str, tuple[Profile, ...]], directory: Path | None, node: str
     ) -> None:
         self._profiles = profiles
-        self._file = StateFile(
-            directory, "simulated-mig.json", node, dict[str, tuple[Piece, ...]], _STATE_VERSION
-        )
+        self._file = StateFile(directory, "simulated-mig.json", node, dict[str, tuple[Piece, ...]])
         # Only the cards on which MIG is enabled.
         self._cards = self._file.load() or {}
         self._lock = threading.Lock()

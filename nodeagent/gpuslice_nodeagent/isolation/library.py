@@ -8,11 +8,10 @@ import contextlib
 from pathlib import Path
 
 from gpuslice.domain.errors import UserError
-from gpuslice_nodeagent.isolation.directories import read_only
-from gpuslice_nodeagent.isolation.provider import Subject
+from gpuslice_nodeagent.isolation.provider import IsolatedContainer
+from gpuslice_nodeagent.kubelet.edits import Mount
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.state import write_atomically
+from gpuslice_nodeagent.node.state import write_atomically
 
 PRELOAD = "/etc/ld.so.preload"
 # Both libraries have tables of this size.
@@ -39,15 +38,15 @@ class Library:
         except OSError as error:
             raise UserError(f"--state-dir: cannot write {self._copy}: {error.strerror}") from None
 
-    def mounts(self, subject: Subject) -> list[pb.Mount]:
-        if len(subject.slices) > MAX_CARDS:
+    def mounts(self, target: IsolatedContainer) -> list[Mount]:
+        if len(target.slices) > MAX_CARDS:
             raise Refused(f"the isolation library limits at most {MAX_CARDS} cards a container")
-        link = subject.directory.folder("files") / self._copy.name
+        link = target.directory.folder("files") / self._copy.name
         with contextlib.suppress(FileExistsError):
             link.hardlink_to(self._copy)
         return [
-            read_only(link, self._container_path),
-            subject.directory.file("ld.so.preload", f"{self._container_path}\n", PRELOAD),
+            Mount(link, self._container_path, read_only=True),
+            target.directory.file("ld.so.preload", f"{self._container_path}\n", PRELOAD),
         ]
 
     def shared_folder(self, name: str) -> Path:

@@ -7,11 +7,11 @@ from typing import Protocol
 from gpuslice.domain.allocation import Slice
 from gpuslice.kube.objects import Metadata
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class IsolatedContainer:
     pod: Metadata
     container: str
     slices: Sequence[Slice]
@@ -25,8 +25,9 @@ class Provider(Protocol):
     paths: tuple[str, ...]
     """Where a pod's own volume would hide its files."""
 
-    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
-        """Write the container's files, and give its environment and mounts. Safe to repeat."""
+    async def container_edits(self, target: IsolatedContainer) -> ContainerEdits:
+        """Write the container's files, and return its environment and mounts. Safe to repeat."""
 
-    async def check(self, subject: Subject) -> None:
+    async def check(self, target: IsolatedContainer) -> None:
         """Raises `Refused` if the container would now start without limits."""
+        return  # A preloaded library needs only its files.

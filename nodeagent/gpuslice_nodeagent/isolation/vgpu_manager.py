@@ -10,11 +10,10 @@ from pathlib import Path
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import MI
 from gpuslice_nodeagent.isolation import vgpu_config
-from gpuslice_nodeagent.isolation.directories import read_only
 from gpuslice_nodeagent.isolation.library import PRELOAD, Library
-from gpuslice_nodeagent.isolation.provider import Subject
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.state import write_atomically
+from gpuslice_nodeagent.isolation.provider import IsolatedContainer, Provider
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
+from gpuslice_nodeagent.node.state import write_atomically
 
 _HOME = "/etc/vgpu-manager"
 _LIBRARY = f"{_HOME}/driver/libvgpu-control.so"
@@ -33,8 +32,8 @@ def counts_all_use(envs: Mapping[str, str]) -> bool:
     return int(envs.get(_MODE_VARIABLE, 0)) & _OPEN_KERNEL == _OPEN_KERNEL
 
 
-class VgpuManager:
-    variables: tuple[str, ...] = (
+class VgpuManager(Provider):
+    variables = (
         "CUDA_MEM_LIMIT",
         "CUDA_MEM_RATIO",
         "CUDA_MEM_OVERSOLD",
@@ -45,7 +44,7 @@ class VgpuManager:
         _MODE_VARIABLE,
         "MANAGER_VISIBLE_DEVICE",
     )
-    paths: tuple[str, ...] = (_HOME, PRELOAD)
+    paths = (_HOME, PRELOAD)
 
     def __init__(self, library: Path | None, state: Path, *, cgroup_v2: bool) -> None:
         self._library = Library(library or Path(_LIBRARY), state, _LIBRARY)
@@ -57,37 +56,34 @@ class VgpuManager:
                 "install a current one"
             )
 
-    async def outfit(self, subject: Subject) -> pb.ContainerAllocateResponse:
-        directory = subject.directory
+    async def container_edits(self, target: IsolatedContainer) -> ContainerEdits:
+        directory = target.directory
         mounts = [
-            *self._library.mounts(subject),
-            self._config(subject),
+            *self._library.mounts(target),
+            self._config(target),
             # The name has changed between releases.
-            read_only(Path("/proc"), f"{_HOME}/host_proc"),
-            read_only(Path("/proc"), f"{_HOME}/.host_proc"),
+            Mount(Path("/proc"), f"{_HOME}/host_proc", read_only=True),
+            Mount(Path("/proc"), f"{_HOME}/.host_proc", read_only=True),
             directory.scratch("locks", "/tmp/.vgpu_lock"),
             directory.scratch("compute", "/tmp/.sm_node"),
         ]
-        return pb.ContainerAllocateResponse(envs=self._environment(subject), mounts=mounts)
+        return ContainerEdits(envs=self._environment(target), mounts=mounts)
 
-    async def check(self, subject: Subject) -> None:
-        """Its files are all that it needs."""
-
-    def _config(self, subject: Subject) -> pb.Mount:
+    def _config(self, target: IsolatedContainer) -> Mount:
         if not self._maps_config:
-            return subject.directory.scratch("config", f"{_HOME}/config")
-        folder = subject.directory.folder("config")
-        content = vgpu_config.encode(subject.pod, subject.container, subject.slices, self._mode)
-        write_atomically(vgpu_config.config_path(subject.directory.path), content)
-        return read_only(folder, f"{_HOME}/config")
+            return target.directory.scratch("config", f"{_HOME}/config")
+        folder = target.directory.folder("config")
+        content = vgpu_config.encode(target.pod, target.container, target.slices, self._mode)
+        write_atomically(vgpu_config.config_path(target.directory.path), content)
+        return Mount(folder, f"{_HOME}/config", read_only=True)
 
-    def _environment(self, subject: Subject) -> dict[str, str]:
-        uuids = ",".join(piece.uuid for piece in subject.slices)
+    def _environment(self, target: IsolatedContainer) -> dict[str, str]:
+        uuids = ",".join(piece.uuid for piece in target.slices)
         envs = {
-            "VGPU_POD_NAME": subject.pod.name,
-            "VGPU_POD_NAMESPACE": subject.pod.namespace,
-            "VGPU_POD_UID": subject.pod.uid,
-            "VGPU_CONTAINER_NAME": subject.container,
+            "VGPU_POD_NAME": target.pod.name,
+            "VGPU_POD_NAMESPACE": target.pod.namespace,
+            "VGPU_POD_UID": target.pod.uid,
+            "VGPU_CONTAINER_NAME": target.container,
             "GPU_DEVICES_UUID": uuids,
             "MANAGER_VISIBLE_DEVICES": uuids,
             "ENV_COMPATIBILITY_MODE": str(self._mode),
@@ -95,7 +91,7 @@ class VgpuManager:
             # One compute allowance for all the container's processes.
             "CUDA_SM_SHARED_BUCKET": "true",
         }
-        for index, piece in enumerate(subject.slices):
+        for index, piece in enumerate(target.slices):
             if piece.memory_bytes:
                 envs[f"CUDA_MEM_LIMIT_{index}"] = f"{max(1, piece.memory_bytes // MI)}m"
             if piece.core:

@@ -12,12 +12,11 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.informer import Store, field_equals
 from gpuslice.kube.objects import ConfigMap
 from gpuslice.kube.resources import CONFIG_MAPS
-from gpuslice_nodeagent.handover.settings import HandOver, Strategy
-from gpuslice_nodeagent.latest import Latest
-from gpuslice_nodeagent.settings import AgentSettings
-from gpuslice_nodeagent.state import StateFile
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.node.state import StateFile
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.handover import HandOver, Strategy
 
-_STATE_VERSION = 1
 _NOTHING_SHARED = b"version: v1"
 
 log = structlog.get_logger()
@@ -51,7 +50,7 @@ class ConfigSource:
         self._hand_over = hand_over
         self.error = ""
         self._settings = settings
-        self._content = self._glimpsed = _NOTHING_SHARED
+        self._content = self._last_read = _NOTHING_SHARED
         namespace, name = settings.config_map
         self._maps = Store(
             api,
@@ -60,9 +59,7 @@ class ConfigSource:
             namespace=namespace,
             field_selector=field_equals("metadata.name", name),
         )
-        self._file = StateFile(
-            settings.state_path, "config.json", settings.node_name, bytes, _STATE_VERSION
-        )
+        self._file = StateFile(settings.state_path, "config.json", settings.node_name, bytes)
         last_good = self._file.load()
         if last_good:
             self._use(last_good)
@@ -82,9 +79,9 @@ class ConfigSource:
         origin = str(path or f"ConfigMap {reference}")
         try:
             if path:
-                before, self._glimpsed = self._glimpsed, _read(path)
+                before, self._last_read = self._last_read, _read(path)
                 # Half of a file that is being written can be a valid config.
-                if before == self._glimpsed:
+                if before == self._last_read:
                     self._use(before)
             elif self._maps.synced.is_set():
                 data = self._maps.objects.get(reference, ConfigMap()).data

@@ -6,37 +6,35 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import structlog
-from prometheus_client import Counter, Histogram
+from prometheus_client import Histogram
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, Grant
 from gpuslice_nodeagent.handover.controller import HandOverController
-from gpuslice_nodeagent.handover.reply import hand_over
-from gpuslice_nodeagent.hardware.monitor import Monitor
-from gpuslice_nodeagent.isolation.outfitter import Outfitter, provider_of
-from gpuslice_nodeagent.isolation.settings import NONE
-from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError, Entry, read_checkpoint
+from gpuslice_nodeagent.handover.edits import hand_over
+from gpuslice_nodeagent.inventory.monitor import Monitor
+from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry, CheckpointError, read_checkpoint
+from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
-from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.kubelet.pod_resources import list_pods
-from gpuslice_nodeagent.kubelet.proto import deviceplugin_pb2 as pb
-from gpuslice_nodeagent.latest import follow_any
-from gpuslice_nodeagent.settings import AgentSettings
+from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
+from gpuslice_nodeagent.node.latest import follow_any
+from gpuslice_nodeagent.pods.identify import KnownPod
+from gpuslice_nodeagent.pods.lookup import find_container, owners_of
+from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.pods.receipts import handed_out, receipt, wrong_owner
+from gpuslice_nodeagent.pods.watch import NodePods
+from gpuslice_nodeagent.settings.agent import AgentSettings
+from gpuslice_nodeagent.settings.isolation import NONE
 from gpuslice_nodeagent.slices.admission import objection
-from gpuslice_nodeagent.slices.identify import KnownPod, Unidentified, identify
-from gpuslice_nodeagent.slices.node_pod import NodePod
-from gpuslice_nodeagent.slices.patience import patiently
-from gpuslice_nodeagent.slices.pods import NodePods
-from gpuslice_nodeagent.slices.receipts import handed_out, receipt, wrong_owner
 from gpuslice_nodeagent.slices.slots import preferred_slots, slot_health
 
 # A preference is only advice, and the kubelet admits nothing while it waits.
 _PREFER_SECONDS = 1
 # The kubelet allocates as soon as it has the preference.
-_ADVICE_SECONDS = 1
+_PREFERENCE_LIFE_SECONDS = 1
 
 _ALLOCATE_SECONDS = Histogram("gpuslice_agent_allocate_seconds", "Time spent in Allocate.")
-_REFUSALS = Counter("gpuslice_agent_refusals", "Containers that were refused a start.")
 
 log = structlog.get_logger()
 
@@ -54,7 +52,7 @@ class _Served:
 
 
 @dataclass(frozen=True, slots=True)
-class _Advice:
+class _Preference:
     """The IDs last preferred, and for whom."""
 
     ids: frozenset[str]
@@ -72,15 +70,15 @@ class SlicePlugin:
         monitor: Monitor,
         pods: NodePods,
         hand_over: HandOverController,
-        outfitter: Outfitter,
+        isolation: IsolationManager,
     ) -> None:
-        self._outfitter = outfitter
+        self._isolation = isolation
         self._hand_over = hand_over
         self._settings = settings
         self._paths = paths
         self._monitor = monitor
         self._pods = pods
-        self._advice: _Advice | None = None
+        self._preference: _Preference | None = None
 
     async def devices(self) -> AsyncIterator[Mapping[str, bool]]:
         listed, held = None, set[str]()
@@ -95,45 +93,33 @@ class SlicePlugin:
     async def prefer(
         self, available: Sequence[str], required: Sequence[str], count: int
     ) -> Sequence[str]:
-        self._advice = None
+        self._preference = None
         try:
             served = await self._find(count, _PREFER_SECONDS)
             _, grant = _own_grant(served)
         except Refused:
             return required
         ids = preferred_slots([piece.uuid for piece in grant.slices], available, required, count)
-        self._advice = _Advice(frozenset(ids), served, time.monotonic() + _ADVICE_SECONDS)
+        self._preference = _Preference(
+            frozenset(ids), served, time.monotonic() + _PREFERENCE_LIFE_SECONDS
+        )
         return ids
 
-    async def allocate(self, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
-        try:
-            with _ALLOCATE_SECONDS.time():
-                patience = self._settings.patience_seconds
-                served = self._take_advice(ids) or await self._find(len(ids), patience)
-                return await self._serve(served)
-        except Refused as refusal:
-            report_refusal("Allocate", refusal)
-            raise
+    async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
+        with reporting_refusals("Allocate"), _ALLOCATE_SECONDS.time():
+            seconds = self._settings.identify_seconds
+            served = self._take_preference(ids) or await self._find(len(ids), seconds)
+            return await self._serve(served)
 
     async def pre_start(self, ids: Sequence[str]) -> None:
-        try:
-            await self._check_start(ids)
-        except Refused as refusal:
-            report_refusal("PreStartContainer", refusal)
-            raise
-
-    async def _check_start(self, ids: Sequence[str]) -> None:
-        try:
-            checkpoint = read_checkpoint(self._paths.checkpoint, self.resource)
-        except CheckpointError as error:
-            raise Refused(str(error)) from error
-        if reason := wrong_owner(ids, checkpoint):
-            raise Refused(reason)
-        for entry in checkpoint:
-            if entry.device_ids == frozenset(ids):
+        with reporting_refusals("PreStartContainer"):
+            owners = owners_of(self._paths, self.resource, ids)
+            if reason := wrong_owner(owners):
+                raise Refused(reason)
+            for entry in owners:
                 await self._prepare(entry)
 
-    async def _prepare(self, entry: Entry) -> None:
+    async def _prepare(self, entry: CheckpointEntry) -> None:
         given = handed_out(entry)
         grant = given.grant_for(entry.container) if given else None
         await self._hand_over.before_start(piece.uuid for piece in (grant.slices if grant else ()))
@@ -142,9 +128,9 @@ class SlicePlugin:
             if not (grant and (record := self._pods.live.value.get(entry.pod_uid))):
                 raise Refused("its pod has been deleted or has finished")
             gpus = self._monitor.inventory.gpus
-            await self._outfitter.before_start(record.stored, grant, gpus, entry)
+            await self._isolation.before_start(record.stored, grant, gpus, entry)
 
-    async def _serve(self, served: _Served) -> pb.ContainerAllocateResponse:
+    async def _serve(self, served: _Served) -> ContainerEdits:
         allocation, grant = _own_grant(served)
         key, inventory = _key(served.pod), self._monitor.inventory
         admitted = []
@@ -158,31 +144,28 @@ class SlicePlugin:
         chosen = self._hand_over.chosen
         if chosen.needed_handler and not served.stored.spec.runtime_class_name:
             raise Refused(f"pod {key}: it names no RuntimeClass, so it would get no card here")
-        reply = hand_over(served.pod.uid, grant, gpus, chosen, self._hand_over.control_nodes())
-        reply.MergeFrom(await self._outfitter.outfit(served.stored, grant, inventory.gpus))
-        reply.annotations.update(receipt(allocation, served.container))
+        edits = hand_over(served.pod.uid, grant, gpus, chosen, self._hand_over.control_nodes())
+        edits += await self._isolation.container_edits(served.stored, grant, inventory.gpus)
+        edits.annotations.update(receipt(allocation, served.container))
         cards = [piece.uuid for piece in grant.slices]
         log.info("slice handed over", pod=key, container=served.container, gpus=cards)
-        return reply
+        return edits
 
-    def _take_advice(self, ids: Sequence[str]) -> _Served | None:
+    def _take_preference(self, ids: Sequence[str]) -> _Served | None:
         """The kubelet admits nothing between its two calls, so one search serves both."""
-        advice, self._advice = self._advice, None
-        if advice and advice.ids == frozenset(ids) and time.monotonic() < advice.expires:
-            return advice.served if self._pods.may_be_live(advice.served.pod.uid) else None
+        preference, self._preference = self._preference, None
+        if (
+            preference
+            and preference.ids == frozenset(ids)
+            and time.monotonic() < preference.expires
+        ):
+            return preference.served if self._pods.may_be_live(preference.served.pod.uid) else None
         return None
 
-    async def _find(self, count: int, patience: float) -> _Served:
-        return await patiently(lambda: self._look(count), patience)
-
-    async def _look(self, count: int) -> _Served | Unidentified:
-        # In this order, so that the API server's answer covers every pod the kubelet lists.
-        listed = await list_pods(self._paths.pod_resources, self.resource)
-        checkpoint = read_checkpoint(self._paths.checkpoint, self.resource)
-        records = await self._pods.read()
-        found = identify(count, listed, checkpoint, [record.pod for record in records.values()])
-        if isinstance(found, Unidentified):
-            return found
+    async def _find(self, count: int, seconds: float) -> _Served:
+        found, records, checkpoint = await find_container(
+            self._paths, self._pods, self.resource, count, seconds
+        )
         # Receipts outlast a restart of the agent, which its memory of annotations does not.
         receipts = {entry.pod_uid: given for entry in checkpoint if (given := handed_out(entry))}
         holders = {entry.pod_uid for entry in checkpoint} - {found.pod.uid}
@@ -213,8 +196,3 @@ def _own_grant(served: _Served) -> tuple[Allocation, Grant]:
 
 def _key(pod: KnownPod) -> str:
     return f"{pod.namespace}/{pod.name}"
-
-
-def report_refusal(call: str, refusal: Refused) -> None:
-    _REFUSALS.inc()
-    log.warning("container refused", call=call, reason=str(refusal))
