@@ -10,6 +10,7 @@ from typing import Any
 import pynvml
 import pytest
 from grpc.aio import AioRpcError
+from prometheus_client import REGISTRY
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import encode_allocation
@@ -162,9 +163,11 @@ async def test_a_preference_for_an_abandoned_pod_serves_no_other(
 
 
 async def test_it_refuses_rather_than_guess(node: Node) -> None:
+    refusals = REGISTRY.get_sample_value("gpuslice_agent_refusals_total")
     node.kubelet.begin(node.place("a", 100))
     with pytest.raises(AioRpcError, match=r"will not guess.*default/a, default/b"):
         await node.kubelet.allocate(node.place("b", 200), "main", "x")
+    assert REGISTRY.get_sample_value("gpuslice_agent_refusals_total") == refusals + 1
 
 
 async def test_it_waits_for_a_stray_pod_to_be_seen_starting(node: Node) -> None:

@@ -1,8 +1,7 @@
 """The device plugin API for one resource: a `DevicePlugin` decides, and this module speaks gRPC."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 import grpc
 import structlog
@@ -22,14 +21,10 @@ class Refused(Exception):
     """The container must not get the devices. The kubelet shows the message on its pod."""
 
 
-@contextmanager
-def reporting_refusals(call: str) -> Iterator[None]:
-    try:
-        yield
-    except Refused as refusal:
-        _REFUSALS.inc()
-        structlog.get_logger().warning("container refused", call=call, reason=str(refusal))
-        raise
+async def _refuse(context: _Context, call: str, refusal: Refused) -> NoReturn:
+    _REFUSALS.inc()
+    structlog.get_logger().warning("container refused", call=call, reason=str(refusal))
+    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
 
 
 class DevicePlugin(Protocol):
@@ -96,7 +91,7 @@ class PluginService(DevicePluginServicer):
         try:
             edits = await self._plugin.allocate(request.container_requests[0].devices_ids)
         except Refused as refusal:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
+            await _refuse(context, "Allocate", refusal)
         return pb.AllocateResponse(container_responses=[to_protobuf(edits)])
 
     async def PreStartContainer(
@@ -105,7 +100,7 @@ class PluginService(DevicePluginServicer):
         try:
             await self._plugin.pre_start(request.devices_ids)
         except Refused as refusal:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
+            await _refuse(context, "PreStartContainer", refusal)
         return pb.PreStartContainerResponse()
 
 

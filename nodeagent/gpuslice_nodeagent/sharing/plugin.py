@@ -15,7 +15,7 @@ from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.manager import PluginManager
-from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
+from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.card import CardController
@@ -84,25 +84,23 @@ class _UnitPlugin:
         return units.preferred(self._units(), available, required, count, packed=packed)
 
     async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
-        with reporting_refusals("Allocate"):
-            chosen = self._find(ids)
-            if reason := units.objection(chosen):
-                raise Refused(reason)
-            edits = self._edits(chosen)
+        chosen = self._find(ids)
+        if reason := units.objection(chosen):
+            raise Refused(reason)
+        edits = self._edits(chosen)
         for unit in chosen:
             self._context.usage.hand_out(unit.key)
         log.info("devices handed over", resource=self.resource, ids=list(ids))
         return edits
 
     async def pre_start(self, ids: Sequence[str]) -> None:
-        with reporting_refusals("PreStartContainer"):
-            for unit in self._find(ids):
-                card = self._context.cards[unit.card]
-                if unit.limits and (reason := await card.daemon.objection()):
-                    raise Refused(f"the container would run without limits: {reason}")
-                if unit.device != unit.card and unit.device not in card.instances:
-                    raise Refused(f"the MIG instance {unit.device} does not exist now")
-            await self._context.hand_over.before_start(map(device_of, ids))
+        for unit in self._find(ids):
+            card = self._context.cards[unit.card]
+            if unit.limits and (reason := await card.daemon.objection()):
+                raise Refused(f"the container would run without limits: {reason}")
+            if unit.device != unit.card and unit.device not in card.instances:
+                raise Refused(f"the MIG instance {unit.device} does not exist now")
+        await self._context.hand_over.before_start(map(device_of, ids))
 
     def _units(self) -> dict[str, units.Unit]:
         offered = (unit for card in self._context.cards.values() for unit in card.state.units)

@@ -17,7 +17,7 @@ from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry, CheckpointError, read_checkpoint
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
-from gpuslice_nodeagent.kubelet.plugin import Refused, reporting_refusals
+from gpuslice_nodeagent.kubelet.plugin import Refused
 from gpuslice_nodeagent.node.latest import follow_any
 from gpuslice_nodeagent.pods.identify import KnownPod
 from gpuslice_nodeagent.pods.lookup import find_container, owners_of
@@ -106,18 +106,17 @@ class SlicePlugin:
         return ids
 
     async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
-        with reporting_refusals("Allocate"), _ALLOCATE_SECONDS.time():
+        with _ALLOCATE_SECONDS.time():
             seconds = self._settings.identify_seconds
             served = self._take_preference(ids) or await self._find(len(ids), seconds)
             return await self._serve(served)
 
     async def pre_start(self, ids: Sequence[str]) -> None:
-        with reporting_refusals("PreStartContainer"):
-            owners = owners_of(self._paths, self.resource, ids)
-            if reason := wrong_owner(owners):
-                raise Refused(reason)
-            for entry in owners:
-                await self._prepare(entry)
+        owners = owners_of(self._paths, self.resource, ids)
+        if reason := wrong_owner(owners):
+            raise Refused(reason)
+        for entry in owners:
+            await self._prepare(entry)
 
     async def _prepare(self, entry: CheckpointEntry) -> None:
         given = handed_out(entry)
