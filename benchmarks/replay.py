@@ -48,7 +48,7 @@ def main(
     traces: Annotated[Path, typer.Argument(help="The directory of the openb CSV files.")],
     pod_list: str = "default",
     seed: int = 42,
-    every_node: Annotated[bool, typer.Option(help="Have ours score every node too.")] = False,
+    every_node: Annotated[bool, typer.Option(help="Use the config that 0.1.0 printed.")] = False,
 ) -> None:
     trace = openb(traces, pod_list)
     nodes, pods = shuffled_nodes(trace, seed), list(_up_to_full_load(trace, seed))
@@ -127,7 +127,7 @@ class _Contestant:
         *,
         every_node: bool,
     ) -> None:
-        config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}")
+        config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}", dedicated=every_node)
         if every_node:
             config["percentageOfNodesToScore"] = 100
             config["extenders"][0]["filterVerb"] = "filter"

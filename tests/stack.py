@@ -89,7 +89,8 @@ class Stack(Installation):
         return super().start(command, *flags, kubeconfig=kubeconfig)
 
     def start_scheduler(self, config=None, launcher=()):
-        config = config or scheduler_config(f"http://127.0.0.1:{self.extender_port}")
+        url = f"http://127.0.0.1:{self.extender_port}"
+        config = config or scheduler_config(url, dedicated=True)
         connection = config.setdefault("clientConnection", {})
         connection["kubeconfig"] = str(credentials(self.plane, "scheduler"))
         return self.plane.start_scheduler(yaml.safe_dump(config), launcher)

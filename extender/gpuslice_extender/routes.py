@@ -57,6 +57,8 @@ def add_routes(
             return json_response({"Error": reason}, 503)
         with metrics.PRIORITIZE_SECONDS.time():
             pod, names = view.asked_about(args.pod), args.names()
+            if pod.asks_for_gpu and request.query_params.get("pods") == "without-gpu":
+                return json_response([])
             scores = [0] * len(names)
             if not pod.request_error:
                 scores = scheduler.prioritize(pod, names, time.monotonic())

@@ -1,19 +1,30 @@
 """The configuration of a kube-scheduler that uses the extender."""
 
+import copy
 from typing import Any
 from urllib.parse import urlsplit
 
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.names import SCHEDULER_NAME
+from gpuslice.domain.names import RESOURCE_ALIASES, SCHEDULER_NAME, SLICE_RESOURCES
 
 # These favour empty nodes, which is the opposite of packing, or nodes that have the image.
 _STOCK_SCORES_OFF = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "ImageLocality")
+# Checking a node's totals is most of kube-scheduler's work, and docs/benchmarks.md has the cost in
+# packing. A sample has at least 100 nodes, and when it has no room the extender nominates a node.
+SAMPLE_PERCENT = 15
 
 
 def scheduler_config(
-    extender_url: str, *, lease: tuple[str, str] | None = None, tls_dir: str | None = None
+    extender_url: str,
+    *,
+    lease: tuple[str, str] | None = None,
+    tls_dir: str | None = None,
+    dedicated: bool = False,
 ) -> dict[str, Any]:
-    """`lease` is a namespace and name; without one the scheduler must be the only replica."""
+    """`lease` is a namespace and name; without one the scheduler must be the only replica.
+
+    A `dedicated` scheduler serves only pods that name it, so all of them may need the extender.
+    """
     extender: dict[str, Any] = {
         "urlPrefix": _checked(extender_url, has_tls=tls_dir is not None),
         # One node passes where the pod has no soft preference, which spares it all scoring.
@@ -44,8 +55,7 @@ def scheduler_config(
         # The default of 50 a second would hold back a burst. The API server has its own limits.
         "clientConnection": {"qps": 1000, "burst": 1000},
         "leaderElection": election,
-        # kube-scheduler's own sampling. When a sample has no room, the extender nominates a node.
-        "percentageOfNodesToScore": 0,
+        "percentageOfNodesToScore": SAMPLE_PERCENT,
         "profiles": [
             {
                 "schedulerName": SCHEDULER_NAME,
@@ -59,8 +69,20 @@ def scheduler_config(
                 ],
             }
         ],
-        "extenders": [extender],
+        "extenders": [extender] if dedicated else _for_a_shared_scheduler(extender),
     }
+
+
+def _for_a_shared_scheduler(extender: dict[str, Any]) -> list[dict[str, Any]]:
+    """An extender serves every profile, so here only GPU pods may depend on it."""
+    managed = [{"name": name} for name in sorted(SLICE_RESOURCES - RESOURCE_ALIASES.keys())]
+    # Other pods are only scored, which keeps them from the CPU and RAM that free cards need.
+    advisory = {key: value for key, value in extender.items() if not key.endswith("Verb")} | {
+        "prioritizeVerb": "prioritize?pods=without-gpu",
+        "ignorable": True,
+        "httpTimeout": "200ms",
+    }
+    return [extender | {"managedResources": managed}, copy.deepcopy(advisory)]
 
 
 def _checked(url: str, *, has_tls: bool) -> str:

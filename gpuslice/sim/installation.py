@@ -50,7 +50,7 @@ class Installation:
         return child
 
     def start_scheduler(self) -> Child:
-        config = scheduler_config(f"http://127.0.0.1:{self.extender_port}")
+        config = scheduler_config(f"http://127.0.0.1:{self.extender_port}", dedicated=True)
         return self.plane.start_scheduler(yaml.safe_dump(config))
 
     def start_webhook(self, *flags: str, kubeconfig: Path | None = None) -> Child:

@@ -1,4 +1,4 @@
-# What gpuslice scheduler-config prints; a test keeps the two the same.
+# As gpuslice scheduler-config prints it, but every pod of this scheduler goes to the extender.
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 clientConnection:
@@ -8,7 +8,7 @@ leaderElection:
   leaderElect: true
   resourceNamespace: {{ .Release.Namespace | quote }}
   resourceName: gpuslice-scheduler
-percentageOfNodesToScore: {{ .Values.scheduler.percentageOfNodesToScore | default 0 }}
+percentageOfNodesToScore: {{ dig "percentageOfNodesToScore" 15 .Values.scheduler }}
 profiles:
 - schedulerName: gpuslice
   plugins:

@@ -54,7 +54,9 @@ class Cluster:
         stack, through_proxy = self.stack, {"kubeconfig": self.proxy.kubeconfig}
         if kind == "scheduler":
             lease = ("kube-system", "gpuslice-scheduler")
-            config = scheduler_config(f"http://127.0.0.1:{self.ports[name]}", lease=lease)
+            config = scheduler_config(
+                f"http://127.0.0.1:{self.ports[name]}", lease=lease, dedicated=True
+            )
             config["leaderElection"] |= {"leaseDuration": "6s", "renewDeadline": "5s"}
             child = stack.start_scheduler(config, (*OWN_HOST_NAME, name))
         elif kind == "extender":

@@ -4,10 +4,11 @@ import yaml
 
 def test_the_printed_scheduler_config(gpuslice):
     config = yaml.safe_load(gpuslice("scheduler-config", "--extender-url", "http://[::1]:99/").out)
-    (extender,) = config["extenders"]
-    assert (extender["urlPrefix"], extender["ignorable"]) == ("http://[::1]:99", False)
-    assert "managedResources" not in extender
-    assert config["percentageOfNodesToScore"] == 100
+    required, advisory = config["extenders"]
+    assert (required["urlPrefix"], required["ignorable"]) == ("http://[::1]:99", False)
+    assert {"name": "koordinator.sh/gpu.shared"} in required["managedResources"]
+    assert [key for key in advisory if key.endswith("Verb")] == ["prioritizeVerb"]
+    assert advisory["ignorable"]
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_a_pod_keeps_its_slice_on_the_node_where_its_volume_is_made(stack, claim
 
 
 def test_room_and_preferences_outside_kube_schedulers_sample_are_found(stack):
-    """Of 300 nodes it offers 144 at a time, and six in a row would not each be lucky."""
+    """Of 300 nodes it offers 100 at a time, and six in a row would not each be lucky."""
     large = [f"n{number:03}" for number in range(7, 300, 50)]
     with ThreadPoolExecutor(4) as pool:
         nodes = (f"n{number:03}" for number in range(300))

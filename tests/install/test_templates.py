@@ -46,7 +46,7 @@ def test_the_scheduler_follows_the_cluster_and_has_the_printed_config():
     config = yaml.safe_load(objects["ConfigMap", "gpuslice-scheduler"]["data"]["scheduler.yaml"])
     assert config["clientConnection"] == {"qps": 1000, "burst": 1000}
     assert config == scheduler_config(
-        "http://127.0.0.1:8888", lease=("gpuslice", "gpuslice-scheduler")
+        "http://127.0.0.1:8888", lease=("gpuslice", "gpuslice-scheduler"), dedicated=True
     )
 
 

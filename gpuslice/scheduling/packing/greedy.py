@@ -24,18 +24,20 @@ def try_alone(
     table: NodeTable, columns: Ints, screening: Screening, prices: CardPrices
 ) -> tuple[Ints, Ints]:
     """The levels before and after of one container's cards, on nodes that it fits."""
-    cards = np.flatnonzero(screening.fits)
+    fits = screening.fits.take(columns, axis=1)
+    row, at = np.nonzero(fits)
+    cards = row * len(table.gate) + columns.take(at)
     kinds = table.kind.take(cards)
     left = [
         free.take(cards) - of_cards(kinds, amounts)
         for free, amounts in zip(table.free, screening.share_by_kind, strict=True)
     ]
     levels = _levels(left, [capacity.take(cards) for capacity in table.capacity])
-    cost, after = np.full(table.kind.shape, _BARRED), np.empty_like(table.kind)
-    cost.ravel()[cards] = prices.after.take(levels) - prices.before.take(table.level.take(cards))
-    after.ravel()[cards] = levels
-    chosen = _cheapest(cost.take(columns, axis=1), screening.count) * len(table.gate) + columns
-    return table.level.take(chosen), after.take(chosen)
+    cost, after = np.full(fits.shape, _BARRED), np.empty(fits.shape, np.int64)
+    cost[fits] = prices.after.take(levels) - prices.before.take(table.level.take(cards))
+    after[fits] = levels
+    chosen = _cheapest(cost, screening.count)
+    return table.level[chosen, columns], after[chosen, np.arange(len(columns))]
 
 
 class GreedyFit:

@@ -45,7 +45,7 @@ class Tight:
         """`before` and `after` are the levels of the cards that the pod would use on each node."""
         self._refresh()
         table = self._table
-        usable = self._usable.take(table.level).sum(axis=0).take(columns)
+        usable = self._usable.take(table.level.take(columns, axis=1)).sum(axis=0)
         used_up = (self._usable.take(before) - self._usable.take(after)).sum(axis=0)
         host = table.host_free.take(columns, axis=1)
         host_after = np.maximum(host - [[demand.cpu_millis], [demand.ram_bytes]], 0)
