@@ -77,6 +77,10 @@ def agent(
             metavar="NAMESPACE/NAME", help="Such configs, if no --config. Need not exist."
         ),
     ] = "kube-system/gpuslice-sharing",
+    default_config: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Its key for a node whose label names none."),
+    ] = None,
     drain_seconds: Annotated[
         float, typer.Option(help="How long a card waits for binds before it leaves the slices.")
     ] = 20,
@@ -178,6 +182,7 @@ def agent(
         listen=None if listen is None else Address.parse(listen),
         config=config,
         config_map=parse_reference(config_map),
+        default_config=default_config,
         drain_seconds=drain_seconds,
         nvidia_plugin_label=nvidia_plugin_label,
         nvidia_plugin_seconds=nvidia_plugin_seconds,

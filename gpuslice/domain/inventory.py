@@ -116,6 +116,28 @@ class Enforcement(Struct, frozen=True, kw_only=True):
     compute: Control = Control.COUNTED
 
 
+class Offer(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """Like cards or MIG instances, which the agent offers under one of NVIDIA's resources."""
+
+    count: int
+    replicas: int = 1
+    mps: bool = False
+    renamed: bool = False
+    # The rest are for instances. Under migStrategy single they count as nvidia.com/gpu.
+    profile: str = ""
+    memory_mib: int = 0
+    single: bool = False
+
+
+class Traits(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """Facts that matter only to node labels. Each is left out where unknown or cards differ."""
+
+    cuda_version: tuple[int, int] | None = None
+    compute_capability: tuple[int, int] | None = None
+    # With the driver's reserve.
+    memory_mib: int | None = None
+
+
 class Inventory(Struct, frozen=True, kw_only=True):
     """What a node's Device says."""
 
@@ -128,6 +150,10 @@ class Inventory(Struct, frozen=True, kw_only=True):
     attachment: Attachment = Attachment()
     # What the agent's audit found wrong: one sentence each, which names its fix.
     findings: tuple[str, ...] = ()
+    # What the node's sharing config asks for in vain.
+    warnings: tuple[str, ...] = ()
+    offers: tuple[Offer, ...] = ()
+    traits: Traits = Traits()
 
     @property
     def model(self) -> str | None:

@@ -11,8 +11,17 @@ import msgspec
 
 from gpuslice.domain import names
 from gpuslice.domain.attachment import Attachment
-from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Enforcement, Gpu, Inventory, Mode
+from gpuslice.domain.inventory import (
+    MAX_GPUS_PER_NODE,
+    Enforcement,
+    Gpu,
+    Inventory,
+    Mode,
+    Offer,
+    Traits,
+)
 from gpuslice.domain.quantity import Quantity, QuantityError, exact_bytes, parse_quantity
+from gpuslice.domain.text import printable
 from gpuslice.kube.api import Json
 from gpuslice.kube.objects import Condition, Device, Fields
 
@@ -64,6 +73,9 @@ class _Details(Fields, omit_defaults=True):
     enforcement: Enforcement = Enforcement()
     attachment: Attachment = Attachment()
     findings: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    offers: Annotated[tuple[Offer, ...], msgspec.Meta(max_length=8 * MAX_GPUS_PER_NODE)] = ()
+    traits: Traits = Traits()
 
 
 def label_value(text: str) -> str:
@@ -104,6 +116,9 @@ def inventory_of(device: Device) -> Inventory:
         enforcement=details.enforcement if AGENT_LABEL in labels else _declared(labels),
         attachment=details.attachment,
         findings=details.findings,
+        warnings=details.warnings,
+        offers=details.offers,
+        traits=details.traits,
     )
 
 
@@ -177,7 +192,10 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
             cards=details,
             enforcement=inventory.enforcement,
             attachment=inventory.attachment,
-            findings=inventory.findings,
+            findings=tuple(map(printable, inventory.findings)),
+            warnings=tuple(map(printable, inventory.warnings)),
+            offers=inventory.offers,
+            traits=inventory.traits,
         )
     ).decode()
     owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}
@@ -229,7 +247,7 @@ def _card_manifest(gpu: Gpu, timestamp: str) -> Json:
                 "type": "Healthy",
                 "status": str(gpu.healthy),
                 "reason": "Limited" if gpu.healthy else "Unhealthy",
-                "message": gpu.note,
+                "message": printable(gpu.note),
                 "lastTransitionTime": timestamp,
             }
         ]

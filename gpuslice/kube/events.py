@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import structlog
 from cachetools import TTLCache
 
+from gpuslice.domain.text import printable
 from gpuslice.kube.api import Api, Json, KubeError
 from gpuslice.kube.objects import Metadata
 from gpuslice.kube.resources import EVENTS
@@ -45,7 +46,7 @@ class EventRecorder:
                 log.warning("event not written", reason=event["reason"], error=str(error))
 
     def _record(self, level: str, kind: str, about: Metadata, reason: str, message: str) -> None:
-        message = message[:MAX_MESSAGE_LENGTH]
+        message = printable(message)[:MAX_MESSAGE_LENGTH]
         identity = (about.key, about.uid, reason, message)
         if identity in self._recent:
             return

@@ -1,5 +1,6 @@
 """`doctor`'s checks of nodes, Devices and allocations. Each reads only a snapshot."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuslice.domain import names
@@ -7,6 +8,7 @@ from gpuslice.domain.attachment import NOT_ATTACHABLE, common_handler
 from gpuslice.domain.footprint import held_by_card
 from gpuslice.domain.inventory import Inventory, Mode, Share
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.domain.sharing.labels import REPLICAS_LABEL, discovery_labels
 from gpuslice.kube.cordons import cordons_in
 from gpuslice.kube.nodes import allocatable
 from gpuslice.kube.objects import Node, Pod
@@ -190,3 +192,21 @@ def check_audits(snapshot: Snapshot) -> Iterator[Finding]:
     for name, _, inventory in _gpu_nodes(snapshot):
         for finding in inventory.findings:
             yield _reported(f"On {name}: ", finding)
+    yield from _config_findings(snapshot)
+
+
+def _config_findings(snapshot: Snapshot) -> Iterator[Finding]:
+    """Many nodes have the same config, so each warning is given once."""
+    nodes = defaultdict[str, list[str]](list)
+    for name, node, inventory in _gpu_nodes(snapshot):
+        for sentence in inventory.warnings:
+            nodes[sentence].append(name)
+        true = discovery_labels(inventory).get(REPLICAS_LABEL) if inventory.offers else None
+        if true and (shown := node.metadata.labels.get(REPLICAS_LABEL, true)) != true:
+            nodes[
+                f"the label {REPLICAS_LABEL} is {shown}, but the agent offers {true}; remove the "
+                "label, or give GPU feature discovery the same config as the agent"
+            ].append(name)
+    for sentence, found in nodes.items():
+        problem, _, fix = sentence.partition("; ")
+        yield warning(f"On {listed(found, 3)}: {problem}", fix or "Edit the sharing config.")

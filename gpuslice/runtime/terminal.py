@@ -1,8 +1,5 @@
-"""Text from files and cluster objects, made safe to show."""
+"""What a command needs to write to a terminal."""
 
+from gpuslice.domain.text import printable
 
-def printable(text: str) -> str:
-    """Spell out control characters, so that the text cannot move the cursor or break its line."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+__all__ = ["printable"]

@@ -60,6 +60,9 @@ spec:
             - {{ printf "--unified-memory=%s" . | quote }}
             {{- end }}
             - --config-map={{ $agent.configMap }}
+            {{- with $agent.defaultConfig }}
+            - {{ printf "--default-config=%s" . | quote }}
+            {{- end }}
             - --isolation={{ $agent.isolation }}
             {{- with $library }}
             - {{ printf "--isolation-library=%s" . | quote }}

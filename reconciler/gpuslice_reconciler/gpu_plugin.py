@@ -6,7 +6,7 @@ import msgspec
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import SLOTS_PER_GPU, Inventory
-from gpuslice.domain.quantity import MI
+from gpuslice.domain.sharing.labels import PREFIXES, discovery_labels
 from gpuslice.kube.devices import label_value
 from gpuslice_reconciler.framework import Hardware, NodeResources, NodeView, changes
 from gpuslice_reconciler.settings import ClusterSettings
@@ -51,7 +51,8 @@ class GpuPlugin:
         if inventory.served_by_agent:
             del resources[names.GPU_SHARED]
         previous = _record_on(node)
-        labels = _our_labels(inventory) | _unclaimed(_nvidia_labels(inventory), node, previous)
+        nvidias = _unclaimed(_legal(discovery_labels(inventory)), node, previous)
+        labels = _our_labels(inventory) | nvidias
         uuids = sorted(gpu.uuid for gpu in inventory.gpus if gpu.in_service)
         record = _Record(
             labels=labels,
@@ -145,23 +146,6 @@ def _our_labels(inventory: Inventory) -> dict[str, str]:
     )
 
 
-def _nvidia_labels(inventory: Inventory) -> dict[str, str]:
-    """The labels of NVIDIA's GPU feature discovery, on which other tools select."""
-    if inventory.vendor not in ("", "nvidia"):
-        return {}
-    model = inventory.model or ""
-    # NVML's names start with a brand, and the Device's have lost the usual one.
-    branded = not model or model.startswith(("Tesla", "Quadro", "GRID", "NVIDIA"))
-    smallest = min((gpu.memory_bytes for gpu in inventory.gpus if gpu.memory_bytes), default=0)
-    return _legal(
-        {
-            "nvidia.com/gpu.product": model if branded else f"NVIDIA-{model}",
-            "nvidia.com/gpu.count": str(len(inventory.gpus)),
-            "nvidia.com/gpu.memory": str(smallest // MI) if model and smallest else "",
-        }
-    )
-
-
 def _legal(labels: dict[str, str]) -> dict[str, str]:
     return {key: value for key, text in labels.items() if (value := label_value(text))}
 
@@ -180,7 +164,7 @@ def _taken_back(node: NodeView, record: _Record) -> dict[str, None]:
     """Our earlier labels, but for those that someone else has since made theirs."""
     discovered = _FEATURE_DISCOVERY_LABEL in node.labels
     # The node's kubelet can edit the record, so it must not be able to name just any label.
-    ours = ("node.koordinator.sh/gpu-", *(() if discovered else ("nvidia.com/gpu.",)))
+    ours = ("node.koordinator.sh/gpu-", *(() if discovered else PREFIXES))
     return dict.fromkeys(
         key
         for key, value in record.labels.items()

@@ -49,7 +49,7 @@ void standin_reboot(void) {
 void standin_profile(int index, unsigned number, unsigned id, const char *name, unsigned slices,
                      unsigned size, unsigned starts, unsigned most) {
     profile *p = &mig[index].profiles[number];
-    *p = (profile){{.id = id, .slices = slices, .most = most}, size, starts};
+    *p = (profile){{.id = id, .slices = slices, .most = most, .memory_mb = 9984 * size}, size, starts};
     text(p->info.name, sizeof p->info.name, name);
 }
 

@@ -96,6 +96,7 @@ int nvmlInitWithFlags(unsigned flags) {
 int nvmlShutdown(void) { return users ? (users--, OK) : UNINITIALIZED; }
 const char *nvmlErrorString(int code) { (void)code; return "Stand-in error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { ENTER(ALL); return text(out, size, "570.86.15"); }
+int nvmlSystemGetCudaDriverVersion(int *out) { ENTER(ALL); *out = 12080; return OK; }
 int nvmlDeviceGetCount_v2(unsigned *out) { ENTER(ALL); *out = card_count; return OK; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, card **out) {
@@ -109,6 +110,7 @@ int nvmlDeviceGetUUID(card *c, char *out, unsigned size) { ENTER(c - cards); ret
 int nvmlDeviceGetName(card *c, char *out, unsigned size) { ENTER(c - cards); return text(out, size, c->name); }
 void standin_architecture(int index, unsigned number) { cards[index].architecture = number; }
 int nvmlDeviceGetArchitecture(card *c, unsigned *out) { ENTER(c - cards); *out = c->architecture; return OK; }
+int nvmlDeviceGetCudaComputeCapability(card *c, int *major, int *minor) { ENTER(c - cards); *major = c->architecture; *minor = 0; return OK; }
 int nvmlDeviceGetMinorNumber(card *c, unsigned *out) { ENTER(c - cards); *out = c->minor; return OK; }
 int nvmlDeviceGetPciInfo_v3(card *c, pci_info *out) { ENTER(c - cards); return pci(out, c->bus); }
 

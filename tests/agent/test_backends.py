@@ -11,7 +11,7 @@ import pynvml
 import pytest
 
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.inventory import Inventory
+from gpuslice.domain.inventory import Inventory, Traits
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.kube.devices import device_manifest, inventory_of
 from gpuslice.kube.objects import Device
@@ -99,6 +99,17 @@ def test_nvml_reads_the_topology(machine: NvmlBackend) -> None:
     ]
 
 
+def test_traits_are_those_that_every_card_has(nvml: StandIn) -> None:
+    nvml.add(UUIDS[0], "NVIDIA H100", 0, 0x10, 81559 * MI, reserved=450 * MI)
+    with closing(NvmlBackend()) as backend:
+        backend.open()
+        assert backend.scan().traits == Traits(
+            cuda_version=(12, 8), compute_capability=(9, 0), memory_mib=81559
+        )
+        nvml.add(UUIDS[1], "NVIDIA H200", 1, 0x11, 143771 * MI)
+        assert backend.scan().traits == Traits(cuda_version=(12, 8), compute_capability=(9, 0))
+
+
 def test_the_drivers_reserve_is_not_offered(nvml: StandIn, machine: NvmlBackend) -> None:
     nvml.add("GPU-reserved", "Tesla T4", 3, 0x10, 15360 * MI, reserved=450 * MI)
     assert machine.scan().gpus[-1].memory_bytes == 14910 * MI
@@ -111,6 +122,8 @@ def test_the_drivers_reserve_is_not_offered(nvml: StandIn, machine: NvmlBackend)
     "function",
     [
         "nvmlSystemGetDriverVersion",
+        "nvmlSystemGetCudaDriverVersion",
+        "nvmlDeviceGetCudaComputeCapability",
         "nvmlDeviceGetName",
         "nvmlDeviceGetMinorNumber",
         "nvmlDeviceGetMemoryInfo_v2",

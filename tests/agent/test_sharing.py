@@ -14,7 +14,12 @@ from msgspec.structs import replace
 
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.sharing import annotations as nos
+from gpuslice.domain.sharing.config import CONFIG_LABEL
 from gpuslice.domain.sharing.geometry import Piece, Profile
+from gpuslice.kube.api import connect
+from gpuslice.reports.findings import Severity
+from gpuslice.reports.node_checks import check_audits
+from gpuslice.reports.snapshot import read_snapshot
 from gpuslice.runtime.address import Address
 from gpuslice.sim.cluster import ControlPlane, free_port
 from gpuslice_nodeagent.hardware.mig import MigError
@@ -334,6 +339,59 @@ async def test_nvidias_plugin_is_restarted_on_this_node_and_waited_for(site: Sit
 
         await site.finished(site.plan(gpu0={"7g.80gb": 1}))
         assert "within 2 s" in (await until(lambda: site.events("PartitioningFailed")))[0]
+
+
+async def warnings(site: Site) -> list[str]:
+    async with connect(site.plane.kubeconfig) as api:
+        found = check_audits(await read_snapshot(api))
+    return [f"{it.problem}; {it.fix}" for it in found if it.severity is Severity.WARNING]
+
+
+async def test_with_no_key_chosen_the_node_says_so_until_a_default_is_named(site: Site) -> None:
+    def store(**data: str) -> None:
+        manifest = {"apiVersion": "v1", "kind": "ConfigMap", "data": data}
+        site.admin.apply(MAPS, manifest | {"metadata": {"name": "gpuslice-sharing"}})
+
+    store(any=shared(5) + '"\\e[2J": 1', t4=shared(2), off="")
+    async with site.agent():
+        (message,) = await until(lambda: site.events("ConfigIgnored"))
+        assert "none of its keys (any, off, t4) is chosen" in message
+        await until(lambda: "is chosen" in findings(site))
+        assert await warnings(site) == [f"On node: {message}"]
+
+    site.admin.delete(EVENTS)
+    # As GPU feature discovery leaves it when it has another config.
+    site.admin.patch(f"{NODES}/node", {"metadata": {"labels": {"nvidia.com/gpu.replicas": "1"}}})
+    async with site.agent(default_config="any"):
+        await until(lambda: '"replicas":5' in findings(site))
+        assert site.offered() == {"nvidia.com/gpu": 5}
+        (message,) = await until(lambda: site.events("ConfigIgnored"))
+        assert r"key any: line 7: \x1b[2J is ignored" in message
+        ignored, mislabelled = await warnings(site)
+        assert message in ignored
+        assert "nvidia.com/gpu.replicas is 1, but the agent offers 5" in mislabelled
+
+        site.admin.patch(f"{NODES}/node", {"metadata": {"labels": {CONFIG_LABEL: "off"}}})
+        await until(lambda: site.modes() == ["slices", "slices"] and "line" not in findings(site))
+        assert (await warnings(site), site.events("InvalidConfig")) == ([], [])
+
+
+async def test_under_single_an_administrators_instances_are_gpus(site: Site) -> None:
+    with closing(opened()) as backend:
+        backend.mig.set_enabled(CARDS[1], True)
+        for start in range(7):
+            backend.mig.create(CARDS[1], Piece("1g.10gb", start))
+    config = site.directory / "config.yaml"
+    config.write_text("flags: {migStrategy: single}\n" + shared(3, "all"))
+    async with site.agent(config=config):
+        await until(lambda: site.modes() == ["slices", "mig"] and "offers" in findings(site))
+        await until(lambda: site.offered() == {"nvidia.com/gpu": 21})
+        assert json.loads(findings(site))["offers"] == [
+            {"count": 7, "replicas": 3, "profile": "1g.10gb", "memoryMib": 9984, "single": True}
+        ]
+        # Or the planner would count on them for pods that ask for the profile.
+        await until(lambda: site.report(1).locked == "shared by config")
+        assert site.report(1).free == ()
 
 
 def findings(site: Site) -> str:

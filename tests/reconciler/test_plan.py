@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain import names
-from gpuslice.domain.inventory import Inventory, Share
+from gpuslice.domain.inventory import Inventory, Offer, Share
 from gpuslice.domain.quantity import GI
 from gpuslice_reconciler.framework import Hardware, NodeView, plan
 from gpuslice_reconciler.gpu_plugin import RECORD_ANNOTATION, GpuPlugin
@@ -12,10 +12,12 @@ from gpuslice_reconciler.settings import NODE_ANNOTATION, SettingsError, parse_c
 from tests.stack import cards
 
 
-def decide(node, gpus, *, held=None, settings="", timer_due=False, by_agent=True):
+def decide(node, gpus, *, held=None, settings="", timer_due=False, by_agent=True, offers=()):
     plugin = GpuPlugin()
     plugin.setup(parse_cluster_settings(settings))
-    inventory = Inventory(gpus=tuple(gpus or ()), driver_version="580.1", served_by_agent=by_agent)
+    inventory = Inventory(
+        gpus=tuple(gpus or ()), driver_version="580.1", served_by_agent=by_agent, offers=offers
+    )
     hardware = None if gpus is None else Hardware(inventory=inventory, held=held or {})
     return plan([plugin], node, hardware, timer_due=timer_due)
 
@@ -29,6 +31,13 @@ def test_totals_and_labels_of_mixed_cards():
         names.VENDOR_LABEL: "nvidia",
         names.DRIVER_LABEL: "580.1",
         "nvidia.com/gpu.count": "2",
+        "nvidia.com/gpu.replicas": "1",
+        "nvidia.com/gpu.sharing-strategy": "none",
+        "nvidia.com/cuda.driver-version.full": "580.1",
+        "nvidia.com/cuda.driver-version.major": "580",
+        "nvidia.com/cuda.driver-version.minor": "1",
+        "nvidia.com/cuda.driver.major": "580",
+        "nvidia.com/cuda.driver.minor": "1",
     }
 
 
@@ -58,6 +67,14 @@ def test_nvidia_labels_that_others_set_are_kept():
     assert decide(node, None).node.labels == theirs
     discovered = decide(NodeView(labels={"nvidia.com/gfd.timestamp": "1"}), cards("n", 16)).node
     assert "nvidia.com/gpu.count" not in discovered.labels
+
+
+def test_the_labels_of_instances_go_with_them():
+    plain = decide(NodeView(), cards("n", 80)).node
+    cut = decide(plain, cards("n", 80), offers=(Offer(count=7, profile="1g.10gb"),)).node
+    assert cut.labels["nvidia.com/mig-1g.10gb.count"] == "7"
+    assert cut.labels["nvidia.com/mig.strategy"] == "mixed"
+    assert decide(cut, cards("n", 80)).node == plain
 
 
 def test_record_version_1_names_what_to_take_back_and_nothing_foreign():

@@ -12,16 +12,20 @@ from gpuslice.cli import app
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Mode
 from gpuslice.domain.quantity import GI
-from gpuslice.domain.sharing.config import Flags, parse_config
-from gpuslice.domain.sharing.document import ConfigError
+from gpuslice.domain.sharing.config import Config, Flags, parse_config
+from gpuslice.domain.sharing.document import ConfigError, Value
 from gpuslice.domain.sharing.geometry import Piece
 from gpuslice.sim.cluster import ControlPlane
+from gpuslice_nodeagent.handover.choice import HostFacts, Method, choose
+from gpuslice_nodeagent.handover.edits import attach
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
+from gpuslice_nodeagent.host.runtime import Runtime
 from gpuslice_nodeagent.settings.handover import HandOver, Strategy
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.goals import assign
 from gpuslice_nodeagent.sharing.modes import CardState
+from gpuslice_nodeagent.sharing.problems import unmet_features
 from gpuslice_nodeagent.sharing.source import pick_entry, with_flags
 from tests.support.cluster import NAMESPACES
 
@@ -64,13 +68,89 @@ def test_a_full_config_is_read_and_flags_without_meaning_are_named():
         ("nvidia.com/gpu.shared", 4, None, False, False),
     ]
     assert [warning.partition(" is ignored")[0] for warning in config.warnings] == [
-        "line 5: flags.gdsEnabled",
         "line 8: flags.plugin.deviceIDStrategy",
     ]
     assert with_flags(HandOver(), config.flags) == HandOver(
         strategies=frozenset({Strategy.ENVVAR, Strategy.CDI_CRI}),
         dev_root=Path("/run/nvidia/driver"),
+        features=frozenset({"gds"}),
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("resources: {gpus: [{pattern: '*', name: a}]}", "resources is ignored: NVIDIA's plugin"),
+        ("imex: {channelIDs: [0], required: true}", "imex.channelIDs is ignored"),
+        ("flags: {failOnInitError: false}", "flags.failOnInitError is ignored"),
+        ("flags: {mpsRoot: /run/nvidia/mps}", "flags.mpsRoot is ignored: MPS keeps"),
+        ("flags: {useNodeFeatureAPI: true}", "flags.useNodeFeatureAPI is ignored: only GPU"),
+        ("flags: {gfd: {oneshot: true}}", "flags.gfd is ignored: only GPU"),
+        ("flags: {deviceDiscoveryStrategy: tegra}", "flags.deviceDiscoveryStrategy is ignored"),
+        ("flags: {gdsEnabled: 'true'}", "flags.gdsEnabled must be true or false"),
+        ("flags: {plugin: {cdiAnnotationPrefix: x/}}", "cdiAnnotationPrefix is ignored"),
+        ("flags: {plugin: {nvidiaCTKPath: /a}}", "nvidiaCTKPath is ignored: the agent finds"),
+        ("flags: {plugin: {containerDriverRoot: /a}}", "containerDriverRoot is ignored"),
+        ("flags: {deviceListStrategy: envvar}", "it belongs in flags.plugin"),
+        ("migStrategy: single", "migStrategy is ignored: it belongs in flags"),
+        ("sharing: {resources: [a]}", "it belongs in timeSlicing or mps"),
+        ("sharing: {time-slicing: {}}", "no such key, but it has timeSlicing"),
+        (
+            "sharing: {mps: {failRequestsGreaterThanOne: false, "
+            "resources: [{name: gpu, replicas: 2}]}}",
+            "failRequestsGreaterThanOne gives a container one card at most",
+        ),
+    ],
+)
+def test_a_key_that_cannot_mean_the_same_is_named_with_the_reason(text, said):
+    (warning,) = parse_config(f"version: v1\n{text}".encode()).warnings
+    assert warning.startswith("line 2: ") and said in warning
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{}",
+        "version: ''",
+        "imex: {channelIDs: [], required: false}\nresources: {}",
+        "flags: {gdsEnabled: false, mpsRoot: '', deviceDiscoveryStrategy: auto, gfd: {}}",
+        "flags: {plugin: {cdiAnnotationPrefix: cdi.k8s.io/, deviceIDStrategy: uuid}}",
+    ],
+)
+def test_nvidias_defaults_pass_without_a_word(text):
+    assert parse_config(text.encode()) == Config()
+
+
+def test_a_flood_of_unknown_keys_is_counted():
+    keys = "".join(f"key{number}: 1\n" for number in range(1016))
+    warnings = parse_config(f"version: v1\n{keys}".encode()).warnings
+    assert (len(warnings), warnings[-1]) == (17, "1,000 more keys are ignored")
+
+
+def test_a_mapping_that_is_merged_many_times_is_read_once(monkeypatch):
+    keys, text = [], Value.text
+    monkeypatch.setattr(Value, "text", lambda it: keys.append(it.node.value) or text(it))
+    levels = "".join(f"m{n + 1}: &m{n + 1} {{<<: [*m{n}, *m{n}]}}\n" for n in range(7))
+
+    config = parse_config(f"m0: &m0 {{migStrategy: single}}\n{levels}flags: *m7".encode())
+
+    assert (config.flags.mig_strategy, keys.count("migStrategy")) == ("single", 1)
+
+
+def test_features_reach_nvidias_runtime_or_are_reported():
+    flags = parse_config(b"flags: {gdsEnabled: true, mofedEnabled: true}").flags
+    asked = with_flags(HandOver(), flags)
+    by_runtime = choose(asked, HostFacts(runtime=Runtime(nvidia_is_default=True)))
+    by_cdi = Method(strategies=frozenset({Strategy.CDI_CRI}))
+
+    assert attach("main", ["GPU-a"], (), by_runtime).envs == {
+        "NVIDIA_VISIBLE_DEVICES": "GPU-a",
+        "NVIDIA_GDS": "enabled",
+        "NVIDIA_MOFED": "enabled",
+    }
+    assert unmet_features(flags.features, by_runtime) == []
+    unmet = unmet_features(flags.features, by_cdi)
+    assert [each.split()[0] for each in unmet] == ["flags.gdsEnabled", "flags.mofedEnabled"]
 
 
 def test_the_command_line_beats_the_config():
@@ -201,6 +281,14 @@ def test_an_unlabelled_node_takes_the_default_entry_or_the_only_one():
         pick_entry({"default": ""}, {"nvidia.com/device-plugin.config": "c"})
 
 
+def test_a_named_default_yields_only_to_the_label():
+    data = {"any": "", "default": "", "a100": ""}
+    assert pick_entry(data, {}, "any") == "any"
+    assert pick_entry(data, {"nvidia.com/device-plugin.config": "a100"}, "any") == "a100"
+    with pytest.raises(ConfigError, match="has no key 'all', which --default-config names"):
+        pick_entry(data, {}, "all")
+
+
 def test_timeslicing_prints_a_config_and_applies_it_beside_other_keys(control_plane: ControlPlane):
     def run(*flags):
         flags = ["timeslicing", f"--kubeconfig={control_plane.kubeconfig}", *flags]
@@ -218,5 +306,5 @@ def test_timeslicing_prints_a_config_and_applies_it_beside_other_keys(control_pl
     stored = control_plane.admin.get(f"{NAMESPACES}/kube-system/configmaps/gpuslice-sharing")
     assert stored["data"] == {"default": default, "other": other}
     assert parse_config(default.encode()).warnings == ()
-    with pytest.raises(UserError, match="from 2 to 1000"):
+    with pytest.raises(UserError, match="from 2 to 10000"):
         run("--replicas=1")

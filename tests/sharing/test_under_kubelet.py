@@ -5,13 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpuslice.domain import names
-from gpuslice.domain.quantity import GI
+from gpuslice.domain.quantity import GI, parse_quantity
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
+from gpuslice.domain.sharing.config import time_slicing_config
 from gpuslice.sim.cluster import Child
 from tests.stack import Stack
 from tests.support.cluster import DEVICES, EVENTS, NODES, PODS
 from tests.support.grants import published_uuids
-from tests.support.kubelet import KubeletNode, container, pod
+from tests.support.kubelet import KubeletNode, NodeSetup, container, pod
 from tests.support.standin_mps import StandInMps
 from tests.support.wait import eventually
 
@@ -30,9 +31,11 @@ class Cluster:
         labels = {PARTITIONING_LABEL: partitioning}
         self.admin.patch(f"{NODES}/{kubelet.name}", {"metadata": {"labels": labels}})
 
-    def submit(self, name: str, resource: str, amount: int = 1, script: str = "") -> None:
+    def submit(
+        self, name: str, resource: str, amount: int = 1, script: str = "", **spec: object
+    ) -> None:
         main = container("main", {f"nvidia.com/{resource}": amount}, f"{script}\nenv; sleep 3600")
-        self.admin.create(PODS, pod(name, main, schedulerName=names.SCHEDULER_NAME))
+        self.admin.create(PODS, pod(name, main, schedulerName=names.SCHEDULER_NAME, **spec))
 
     def device(self, name: str, timeout: float = 30) -> str:
         return eventually(lambda: self.environment(name)[names.VISIBLE_DEVICES_ENV], timeout, 0.2)
@@ -93,7 +96,7 @@ def test_two_cards_are_time_sliced_and_two_are_cut_for_pending_pods(
     # Four replicas are free, but on only two cards.
     cluster.submit("three", "gpu", 3)
     assert len({cluster.device("f"), cluster.device("g"), *instances.values()}) == 7
-    assert "only 2 distinct card" in eventually(lambda: stack.pod("three")["status"]["message"])
+    assert sorted(cluster.device("three").split(",")) == sorted(cards[:2])
     eventually(lambda: cluster.offered("nvidia.com/mig-2g.20gb") == "0")
 
     config.write_text(TWO_TIME_SLICED.replace("replicas: 3", "replicas: 5"))
@@ -101,6 +104,37 @@ def test_two_cards_are_time_sliced_and_two_are_cut_for_pending_pods(
     assert cluster.undisturbed("a", "b", "d", "e", "pair")
     state = (kubelet.kubelet_dir / "gpuslice" / "sharing.json").read_text()
     assert [name for name, uuid in instances.items() if uuid in state] == ["a", "b", "d", "e"]
+
+
+def test_several_replicas_of_the_only_card_run_or_wait_and_never_fail(
+    start_node: Callable[[NodeSetup], KubeletNode], stack: Stack, tmp_path: Path
+) -> None:
+    def configure(replicas: int, *, one_only: bool) -> None:
+        config.write_text(time_slicing_config(replicas, rename=False, one_only=one_only))
+        eventually(lambda: parse_quantity(cluster.offered(names.NVIDIA_GPU)) == replicas)
+
+    kubelet = start_node(NodeSetup())
+    cluster, config = Cluster(kubelet, stack, ""), tmp_path / "config.yaml"
+    config.write_text("version: v1")
+    stack.start("reconciler")
+    kubelet.start_agent("--simulate=t4:1", f"--config={config}", "--drain-seconds=0.1")
+    stack.start_scheduling()
+    (card,) = published_uuids(stack.admin, kubelet.name)
+
+    configure(8, one_only=False)
+    selector = {"nvidia.com/gpu.replicas": "8", "nvidia.com/gpu.sharing-strategy": "time-slicing"}
+    cluster.submit("pair", "gpu", 2, nodeSelector=selector)
+    assert cluster.device("pair") == card
+
+    configure(4000, one_only=True)
+    cluster.submit("refused", "gpu", 2)
+
+    def why_waiting() -> str:
+        return stack.pod("refused")["status"]["containerStatuses"][0]["state"]["waiting"]["message"]
+
+    assert "and the limit is 1" in eventually(why_waiting)
+    assert stack.pod("refused")["status"]["phase"] == "Pending"
+    assert cluster.undisturbed("pair")
 
 
 def test_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(

@@ -1,19 +1,22 @@
 """The `version: v1` config of NVIDIA's device plugin."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 import yaml
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE
-from gpuslice.domain.sharing.document import Value, read_document
+from gpuslice.domain.sharing.document import ConfigError, Value, read_document
 from gpuslice.domain.sharing.profiles import MAX_MPS_CLIENTS, MIG_PREFIX, VENDOR_PREFIX
 
 CONFIG_LABEL = "nvidia.com/device-plugin.config"
 DEFAULT_KEY = "default"
-MAX_REPLICAS = 1000
+MAX_REPLICAS = 10_000
+_MAX_WARNINGS = 16
 
 _UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _DEVICE = re.compile(
@@ -22,6 +25,36 @@ _DEVICE = re.compile(
 _SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _MIG_STRATEGIES = ("none", "single", "mixed")
 _LIST_STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
+_POLICY = "sharedDevicesAllocationPolicy"
+# Each has a flag such as gdsEnabled, and NVIDIA's runtime reads a variable such as NVIDIA_GDS.
+_FEATURES = ("gdrcopy", "gds", "mofed")
+_NO_DISCOVERY = "only GPU feature discovery reads it"
+# NVIDIA's keys that can have no effect here, and why.
+_IGNORED = {
+    "resources": "NVIDIA's plugin ignores it too, and sharing's rename does the same job",
+    "mpsRoot": "MPS keeps its files in the agent's state directory",
+    "useNodeFeatureAPI": _NO_DISCOVERY,
+    "gfd": _NO_DISCOVERY,
+    "nvidiaCTKPath": "the agent finds nvidia-ctk on the host",
+    "containerDriverRoot": "the agent finds the driver on the host",
+}
+# All of NVIDIA's keys, by the section that has them.
+_KEYS = {
+    "the top level": ("version", "flags", "resources", "sharing", "imex"),
+    "flags": (
+        *("migStrategy", "failOnInitError", "mpsRoot", "nvidiaDriverRoot", "nvidiaDevRoot"),
+        *(f"{feature}Enabled" for feature in _FEATURES),
+        *("useNodeFeatureAPI", "deviceDiscoveryStrategy", "plugin", "gfd"),
+    ),
+    "flags.plugin": (
+        *("passDeviceSpecs", "deviceListStrategy", "deviceIDStrategy", "cdiAnnotationPrefix"),
+        *("nvidiaCTKPath", "containerDriverRoot", _POLICY),
+    ),
+    "imex": ("channelIDs", "required"),
+    "sharing": ("mps", "timeSlicing"),
+    "timeSlicing or mps": ("renameByDefault", "failRequestsGreaterThanOne", "resources"),
+    "an entry of resources": ("name", "rename", "replicas", "devices"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +80,8 @@ class Flags:
     pass_device_specs: bool | None = None
     dev_root: str | None = None
     packed: bool = False
+    mig_strategy: str | None = None
+    features: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,81 +116,100 @@ class _Reader:
         self._warnings: list[str] = []
 
     def config(self, document: Value) -> Config:
-        top = self._fields(document, ("version", "flags", "sharing", "kind"))
-        if "kind" in top:
-            raise top["kind"].error("belongs to a Kubernetes object; give the config inside it")
-        if not top:
+        if kind := document.fields(("kind",))[0].get("kind"):
+            raise kind.error("belongs to a Kubernetes object; give the config inside it")
+        top = self._fields(document, "the top level")
+        if document.node.value and not top:
             raise document.error("has none of the keys version, flags and sharing")
-        if "version" in top:
+        if "version" in top and top["version"].text():
             top["version"].choice(("v1",))
+        self._ignore_unused(top)
         flags = self._flags(top.get("flags"))
-        sharing = self._fields(top.get("sharing"), ("mps", "timeSlicing"))
+        with self._leniently():
+            channels = self._fields(top.get("imex"), "imex").get("channelIDs")
+            if channels and channels.items():
+                self._ignore(channels, "the agent passes no IMEX channel to containers")
+        sharing = self._fields(top.get("sharing"), "sharing")
         rules = [
             rule for key in sorted(sharing) for rule in self._rules(sharing[key], key == "mps")
         ]
-        return Config(rules=tuple(rules), flags=flags, warnings=tuple(self._warnings))
+        return Config(rules=tuple(rules), flags=flags, warnings=self._first_warnings())
 
-    def _fields(self, value: Value | None, known: Collection[str]) -> dict[str, Value]:
-        found, others = value.fields(known) if value else ({}, [])
+    def _first_warnings(self) -> tuple[str, ...]:
+        first, rest = self._warnings[:_MAX_WARNINGS], self._warnings[_MAX_WARNINGS:]
+        return (*first, f"{len(rest):,} more keys are ignored") if rest else tuple(first)
+
+    def _fields(self, value: Value | None, section: str) -> dict[str, Value]:
+        found, others = value.fields(_KEYS[section]) if value else ({}, [])
         for other in others:
-            self._ignore(other, "it has no meaning here")
+            shown = len(self._warnings) < _MAX_WARNINGS
+            self._ignore(other, _why_unknown(other.key, section) if shown else "")
         return found
 
     def _ignore(self, value: Value, why: str) -> None:
         self._warnings.append(value.remark(f"is ignored: {why}"))
 
+    @contextmanager
+    def _leniently(self) -> Iterator[None]:
+        """For keys that 0.1.0 did not read, so that a config which it stored still opens."""
+        try:
+            yield
+        except ConfigError as error:
+            self._warnings.append(f"{error}, so it is ignored")
+
+    def _ignore_unused(self, fields: dict[str, Value]) -> None:
+        for key, value in fields.items():
+            if key in _IGNORED and value.node.value:
+                self._ignore(value, _IGNORED[key])
+
     def _flags(self, value: Value | None) -> Flags:
-        flags = self._fields(
-            value,
-            (
-                "migStrategy",
-                "failOnInitError",
-                "nvidiaDriverRoot",
-                "nvidiaDevRoot",
-                "plugin",
-                "gfd",
-            ),
-        )
-        self._fields(flags.get("gfd"), ())
-        policy_key = "sharedDevicesAllocationPolicy"
-        plugin = self._fields(
-            flags.get("plugin"),
-            ("passDeviceSpecs", "deviceListStrategy", "deviceIDStrategy", policy_key),
-        )
-        if (mig := flags.get("migStrategy")) and mig.choice(_MIG_STRATEGIES) == "single":
-            self._ignore(mig, f"instances are always advertised as {MIG_PREFIX}<profile>")
+        flags = self._fields(value, "flags")
+        flags |= self._fields(flags.get("plugin"), "flags.plugin")
+        self._ignore_unused(flags)
         if (fail := flags.get("failOnInitError")) and not fail.boolean():
-            self._ignore(fail, "the agent always exits if NVML does not start")
-        if (ids := plugin.get("deviceIDStrategy")) and ids.choice(("uuid", "index")) == "index":
+            self._ignore(fail, "the agent waits for the driver with --host-root, and else exits")
+        discovery = flags.get("deviceDiscoveryStrategy")
+        if discovery and discovery.node.value not in ("auto", "nvml"):
+            self._ignore(discovery, "cards are always found through NVML")
+        if (ids := flags.get("deviceIDStrategy")) and ids.choice(("uuid", "index")) == "index":
             self._ignore(ids, "containers are always given UUIDs")
+        if (prefix := flags.get("cdiAnnotationPrefix")) and prefix.node.value != "cdi.k8s.io/":
+            self._ignore(prefix, "the prefix is always cdi.k8s.io/")
         roots = [_path(flags[key]) for key in ("nvidiaDevRoot", "nvidiaDriverRoot") if key in flags]
-        strategy, specs = plugin.get("deviceListStrategy"), plugin.get("passDeviceSpecs")
-        policy = plugin.get(policy_key)
+        strategy, specs = flags.get("deviceListStrategy"), flags.get("passDeviceSpecs")
+        policy, mig = flags.get(_POLICY), flags.get("migStrategy")
+        features = set()
+        for name in _FEATURES:
+            with self._leniently():
+                if (enabled := flags.get(f"{name}Enabled")) and enabled.boolean():
+                    features.add(name)
         return Flags(
             list_strategies=_strategies(strategy) if strategy else None,
             pass_device_specs=specs.boolean() if specs else None,
             dev_root=next(filter(None, roots), None),
             packed=policy is not None and policy.choice(("distributed", "packed")) == "packed",
+            mig_strategy=mig.choice(_MIG_STRATEGIES) if mig else None,
+            features=frozenset(features),
         )
 
     def _rules(self, section: Value, mps: bool) -> list[Rule]:
-        fields = self._fields(
-            section, ("renameByDefault", "failRequestsGreaterThanOne", "resources")
-        )
+        fields = self._fields(section, "timeSlicing or mps")
         suffix = "renameByDefault" in fields and fields["renameByDefault"].boolean()
         limit = fields.get("failRequestsGreaterThanOne")
         one_only = limit.boolean() if limit else mps
         if limit and mps and not one_only:
-            self._ignore(limit, "a container can reach only one card's MPS daemon")
+            self._warnings.append(
+                limit.remark("gives a container one card at most: each has its own MPS daemon")
+            )
         entries = fields["resources"].items() if "resources" in fields else []
         if not entries and not (fields or section.node.value):
             return []
         if not entries:
             raise section.error("needs a list 'resources' with at least one entry")
-        return [self._rule(entry, mps, suffix, one_only or mps) for entry in entries]
+        return [self._rule(entry, mps, suffix, one_only) for entry in entries]
 
     def _rule(self, entry: Value, mps: bool, suffix: bool, one_only: bool) -> Rule:
-        fields = self._fields(entry, ("name", "rename", "replicas", "devices"))
+        fields = self._fields(entry, "an entry of resources")
         for key in ("name", "replicas"):
             if key not in fields:
                 raise entry.error(f"needs the key {key!r}")
@@ -177,6 +231,15 @@ class _Reader:
             one_only=one_only,
             origin=entry.remark("").strip(),
         )
+
+
+def _why_unknown(key: str, section: str) -> str:
+    # From the innermost, as the top level has a `resources` of its own.
+    for other, keys in reversed(_KEYS.items()):
+        if key.lower() in map(str.lower, keys):
+            return f"it belongs in {other}"
+    close = get_close_matches(key, _KEYS[section], n=1)
+    return "NVIDIA's plugin has no such key" + (f", but it has {close[0]}" if close else "")
 
 
 def _is_instance(device: str) -> bool:

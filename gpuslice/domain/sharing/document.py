@@ -16,6 +16,10 @@ class ConfigError(UserError):
     """A config that cannot be used."""
 
 
+class EmptyConfig(ConfigError):
+    """Nothing but blank lines and comments."""
+
+
 @dataclass(frozen=True)
 class Value:
     node: yaml.Node
@@ -29,6 +33,10 @@ class Value:
         return ConfigError(self.remark(text))
 
     @property
+    def key(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
 
@@ -39,7 +47,8 @@ class Value:
     def fields(self, known: Collection[str]) -> tuple[dict[str, "Value"], list["Value"]]:
         """The known keys and the others. As in Go, case is ignored and null means absent."""
         spelled = {key.lower(): key for key in known}
-        given = {key: value for key, value in self._entries(0).items() if not value._is("null")}
+        entries = self._entries((), set())
+        given = {key: value for key, value in entries.items() if not value._is("null")}
         return (
             {spelled[key]: value for key, value in given.items() if key in spelled},
             [value for key, value in given.items() if key not in spelled],
@@ -84,18 +93,23 @@ class Value:
         scalar = isinstance(self.node, yaml.ScalarNode)
         return self.error(f"must be {what}" + (f", not {self.node.value[:40]!r}" if scalar else ""))
 
-    def _entries(self, merges: int) -> dict[str, "Value"]:
+    def _entries(self, within: tuple[yaml.Node, ...], merged: set[yaml.Node]) -> dict[str, "Value"]:
         if not isinstance(self.node, yaml.MappingNode):
             raise self._expected("a mapping of keys to values")
-        if merges > _LIMITS.depth:
+        if self.node in within:
             raise self.error("merges itself")
+        # The first merge of a mapping wins. Repeating it would take exponential time.
+        if self.node in merged:
+            return {}
+        merged.add(self.node)
         inherited: dict[str, Value] = {}
         own: dict[str, Value] = {}
         for key, node in self.node.value:
             line = key.start_mark.line + 1
             if key.tag == TAG + "merge":
                 for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-                    inherited = Value(source, self.path, line)._entries(merges + 1) | inherited
+                    more = Value(source, self.path, line)._entries((*within, self.node), merged)
+                    inherited = more | inherited
                 continue
             name = Value(key, self.path, line).text()[:80]
             value = Value(node, f"{self.path}.{name}" if self.path else name, line)
@@ -112,7 +126,7 @@ def read_document(content: bytes) -> Value:
         raise ConfigError(str(error)) from None
     if not nodes:
         # Also what a file looks like while it is being rewritten.
-        raise ConfigError("the config is empty; to share nothing, write 'version: v1'")
+        raise EmptyConfig("the config is empty; to share nothing, write 'version: v1'")
     if len(nodes) > 1:
         raise ConfigError(f"line {nodes[1].start_mark.line + 1}: only one document is allowed")
     return Value(nodes[0], "", nodes[0].start_mark.line + 1)

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from gpuslice.domain.sharing.annotations import allows
 from gpuslice.domain.sharing.geometry import Layout, Shape, arrange, count
-from gpuslice.domain.sharing.profiles import mps_gibibytes
+from gpuslice.domain.sharing.profiles import gigabytes
 
 # For one attempt to pack one node. Running out counts as not fitting.
 _MAX_STEPS = 2_000
@@ -64,7 +64,7 @@ def plan_partitions(
     """
     accepted = 0
     drafts = {name: _Draft(site) for name, site in sorted(sites.items())}
-    for pod in sorted(pods, key=lambda pod: (-pod.priority, sum(map(_bulk, pod.need)))):
+    for pod in sorted(pods, key=lambda pod: (-pod.priority, sum(map(gigabytes, pod.need)))):
         costs = {name: cost for name, draft in drafts.items() if (cost := draft.cost(pod.need))}
         for name in sorted(costs, key=costs.__getitem__):
             if may_run(pod.key, name, drafts[name].pods):
@@ -74,11 +74,6 @@ def plan_partitions(
         if accepted == most:
             break
     return {name: draft.plan() for name, draft in drafts.items() if draft.pods}
-
-
-def _bulk(profile: str) -> int:
-    """Gigabytes, which every profile's name gives."""
-    return mps_gibibytes(profile) or int(profile.partition("gb")[0].rpartition(".")[2])
 
 
 class _Load:
@@ -103,7 +98,7 @@ class _Load:
         total = count(card.used) + taken
         if card.locked or arrange(card.shape, total, card.used) is None:
             return None
-        for profile in sorted((card.free - taken).elements(), key=_bulk):
+        for profile in sorted((card.free - taken).elements(), key=gigabytes):
             if arrange(card.shape, total + Counter([profile]), card.used) is not None:
                 total[profile] += 1
         return total
@@ -168,7 +163,7 @@ class _Draft:
 
     def _search(self, loads: tuple[_Load, ...], need: _Need) -> tuple[_Load, ...] | None:
         self._steps = _MAX_STEPS
-        return self._pack(loads, sorted(need, key=lambda name: (-_bulk(name), name)), set())
+        return self._pack(loads, sorted(need, key=lambda name: (-gigabytes(name), name)), set())
 
     def _pack(
         self, loads: tuple[_Load, ...], rest: Sequence[str], dead_ends: set[object]

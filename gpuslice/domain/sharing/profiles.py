@@ -26,6 +26,11 @@ def mps_gibibytes(profile: str) -> int:
     return int(match[1]) if match else 0
 
 
+def gigabytes(profile: str) -> int:
+    """As its name gives them."""
+    return mps_gibibytes(profile) or int(profile.partition("gb")[0].rpartition(".")[2])
+
+
 def resource_of(profile: str) -> str:
     return (_MPS_PREFIX if mps_gibibytes(profile) else MIG_PREFIX) + profile
 

@@ -56,6 +56,7 @@ class Method:
     qualified: bool = False
     driver_folder: Path | None = None
     needed_handler: str = ""
+    features: frozenset[str] = frozenset()
 
     @property
     def has_own_spec(self) -> bool:
@@ -69,6 +70,7 @@ def as_asked(asked: HandOver) -> Method:
         pass_device_specs=asked.pass_device_specs,
         dev_root=asked.dev_root,
         cdi_kind=asked.cdi_kind,
+        features=asked.features,
     )
 
 
@@ -115,7 +117,10 @@ def _find(asked: HandOver, host: HostFacts) -> Method | str:
         strategy = Strategy.ENVVAR if host.toolkit.reads_envvar else Strategy.VOLUME_MOUNTS
         # Without the nodes, systemctl daemon-reload takes the cards from a running container.
         method = Method(
-            strategies=frozenset({strategy}), pass_device_specs=True, dev_root=asked.dev_root
+            strategies=frozenset({strategy}),
+            pass_device_specs=True,
+            dev_root=asked.dev_root,
+            features=asked.features,
         )
         return _through_nvidia_runtime(method, host)
     return (reads_cdi and _why_no_spec(host)) or (

@@ -63,6 +63,7 @@ def card_nodes(cards: Iterable[Gpu]) -> list[str]:
 
 
 def _list_devices(edits: ContainerEdits, uuids: Sequence[str], method: Method) -> None:
+    edits.envs |= {f"NVIDIA_{feature.upper()}": "enabled" for feature in method.features}
     if Strategy.VOLUME_MOUNTS in method.strategies:
         edits.envs[names.VISIBLE_DEVICES_ENV] = _MOUNT_ROOT
         folder = f"{_MOUNT_ROOT}/cdi/{_AUTOMATIC_KIND}" if method.qualified else _MOUNT_ROOT

@@ -1,12 +1,14 @@
 """What the agent needs from a source of GPUs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.inventory import Gpu, Traits
 from gpuslice_nodeagent.hardware.mig import Mig
+
+T = TypeVar("T")
 
 # Some platforms, such as WSL, have no /dev/nvidia<minor>.
 UNKNOWN_MINOR = -1
@@ -30,6 +32,12 @@ class Scan:
     """The UUID and number of each XID event since the last scan."""
     ecc_errors: Mapping[str, int] = field(default_factory=dict)
     """Uncorrected errors since each card's last reset, where it counts them."""
+    traits: Traits = field(default_factory=Traits)
+
+
+def in_common(values: Iterable[T]) -> T | None:
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
 
 
 class GpuBackend(Protocol):

@@ -23,6 +23,7 @@ class Instance(Struct, frozen=True, kw_only=True):
     uuid: str = ""
     compute_instance: int = 0
     index: int = 0
+    memory_mib: int = 0
 
 
 class MigCard(Struct, frozen=True, kw_only=True):

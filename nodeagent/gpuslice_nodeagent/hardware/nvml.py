@@ -10,10 +10,17 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.inventory import Gpu, Traits
+from gpuslice.domain.quantity import MI
 from gpuslice.kube.devices import model_name
 from gpuslice_nodeagent.hardware import pci
-from gpuslice_nodeagent.hardware.backend import UNKNOWN_MINOR, UNKNOWN_SIZE, BackendError, Scan
+from gpuslice_nodeagent.hardware.backend import (
+    UNKNOWN_MINOR,
+    UNKNOWN_SIZE,
+    BackendError,
+    Scan,
+    in_common,
+)
 from gpuslice_nodeagent.hardware.nvml_mig import NvmlMig
 
 # Answers that say something about the call, and nothing about the card's health.
@@ -64,15 +71,18 @@ class NvmlBackend:
         try:
             count = pynvml.nvmlDeviceGetCount()
             driver = _optional(pynvml.nvmlSystemGetDriverVersion) or ""
+            cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
         except pynvml.NVMLError as error:
             raise BackendError(f"NVML cannot list the GPUs: {error}") from None
-        cards, faults, ecc_errors = [], [], {}
+        cards, faults, ecc_errors, capabilities, sizes = [], [], {}, [], []
         for index in range(count):
             try:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                 gpu, peers = self._read(handle)
                 if (errors := _ecc_errors(handle)) is not None:
                     ecc_errors[gpu.uuid] = errors
+                capabilities.append(_optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle))
+                sizes.append(_total_mebibytes(handle))
                 self._watch(handle, gpu.uuid)
                 cards.append((gpu, peers))
             except pynvml.NVMLError as error:
@@ -85,7 +95,12 @@ class NvmlBackend:
         self._watched = {key: uuid for key, uuid in self._watched.items() if uuid in answering}
         uuids = {gpu.bus_id: gpu.uuid for gpu, _ in cards if gpu.bus_id}
         gpus = (replace(gpu, nvlinks=_by_uuid(peers, uuids)) for gpu, peers in cards)
-        return Scan(tuple(gpus), driver, tuple(faults), xids, ecc_errors)
+        traits = Traits(
+            cuda_version=(cuda // 1000, cuda % 1000 // 10) if cuda else None,
+            compute_capability=in_common(capabilities),
+            memory_mib=in_common(sizes) or None,
+        )
+        return Scan(tuple(gpus), driver, tuple(faults), xids, ecc_errors, traits)
 
     def _watch(self, handle: Any, uuid: str) -> None:
         if self._watched.get(_address(handle)) == uuid:
@@ -156,6 +171,11 @@ def _usable_memory(handle: Any) -> int:
     # Older drivers count their reserve as used, where it cannot be told from workloads.
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return int(memory.total) if memory else 0
+
+
+def _total_mebibytes(handle: Any) -> int:
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return int(memory.total) // MI if memory else 0
 
 
 def _bus_id(info: Any) -> str:

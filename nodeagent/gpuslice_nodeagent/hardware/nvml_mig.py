@@ -191,6 +191,7 @@ def _instances(handle: Any, kinds: dict[str, Any]) -> Iterator[Instance]:
                 uuid=pynvml.nvmlDeviceGetUUID(device),
                 compute_instance=pynvml.nvmlDeviceGetComputeInstanceId(device),
                 index=index,
+                memory_mib=kinds[piece.profile].memorySizeMB,
             )
         else:
             yield Instance(piece=piece, gpu_instance=number)

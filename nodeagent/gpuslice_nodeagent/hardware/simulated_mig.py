@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpuslice.domain.sharing.geometry import Piece, Profile
+from gpuslice.domain.sharing.profiles import gigabytes
 from gpuslice_nodeagent.hardware.mig import Instance, MigCard, MigError
 from gpuslice_nodeagent.node.state import StateFile
 
@@ -53,6 +54,7 @@ class SimulatedMig:
                 gpu_instance=piece.start + 1,
                 uuid=_instance_uuid(card, piece),
                 index=index,
+                memory_mib=1024 * gigabytes(piece.profile),
             )
             for index, piece in enumerate(pieces or ())
         )

@@ -9,7 +9,7 @@ import structlog
 from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 
-from gpuslice.domain.inventory import Inventory
+from gpuslice.domain.inventory import Inventory, Traits
 from gpuslice.kube.cordons import MAX_REASON_LENGTH, Cordon
 from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend, Scan
@@ -39,6 +39,7 @@ class Monitor:
         self._file = StateFile(settings.state_path, "health.json", settings.node_name, Health)
         self._health = self._file.load() or Health()
         self._boot_id = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
+        self._traits = Traits()
         self._scanning = asyncio.Lock()
         self._amendments: dict[str, Callable[[Inventory], Inventory]] = {}
         self._withheld: dict[str, Mapping[str, str]] = {}
@@ -88,6 +89,8 @@ class Monitor:
             scan = Scan((), "", (hang,), scan.xids)
         for uuid, xid in scan.xids:
             _XIDS.labels(self._settings.node_name, uuid, xid).inc()
+        if scan.gpus:
+            self._traits = scan.traits
         policy = self._settings.health
         self._health = after_scan(self._health, scan, policy, time.time(), self._boot_id)
         self.report("scan", (f"{fault}; reset it or reboot the node" for fault in scan.faults))
@@ -128,6 +131,7 @@ class Monitor:
             gpus=self._health.gpus,
             driver_version=self._health.driver_version,
             findings=tuple(findings[:_MAX_FINDINGS]),
+            traits=self._traits,
         )
         for change in self._amendments.values():
             inventory = change(inventory)

@@ -7,6 +7,7 @@ import grpc
 import structlog
 from prometheus_client import Counter
 
+from gpuslice.domain.text import printable
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.rpc import deviceplugin_pb2 as pb
 from gpuslice_nodeagent.rpc.deviceplugin_pb2_grpc import DevicePluginServicer
@@ -24,7 +25,7 @@ class Refused(Exception):
 async def _refuse(context: _Context, call: str, refusal: Refused) -> NoReturn:
     _REFUSALS.inc()
     structlog.get_logger().warning("container refused", call=call, reason=str(refusal))
-    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {refusal}")
+    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, printable(f"gpuslice: {refusal}"))
 
 
 class DevicePlugin(Protocol):

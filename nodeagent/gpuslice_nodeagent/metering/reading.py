@@ -100,7 +100,8 @@ def _mps(entry: CheckpointEntry) -> tuple[Slice, ...]:
     )
     if entry.resource == names.GPU_SHARED or not (core.isdecimal() and size.isdecimal()):
         return ()
-    return tuple(Slice(device_of(unit), int(core), int(size)) for unit in entry.device_ids)
+    cards = sorted(set(map(device_of, entry.device_ids)))
+    return tuple(Slice(card, int(core), int(size)) for card in cards)
 
 
 def attribute(

@@ -13,6 +13,7 @@ from gpuslice_nodeagent.settings.metering import MeterSettings
 from gpuslice_nodeagent.settings.tokens import TokenSettings
 
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_CONFIG_KEY = re.compile(r"[-\w.]{1,253}", re.ASCII)
 _LABEL = re.compile(r"[\w./-]{1,317}=[\w.-]{1,63}", re.ASCII)
 
 
@@ -47,6 +48,8 @@ class AgentSettings:
     # NVIDIA's device plugin config: this file, or else an entry of this ConfigMap.
     config: Path | None = None
     config_map: tuple[str, str] = ("kube-system", "gpuslice-sharing")
+    # Its key for a node whose label names none.
+    default_config: str | None = None
     # The extender holds a slice for 5 s, and a bind takes up to 15 s.
     drain_seconds: float = 20
     # Set where NVIDIA's plugin advertises the MIG instances: the label of its pods.
@@ -61,6 +64,13 @@ class AgentSettings:
             )
         if self.config and self.isolation.provider == MPS:
             raise UserError("--isolation mps keeps every card for slices, so it takes no --config")
+        if self.config and self.default_config:
+            raise UserError("--default-config names a key of --config-map, which --config replaces")
+        if self.default_config and not _CONFIG_KEY.fullmatch(self.default_config):
+            raise UserError(
+                f"--default-config: {self.default_config[:80]!r} is not a ConfigMap's key, which "
+                "has at most 253 letters, digits, '-', '_' and '.'"
+            )
         if self.host_root and not self.host_root.is_dir():
             raise UserError(f"--host-root: {self.host_root} is not a directory")
         if self.platform is not Platform.AUTO and self.host_root is None:

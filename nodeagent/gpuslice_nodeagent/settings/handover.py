@@ -62,6 +62,8 @@ class HandOver:
     # Where the host has the driver's /dev.
     dev_root: Path = Path("/")
     cdi_kind: str = "k8s.device-plugin.nvidia.com/gpu"
+    # What NVIDIA's runtime adds beside the cards: gdrcopy, gds or mofed.
+    features: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if not self.dev_root.is_absolute():

@@ -104,7 +104,7 @@ class CardController:
         state, used = self.state, self._usage.used(self.state)
         reasons = {
             "unhealthy": not self.gpu.healthy or bool(self._hidden),
-            "shared by config": goal.rule is not None,
+            "shared by config": goal.rule is not None or goal.single,
             "in use": not used and self._usage.is_busy(self.gpu, state),
             "failed lately": time.monotonic() < self._locked_until,
         }
@@ -112,7 +112,7 @@ class CardController:
             uuid=self.gpu.uuid,
             shape=shape,
             used=tuple(sorted(used)),
-            free=tuple(sorted(state.layout - used)) if self.gpu.healthy else (),
+            free=tuple(sorted(state.layout - used)) if self.gpu.healthy and not goal.single else (),
             locked=next((reason for reason, holds in reasons.items() if holds), ""),
             error=self.error,
         )
@@ -267,7 +267,9 @@ class CardController:
         rules = goal.instance_rules
         known = [instance for instance in instances if instance.uuid in rules]
         wanted = [
-            unit for it in known for unit in units.instance_units(self.gpu, it, rules[it.uuid])
+            unit
+            for it in known
+            for unit in units.instance_units(self.gpu, it, rules[it.uuid], single=goal.single)
         ]
         return self._offer(wanted) and len(known) == len(instances)
 

@@ -10,7 +10,7 @@ import structlog
 from msgspec.structs import replace
 from prometheus_client import Gauge
 
-from gpuslice.domain.inventory import Inventory, Mode
+from gpuslice.domain.inventory import Inventory, Mode, Offer
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Profile
 from gpuslice.kube.api import Api, KubeError
@@ -30,17 +30,18 @@ from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.sharing.card import CardContext, CardController
-from gpuslice_nodeagent.sharing.goals import assign, choose_goals, in_index_order
+from gpuslice_nodeagent.sharing.goals import assign, choose_goals, in_index_order, under_single
 from gpuslice_nodeagent.sharing.modes import CardState, Goal
 from gpuslice_nodeagent.sharing.nvidia_plugin import RestartError, restart_plugin
+from gpuslice_nodeagent.sharing.offers import offers_of
 from gpuslice_nodeagent.sharing.plugin import PluginContext, serve_plugins
+from gpuslice_nodeagent.sharing.problems import ProblemReporter, unmet_features
 from gpuslice_nodeagent.sharing.source import ConfigSource
 from gpuslice_nodeagent.sharing.usage import DeviceUsage
 
 _RECONCILE_SECONDS = 1
 
 _CARDS = Gauge("gpuslice_agent_cards", "Cards in each mode.", ["node", "mode"])
-_CONFIG_VALID = Gauge("gpuslice_agent_config_valid", "0 while a bad config is ignored.", ["node"])
 
 log = structlog.get_logger()
 
@@ -50,6 +51,8 @@ class _Saved(msgspec.Struct, frozen=True):
     profiles: dict[str, tuple[Profile, ...]] = {}
     # The instances that there were when NVIDIA's plugin last started.
     announced: frozenset[str] | None = None
+    # So that the node's labels hold still while the agent restarts.
+    offers: tuple[Offer, ...] = ()
 
 
 class SharingManager:
@@ -96,7 +99,7 @@ class SharingManager:
         self._restart: asyncio.Task[None] | None = None
         self._restart_error, self._next_restart = "", 0.0
         self._stall = ""
-        self._warned: set[str] = set()
+        self._problems = ProblemReporter(self._source, monitor, events)
         self._pods_warned: set[tuple[str, str]] = set()
 
     async def start(self) -> None:
@@ -158,17 +161,19 @@ class SharingManager:
             spec = _spec_for(node, len(cards)) if partitioned else {}
         except nos.AnnotationError as error:
             spec_error = f"{error}; correct or remove it"
-        states = [(card.gpu, card.state) for card in cards]
-        rules, warnings = assign(self._source.config.rules, states)
-        keep_mig = bool(self._settings.nvidia_plugin_label)
-        goals = choose_goals(states, rules, spec, plan, keep_mig=keep_mig)
-        self._report_problems(node, cards, spec_error, [*self._source.config.warnings, *warnings])
+        goals, warnings = self._goals(cards, spec, plan)
+        self._problems.report(node, cards, [spec_error, self._restart_error], warnings)
         # A node that only sells slices never asks the kubelet.
-        if partitioned or rules or any(card.state != CardState() for card in cards):
+        shares = any(goal.rule for goal in goals)
+        if partitioned or shares or any(card.state != CardState() for card in cards):
             await self._usage.refresh()
             self._observed = True
             self._warn_pods(cards)
             await run_together(*(card.step(goal) for card, goal in zip(cards, goals, strict=True)))
+        offers = offers_of(zip((card.state for card in cards), goals, strict=True))
+        if offers != self._saved.offers:
+            self._saved = replace(self._saved, offers=offers)
+            self._monitor.amend("sharing", self._with_modes)
         self._publish()
         settled = all(card.settled for card in cards) and self._announced()
         finished = plan if settled else node.annotations.get(nos.STATUS_PLAN, "")
@@ -177,6 +182,20 @@ class SharingManager:
         ours = partitioned or nos.REPORT in node.annotations
         if ours and (patch := nos.status_patch(node.annotations, report, finished)):
             await self._api.patch(NODES, node.name, {"metadata": {"annotations": patch}})
+
+    def _goals(
+        self, cards: Sequence[CardController], spec: nos.Spec | None, plan: str
+    ) -> tuple[list[Goal], list[str]]:
+        """And what the config asks of this node in vain."""
+        config, states = self._source.config, [(card.gpu, card.state) for card in cards]
+        # Where NVIDIA's plugin advertises the instances, its own strategy names them.
+        theirs = bool(self._settings.nvidia_plugin_label)
+        strategy = None if theirs else config.flags.mig_strategy
+        single, unnamed = under_single(strategy, states, spec or ())
+        rules, unmatched = assign(config.rules, states, single)
+        goals = choose_goals(states, rules, spec, plan, keep_mig=theirs, single=single)
+        unmet = unmet_features(config.flags.features, self._hand_over.chosen)
+        return goals, [*unnamed, *unmatched, *unmet]
 
     async def _refresh_cards(self) -> list[CardController]:
         gpus = in_index_order(self._monitor.inventory)
@@ -223,40 +242,7 @@ class SharingManager:
         gpus = (
             replace(gpu, mode=states.get(gpu.uuid, CardState()).shown) for gpu in inventory.gpus
         )
-        return replace(inventory, gpus=tuple(gpus))
-
-    def _report_problems(
-        self,
-        node: Metadata,
-        cards: Sequence[CardController],
-        spec_error: str,
-        warnings: Sequence[str],
-    ) -> None:
-        fix = "correct it, and until then the last good config stays"
-        bad_config = self._source.error and f"{self._source.error}; {fix}"
-        failures = [spec_error, self._restart_error, *(card.error for card in cards)]
-        troubles = [f"{card.gpu.uuid}: {card.trouble}" for card in cards if card.is_troubled]
-        troubles += [f"{card.gpu.uuid}: {card.why_unusable}" for card in cards if card.why_unusable]
-        if node.labels.get(nos.PARTITIONING_LABEL) == "mig":
-            troubles += [
-                f"{card.gpu.uuid}: MIG is off, and before Hopper only a reset turns it on; "
-                f"run nvidia-smi -i {card.gpu.uuid} -mig 1, and reset the card"
-                for card in cards
-                if card.awaits_mig_mode
-            ]
-        events = {
-            **dict.fromkeys(warnings, "ConfigIgnored"),
-            **dict.fromkeys(failures, "PartitioningFailed"),
-            **dict.fromkeys(troubles, "SharingFailed"),
-            bad_config: "InvalidConfig",
-        }
-        for message in filter(None, events.keys() - self._warned):
-            self._events.warn("Node", node, events[message], message)
-        findings = list(filter(None, [bad_config, *failures, *troubles]))
-        if events.keys() != self._warned:
-            self._monitor.report("sharing", findings)
-        self._warned = set(events)
-        _CONFIG_VALID.labels(node.name).set(not bad_config)
+        return replace(inventory, gpus=tuple(gpus), offers=self._saved.offers)
 
     def _warn_pods(self, cards: Sequence[CardController]) -> None:
         live = self._pods.live.value

@@ -43,6 +43,8 @@ class Goal:
     # The config's rule for the whole card, and for each instance known when it was read.
     rule: Rule | None = None
     instance_rules: Mapping[str, Rule | None] = field(default_factory=dict)
+    # Whether its instances go by the name nvidia.com/gpu.
+    single: bool = False
     # The partitions to have. None leaves a MIG card's as they are.
     pieces: Counter[str] | None = None
     # The id of the plan that asks for them.

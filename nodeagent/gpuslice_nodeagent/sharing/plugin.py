@@ -12,7 +12,6 @@ from gpuslice.domain import names
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.handover.edits import attach, card_nodes
 from gpuslice_nodeagent.hardware.mig import Instance
-from gpuslice_nodeagent.kubelet.device_ids import device_of
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.plugin import Refused
@@ -85,22 +84,27 @@ class _UnitPlugin:
 
     async def allocate(self, ids: Sequence[str]) -> ContainerEdits:
         chosen = self._find(ids)
-        if reason := units.objection(chosen):
-            raise Refused(reason)
-        edits = self._edits(chosen)
+        edits = self._edits(units.reachable(chosen))
         for unit in chosen:
             self._context.usage.hand_out(unit.key)
         log.info("devices handed over", resource=self.resource, ids=list(ids))
         return edits
 
     async def pre_start(self, ids: Sequence[str]) -> None:
-        for unit in self._find(ids):
+        chosen = self._find(ids)
+        # Refused by Allocate, the pod would fail, and its controller would make another without
+        # end. Refused here, it waits. One that ran under an earlier config may restart.
+        reason = units.objection(chosen)
+        if reason and not self._context.usage.has_run(chosen[0].key):
+            raise Refused(reason)
+        devices = {unit.device: unit for unit in units.reachable(chosen)}
+        for unit in devices.values():
             card = self._context.cards[unit.card]
             if unit.limits and (reason := await card.daemon.objection()):
                 raise Refused(f"the container would run without limits: {reason}")
             if unit.device != unit.card and unit.device not in card.instances:
                 raise Refused(f"the MIG instance {unit.device} does not exist now")
-        await self._context.hand_over.before_start(map(device_of, ids))
+        await self._context.hand_over.before_start(devices)
 
     def _units(self) -> dict[str, units.Unit]:
         offered = (unit for card in self._context.cards.values() for unit in card.state.units)
@@ -115,7 +119,8 @@ class _UnitPlugin:
     def _edits(self, chosen: Sequence[units.Unit]) -> ContainerEdits:
         edits, settings = ContainerEdits(), self._context.hand_over.chosen
         nodes = self._context.hand_over.control_nodes()
-        for unit in chosen:
+        devices = {unit.device: unit for unit in chosen}
+        for unit in devices.values():
             card = self._context.cards[unit.card]
             nodes += card_nodes([card.gpu])
             for instance in card.state.instances if settings.pass_device_specs else ():
@@ -124,10 +129,12 @@ class _UnitPlugin:
             if unit.limits:
                 memory_bytes, percent = unit.limits
                 edits += card.daemon.client_edits([memory_bytes], percent)
-                edits.envs[names.MEMORY_BYTES_ENV] = str(memory_bytes)
-                edits.envs[names.CORE_PERCENT_ENV] = str(percent)
+                # As under NVIDIA's plugin, each process has one replica's limits.
+                total = [each.limits for each in chosen if each.limits]
+                edits.envs[names.MEMORY_BYTES_ENV] = str(sum(size for size, _ in total))
+                edits.envs[names.CORE_PERCENT_ENV] = str(sum(core for _, core in total))
         owner = f"{self.resource}/{chosen[0].id}"
-        return edits + attach(owner, [it.device for it in chosen], dict.fromkeys(nodes), settings)
+        return edits + attach(owner, list(devices), dict.fromkeys(nodes), settings)
 
 
 def _instance_nodes(minor: int, instance: Instance) -> list[str]:

@@ -1,10 +1,12 @@
 """What the kubelet counts and hands out: replicas, MIG instances and MPS shares."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from heapq import heappop, heappush
 
 from msgspec import Struct
 
+from gpuslice.domain import names
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.sharing.config import Rule
@@ -50,10 +52,10 @@ def replica_units(gpu: Gpu, rule: Rule, instance: Instance | None = None) -> lis
     ]
 
 
-def instance_units(gpu: Gpu, instance: Instance, rule: Rule | None) -> list[Unit]:
+def instance_units(gpu: Gpu, instance: Instance, rule: Rule | None, *, single: bool) -> list[Unit]:
     if rule:
         return replica_units(gpu, rule, instance)
-    resource = resource_of(instance.piece.profile)
+    resource = names.NVIDIA_GPU if single else resource_of(instance.piece.profile)
     return [Unit(resource=resource, id=instance.uuid, card=gpu.uuid, piece=instance.piece)]
 
 
@@ -94,22 +96,44 @@ def preferred(
     *,
     packed: bool,
 ) -> list[str]:
-    """One unit on each of the least used devices, or with `packed` the most used."""
-    free = Counter(device_of(each) for each in available if each in units)
+    """Distinct devices while there are any, the least used first. `packed` fills the most used."""
+    free = defaultdict[str, list[str]](list)
+    for each in sorted(units.keys() & set(available) - set(required), reverse=True):
+        free[device_of(each)].append(each)
     total = Counter(unit.device for unit in units.values())
-    first = {device_of(each): each for each in sorted(available, reverse=True) if each in units}
-    others = sorted(
-        first.keys() - set(map(device_of, required)),
-        key=lambda device: ((total[device] - free[device]) * (-1 if packed else 1), device),
-    )
-    return [*required, *(first[device] for device in others[: max(0, count - len(required))])]
+    picked = Counter(map(device_of, required))
+
+    def rank(device: str) -> tuple[int, int, int, str]:
+        unit, left = units[free[device][-1]], len(free[device])
+        used = (total[device] - left) * (-1 if packed else 1)
+        if unit.limits and count > 1:
+            # A container reaches one MPS daemon: such cards come last, and one should give all.
+            return 1 if left + picked[device] >= count else 2, -picked[device], used, device
+        return 0, 0 if packed else picked[device], used, device
+
+    chosen, queue = list(required), sorted(map(rank, free))
+    while queue and len(chosen) < count:
+        device = heappop(queue)[-1]
+        chosen.append(free[device].pop())
+        picked[device] += 1
+        if free[device]:
+            heappush(queue, rank(device))
+    return chosen
+
+
+def reachable(units: Sequence[Unit]) -> list[Unit]:
+    """Those that one container can use together: under MPS, one card's."""
+    most = dict(Counter(unit.card for unit in units if unit.limits).most_common(1))
+    return [unit for unit in units if not most or unit.card in most]
 
 
 def objection(units: Sequence[Unit]) -> str | None:
-    """Why one container cannot have all these."""
-    asked = f"the container asks for {len(units)} of {units[0].resource}"
-    if len(units) > 1 and any(unit.one_only for unit in units):
-        return f"{asked}, and the limit is 1: more would not give it more of a shared card"
-    if (distinct := len({unit.device for unit in units})) < len(units):
-        return f"{asked}, but the free replicas are on only {distinct} distinct card(s)"
-    return None
+    """Why one container may not have all these."""
+    if len(units) == 1 or not any(unit.one_only for unit in units):
+        return None
+    is_share = units[0].piece and units[0].limits
+    fix = "ask for a larger share" if is_share else "ask for 1, or clear failRequestsGreaterThanOne"
+    return (
+        f"the container asks for {len(units)} of {units[0].resource}, and the limit is 1: "
+        f"more would not give it more of a shared card; {fix}"
+    )

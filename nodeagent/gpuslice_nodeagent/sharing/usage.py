@@ -62,6 +62,15 @@ class DeviceUsage:
             if any((entry.resource, device) in keys for device in entry.device_ids)
         }
 
+    def has_run(self, key: Key) -> bool:
+        """Whether a container that holds the unit has ever been started."""
+        live = self._pods.live.value
+        return any(
+            entry.container in live[entry.pod_uid].stored.container_ids
+            for entry in self._entries
+            if entry.pod_uid in live and entry.resource == key[0] and key[1] in entry.device_ids
+        )
+
     def arriving(self) -> set[str]:
         """The resources of pods that are bound here and not yet admitted."""
         return {
