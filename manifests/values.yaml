@@ -29,6 +29,8 @@ extender:
 
 webhook:
   replicas: 2
+  convertNvidiaGpu: false # Turns nvidia.com/gpu into whole cards of ours in every namespace.
+  leaveSchedulers: [] # Such as [koord-scheduler]: pods that name one are not touched.
   certManager:
     enabled: false # Otherwise the webhook makes and rotates its own certificate.
     issuerRef: {} # Empty makes a self-signed Issuer.

@@ -23,6 +23,7 @@ from gpuslice_extender.wire import (
     FilterResult,
     HostPriority,
     PreemptArgs,
+    for_an_event,
 )
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ def _filter(
     if pod.request_error:
         reason = f"node(s) cannot meet an invalid GPU request: {pod.request_error}"
         result = args.passing(names, [])
-        result.failed_and_unresolvable_nodes = dict.fromkeys(names, reason)
+        result.failed_and_unresolvable_nodes = dict.fromkeys(names, for_an_event(reason))
         return result
     sampled = SMALLEST_SAMPLE <= len(names) < len(scheduler.nodes)
     fitting, refused = scheduler.filter(pod, names, time.monotonic(), pick=pick, sampled=sampled)
@@ -115,5 +116,5 @@ def _filter(
             if refusal.eviction_may_help
             else result.failed_and_unresolvable_nodes
         )
-        failed.update(dict.fromkeys(nodes, str(refusal)))
+        failed.update(dict.fromkeys(nodes, for_an_event(str(refusal))))
     return result

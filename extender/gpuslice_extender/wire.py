@@ -49,6 +49,11 @@ class FilterResult(_Envelope):
     error: str = ""
 
 
+def for_an_event(message: str) -> str:
+    """kube-scheduler uses our messages as format strings, so it garbles a percent sign."""
+    return message.replace("%", " percent")
+
+
 class HostPriority(_Envelope, gc=False):
     host: str
     score: int
@@ -95,3 +100,6 @@ class BindArgs(_Envelope):
 
 class BindResult(_Envelope):
     error: str = ""
+
+    def __post_init__(self) -> None:
+        self.error = for_an_event(self.error)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuslice.domain.demand import Demand, Role
-from gpuslice.domain.inventory import NOTHING, Share
+from gpuslice.domain.inventory import NOTHING, SLOTS_PER_GPU, Share
 from gpuslice.domain.request import MAX_MEMORY_BYTES
 
 RECORD_VERSION = 1
@@ -17,15 +17,16 @@ class RecordError(ValueError):
     """An allocation annotation that cannot be trusted."""
 
 
-class Slice(Struct, frozen=True, rename="camel", gc=False):
+class Slice(Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     uuid: str
     # Zero means that no compute is reserved.
     core: int
     memory_bytes: int
+    exclusive: bool = False
 
     @property
     def share(self) -> Share:
-        return Share(self.core, self.memory_bytes, 1)
+        return Share(self.core, self.memory_bytes, SLOTS_PER_GPU if self.exclusive else 1)
 
 
 class Grant(Struct, frozen=True, gc=False):

@@ -7,13 +7,16 @@ from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.request import GpuRequest, RequestError
+from gpuslice.domain.selectors import Requirement, Selector
 
 MAX_GPU_CONTAINERS = 100
 MAX_LIST_LENGTH = 16_384
+_OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist")
 
 
 class Role(StrEnum):
@@ -49,12 +52,17 @@ class CardFilter(Struct, frozen=True, kw_only=True):
     exclude_models: frozenset[str] = frozenset()
     include_uuids: frozenset[str] = frozenset()
     exclude_uuids: frozenset[str] = frozenset()
+    # Of the card's labels in its Device.
+    selector: tuple[Requirement, ...] = ()
 
     def accepts(self, gpu: Gpu) -> bool:
         uuid = gpu.uuid.lower()
         if uuid in self.exclude_uuids or (self.include_uuids and uuid not in self.include_uuids):
             return False
-        return self.accepts_model(gpu.model)
+        return self.accepts_model(gpu.model) and self.accepts_labels(gpu)
+
+    def accepts_labels(self, gpu: Gpu) -> bool:
+        return all(rule.matches(gpu.all_labels) for rule in self.selector)
 
     def accepts_model(self, model: str) -> bool:
         if self.include_models and not _names_model(self.include_models, model):
@@ -109,12 +117,33 @@ class Demand(Struct, frozen=True, kw_only=True):
     names_runtime_class: bool = False
 
 
+def with_exclusive_cards(
+    containers: tuple[ContainerDemand, ...], annotations: Mapping[str, str]
+) -> tuple[ContainerDemand, ...]:
+    text = annotations.get(names.EXCLUSIVE, "").lower()
+    if not text or not containers:
+        return containers
+    named, known = set(text.replace(",", " ").split()), {each.name for each in containers}
+    if not named <= known:
+        if named not in ({"true"}, {"false"}):
+            raise RequestError(
+                f"annotation {names.EXCLUSIVE}: no container {min(named - known)[:63]!r} asks for "
+                "a GPU; write true, or the names of some that do"
+            )
+        named = known if named == {"true"} else set()
+    return tuple(
+        replace(each, request=replace(each.request, exclusive=each.name in named))
+        for each in containers
+    )
+
+
 def parse_card_filter(annotations: Mapping[str, str]) -> CardFilter:
     cards = CardFilter(
-        include_models=_entries(annotations, names.INCLUDE_MODELS),
-        exclude_models=_entries(annotations, names.EXCLUDE_MODELS),
-        include_uuids=_entries(annotations, names.INCLUDE_UUIDS),
-        exclude_uuids=_entries(annotations, names.EXCLUDE_UUIDS),
+        include_models=parse_cards(annotations, names.INCLUDE_MODELS),
+        exclude_models=parse_cards(annotations, names.EXCLUDE_MODELS),
+        include_uuids=parse_cards(annotations, names.INCLUDE_UUIDS),
+        exclude_uuids=parse_cards(annotations, names.EXCLUDE_UUIDS),
+        selector=_card_selector(annotations),
     )
     return ANY_CARD if cards == ANY_CARD else cards
 
@@ -133,13 +162,14 @@ def parse_policy(annotations: Mapping[str, str], key: str) -> Policy | None:
 
 class _Hint(Struct, rename="camel"):
     required_topology_scope: str | None = None
+    selector: Selector | None = None
 
 
 class _Hints(Struct):
     gpu: _Hint | None = None
 
 
-def parse_scope(annotations: Mapping[str, str]) -> Scope | None:
+def _gpu_hint(annotations: Mapping[str, str]) -> _Hint | None:
     key = names.ALLOCATE_HINT
     text = annotations.get(key, "").strip()
     if not text:
@@ -147,10 +177,28 @@ def parse_scope(annotations: Mapping[str, str]) -> Scope | None:
     if len(text) > MAX_LIST_LENGTH:
         raise RequestError(f"annotation {key} is longer than {MAX_LIST_LENGTH} characters")
     try:
-        hint = msgspec.json.decode(text, type=_Hints).gpu
+        return msgspec.json.decode(text, type=_Hints).gpu
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         example = '{"gpu":{"requiredTopologyScope":"PCIe"}}'
         raise RequestError(f"annotation {key}: {error}; write JSON such as {example}") from None
+
+
+def _card_selector(annotations: Mapping[str, str]) -> tuple[Requirement, ...]:
+    hint = _gpu_hint(annotations)
+    if not (hint and hint.selector):
+        return ()
+    equal = [Requirement(key, "In", (text,)) for key, text in hint.selector.match_labels.items()]
+    for rule in hint.selector.match_expressions:
+        if rule.operator not in _OPERATORS:
+            raise RequestError(
+                f"annotation {names.ALLOCATE_HINT}: operator {rule.operator[:40]!r} "
+                f"is not one of {', '.join(_OPERATORS)}"
+            )
+    return (*equal, *hint.selector.match_expressions)
+
+
+def parse_scope(annotations: Mapping[str, str]) -> Scope | None:
+    key, hint = names.ALLOCATE_HINT, _gpu_hint(annotations)
     scope = hint and hint.required_topology_scope
     # Every placement is within one node.
     if not scope or scope == "Node":
@@ -164,7 +212,7 @@ def parse_scope(annotations: Mapping[str, str]) -> Scope | None:
         ) from None
 
 
-def _entries(annotations: Mapping[str, str], key: str) -> frozenset[str]:
+def parse_cards(annotations: Mapping[str, str], key: str) -> frozenset[str]:
     text = annotations.get(key)
     if not text:
         return frozenset()

@@ -18,6 +18,8 @@ RESOURCE_ALIASES = {
 SLICE_RESOURCES = frozenset(
     {GPU, GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, *RESOURCE_ALIASES}
 )
+# What every spelling is rewritten to.
+NORMAL_RESOURCES = frozenset({GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED})
 
 # Written on pods.
 ALLOCATION = "gpuslice.io/allocation"
@@ -31,6 +33,7 @@ INCLUDE_UUIDS = "gpuslice.io/include-uuids"
 EXCLUDE_UUIDS = "gpuslice.io/exclude-uuids"
 NODE_POLICY = "gpuslice.io/node-policy"
 CARD_POLICY = "gpuslice.io/card-policy"
+EXCLUSIVE = "gpuslice.io/exclusive"
 ALLOCATE_HINT = "scheduling.koordinator.sh/device-allocate-hint"
 CONVERT_NVIDIA_GPU = "gpuslice.io/convert-nvidia-gpu"
 ISOLATION_PROVIDER = "koordinator.sh/gpu-isolation-provider"

@@ -19,10 +19,20 @@ class NodeState(Struct, frozen=True, kw_only=True):
     # since any of its cards may then be in use.
     device_fault: str = ""
     allocation_fault: str = ""
+    # The provider that the Node's label names, in lower case.
+    labelled_isolation: str = ""
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
         return self.inventory.gpus if self.inventory else ()
+
+    @property
+    def isolation(self) -> str:
+        """Our agent says what it runs. Of another publisher only a label tells."""
+        if self.inventory is None:
+            return ""
+        labelled = "" if self.inventory.served_by_agent else self.labelled_isolation
+        return labelled or self.inventory.enforcement.provider
 
     def free(self, card: int) -> Share:
         gpu = self.gpus[card]

@@ -85,7 +85,7 @@ def gate_of(node: NodeState) -> Gate:
         has_gpus=bool(node.gpus),
         served_by_agent=bool(inventory and inventory.served_by_agent),
         allocation_unreadable=bool(node.allocation_fault),
-        isolation=inventory.enforcement.provider if inventory else "",
+        isolation=node.isolation,
         needs_runtime_class=bool(inventory and inventory.attachment.needed_handler),
     )
 
@@ -311,7 +311,8 @@ class _Search:
         share = share_on(gpu, request)
         if share is None or not share.within(free):
             return None
-        return self._card_cost(gpu, free, share), Slice(uuid, share.core, share.memory_bytes)
+        piece = Slice(uuid, share.core, share.memory_bytes, exclusive=share.slots > 1)
+        return self._card_cost(gpu, free, share), piece
 
     def _with_init_containers(self, lasting: Placement) -> Placement | None:
         by_name = {grant.container: grant for grant in lasting}

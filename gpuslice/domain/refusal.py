@@ -108,6 +108,6 @@ def _about_the_request(cause: Cause, request: GpuRequest) -> str:
         Cause.MEMORY: " wholly free" if whole else f" with {memory} free",
         Cause.UNMANAGED: f" with {memory} free, since unmanaged processes hold some",
         Cause.CORE: f" with both {request.core}% of compute and {memory} free",
-        Cause.SLOTS: " with room for another container",
+        Cause.SLOTS: " wholly free" if request.exclusive else " with room for another container",
     }[cause]
     return f"node(s) had {cards}{lacking}"

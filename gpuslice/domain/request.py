@@ -36,12 +36,15 @@ class GpuRequest(Struct, frozen=True, kw_only=True, gc=False):
     core: int = 0
     memory_ratio: int = 0
     memory_bytes: int = 0
+    # Whether it takes every slot of its cards, so that no other container can use them.
+    exclusive: bool = False
 
     def share_of(self, gpu: Gpu) -> Share | None:
         """What this takes of the card, or None if the card can only be had whole."""
         if not gpu.memory_bytes and self.memory_ratio != 100:
             return None
-        return Share(self.core, self.memory_bytes or self.memory_ratio * gpu.memory_bytes // 100, 1)
+        memory_bytes = self.memory_bytes or self.memory_ratio * gpu.memory_bytes // 100
+        return Share(self.core, memory_bytes, gpu.capacity.slots if self.exclusive else 1)
 
 
 def parse_request(

@@ -20,6 +20,7 @@ from gpuslice.domain.demand import (
     parse_card_filter,
     parse_policy,
     parse_scope,
+    with_exclusive_cards,
 )
 from gpuslice.domain.footprint import Footprint, footprint_of
 from gpuslice.domain.inventory import NOTHING, Share
@@ -48,8 +49,8 @@ def resources_of(container: Container) -> dict[str, Quantity]:
 
 def demand_of(pod: Pod) -> Demand:
     """Raises RequestError for a pod that could run nowhere."""
-    containers = _gpu_containers(pod)
     annotations = pod.metadata.annotations
+    containers = with_exclusive_cards(_gpu_containers(pod), annotations)
     gpu_names = {container.name for container in containers}
     return Demand(
         containers=containers,

@@ -27,6 +27,7 @@ class _Account:
     inventory: Inventory | None = None
     device_fault: str = ""
     allocatable: tuple[int, int] | None = None
+    labelled_isolation: str = ""
     promises: dict[str, Promise] = field(default_factory=dict)
     shares: dict[str, Share] = field(default_factory=dict)
     cpu_millis: int = 0
@@ -68,6 +69,7 @@ class _Account:
             used_ram_bytes=self.ram_bytes,
             device_fault=self.device_fault,
             allocation_fault=next(iter(self.faults.values()), ""),
+            labelled_isolation=self.labelled_isolation,
         )
 
 
@@ -146,6 +148,11 @@ class Ledger:
     def set_allocatable(self, node: str, cpu_millis_and_ram_bytes: tuple[int, int] | None) -> None:
         if (self._accounts.get(node) or _Account()).allocatable != cpu_millis_and_ram_bytes:
             self._edit(node).allocatable = cpu_millis_and_ram_bytes
+            self.roomier[node] = None
+
+    def set_labelled_isolation(self, node: str, provider: str) -> None:
+        if (self._accounts.get(node) or _Account()).labelled_isolation != provider:
+            self._edit(node).labelled_isolation = provider
             self.roomier[node] = None
 
     def grant(

@@ -10,7 +10,7 @@ from gpuslice.domain.placement import closed, gate_of, search_order
 from gpuslice.scheduling.packing.table import host_free
 from gpuslice.scheduling.pods import PendingPod
 
-_FIELDS = 13
+_FIELDS = 14
 
 
 class WaitingQueue:
@@ -58,13 +58,18 @@ class WaitingQueue:
         ]
         if not cards:
             return
-        size, free_core, free_bytes = np.array(
-            [(gpu.memory_bytes, free.core, free.memory_bytes) for gpu, free in cards]
+        size, free_core, free_bytes, tenants = np.array(
+            [
+                (gpu.memory_bytes, free.core, free.memory_bytes, gpu.capacity.slots - free.slots)
+                for gpu, free in cards
+            ]
         ).T[:, :, None]
         needs = self._needs[:, : len(self._pods)]
-        count, core, ratio, memory, all_core, all_ratio, all_memory, cpu, ram, group = needs[:10]
+        count, core, ratio, memory, exclusive = needs[:5]
+        all_core, all_ratio, all_memory, cpu, ram, group = needs[5:11]
         fits = (core <= free_core) & (memory <= np.minimum(free_bytes, size))
         fits &= ratio * size < 100 * (free_bytes + 1)
+        fits &= exclusive * tenants == 0
         found = np.flatnonzero(
             (fits.sum(axis=0) >= count)
             & (all_core <= free_core.sum())
@@ -79,7 +84,7 @@ class WaitingQueue:
             if suits(pod) and not closed(gate, pod.demand):
                 accepted[:, number] = [pod.demand.cards.accepts(gpu) for gpu, _ in cards]
         found = found[(fits[:, found] & accepted[:, group_of]).sum(axis=0) >= count[found]]
-        yield from map(self._pods.__getitem__, found[np.lexsort(needs[:9:-1, found])].tolist())
+        yield from map(self._pods.__getitem__, found[np.lexsort(needs[:10:-1, found])].tolist())
 
 
 def _needs_of(pod: PendingPod) -> tuple[int, ...]:
@@ -92,6 +97,7 @@ def _needs_of(pod: PendingPod) -> tuple[int, ...]:
         largest.core,
         largest.memory_ratio,
         largest.memory_bytes,
+        largest.exclusive,
         sum(each.count * each.core for each in together),
         sum(each.count * each.memory_ratio for each in together),
         sum(each.count * each.memory_bytes for each in together),

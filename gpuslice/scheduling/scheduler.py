@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuslice.domain.footprint import Footprint
+from gpuslice.domain.names import ISOLATION_PROVIDER
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
@@ -66,11 +67,14 @@ class Scheduler:
 
     def node_changed(self, node: NodeTraits, cpu_millis_and_ram_bytes: tuple[int, int]) -> None:
         self.ledger.set_allocatable(node.name, cpu_millis_and_ram_bytes)
+        provider = node.labels.get(ISOLATION_PROVIDER, "")
+        self.ledger.set_labelled_isolation(node.name, provider.lower())
         if self.nodes.set(node.name, node):
             self.ledger.roomier[node.name] = None
 
     def node_gone(self, name: str) -> None:
         self.ledger.set_allocatable(name, None)
+        self.ledger.set_labelled_isolation(name, "")
         self.nodes.set(name, None)
 
     def pod_pending(self, spec: UnboundPod, lacks_room: bool | None, now: float) -> None:

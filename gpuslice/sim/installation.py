@@ -97,17 +97,25 @@ def is_ready(port: int, *, tls: bool = False) -> bool:
 
 def _webhook_configuration(port: int) -> Object:
     pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+    call = {
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "clientConfig": {"url": f"https://127.0.0.1:{port}/mutate"},
+    }
     return {
         "apiVersion": "admissionregistration.k8s.io/v1",
         "kind": "MutatingWebhookConfiguration",
         "metadata": {"name": "gpuslice"},
         "webhooks": [
+            {"name": "pods.gpuslice.io", "rules": [pods | {"operations": ["CREATE"]}], **call},
             {
-                "name": "pods.gpuslice.io",
-                "admissionReviewVersions": ["v1"],
-                "sideEffects": "None",
-                "clientConfig": {"url": f"https://127.0.0.1:{port}/mutate"},
-                "rules": [pods | {"operations": ["CREATE"]}],
-            }
+                "name": "updates.gpuslice.io",
+                "rules": [pods | {"operations": ["UPDATE"]}],
+                "matchConditions": [
+                    {"name": "spec", "expression": "object.spec != oldObject.spec"}
+                ],
+                "failurePolicy": "Ignore",
+                **call,
+            },
         ],
     }

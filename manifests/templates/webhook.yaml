@@ -21,6 +21,12 @@ spec:
             - --listen=:9443
             - --token-resource={{ .Values.tokens.resource }}
             - --token-weight={{ .Values.tokens.weight }}
+            {{- range .Values.webhook.leaveSchedulers }}
+            - {{ printf "--leave-scheduler=%s" . | quote }}
+            {{- end }}
+            {{- if .Values.webhook.convertNvidiaGpu }}
+            - --convert-nvidia-gpu
+            {{- end }}
             - --log-level={{ .Values.logLevel }}
             {{- if $certManager.enabled }}
             - --tls-dir=/etc/gpuslice/tls
@@ -54,49 +60,6 @@ spec:
 ---
 {{ include "gpuslice.disruptionBudget" $self }}
 ---
-apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingWebhookConfiguration
-metadata:
-  name: gpuslice
-  annotations:
-    # Or AKS edits each namespaceSelector, and the next upgrade conflicts with that.
-    admissions.enforcer/disabled: "true"
-  {{- if $certManager.enabled }}
-    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/gpuslice-webhook
-  {{- end }}
-# The API server picks out GPU pods by itself, so no other pod depends on the webhook.
-webhooks:
-  {{- $slices := printf "name.matches('^(koordinator[.]sh|kubernetes[.]io)/gpu($|[-.])|^nvidia[.]com/(vgpu-|gpumem|gpucores)') || name == '%s'" .Values.tokens.resource }}
-  {{- $choice := "object.metadata.?labels[?'gpuslice.io/convert-nvidia-gpu']" }}
-  {{- $optsIn := printf "%s.orValue(object.spec.?schedulerName.orValue('') == 'gpuslice' ? 'true' : '') == 'true'" $choice }}
-  {{- $conditions := dict
-    "pods" (printf "%s || (name == 'nvidia.com/gpu' && %s)" $slices $optsIn)
-    "partitions" "name.matches('^nvidia[.]com/(mig-|gpu[-.])')"
-    "namespaces" (printf "name == 'nvidia.com/gpu' && !%s.hasValue()" $choice) }}
-  {{- range $name, $condition := $conditions }}
-  - name: {{ $name }}.gpuslice.io
-    admissionReviewVersions: [v1]
-    sideEffects: None
-    {{- /* A partition's pod gets only a toleration and a RuntimeClass, and may need neither. */}}
-    failurePolicy: {{ eq $name "partitions" | ternary "Ignore" "Fail" }}
-    # Another webhook may add a GPU container after us.
-    reinvocationPolicy: IfNeeded
-    clientConfig:
-      service: {namespace: {{ $.Release.Namespace | quote }}, name: gpuslice-webhook, path: /mutate}
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-    {{- if eq $name "namespaces" }}
-    namespaceSelector:
-      matchLabels: {gpuslice.io/convert-nvidia-gpu: "true"}
-    {{- end }}
-    matchConditions:
-      - name: asks-for-a-gpu
-        expression: >-
-          (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
-            [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts,
-              amounts.exists(name, {{ $condition }})))
-  {{- end }}
----
 {{ include "gpuslice.account" $self }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -105,13 +68,13 @@ metadata:
   name: gpuslice-webhook
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
-  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   {{- if not $certManager.enabled }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
-    resourceNames: [gpuslice]
+    resourceNames: [gpuslice, zz-gpuslice]
     verbs: [list, watch, patch]
   {{- end }}
 {{- if $certManager.enabled }}

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
+from gpuslice_extender.scheduler_config import scheduler_config
 from tests.stack import allocated, cards, pod_manifest
 from tests.support.cluster import DEVICES, PODS
 from tests.support.wait import eventually
@@ -152,3 +153,23 @@ def test_corruption_closes_only_its_own_node_and_is_reported(stack):
     assert "bad-pod takes no GPU pod" in eventually(lambda: stack.events("UnreadableAllocation"))[0]
     stack.delete("bad")
     assert stack.bound("b")["spec"]["nodeName"] == "bad-pod"
+
+
+def test_a_shared_scheduler_needs_the_extender_for_gpu_pods_alone(stack):
+    stack.add_gpu_node("gpu", 16)
+    stack.add_node("plain")
+    extender = stack.start_extender()
+    config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}")
+    config["profiles"].append({"schedulerName": "default-scheduler"})
+    stack.start_scheduler(config)
+    assert allocated(stack.run("slice", gpu=55)) == {"GPU-gpu-0": (55, 16 * GI * 55 // 100)}
+    assert {stack.run(f"cpu-{n}", cpu=12)["spec"]["nodeName"] for n in range(4)} == {"plain"}
+
+    stack.submit("too-many", gpu=55)
+    (event, *_) = eventually(lambda: stack.events("FailedScheduling"))
+    assert "no GPU with 55 percent of memory free" in event
+
+    extender.kill()
+    stack.submit("needs-us", gpu=10)
+    stack.run("ordinary", cpu=1, spec={"schedulerName": "default-scheduler"})
+    assert "nodeName" not in stack.pod("needs-us")["spec"]

@@ -41,7 +41,7 @@ def account_kubeconfig(plane, namespace, component, node=None):
 
 def call_webhook_on_loopback(admin, port):
     """There is no Service network here. The webhook's certificate follows the new address."""
-    path = f"{MUTATING_WEBHOOKS}/gpuslice"
     target = {"service": None, "url": f"https://127.0.0.1:{port}/mutate"}
-    hooks = [{"name": hook["name"], "clientConfig": target} for hook in admin.get(path)["webhooks"]]
-    admin.request("PATCH", path, {"webhooks": hooks}, "application/strategic-merge-patch+json")
+    for path in (f"{MUTATING_WEBHOOKS}/gpuslice", f"{MUTATING_WEBHOOKS}/zz-gpuslice"):
+        hooks = [{"name": it["name"], "clientConfig": target} for it in admin.get(path)["webhooks"]]
+        admin.request("PATCH", path, {"webhooks": hooks}, "application/strategic-merge-patch+json")

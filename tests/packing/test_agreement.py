@@ -12,6 +12,7 @@ from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
+from gpuslice.domain.selectors import Requirement
 from gpuslice.scheduling.packing.levels import PART_LEFT, level_of
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
 
@@ -29,6 +30,7 @@ def random_gpu(rng: random.Random, name: str, minor: int, model: str, wired: boo
         core=rng.choice([100] * 20 + [50, 200]),
         memory_percent=rng.choice([100] * 9 + [150]),
         unmanaged_bytes=rng.choice([0] * 9 + [5 * GI]),
+        labels=rng.choice([(), (("pool", "a"),), (("pool", "b"),)]),
         healthy=rng.random() > 0.06,
         mode=Mode.SLICES if rng.random() > 0.06 else Mode.UNKNOWN,
     )
@@ -69,6 +71,7 @@ def random_demand(rng: random.Random, counts: list[int], roles: list[Role]) -> D
             request = replace(request, memory_bytes=rng.choice([1, 6, 12, 30, 90]) * GI)
         else:
             request = replace(request, memory_ratio=rng.choice([1, 20, 33, 50, 70, 100]))
+        request = replace(request, exclusive=rng.random() < 0.15)
         containers.append(ContainerDemand(f"c{number}", rng.choice(roles), request))
     uuids = frozenset(f"gpu-{name}-{rng.randrange(4)}" for name in NAMES * 2)
     filters = [
@@ -76,6 +79,7 @@ def random_demand(rng: random.Random, counts: list[int], roles: list[Role]) -> D
         CardFilter(exclude_models=frozenset({"t4", "80gb"})),
         CardFilter(include_uuids=uuids, exclude_uuids=frozenset(sorted(uuids)[:5])),
         CardFilter(exclude_uuids=uuids),
+        CardFilter(selector=(Requirement("pool", "In", ("a",)),)),
     ]
     return Demand(
         containers=tuple(sorted(containers, key=lambda each: each.role is Role.APP)),

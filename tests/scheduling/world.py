@@ -10,6 +10,7 @@ from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Role
 from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.inventory import NOTHING, Inventory
+from gpuslice.domain.names import EXCLUSIVE
 from gpuslice.domain.node_rules import NO_RULES, NodeRules, NodeTraits
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import place
@@ -41,7 +42,8 @@ def random_demand(rng):
 
     inits = [container(f"i{n}", rng.random() < 0.5, **amounts()) for n in range(rng.choice([0, 2]))]
     apps = [container(f"a{n}", **amounts()) for n in range(rng.choice([1, 1, 3]))]
-    return demand(*apps, spec={"initContainers": inits})
+    alone = {EXCLUSIVE: str(rng.random() < 0.1)}
+    return demand(*apps, spec={"initContainers": inits}, annotations=alone)
 
 
 def moments(grants):

@@ -48,6 +48,7 @@ def _empty(admin: Admin, namespace: str) -> None:
     admin.delete(f"{base}/events")
     admin.delete(f"{base}/secrets")
     admin.delete(f"{base}/resourcequotas")
+    admin.delete(f"{base}/limitranges")
     admin.delete(f"/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets")
     # The API server keeps a config map and a lease of its own in kube-system.
     admin.delete(

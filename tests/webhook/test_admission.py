@@ -84,8 +84,8 @@ def test_refusals_say_what_to_write(stack):
     def sees(value):
         return {"env": [{"name": names.VISIBLE_DEVICES_ENV, "value": value}]}
 
-    assert "sets NVIDIA_VISIBLE_DEVICES" in refusal(stack, container(gpu=30) | sees("all"))
-    assert "'side' sets" in refusal(stack, container(gpu=30), container("side") | sees("all"))
+    assert "sets NVIDIA_VISIBLE_DEVICES" in refusal(stack, container(gpu=30) | sees("0,1"))
+    assert "'side' sets" in refusal(stack, container(gpu=30), container("side") | sees("0"))
     assert admit(stack, container(gpu=30), container("side") | sees("void"))
     mount = {"name": "v", "mountPath": "/var/run/nvidia-container-devices/all"}
     assert "device list" in refusal(stack, container(gpu=30) | {"volumeMounts": [mount]})

@@ -6,7 +6,7 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import MI
 from gpuslice.domain.request import GpuRequest, RequestError
 from gpuslice.sim.cluster import AdminError
-from gpuslice_extender.webhook.spellings import foreign_request, unheeded_annotations
+from gpuslice_extender.webhook.spellings import foreign_request
 from tests.stack import limits, pod_manifest
 from tests.support.cluster import NAMESPACES, PODS
 
@@ -24,6 +24,10 @@ def nvidia(text: str) -> dict[str, str]:
         ("gpumem=3k", GpuRequest(memory_bytes=3000 * MI)),
         ("gpu=2 gpumem-percentage=40 gpucores=0", GpuRequest(count=2, memory_ratio=40)),
         ("gpu=1 gpucores=30", GpuRequest(core=30, memory_ratio=100)),
+        ("gpumem=100 gpumem-percentage=10", GpuRequest(memory_bytes=100 * MI)),
+        ("gpumem=100 gpucores=100", GpuRequest(core=100, memory_bytes=100 * MI, exclusive=True)),
+        ("gpumem-percentage=100", GpuRequest(core=100, memory_ratio=100, exclusive=True)),
+        ("gpu=1 gpucores=0", GpuRequest(memory_ratio=100)),
         ("vgpu-number=2", GpuRequest(count=2, core=100, memory_ratio=100)),
         ("vgpu-cores=20 vgpu-memory=1024", GpuRequest(core=20, memory_bytes=1024 * MI)),
     ],
@@ -38,7 +42,6 @@ def test_their_amounts_are_mebibytes_of_each_card(text, wanted):
         ("gpumem=8Gi", "did you mean 8192"),
         ("gpumem=500m", "not a whole number of MiB"),
         ("gpucores=150", "percent of each card up to 100"),
-        ("gpumem=100 gpumem-percentage=10", "cannot be combined"),
         ("gpu=1 vgpu-memory=100", "cannot be combined"),
         ("gpu=0 gpumem=100", "gpu: 0 asks for nothing"),
         ("vgpu-core=1 vgpu-cores=2", "disagree"),
@@ -47,11 +50,6 @@ def test_their_amounts_are_mebibytes_of_each_card(text, wanted):
 def test_their_mistakes_are_explained(text, message):
     with pytest.raises(RequestError, match=message):
         foreign_request(nvidia(text))
-
-
-def test_an_annotation_without_effect_gets_a_warning():
-    assert unheeded_annotations(nvidia("vgpu-compute-policy=fixed")) == []
-    assert "ask for tokens" in unheeded_annotations(nvidia("vgpu-compute-policy=balance"))[0]
 
 
 def test_the_webhook_rewrites_their_pods_and_checks_tokens_and_quota(stack):

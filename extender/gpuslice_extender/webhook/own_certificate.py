@@ -23,6 +23,8 @@ from gpuslice.runtime.workqueue import WorkQueue
 
 # Time for every API server to see a new bundle, before we present what is new in it.
 PROPAGATION_SECONDS = 2.0
+# Configurations are called in the order of their names. This one of ours, if any, comes last.
+LAST_PREFIX = "zz-"
 _LOCAL_HOSTS = frozenset({"localhost", "127.0.0.1"})
 
 log = structlog.get_logger()
@@ -63,12 +65,15 @@ class OwnCertificate:
         self._context = context
         self._lifetime = lifetime
         self._queue = WorkQueue(self._reconcile)
-        self._store = Store(
-            api,
-            MUTATING_WEBHOOKS,
-            Configuration,
-            self._queue.add,
-            field_selector=field_equals("metadata.name", configuration),
+        self._store, self._last = (
+            Store(
+                api,
+                MUTATING_WEBHOOKS,
+                Configuration,
+                lambda _: self._queue.add(configuration),
+                field_selector=field_equals("metadata.name", name),
+            )
+            for name in (configuration, LAST_PREFIX + configuration)
         )
         self._serving = self._next = self_signed(_LOCAL_HOSTS, lifetime)
         self._serving.load_into(context)
@@ -83,7 +88,7 @@ class OwnCertificate:
         return None
 
     async def run(self) -> None:
-        await run_together(self._store.run(), self._work())
+        await run_together(self._store.run(), self._last.run(), self._work())
 
     async def _work(self) -> None:
         await self._store.synced.wait()
@@ -100,10 +105,13 @@ class OwnCertificate:
             self._next, self._published_at = self_signed(hosts, self._lifetime), None
 
         wanted = [self._serving.pem, self._next.pem] if self._presented else [self._next.pem]
-        if configuration and (patch := _bundle_patch(configuration, wanted)):
-            await self._api.patch(MUTATING_WEBHOOKS, name, patch, kind="strategic")
-            # The watch now brings the patched object, and with it another turn.
-            return PROPAGATION_SECONDS
+        for each in (*self._store.objects.values(), *self._last.objects.values()):
+            if patch := _bundle_patch(each, wanted):
+                await self._api.patch(
+                    MUTATING_WEBHOOKS, each.metadata.name, patch, kind="strategic"
+                )
+                # The watch now brings the patched object, and with it another turn.
+                return PROPAGATION_SECONDS
         if self._next is not self._serving or not self._presented:
             self._published_at = self._published_at or time.monotonic()
             wait = self._published_at + PROPAGATION_SECONDS - time.monotonic()

@@ -11,14 +11,12 @@ from gpuslice.domain.demand import Demand
 from gpuslice.domain.request import GpuRequest, RequestError
 from gpuslice_extender.webhook.spellings import FOREIGN_RESOURCES
 
-_CHARGED = {names.GPU_MEMORY, names.GPU_MEMORY_RATIO, names.GPU_CORE, names.GPU_SHARED}
-
 
 def check_quota(demand: Demand, hard_limits: Iterable[str], *, converted: bool) -> None:
     """`hard_limits` are the keys of the namespace's quotas; `converted` means nvidia.com/gpu."""
     keys = set(hard_limits)
     limited = {key.removeprefix("requests.") for key in keys if key.startswith("requests.")}
-    if not limited & _CHARGED:
+    if not limited & names.NORMAL_RESOURCES:
         # Quotas on these would see nothing, because the normal form does not have them.
         blind = (
             names.SLICE_RESOURCES | FOREIGN_RESOURCES | ({names.NVIDIA_GPU} if converted else set())

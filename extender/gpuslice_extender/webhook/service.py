@@ -7,16 +7,15 @@ from pathlib import Path
 from fastapi import Request, Response
 from prometheus_client import Counter
 
-from gpuslice.domain.names import SCHEDULER_NAME
-from gpuslice.domain.tokens import Tariff
 from gpuslice.kube.api import Api
 from gpuslice.runtime.address import Address
 from gpuslice.runtime.certificates import MountedCertificate, server_context
 from gpuslice.runtime.http import create_app, decode_json, json_response, read_body, serve
 from gpuslice.runtime.process import run_together
 from gpuslice_extender.webhook.admission import MAX_BODY_BYTES, Admission, Review
+from gpuslice_extender.webhook.gpu_nodes import GpuNodeWatch
+from gpuslice_extender.webhook.mutation import Rules
 from gpuslice_extender.webhook.own_certificate import OwnCertificate
-from gpuslice_extender.webhook.runtime_classes import RuntimeClasses
 
 _REVIEWS = Counter("gpuslice_webhook_reviews", "Pods reviewed, by result.", ["result"])
 _ALLOWED, _REFUSED = _REVIEWS.labels("allowed"), _REVIEWS.labels("refused")
@@ -25,11 +24,10 @@ _ALLOWED, _REFUSED = _REVIEWS.labels("allowed"), _REVIEWS.labels("refused")
 @dataclass(frozen=True, kw_only=True)
 class WebhookSettings:
     listen: Address
-    scheduler_name: str = SCHEDULER_NAME
+    rules: Rules = field(default_factory=Rules)
     configuration: str = "gpuslice"
     # Where someone else, such as cert-manager, keeps tls.crt and tls.key.
     tls_dir: Path | None = None
-    tariff: Tariff = field(default_factory=Tariff)
     certificate_lifetime: timedelta = timedelta(days=2)
 
 
@@ -40,9 +38,9 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
         if settings.tls_dir
         else OwnCertificate(api, settings.configuration, context, settings.certificate_lifetime)
     )
-    runtime_classes = RuntimeClasses(api)
-    admission = Admission(api, settings.scheduler_name, settings.tariff, runtime_classes.needed)
-    app = create_app(ready=[certificate.why_untrusted, runtime_classes.why_unsure])
+    gpu_nodes = GpuNodeWatch(api)
+    admission = Admission(api, settings.rules, gpu_nodes.summary)
+    app = create_app(ready=[certificate.why_untrusted, gpu_nodes.why_unsure])
 
     @app.post("/mutate")
     async def mutate(request: Request) -> Response:
@@ -51,6 +49,4 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
         (_ALLOWED if answer["response"]["allowed"] else _REFUSED).inc()
         return json_response(answer)
 
-    await run_together(
-        serve(app, settings.listen, context), certificate.run(), runtime_classes.run()
-    )
+    await run_together(serve(app, settings.listen, context), certificate.run(), gpu_nodes.run())

@@ -93,8 +93,8 @@ class GreedyFit:
                 least = np.where(fits, np.minimum(least, share), least)
                 seats = np.where(least > 0, self._free // np.maximum(least, 1), self._free[2])
                 enough &= ((self._free * usable).sum(axis=1) >= needed).all(axis=0)
-                enough &= (seats.min(axis=0) * usable).sum(axis=0) >= needed[2]
                 sizes.append((smallest[1], self._counts[index]))
+                enough &= (seats.min(axis=0) * usable).sum(axis=0) >= sum(n for _, n in sizes)
             if sizes:
                 # A container of twice the smallest's memory fills two of its seats.
                 seat = np.maximum(np.min([size for size, _ in sizes], axis=0), 1)

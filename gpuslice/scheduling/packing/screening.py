@@ -32,7 +32,7 @@ class Screening:
 
 
 def screen(table: NodeTable, request: GpuRequest, cards: CardFilter, refused: Mask) -> Screening:
-    """`refused` marks the cards that the pod rules out by UUID."""
+    """`refused` marks the cards that the pod rules out by UUID or label."""
     by_kind = [(0, 0, 0, Cause.TOO_FEW_GPUS.value, Cause.TOO_FEW_GPUS.value)]
     for gpu in filter(None, table.kinds):
         share = share_on(gpu, request)
@@ -64,14 +64,16 @@ def screen(table: NodeTable, request: GpuRequest, cards: CardFilter, refused: Ma
     )
 
 
-def refused_by_uuid(table: NodeTable, cards: CardFilter) -> Mask:
-    """Empty for a pod that names no UUID."""
-    if not cards.include_uuids and not cards.exclude_uuids:
+def refused_cards(table: NodeTable, cards: CardFilter) -> Mask:
+    """Empty for a pod that names no UUID and has no selector."""
+    if not (cards.include_uuids or cards.exclude_uuids or cards.selector):
         return np.zeros(0, np.bool_)
     refused = np.full(table.kind.shape, bool(cards.include_uuids))
     for uuids, verdict in ((cards.include_uuids, False), (cards.exclude_uuids, True)):
         for card, column in table.find(uuids):
             refused[card, column] = verdict
+    for gpu, (rows, columns) in table.by_labels() if cards.selector else ():
+        refused[rows, columns] |= not cards.accepts_labels(gpu)
     return refused
 
 

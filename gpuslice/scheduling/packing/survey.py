@@ -11,7 +11,7 @@ from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
 from gpuslice.scheduling.packing.greedy import GreedyFit, try_alone
 from gpuslice.scheduling.packing.levels import CardPrices, Ints, level_of
-from gpuslice.scheduling.packing.screening import FITS, Screening, refused_by_uuid, screen
+from gpuslice.scheduling.packing.screening import FITS, Screening, refused_cards, screen
 from gpuslice.scheduling.packing.table import NodeTable
 
 # A verdict is 0 for a node that fits. Else it is a cause, plus this much for each container up to
@@ -66,7 +66,7 @@ class Survey:
 
     def _screen(self) -> None:
         table, demand = self._table, self.demand
-        refused = refused_by_uuid(table, demand.cards)
+        refused = refused_cards(table, demand.cards)
         by_request: dict[GpuRequest, Screening] = {}
         gates = [closed(gate, demand) for gate in table.gates]
         self._verdicts = np.array([cause.value if cause else 0 for cause in gates]).take(table.gate)

@@ -44,6 +44,7 @@ class NodeTable:
         self._kind_numbers: dict[Hashable, int] = {}
         self._kind_limit = _SPARE_KINDS
         self._by_uuid: dict[str, list[tuple[int, int]]] | None = None
+        self._by_labels: list[tuple[Gpu, Ints]] | None = None
         self._cards = np.zeros((_CARD_FIELDS, 1, 1), np.int64)
         self._hosts = np.zeros((_NODE_FIELDS, 1), np.int64)
         self._make_room(1)
@@ -79,6 +80,18 @@ class NodeTable:
                     places = self._by_uuid.setdefault(gpu.uuid.lower(), [])
                     places.append((card, self.columns.assign(name)))
         return [place for uuid in uuids for place in self._by_uuid.get(uuid, ())]
+
+    def by_labels(self) -> list[tuple[Gpu, Ints]]:
+        """One card for each set of labels, and the rows and columns of all that have it."""
+        if self._by_labels is None:
+            groups: dict[Hashable, tuple[Gpu, list[tuple[int, int]]]] = {}
+            for name, node in self.nodes.items():
+                column = self.columns.assign(name)
+                for card, gpu in enumerate(node.gpus):
+                    key = gpu.model, gpu.mode, gpu.labels
+                    groups.setdefault(key, (gpu, []))[1].append((card, column))
+            self._by_labels = [(gpu, np.array(places).T) for gpu, places in groups.values()]
+        return self._by_labels
 
     def update(self, node: NodeState) -> None:
         old = self.nodes.get(node.name)
@@ -122,7 +135,7 @@ class NodeTable:
 
     def _write_layout(self, column: int, node: NodeState) -> None:
         self.layout_version += 1
-        self._by_uuid = None
+        self._by_uuid = self._by_labels = None
         gpus = node.gpus
         self._make_room(len(gpus))
         np.subtract.at(self.crowd, self.level[self.kind[:, column] > 0, column], 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.domain.demand import ANY_MODEL, CardFilter, Demand, ModelSet, Role
 from gpuslice.domain.inventory import Gpu
@@ -59,6 +60,8 @@ class Workload:
         constraint = _constraint_of(demand) if containers else None
         for container in containers:
             request = container.request
+            if request.exclusive:
+                request = replace(WHOLE_CARD, count=request.count)
             row = (
                 request.count,
                 request.core,

@@ -1,0 +1,36 @@
+"""The rules of the webhook that a cluster runs, for tools that predict its answers."""
+
+from contextlib import suppress
+
+import msgspec
+
+from gpuslice.domain.tokens import Tariff
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.objects import Fields, KubeObject
+from gpuslice.kube.resources import MUTATING_WEBHOOKS
+from gpuslice_extender.webhook.mutation import Rules
+
+# The chart writes it beside the flags, since a tool may not be allowed to read our Deployment.
+_RULES_ANNOTATION = "gpuslice.io/rules"
+
+
+class _Stated(Fields):
+    version: int
+    convert_nvidia_gpu: bool
+    leave_schedulers: frozenset[str]
+    token_resource: str
+    token_weight: int
+
+
+async def installed_rules(api: Api) -> Rules:
+    """The defaults, where the cluster does not say."""
+    with suppress(ApiError, KeyError, msgspec.DecodeError):
+        body = await api.get(MUTATING_WEBHOOKS, "gpuslice")
+        annotations = msgspec.json.decode(body, type=KubeObject).metadata.annotations
+        stated = msgspec.json.decode(annotations[_RULES_ANNOTATION], type=_Stated)
+        return Rules(
+            convert_nvidia_gpu=stated.convert_nvidia_gpu,
+            leave_schedulers=stated.leave_schedulers,
+            tariff=Tariff(resource=stated.token_resource, weight=stated.token_weight),
+        )
+    return Rules()

@@ -1,0 +1,87 @@
+"""Keys that were meant for us or a peer, but are misspelt or in the wrong place."""
+
+import re
+from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher, get_close_matches
+from functools import lru_cache
+from itertools import islice
+
+from gpuslice.domain import names
+from gpuslice_extender.webhook.peer_annotations import PEER_ANNOTATIONS
+from gpuslice_extender.webhook.spellings import GPU_RESOURCES, KOORDINATOR_DEVICES
+
+RESOURCE, LABEL, ANNOTATION = "resource", "label", "annotation"
+# Of each of those, only this many are looked at.
+MAX_KEYS = 200
+_MAX_KEY_LENGTH = 317
+
+POD_ANNOTATIONS = PEER_ANNOTATIONS | {
+    names.INCLUDE_MODELS,
+    names.EXCLUDE_MODELS,
+    names.INCLUDE_UUIDS,
+    names.EXCLUDE_UUIDS,
+    names.NODE_POLICY,
+    names.CARD_POLICY,
+    names.EXCLUSIVE,
+    names.ALLOCATE_HINT,
+}
+POD_LABELS = frozenset({names.CONVERT_NVIDIA_GPU, names.ISOLATION_PROVIDER})
+_PLACES = (
+    dict.fromkeys(sorted(GPU_RESOURCES | KOORDINATOR_DEVICES), RESOURCE)
+    | dict.fromkeys(sorted(POD_LABELS), LABEL)
+    | dict.fromkeys(sorted(POD_ANNOTATIONS), ANNOTATION)
+)
+_HOMES = {
+    RESOURCE: "a container's resources.limits",
+    LABEL: "the pod's labels",
+    ANNOTATION: "the pod's annotations",
+}
+_DOMAINS = sorted({key.partition("/")[0] for key in _PLACES})
+# What we, the peers and NVIDIA's plugin write themselves.
+_RIGHT_AS_IT_IS = re.compile(
+    r"gpuslice\.io/(allocation|enforcement|retry)|.*/device-allocated"
+    r"|koordinator\.sh/priority|hami\.io/vgpu-(node|time|devices-.*|mig-.*)|nvidia\.com/(mig-.*|gpu\..*|gpu-\d+gb)"
+)
+
+
+def misspellings(keys: Iterable[str], place: str) -> Iterator[str]:
+    for key in islice(sorted(keys), MAX_KEYS):
+        if len(key) <= _MAX_KEY_LENGTH and (advice := _advice(key, place)):
+            yield f"{place} {key[:80]!r} means nothing to gpuslice; {advice}"
+
+
+@lru_cache(maxsize=4096)
+def _advice(key: str, place: str) -> str:
+    if _PLACES.get(key) == place or _RIGHT_AS_IT_IS.fullmatch(key):
+        return ""
+    if key in _PLACES:
+        return f"move it to {_HOMES[_PLACES[key]]}"
+    if meant := _nearest(key, place):
+        home = "" if _PLACES[meant] == place else f", in {_HOMES[_PLACES[meant]]}"
+        return f"did you mean {meant}{home}?"
+    if key.startswith("gpuslice.io/") or (place, key[:18]) == (RESOURCE, "koordinator.sh/gpu"):
+        return f"a slice is asked for with limits such as {names.GPU_MEMORY}: 8Gi"
+    return ""
+
+
+def _nearest(key: str, place: str) -> str:
+    domain, _, name = key.lower().rpartition("/")
+    if not get_close_matches(domain, _DOMAINS, 1, 0.8):
+        return ""
+    # Kubernetes' own keys are many, and only its old GPU resources are ours.
+    if domain.endswith("kubernetes.io") and not name.startswith("gpu"):
+        return ""
+    scored = []
+    for known, home in _PLACES.items():
+        known_domain, _, known_name = known.partition("/")
+        likeness = SequenceMatcher(None, _letters(name), _letters(known_name)).ratio()
+        # vgpu-manager's names are a letter from the others', and the rarer.
+        likeness -= 0.1 * (known_name[0] == "v" != name[:1])
+        if likeness >= 0.8 and known not in names.RESOURCE_ALIASES:
+            # A key in the author's own dialect is the likelier one.
+            scored.append((home == place, likeness + (domain == known_domain) / 4, known))
+    return max(scored)[-1] if scored else ""
+
+
+def _letters(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name)

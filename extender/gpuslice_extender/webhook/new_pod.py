@@ -1,0 +1,108 @@
+"""A pod as admission reads it, and the JSON Patch operations that change one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from gpuslice.domain import names
+from gpuslice.domain.node_rules import Taint, Toleration
+from gpuslice.domain.quantity import Quantity
+from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources
+from gpuslice_extender.webhook.spellings import GPU_RESOURCES
+
+Patch = list[dict[str, Any]]
+
+_GPU_TAINT = Taint(key=names.NVIDIA_GPU, effect="NoSchedule")
+
+
+class Variable(Fields):
+    name: str = ""
+    value: str = ""
+    value_from: msgspec.Raw = msgspec.Raw()
+
+
+class _Mount(Fields):
+    mount_path: str = ""
+
+
+class NewContainer(Container):
+    args: list[str] | None = None
+    env: list[Variable] = []
+    volume_mounts: list[_Mount] = []
+
+
+class _NewSpec(PodSpec):
+    init_containers: list[NewContainer] | None = None  # type: ignore[assignment]
+    containers: list[NewContainer] | None = None  # type: ignore[assignment]
+    tolerations: list[Toleration] | None = None
+
+
+class NewPod(Pod):
+    spec: _NewSpec = msgspec.field(default_factory=_NewSpec)
+
+    def containers(self) -> Iterator[tuple[str, NewContainer]]:
+        """Each with its path."""
+        for index, container in enumerate(self.spec.init_containers or ()):
+            yield f"/spec/initContainers/{index}", container
+        for index, container in enumerate(self.spec.containers or ()):
+            yield f"/spec/containers/{index}", container
+
+    def resource_names(self) -> set[str]:
+        return {
+            name
+            for _, container in self.containers()
+            for name in (*container.resources.limits, *container.resources.requests)
+        }
+
+    @property
+    def tolerates_gpu_nodes(self) -> bool:
+        present = self.spec.tolerations or ()
+        return any(each.operator == "Exists" and each.tolerates(_GPU_TAINT) for each in present)
+
+
+def add(path: str, value: object) -> Patch:
+    return [{"op": "add", "path": path, "value": value}]
+
+
+def remove(path: str) -> Patch:
+    return [{"op": "remove", "path": path}]
+
+
+def annotation_path(key: str) -> str:
+    return f"/metadata/annotations/{key.replace('/', '~1')}"
+
+
+def annotate(pod: NewPod, annotations: Mapping[str, str]) -> Patch:
+    if annotations and not pod.metadata.annotations:
+        return add("/metadata/annotations", dict(annotations))
+    return [step for key, text in annotations.items() for step in add(annotation_path(key), text)]
+
+
+def tolerate_gpu_nodes(pod: NewPod) -> Patch:
+    """Kubernetes does this only for a pod that asks for the very resource that the taint names."""
+    if pod.tolerates_gpu_nodes:
+        return []
+    toleration = {"key": _GPU_TAINT.key, "operator": "Exists", "effect": _GPU_TAINT.effect}
+    if pod.spec.tolerations:
+        return add("/spec/tolerations/-", toleration)
+    return add("/spec/tolerations", [toleration])
+
+
+def with_gpu_amounts(resources: Resources, amounts: Mapping[str, Quantity]) -> Resources:
+    """With these in place of its GPU requests and limits."""
+    requests, limits = (
+        {name: amount for name, amount in side.items() if name not in GPU_RESOURCES} | {**amounts}
+        for side in (resources.requests, resources.limits)
+    )
+    return Resources(requests=requests, limits=limits)
+
+
+def set_resources(path: str, old: Resources, new: Resources) -> Patch:
+    sides = (("requests", old.requests, new.requests), ("limits", old.limits, new.limits))
+    return [
+        step
+        for side, before, after in sides
+        if before != after
+        for step in add(f"{path}/resources/{side}", after)
+    ]

@@ -1,0 +1,59 @@
+"""Let a pod's own manifest be applied again.
+
+That puts back what we rewrote, and the API server refuses to change it in a pod. So an update that
+means what the pod already has is rewritten as the pod was. Any other is left to be refused.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from gpuslice.domain import names
+from gpuslice.domain.quantity import Quantity
+from gpuslice.domain.request import RequestError, normal_form, parse_request
+from gpuslice.kube.objects import Container
+from gpuslice.kube.pods import resources_of
+from gpuslice_extender.webhook.bypasses import hide_other_cards
+from gpuslice_extender.webhook.new_pod import (
+    NewPod,
+    Patch,
+    add,
+    set_resources,
+    tolerate_gpu_nodes,
+    with_gpu_amounts,
+)
+from gpuslice_extender.webhook.spellings import GPU_RESOURCES, read_request
+
+
+def restore(pod: NewPod, stored: NewPod, scheduler_name: str) -> Patch:
+    patch = tolerate_gpu_nodes(pod) if stored.tolerates_gpu_nodes else []
+    before = {container.name: _gpu_amounts(container) for _, container in stored.containers()}
+    for path, container in pod.containers():
+        kept, applied = before.get(container.name, {}), _gpu_amounts(container)
+        if applied != kept and _means_the_same(applied, kept):
+            restored = with_gpu_amounts(container.resources, kept)
+            patch += set_resources(path, container.resources, restored)
+    with_gpu = {name for name, amounts in before.items() if names.GPU_SHARED in amounts}
+    if with_gpu and stored.spec.scheduler_name == scheduler_name:
+        if pod.spec.scheduler_name != scheduler_name:
+            patch += add("/spec/schedulerName", scheduler_name)
+        # A pod from before the webhook may still have the variable.
+        if not hide_other_cards(stored, with_gpu):
+            patch += hide_other_cards(pod, with_gpu)
+    return patch
+
+
+def _gpu_amounts(container: Container) -> dict[str, Quantity]:
+    return {name: each for name, each in resources_of(container).items() if name in GPU_RESOURCES}
+
+
+def _means_the_same(applied: Mapping[str, Quantity], kept: Mapping[str, Quantity]) -> bool:
+    """The manifest's resources come merged with the pod's, so each way to part them is tried."""
+    edited = {name: amount for name, amount in applied.items() if kept.get(name) != amount}
+    count = {name: amount for name, amount in applied.items() if name == names.GPU_SHARED}
+    for written in (edited, edited | count, applied):
+        with suppress(RequestError):
+            wanted, granted = read_request(written, convert=True), parse_request(kept)
+            if (wanted and normal_form(wanted)) == (granted and normal_form(granted)):
+                # Where nothing was rewritten, a plain nvidia.com/gpu must not be taken for ours.
+                return bool(granted) or names.NVIDIA_GPU not in kept
+    return False

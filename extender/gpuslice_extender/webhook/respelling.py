@@ -1,0 +1,94 @@
+"""Rewrite each container's GPU request to the normal form."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpuslice.domain import names
+from gpuslice.domain.demand import MAX_GPU_CONTAINERS
+from gpuslice.domain.quantity import QuantityError, parse_quantity
+from gpuslice.domain.request import GpuRequest, RequestError, normal_form
+from gpuslice.kube.pods import resources_of
+from gpuslice_extender.webhook.limit_range import LimitRanges, Sources, blame
+from gpuslice_extender.webhook.new_pod import (
+    NewContainer,
+    NewPod,
+    Patch,
+    set_resources,
+    with_gpu_amounts,
+)
+from gpuslice_extender.webhook.spellings import (
+    FOREIGN_RESOURCES,
+    GPU_RESOURCES,
+    HAMI_PRIORITY,
+    read_request,
+    unheeded_resources,
+)
+
+
+@dataclass
+class Respelling:
+    pod: NewPod
+    # By container.
+    requests: dict[str, GpuRequest] = field(default_factory=dict)
+    patch: Patch = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # Whether nvidia.com/gpu was taken out of the pod, so that a quota on it sees nothing.
+    converted: bool = False
+    keeps_nvidia_gpu: bool = False
+
+
+def respell(pod: NewPod, ranges: LimitRanges, *, convert: bool) -> Respelling:
+    """Raises RequestError to refuse the pod."""
+    spec = replace(
+        pod.spec,
+        init_containers=[*map(replace, pod.spec.init_containers or ())],
+        containers=[*map(replace, pod.spec.containers or ())],
+    )
+    result, slices = Respelling(replace(pod, spec=spec)), 0
+    for path, container in result.pod.containers():
+        if GPU_RESOURCES.isdisjoint(resources_of(container)):
+            continue
+        sources, request = _read(container, ranges, convert=convert)
+        asks_nvidia = bool(parse_quantity(sources.asked.get(names.NVIDIA_GPU, 0)))
+        old, who = container.resources, f"container {container.name[:63]!r}"
+        if request:
+            if (slices := slices + 1) > MAX_GPU_CONTAINERS:
+                raise RequestError(
+                    f"at most {MAX_GPU_CONTAINERS} containers of a pod can ask for a GPU"
+                )
+            amounts = sources.zeros | normal_form(request)
+            ranges.check(container.name, sources, amounts)
+            container.resources = with_gpu_amounts(old, amounts)
+            result.requests[container.name] = request
+            result.converted |= asks_nvidia
+            if sources.defaults.keys() == sources.asked.keys():
+                result.warnings.append(f"{who} gets a slice by default{blame(sources.defaults)}")
+        elif HAMI_PRIORITY in sources.asked:
+            container.resources = with_gpu_amounts(old, sources.zeros)
+        else:
+            result.keeps_nvidia_gpu |= asks_nvidia
+        result.patch += set_resources(path, old, container.resources)
+        result.warnings += [f"{who}: {each}" for each in unheeded_resources(sources.asked)]
+    return result
+
+
+def _read(
+    container: NewContainer, ranges: LimitRanges, *, convert: bool
+) -> tuple[Sources, GpuRequest | None]:
+    sources = Sources({}, {}, {})
+    try:
+        sources = ranges.sources(container)
+        request = read_request(sources.asked, convert=convert)
+        named = sorted((names.SLICE_RESOURCES | FOREIGN_RESOURCES) & sources.asked.keys())
+        if request is None and named:
+            raise RequestError(f"{named[0]}: 0 asks for nothing; remove it or write more than 0")
+        for name, amount in sources.asked.items() if request else ():
+            if not ranges.is_default(container.name, "request", name) and parse_quantity(
+                container.resources.requests.get(name, amount)
+            ) != parse_quantity(amount):
+                raise RequestError(f"{name}: the request and the limit differ; set only the limit")
+    except (RequestError, QuantityError) as error:
+        cause = blame(sources.defaults) if sources.defaults else ""
+        raise RequestError(f"container {container.name[:63]!r}: {error}{cause}") from None
+    return sources, request

@@ -1,0 +1,57 @@
+"""The pod templates in a workload.
+
+A warning about a pod goes to the controller that makes it, which nobody reads. So its author gets
+the warnings when the workload is applied.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from gpuslice.kube.objects import Metadata
+from gpuslice.runtime.http import BadRequestError, decode_json
+from gpuslice_extender.webhook.misspellings import POD_ANNOTATIONS, POD_LABELS
+from gpuslice_extender.webhook.new_pod import NewPod
+
+MAX_TEMPLATES = 10
+
+
+@dataclass(frozen=True)
+class Template:
+    pod: NewPod
+    # The object whose `template` it is.
+    group: dict[str, Any]
+
+
+def templates_in(spec: object) -> Iterator[Template]:
+    """A template that is no pod is left for its controller to refuse."""
+    pending = [spec]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += reversed(value)
+        elif isinstance(value, dict):
+            if pod := _pod(value.get("template")):
+                yield Template(pod, value)
+            else:
+                pending += reversed(value.values())
+
+
+def left_on_the_workload(workload: Metadata, pods: list[NewPod]) -> Iterator[str]:
+    keys = (POD_ANNOTATIONS | POD_LABELS) & {*workload.annotations, *workload.labels}
+    for pod in pods:
+        keys -= {*pod.metadata.annotations, *pod.metadata.labels}
+    for key in sorted(keys):
+        yield f"{key} has no effect on the workload itself; move it to the pod template's metadata"
+
+
+def _pod(template: object) -> NewPod | None:
+    spec = template.get("spec") if isinstance(template, dict) else None
+    if not isinstance(spec, dict) or "containers" not in spec:
+        return None
+    try:
+        return decode_json(msgspec.json.encode(template), NewPod)
+    except (BadRequestError, RecursionError):
+        return None

@@ -1,0 +1,124 @@
+{{- /* The API server picks out GPU pods by itself, so no other pod depends on the webhook. */}}
+
+{{- /* Whether a container of a pod spec has a resource `name` in `amounts` of some kind. */}}
+{{- define "gpuslice.asksFor" -}}
+({{ first . }}.?containers.orValue([]) + {{ first . }}.?initContainers.orValue([])).exists(c, [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts, amounts.exists(name, {{ last . }})))
+{{- end }}
+
+{{- $webhook := .Values.webhook }}
+{{- $leave := $webhook.leaveSchedulers | default list }}
+{{- $scheduler := "object.spec.?schedulerName.orValue('')" }}
+{{- $ours := printf "!(%s in %s)" $scheduler (toJson $leave) }}
+{{- $choice := "object.metadata.?labels[?'gpuslice.io/convert-nvidia-gpu']" }}
+
+{{- /* Kinds of resource. A LimitRange may put an amount of 0 into every container. */}}
+{{- $slice := "name.matches('^(koordinator[.]sh|kubernetes[.]io)/gpu($|[-.])|^nvidia[.]com/(vgpu-|gpumem|gpucores|priority$)')" }}
+{{- $nonZero := "string(amounts[name]) != '0'" }}
+{{- $nvidia := printf "name == 'nvidia.com/gpu' && %s" $nonZero }}
+{{- $optsIn := printf "%s.orValue(%s == 'gpuslice' ? 'true' : '') == 'true'" $choice $scheduler }}
+{{- $sliceOrOptedIn := printf "(%s || name == '%s') && %s || %s && %s" $slice .Values.tokens.resource $nonZero $nvidia $optsIn }}
+{{- $gpuLike := "name.matches('(?i)gpu|nvidia|koordinator|hami')" }}
+
+{{- $pods := list (dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods") "operations" (list "CREATE")) }}
+{{- $podUpdates := list (merge (dict "operations" (list "UPDATE")) (first $pods)) }}
+{{- $workloads := list }}
+{{- range $group, $resources := dict
+  "apps" (list "deployments" "statefulsets" "daemonsets")
+  "batch" (list "jobs" "cronjobs")
+  "jobset.x-k8s.io" (list "jobsets")
+  "kubeflow.org" (list "pytorchjobs" "mpijobs" "tfjobs")
+  "ray.io" (list "rayclusters" "rayjobs" "rayservices") }}
+{{- $workloads = append $workloads (dict "apiGroups" (list $group) "apiVersions" (list "*") "resources" $resources "operations" (list "CREATE" "UPDATE")) }}
+{{- end }}
+
+{{- $namespaces := dict "matchLabels" (dict "gpuslice.io/convert-nvidia-gpu" "true") }}
+{{- if $webhook.convertNvidiaGpu }}
+{{- $namespaces = dict "matchExpressions" (list (dict "key" "gpuslice.io/convert-nvidia-gpu" "operator" "NotIn" "values" (list "false"))) }}
+{{- end }}
+{{- $asksForSlice := include "gpuslice.asksFor" (list "object.spec" $sliceOrOptedIn) }}
+{{- $asksForNvidia := printf "!%s.hasValue() && %s" $choice (include "gpuslice.asksFor" (list "object.spec" $nvidia)) }}
+{{- $template := "object.spec.?jobTemplate.?spec.orValue(object.spec).?template.?spec.orValue({})" }}
+{{- $misplaced := "[object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})].exists(keys, keys.exists(name, name.matches('^(koordinator[.]sh|nvidia[.]com|gpuslice[.]io)/v?gpu($|mem|cores|-(core|mem|number))')))" }}
+
+{{- /* Only these two can stop a pod when the webhook is down. */}}
+{{- $first := list
+  (dict "name" "pods" "required" true "rules" $pods "when" (list $ours $asksForSlice))
+  (dict "name" "namespaces" "required" true "rules" $pods "when" (list $ours $asksForNvidia) "namespaces" $namespaces) }}
+{{- /* A partition's pod gets a toleration and a RuntimeClass. The others get warnings. */}}
+{{- $first = append $first (dict "name" "partitions" "rules" $pods "when" (list $ours
+  (printf "!(%s)" $asksForSlice)
+  (printf "%s || %s" (include "gpuslice.asksFor" (list "object.spec" $gpuLike)) $misplaced))) }}
+{{- $first = append $first (dict "name" "updates" "rules" $podUpdates "when" (list
+  (include "gpuslice.asksFor" (list "object.spec" $gpuLike))
+  "object.spec != oldObject.spec")) }}
+{{- $first = append $first (dict "name" "workloads" "rules" $workloads "when" (list
+  "has(object.spec) && (oldObject == null || object.?spec != oldObject.?spec)"
+  (printf "!(request.kind.group in ['apps', 'batch']) || %s" (include "gpuslice.asksFor" (list $template $gpuLike))))) }}
+
+{{- /* A webhook that did not match a pod is not called again when a later one adds a GPU to it. */}}
+{{- $unrouted := printf "%s != 'gpuslice' || !%s" $scheduler (include "gpuslice.asksFor" (list "object.spec" "name == 'koordinator.sh/gpu.shared'")) }}
+{{- $last := list
+  (dict "name" "late-pods" "rules" $pods "when" (list $ours $unrouted $asksForSlice))
+  (dict "name" "late-namespaces" "rules" $pods "when" (list $ours $asksForNvidia) "namespaces" $namespaces) }}
+
+{{- range $name, $webhooks := dict "gpuslice" $first "zz-gpuslice" $last }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  # The API server calls configurations in the order of their names.
+  name: {{ $name }}
+  annotations:
+    # Or AKS edits each namespaceSelector, and the next upgrade conflicts with that.
+    admissions.enforcer/disabled: "true"
+    {{- if eq $name "gpuslice" }}
+    gpuslice.io/rules: {{ dict "version" 1 "convertNvidiaGpu" ($webhook.convertNvidiaGpu | default false) "leaveSchedulers" $leave "tokenResource" $.Values.tokens.resource "tokenWeight" $.Values.tokens.weight | toJson | quote }}
+    {{- end }}
+    {{- if $webhook.certManager.enabled }}
+    cert-manager.io/inject-ca-from: {{ $.Release.Namespace }}/gpuslice-webhook
+    {{- end }}
+webhooks:
+  {{- range $webhooks }}
+  - name: {{ .name }}.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: {{ empty .required | ternary "Ignore" "Fail" }}
+    timeoutSeconds: {{ empty .required | ternary 3 10 }}
+    # Another webhook, or a LimitRange, may add a GPU request after us.
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {namespace: {{ $.Release.Namespace | quote }}, name: gpuslice-webhook, path: /mutate}
+    rules: {{ toJson .rules }}
+    {{- with .namespaces }}
+    namespaceSelector: {{ toJson . }}
+    {{- end }}
+    matchConditions:
+      {{- range $index, $expression := .when }}
+      - name: condition-{{ $index }}
+        expression: {{ quote $expression }}
+      {{- end }}
+  {{- end }}
+{{- end }}
+---
+# Whatever changed it last: such a pod would reach a node with no allocation, and close that node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuslice-routed-pods
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules: {{ toJson $pods }}
+  matchConditions:
+    - name: not-left-alone
+      expression: {{ quote $ours }}
+    - name: asks-for-a-slice
+      expression: {{ include "gpuslice.asksFor" (list "object.spec" (printf "name.matches('^koordinator[.]sh/gpu($|-core$|-memory$|-memory-ratio$|[.]shared$)') && %s" $nonZero)) | quote }}
+  validations:
+    - expression: {{ printf "%s == 'gpuslice' && object.spec.?nodeName.orValue('') == ''" $scheduler | quote }}
+      message: >-
+        another webhook changed this pod after the gpuslice webhook, so no GPU slice would be chosen
+        for it; put the GPU request into the pod itself, with schedulerName gpuslice and no nodeName
+      reason: Forbidden
+---
+{{ include "gpuslice.policyBinding" "gpuslice-routed-pods" }}
