@@ -63,6 +63,7 @@ agent:
   deviceListStrategy: auto
   # Configs in the format of NVIDIA's device plugin. It need not exist.
   configMap: kube-system/gpuslice-sharing
+  defaultConfig: "" # Its key for nodes with no nvidia.com/device-plugin.config label.
   mig: false # Has NVIDIA's runtime, where it runs the agent, open MIG's configuration to it.
   nvidiaPluginLabel: "" # KEY=VALUE of NVIDIA's plugin pod, if that advertises the MIG instances.
   isolation: none # none, mps, hami-core or vgpu-manager

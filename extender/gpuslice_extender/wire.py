@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from gpuslice.domain.text import printable
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.objects import KubeObject
 from gpuslice.runtime.http import BadRequestError, decode_json
@@ -51,7 +52,7 @@ class FilterResult(_Envelope):
 
 def for_an_event(message: str) -> str:
     """kube-scheduler uses our messages as format strings, so it garbles a percent sign."""
-    return message.replace("%", " percent")
+    return printable(message).replace("%", " percent")
 
 
 class HostPriority(_Envelope, gc=False):

@@ -6,6 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from gpuslice.domain.attachment import Attachment
+from gpuslice.domain.names import CARD_MODE_LABEL, CARD_MODEL_LABEL
 
 SLOTS_PER_GPU = 100
 MAX_GPUS_PER_NODE = 64
@@ -81,6 +82,12 @@ class Gpu(Struct, frozen=True, kw_only=True):
     # Active NVLinks, as (peer UUID, count), and those that lead to a switch.
     nvlinks: tuple[tuple[str, int], ...] = ()
     nvswitch_links: int = 0
+    # What another publisher has labelled it with.
+    labels: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def all_labels(self) -> dict[str, str]:
+        return dict(self.labels) | {CARD_MODEL_LABEL: self.model, CARD_MODE_LABEL: self.mode.value}
 
     @property
     def capacity(self) -> Share:

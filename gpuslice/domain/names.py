@@ -42,6 +42,8 @@ ISOLATION_PROVIDER = "koordinator.sh/gpu-isolation-provider"
 VENDOR_LABEL = "node.koordinator.sh/gpu-vendor"
 MODEL_LABEL = "node.koordinator.sh/gpu-model"
 DRIVER_LABEL = "node.koordinator.sh/gpu-driver-version"
+CARD_MODEL_LABEL = "gpuslice.io/model"
+CARD_MODE_LABEL = "gpuslice.io/mode"
 
 # Of the CDI spec that the agent writes.
 CDI_KIND = "gpuslice.io/gpu"

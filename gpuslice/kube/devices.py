@@ -29,8 +29,6 @@ FORMAT_VERSION = 1
 # Marks a Device as our agent's. Its value is the format's version.
 AGENT_LABEL = "gpuslice.io/agent"
 DETAILS_ANNOTATION = "gpuslice.io/cards"
-CARD_MODEL_LABEL = "gpuslice.io/model"
-CARD_MODE_LABEL = "gpuslice.io/mode"
 
 _MAX_AMOUNT = 1 << 50
 
@@ -141,12 +139,15 @@ def _details(device: Device) -> _Details:
 def _gpu(card: _Card, details: _CardDetails, node_model: str) -> Gpu:
     if not card.id:
         raise DeviceError(f"its GPU with minor {card.minor} has no id")
-    mode = card.labels.get(CARD_MODE_LABEL, Mode.SLICES)
+    labels = dict(card.labels)
+    model = labels.pop(names.CARD_MODEL_LABEL, node_model)
+    mode = labels.pop(names.CARD_MODE_LABEL, Mode.SLICES)
     healthy = next((each for each in card.conditions if each.type == "Healthy"), Condition())
     return Gpu(
         uuid=card.id,
         minor=card.minor,
-        model=card.labels.get(CARD_MODEL_LABEL, node_model),
+        model=model,
+        labels=tuple(sorted(labels.items())),
         memory_bytes=_amount(card, names.GPU_MEMORY, least=0),
         core=_amount(card, names.GPU_CORE, least=1) or 100,
         healthy=card.health,
@@ -227,7 +228,7 @@ def _card_manifest(gpu: Gpu, timestamp: str) -> Json:
         "id": gpu.uuid,
         "minor": gpu.minor,
         "health": gpu.healthy,
-        "labels": {CARD_MODEL_LABEL: gpu.model, CARD_MODE_LABEL: gpu.mode.value},
+        "labels": gpu.all_labels,
         "resources": {
             names.GPU_CORE: str(gpu.core),
             names.GPU_MEMORY_RATIO: "100",
