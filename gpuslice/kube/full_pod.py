@@ -1,30 +1,43 @@
 """A pod with every field that bears on where it may run."""
 
+from typing import NamedTuple
+
 import msgspec
 
 from gpuslice.domain.node_rules import NodeRules, Toleration
 from gpuslice.domain.selectors import Selector
 from gpuslice.kube.api import Api
 from gpuslice.kube.objects import Affinity, Container, Fields, Pod, PodSpec
+from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
+from gpuslice.kube.volumes import Disk, Volume
+
+ANY_ADDRESS = "0.0.0.0"
 
 
-class _Term(Fields):
+class AffinityTerm(Fields):
     label_selector: Selector | None = None
+    topology_key: str = ""
+    # With neither of these, the term is about its own pod's namespace.
+    namespaces: list[str] | None = None
+    namespace_selector: Selector | None = None
 
 
 class _WeightedTerm(Fields):
-    pod_affinity_term: _Term = msgspec.field(default_factory=_Term)
+    pod_affinity_term: AffinityTerm = msgspec.field(default_factory=AffinityTerm)
 
 
 class PodAffinity(Fields):
-    required_during_scheduling_ignored_during_execution: list[_Term] | None = None
+    required_during_scheduling_ignored_during_execution: list[AffinityTerm] | None = None
     preferred_during_scheduling_ignored_during_execution: list[_WeightedTerm] | None = None
 
     @property
+    def required_terms(self) -> list[AffinityTerm]:
+        return self.required_during_scheduling_ignored_during_execution or []
+
+    @property
     def required(self) -> list[Selector]:
-        terms = self.required_during_scheduling_ignored_during_execution or ()
-        return [term.label_selector for term in terms if term.label_selector]
+        return [term.label_selector for term in self.required_terms if term.label_selector]
 
     @property
     def preferred(self) -> list[Selector]:
@@ -40,26 +53,27 @@ class _Affinity(Affinity):
     pod_anti_affinity: PodAffinity | None = None
 
 
+class HostPort(NamedTuple):
+    number: int
+    protocol: str
+    address: str
+
+
 class _Port(Fields):
     host_port: int = 0
+    protocol: str = ""
+    host_ip: str = msgspec.field(default="", name="hostIP")
 
 
 class _Container(Container):
     ports: list[_Port] | None = None
 
 
-class _Spread(Fields):
+class Spread(Fields):
     when_unsatisfiable: str = ""
-
-
-class _ClaimReference(Fields):
-    claim_name: str = ""
-
-
-class _Volume(Fields):
-    name: str = ""
-    persistent_volume_claim: _ClaimReference | None = None
-    ephemeral: Fields | None = None
+    topology_key: str = ""
+    label_selector: Selector | None = None
+    match_label_keys: list[str] | None = None
 
 
 class _SchedulingGate(Fields):
@@ -67,11 +81,12 @@ class _SchedulingGate(Fields):
 
 
 class FullSpec(PodSpec):
+    init_containers: list[_Container] | None = None  # type: ignore[assignment]
     containers: list[_Container] | None = None  # type: ignore[assignment]
     affinity: _Affinity | None = None
     tolerations: tuple[Toleration, ...] | None = None
-    topology_spread_constraints: list[_Spread] | None = None
-    volumes: list[_Volume] | None = None
+    topology_spread_constraints: list[Spread] | None = None
+    volumes: list[Volume] | None = None
     scheduling_gates: list[_SchedulingGate] | None = None
 
 
@@ -99,9 +114,18 @@ class FullPod(Pod):
         return (self.spec.affinity and self.spec.affinity.pod_anti_affinity) or _NO_POD_AFFINITY
 
     @property
-    def host_ports(self) -> set[int]:
-        containers = self.spec.containers or ()
-        return {port.host_port for each in containers for port in each.ports or ()} - {0}
+    def host_ports(self) -> set[HostPort]:
+        sidecars = [it for it in self.spec.init_containers or () if it.restart_policy == "Always"]
+        return {
+            HostPort(port.host_port, port.protocol or "TCP", port.host_ip or ANY_ADDRESS)
+            for container in (*sidecars, *(self.spec.containers or ()))
+            for port in container.ports or ()
+            if port.host_port > 0
+        }
+
+    @property
+    def disks(self) -> list[Disk]:
+        return [disk for volume in self.spec.volumes or () for disk in volume.disks]
 
     @property
     def volume_claims(self) -> tuple[str, ...]:
@@ -113,9 +137,18 @@ class FullPod(Pod):
             if (claim := volume.persistent_volume_claim) or volume.ephemeral
         )
 
-    def spreads(self, when_unsatisfiable: str) -> bool:
+    def spread_constraints(self, when_unsatisfiable: str) -> list[Spread]:
         constraints = self.spec.topology_spread_constraints or ()
-        return any(each.when_unsatisfiable == when_unsatisfiable for each in constraints)
+        return [each for each in constraints if each.when_unsatisfiable == when_unsatisfiable]
+
+    def spreads(self, when_unsatisfiable: str) -> bool:
+        return bool(self.spread_constraints(when_unsatisfiable))
+
+
+class LivePod(FullPod):
+    """With what the kubelet reports, and so with its true size while it is being resized."""
+
+    status: FullStatus = msgspec.field(default_factory=FullStatus)
 
 
 async def find_pod(api: Api, namespace: str, name: str, uid: str) -> FullPod | None:

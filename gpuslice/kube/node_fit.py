@@ -3,16 +3,14 @@
 Volumes, host ports, pod affinity and spread constraints are not modelled.
 """
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
-from gpuslice.domain.demand import Role
-from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity, readable_bytes
+from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.nodes import traits_of
 from gpuslice.kube.objects import Node, Pod
-from gpuslice.kube.pods import containers_of
+from gpuslice.kube.pod_requests import pod_requests, thousandths
 
 
 def node_objection(
@@ -31,38 +29,22 @@ def node_objection(
     return None
 
 
-def _lacks(resource: str, thousandths: int) -> str:
+def _lacks(resource: str, request: int) -> str:
     if resource == "pods":
         return "runs as many pods as it may"
     is_size = resource.endswith(("memory", "storage")) or resource.startswith("hugepages")
-    amount = readable_bytes(thousandths // 1000) if is_size else f"{thousandths / 1000:g}"
+    amount = readable_bytes(request // 1000) if is_size else f"{request / 1000:g}"
     return f"has less than {amount} of {resource} free"
 
 
 def requests_of(pod: Pod) -> Counter[str]:
-    """The pod's peak request of every resource, in thousandths."""
-    running, peak = Counter[str](), Counter[str]()
-    for container, role in containers_of(pod):
-        total = running + _thousandths(container.resources.limits | container.resources.requests)
-        peak |= total
-        if role is not Role.INIT:
-            running = total
-    return peak + _thousandths(pod.spec.overhead) + Counter(pods=1000)
+    """The pod's request of every resource, in thousandths."""
+    return Counter(pod_requests(pod)) + Counter(pods=1000)
 
 
 def shortfall(requests: Counter[str], node: Node, others: Iterable[Counter[str]]) -> Counter[str]:
     """How much of each requested resource the node lacks, beside the other requests."""
-    free = _thousandths(node.status.allocatable)
+    free = Counter(thousandths(node.status.allocatable))
     for other in others:
         free.subtract(other)
     return +Counter({resource: amount - free[resource] for resource, amount in requests.items()})
-
-
-def _thousandths(quantities: Mapping[str, Quantity]) -> Counter[str]:
-    amounts = Counter[str]()
-    for resource, quantity in quantities.items():
-        try:
-            amounts[resource] = math.ceil(parse_quantity(quantity) * 1000)
-        except QuantityError:
-            amounts[resource] = 1 << 63
-    return amounts

@@ -1,0 +1,74 @@
+"""What a pod asks of a node's totals, by the arithmetic of component-helpers' PodRequests.
+
+A pod from a file has not been through the API server, so its defaults are applied here too.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
+from gpuslice.kube.objects import Container, Pod
+from gpuslice.kube.pod_status import FullStatus
+
+# The API server accepts larger exponents than we do.
+_MORE_THAN_ANY_NODE = 1 << 63
+
+
+def pod_requests(pod: Pod) -> dict[str, int]:
+    """In thousandths. kube-scheduler rounds every total but that of CPU up to a whole number."""
+    requests = _containers_peak(pod)
+    for resource, amount in thousandths(pod.spec.overhead).items():
+        requests[resource] = requests.get(resource, 0) + amount
+    return {
+        resource: amount if resource == "cpu" else amount + -amount % 1000
+        for resource, amount in requests.items()
+    }
+
+
+def thousandths(quantities: Mapping[str, Quantity]) -> dict[str, int]:
+    amounts = {}
+    for resource, quantity in quantities.items():
+        try:
+            numerator, denominator = parse_quantity(quantity).as_integer_ratio()
+            amounts[resource] = max(0, -(-numerator * 1000 // denominator))
+        except QuantityError:
+            amounts[resource] = _MORE_THAN_ANY_NODE
+    return amounts
+
+
+def _containers_peak(pod: Pod) -> dict[str, int]:
+    """Init containers run one at a time, beside the sidecars that were started before them."""
+    running: dict[str, int] = {}
+    peak: dict[str, int] = {}
+    for requests, keeps_running in _containers(pod):
+        for resource, amount in requests.items():
+            total = running.get(resource, 0) + amount
+            peak[resource] = max(total, peak.get(resource, 0))
+            if keeps_running:
+                running[resource] = total
+    return peak
+
+
+def _containers(pod: Pod) -> Iterator[tuple[dict[str, int], bool]]:
+    status = pod.status if isinstance(pod.status, FullStatus) else None
+    reported = status.reported_requests if status else {}
+    infeasible = bool(status and status.resize_is_infeasible)
+
+    def held(container: Container) -> dict[str, int]:
+        """During a resize the larger size counts, unless the kubelet has refused the new one."""
+        if container.name not in reported:
+            return _asked(container)
+        most = {} if infeasible else _asked(container)
+        for quantities in reported[container.name]:
+            for resource, amount in thousandths(quantities).items():
+                most[resource] = max(amount, most.get(resource, 0))
+        return most
+
+    for container in pod.spec.init_containers or ():
+        is_sidecar = container.restart_policy == "Always"
+        yield (held(container), True) if is_sidecar else (_asked(container), False)
+    for container in pod.spec.containers or ():
+        yield held(container), True
+
+
+def _asked(container: Container) -> dict[str, int]:
+    return thousandths(container.resources.limits | container.resources.requests)

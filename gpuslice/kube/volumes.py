@@ -1,0 +1,63 @@
+"""A pod's volumes, as far as they bear on where it may run."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from gpuslice.kube.objects import Fields
+
+
+class Disk(NamedTuple):
+    """One that a pod's spec names directly. Pods on a node share it only if all just read."""
+
+    identity: tuple[str, ...]
+    read_only: bool
+
+
+class _ClaimReference(Fields):
+    claim_name: str = ""
+
+
+class _GceDisk(Fields):
+    pd_name: str = ""
+    read_only: bool = False
+
+
+class _EbsDisk(Fields):
+    volume_id: str = msgspec.field(default="", name="volumeID")
+
+
+class _IscsiDisk(Fields):
+    iqn: str = ""
+    read_only: bool = False
+
+
+class _RbdImage(Fields):
+    monitors: list[str] | None = None
+    pool: str = "rbd"
+    image: str = ""
+    read_only: bool = False
+
+
+class Volume(Fields):
+    name: str = ""
+    persistent_volume_claim: _ClaimReference | None = None
+    ephemeral: Fields | None = None
+    gce_persistent_disk: _GceDisk | None = None
+    aws_elastic_block_store: _EbsDisk | None = None
+    iscsi: _IscsiDisk | None = None
+    rbd: _RbdImage | None = None
+
+    @property
+    def disks(self) -> list[Disk]:
+        if gce := self.gce_persistent_disk:
+            return [Disk(("gce", gce.pd_name), gce.read_only)]
+        if ebs := self.aws_elastic_block_store:
+            return [Disk(("ebs", ebs.volume_id), read_only=False)]
+        if iscsi := self.iscsi:
+            return [Disk(("iscsi", iscsi.iqn), iscsi.read_only)]
+        if rbd := self.rbd:
+            # One monitor in common makes it the same Ceph cluster.
+            monitors = rbd.monitors or ()
+            return [Disk(("rbd", it, rbd.pool, rbd.image), rbd.read_only) for it in monitors]
+        return []

@@ -1,0 +1,73 @@
+import pytest
+
+from gpuslice.kube.full_pod import LivePod
+from gpuslice.kube.node_fit import requests_of
+from gpuslice.kube.pod_requests import pod_requests
+from tests.build import decode
+from tests.stack import container, pod_manifest
+
+INFEASIBLE = {"conditions": [{"type": "PodResizePending", "reason": "Infeasible"}]}
+DEFERRED = {"conditions": [{"type": "PodResizePending", "reason": "Deferred"}]}
+
+
+def pod(*containers, status=None, **spec):
+    return decode(pod_manifest("p", *containers, spec=spec) | {"status": status or {}}, LivePod)
+
+
+def reported(name, in_force, accepted):
+    requests = {"requests": {"cpu": str(in_force)}}
+    return {"name": name, "resources": requests, "allocatedResources": {"cpu": str(accepted)}}
+
+
+@pytest.mark.parametrize(
+    ("inits", "cpus"),
+    [
+        ([], 3),
+        ([container("init", cpu=5)], 5),
+        ([container("side", sidecar=True, cpu=1)], 4),
+        ([container("side", sidecar=True, cpu=1), container("init", cpu=5)], 6),
+        ([container("init", cpu=5), container("side", sidecar=True, cpu=1)], 5),
+    ],
+)
+def test_an_init_container_counts_beside_the_sidecars_before_it(inits, cpus):
+    apps = container("a", cpu=1), container("b", cpu=2)
+    requests = pod_requests(pod(*apps, initContainers=inits, overhead={"cpu": "250m"}))
+    assert requests == {"cpu": cpus * 1000 + 250}
+
+
+def test_a_request_wins_over_its_limit_and_bytes_are_rounded_up_once():
+    resources = {"requests": {"cpu": "0", "memory": "300m"}, "limits": {"cpu": "8"}}
+    containers = ({"name": name, "resources": resources} for name in "ab")
+    assert requests_of(pod(*containers)) == {"memory": 1000, "pods": 1000}
+
+
+@pytest.mark.parametrize(
+    ("asked", "in_force", "accepted", "resize", "cpus"),
+    [
+        (8, 2, 2, DEFERRED, 8),
+        (8, 2, 2, INFEASIBLE, 2),
+        (8, 2, 2, {"resize": "Infeasible"}, 2),
+        (8, 2, 4, INFEASIBLE, 4),
+        (1, 2, 1, {}, 2),
+        (1, 2, 4, {}, 4),
+    ],
+)
+@pytest.mark.parametrize("sidecar", [False, True])
+def test_a_resize_counts_the_larger_size_unless_it_is_infeasible(
+    asked, in_force, accepted, resize, cpus, sidecar
+):
+    resized, statuses = container("c", sidecar, cpu=asked), [reported("c", in_force, accepted)]
+    if sidecar:
+        live = pod(status=resize | {"initContainerStatuses": statuses}, initContainers=[resized])
+    else:
+        live = pod(resized, status=resize | {"containerStatuses": statuses})
+    assert pod_requests(live) == {"cpu": cpus * 1000}
+
+
+def test_the_spec_counts_for_init_containers_and_where_the_kubelet_reports_no_size():
+    status = INFEASIBLE | {
+        "initContainerStatuses": [reported("init", 9, 9)],
+        "containerStatuses": [{"name": "main"}],
+    }
+    live = pod(container(cpu=2), status=status, initContainers=[container("init", cpu=1)])
+    assert pod_requests(live) == {"cpu": 2000}
