@@ -35,11 +35,11 @@ class Candidate(Struct, frozen=True, kw_only=True):
     shares: tuple[tuple[str, Share], ...] = ()
     # What it asks of the node's totals.
     requests: Mapping[str, int] = {}
-    # The disruption budget that covers it.
+    # The disruption budget that its eviction draws on.
     budget: str | None = None
     # Already on its way out, so its room costs nothing.
     leaving: bool = False
-    # Must go for a reason that we do not model.
+    # Must go for a reason besides its resources, such as a host port.
     required: bool = False
 
 

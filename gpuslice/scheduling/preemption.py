@@ -1,6 +1,6 @@
 """The choices in preemption. The extender reads what they need, and evicts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.footprint import footprint_of
@@ -16,6 +16,8 @@ from gpuslice.scheduling.waitlist import NOMINATION_SECONDS, Waitlist
 PROPOSAL_SECONDS = 0.5
 # How long a victim may take to start terminating.
 EVICTION_SECONDS = 30.0
+# Nothing tells kube-scheduler when a budget recovers, or when another nominee has been bound.
+RETRY_SECONDS = 15.0
 MAX_DUE = 256
 # kube-scheduler too stops at 100 nodes that would do.
 MAX_NODES = 100
@@ -31,9 +33,16 @@ class Preemption:
         self._pods = pods
         self._due: dict[str, tuple[Sequence[str], float]] = {}
 
-    def is_allowed(self, uid: str) -> bool:
-        """Not for a pod that has room, or is about to."""
-        return uid in self._pods and self._pods[uid].spec.may_preempt and not self._ledger.get(uid)
+    def is_allowed(self, uid: str, proposed: Container[str] = ()) -> bool:
+        """Not for a pod that has room, or is about to.
+
+        Unless that room cost victims, and kube-scheduler has `proposed` some on its node again.
+        Something else there may have been taken since, such as CPU, and they would go in vain.
+        """
+        if uid not in self._pods or not self._pods[uid].spec.may_preempt:
+            return False
+        promise = self._ledger.get(uid)
+        return promise is None or (promise.preempted and promise.node in proposed)
 
     def consider(self, pod: PendingPod, crowded: Sequence[str], now: float) -> None:
         """Filter has refused every node. Only other pods keep it off the `crowded` ones."""
@@ -83,13 +92,22 @@ class Preemption:
         terminating = {uid for uid, promise in promises.items() if promise.terminating}
         return terminating.union(*(promise.victims for promise in promises.values()))
 
-    def requests_ahead(self, pod: PendingPod, node: str) -> list[Mapping[str, int]]:
-        """Those of the nominees that keep their room on the node."""
-        return [
-            self._pods[uid].spec.requests
-            for uid, promise in self._ledger.promises_on(node).items()
-            if promise.state is State.NOMINATED and promise.priority >= pod.spec.priority
-        ]
+    def ahead_of(self, pod: PendingPod, node: str) -> dict[str, Promise]:
+        """The promises on the node that the pod cannot displace without an eviction."""
+        lifted = {pod.uid, *self._outranked(pod, node)}
+        return {uid: it for uid, it in self._ledger.promises_on(node).items() if uid not in lifted}
+
+    def rivals(self, pod: PendingPod) -> dict[str, str]:
+        """The nodes of the nominees that could rule the pod out even from afar, once bound."""
+        claims = set(pod.spec.volume_claims)
+        return {
+            uid: promise.node
+            for uid, promise in self._ledger.in_state(State.NOMINATED).items()
+            if uid != pod.uid and promise.priority >= pod.spec.priority
+            if pod.spec.pod_rules
+            or self._pods[uid].spec.pod_rules
+            or claims.intersection(self._pods[uid].spec.volume_claims)
+        }
 
     def choose(
         self,
@@ -103,6 +121,8 @@ class Preemption:
         with self._ledger.what_if():
             for uid in self._outranked(pod, node):
                 self._ledger.drop(uid)
+            if self._waitlist.nomination(pod):
+                self._ledger.drop(pod.uid)
             placer = self._ledger.placer
             state, card_cost = placer.node(node), placer.card_cost(pod.demand)
         return choose_victims(
@@ -115,7 +135,7 @@ class Preemption:
         victims = frozenset(
             it.uid for it in (*eviction.victims, *eviction.leaving) if it.uid in present
         )
-        if not (victims and self.is_allowed(pod.uid)):
+        if not (victims and self.is_allowed(pod.uid, [node])):
             return False
         for uid in self._outranked(pod, node):
             self._waitlist.withdraw(self._pods[uid], now)
@@ -134,6 +154,19 @@ class Preemption:
         """An eviction was refused. kube-scheduler's next attempt brings a new plan."""
         if uid in self._ledger.in_state(State.NOMINATED):
             self._ledger.drop(uid)
+
+    def retry_later(self, uid: str, now: float) -> None:
+        """From 1.32, kube-scheduler heeds this only if the pod got as far as our filter."""
+        if self.is_allowed(uid):
+            self._waitlist.wake(self._pods[uid], now + RETRY_SECONDS)
+
+    def clear_stale_nomination(self, pod: PendingPod, now: float) -> None:
+        """kube-scheduler keeps a pod's nominatedNodeName, and that room, if we offer no other."""
+        promise, named = self._ledger.get(pod.uid), pod.spec.nominated_node
+        elsewhere = not promise or (promise.state is State.NOMINATED and promise.node != named)
+        if named and elsewhere and pod.uid in self._pods:
+            pod.directed = True
+            self._waitlist.wake(pod, now)
 
     def found_nobody(self, pod: PendingPod, samples: int, now: float) -> None:
         """Ask for another sample of nodes, up to as many as cover the cluster."""

@@ -1,8 +1,9 @@
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.domain.victims import Candidate
-from gpuslice.scheduling.actions import Preempt
-from gpuslice.scheduling.preemption import EVICTION_SECONDS
+from gpuslice.scheduling.actions import Preempt, Wake
+from gpuslice.scheduling.preemption import EVICTION_SECONDS, RETRY_SECONDS
 from tests.build import scheduler_with, unbound
 from tests.scheduling.calls import nominated, run, woken
 from tests.stack import cards
@@ -42,3 +43,41 @@ def test_the_room_is_kept_for_as_long_as_the_victim_terminates(evicting):
 def test_a_victim_that_does_not_go_ends_the_nomination_and_the_pod_tries_again(evicting):
     assert woken(evicting, 1 + EVICTION_SECONDS) == ["urgent"]
     assert nominated(evicting) == {}
+
+
+def test_a_pod_may_evict_again_only_where_its_victims_were(evicting):
+    preemption = evicting.preemption
+    evicting.pod_gone("victim", 2)
+    assert not preemption.is_allowed("urgent")
+    assert not preemption.is_allowed("urgent", proposed=["other"])
+    assert preemption.is_allowed("urgent", proposed=["n"])
+
+    run(evicting, unbound("hog", cpu=64), "n")
+    hog, pod = Candidate(uid="hog", priority=0, requests={"cpu": 64}), evicting.pods["urgent"]
+    assert preemption.nominate(pod, "n", preemption.choose(pod, "n", [hog], {"cpu": 1}), 3)
+    assert evicting.ledger.get("urgent").victims == {"hog"}
+
+
+def test_a_refused_eviction_frees_the_room_and_is_tried_again_later(evicting):
+    evicting.preemption.failed("urgent")
+    evicting.preemption.retry_later("urgent", 2)
+    assert (woken(evicting, 3), nominated(evicting)) == ([], {})
+    assert woken(evicting, 2 + RETRY_SECONDS) == ["urgent"]
+
+
+@pytest.mark.parametrize(("named", "cleared"), [("", False), ("n", False), ("other", True)])
+def test_a_nominated_node_name_is_cleared_unless_room_is_kept_there(evicting, named, cleared):
+    pod = evicting.track(replace(URGENT, nominated_node=named), 2)
+    evicting.preemption.clear_stale_nomination(pod, 2)
+    assert evicting.tick(2) == [Wake(pod.spec, "")] * cleared
+
+
+def test_rivals_are_the_nominees_with_rules_or_claims_that_reach_across_nodes(evicting):
+    def rivals(priority=10, **details):
+        spec = replace(unbound("next", gpu=70, spec={"priority": priority}), **details)
+        return evicting.preemption.rivals(evicting.track(spec, 2))
+
+    evicting.track(replace(URGENT, volume_claims=("default/data",)), 2)
+    assert rivals() == rivals(volume_claims=("default/other",)) == {}
+    assert rivals(pod_rules="some") == rivals(volume_claims=("default/data",)) == {"urgent": "n"}
+    assert rivals(priority=11, pod_rules="some") == {}

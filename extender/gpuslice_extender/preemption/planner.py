@@ -8,22 +8,24 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-
-import msgspec
+from functools import partial
 
 from gpuslice.domain.victims import Candidate, Eviction
 from gpuslice.kube.api import Api
 from gpuslice.kube.full_pod import FullPod
-from gpuslice.kube.informer import field_equals, list_all
-from gpuslice.kube.node_fit import requests_of, shortfall
-from gpuslice.kube.objects import Metadata, Node
-from gpuslice.kube.pods import UNFINISHED
-from gpuslice.kube.resources import DISRUPTION_BUDGETS, NODES, PODS
+from gpuslice.kube.informer import list_all
+from gpuslice.kube.node_fit import requests_of
+from gpuslice.kube.objects import Metadata
+from gpuslice.kube.resources import DISRUPTION_BUDGETS
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.preemption import Harm
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice_extender.preemption.objects import Budget, budget_of, may_clash, must_stay
+from gpuslice_extender.preemption.budgets import Budget, budget_of
+from gpuslice_extender.preemption.site import Site, needs_of
+from gpuslice_extender.preemption.survey import Surveyor
 
 # kube-scheduler waits for us, so the reading has a deadline.
 READING_SECONDS = 3.0
@@ -39,8 +41,9 @@ class PreemptionPlan:
 class Planner:
     def __init__(self, api: Api, scheduler: Scheduler) -> None:
         self._api = api
-        self._ledger = scheduler.ledger
+        self._scheduler = scheduler
         self._preemption = scheduler.preemption
+        self._surveyor = Surveyor(api, scheduler)
 
     async def plan(
         self, pending: PendingPod, pod: FullPod, nodes: Mapping[str, Collection[str]]
@@ -54,55 +57,81 @@ class Planner:
             await asyncio.sleep(0)
         if not bounds:
             return None
-        budgets = await list_all(self._api, DISRUPTION_BUDGETS, Budget)
-        deadline = time.monotonic() + READING_SECONDS
-        best = None
-        for node in sorted(bounds, key=bounds.__getitem__):
-            if best and best.eviction.harm <= bounds[node]:
-                break
-            plan = await self._on_node(pending, pod, node, nodes[node], budgets)
-            if plan and (best is None or plan.eviction.harm < best.eviction.harm):
-                best = plan
-            if time.monotonic() > deadline:
-                break
-        return best
+        plan = await self._best_of(bounds, pending, pod, nodes)
+        if plan is None:
+            self._preemption.retry_later(pending.uid, time.monotonic())
+        return plan
 
-    async def _on_node(
+    async def _best_of(
         self,
+        bounds: Mapping[str, Harm],
         pending: PendingPod,
         pod: FullPod,
-        name: str,
+        nodes: Mapping[str, Collection[str]],
+    ) -> PreemptionPlan | None:
+        budgets = await list_all(self._api, DISRUPTION_BUDGETS, Budget)
+        around = await self._surveyor.surroundings(pending, pod)
+        deadline = time.monotonic() + READING_SECONDS
+        least: Harm | None = None
+        plan_best: Callable[[], PreemptionPlan | None] | None = None
+        for node in sorted(bounds, key=bounds.__getitem__):
+            if least and least <= bounds[node]:
+                break
+            ahead = self._preemption.ahead_of(pending, node)
+            were_bound = {uid for uid, promise in ahead.items() if promise.state is State.BOUND}
+            if site := await self._surveyor.site(pending, pod, node, around):
+                plan_here = partial(self._on, site, were_bound, pending, pod, nodes[node], budgets)
+                if (plan := plan_here()) and (least is None or plan.eviction.harm < least):
+                    least, plan_best = plan.eviction.harm, plan_here
+            if time.monotonic() > deadline:
+                break
+        # Once more, as another pod may have taken room there while we read the other nodes.
+        return plan_best() if plan_best else None
+
+    def _on(
+        self,
+        site: Site,
+        were_bound: set[str],
+        pending: PendingPod,
+        pod: FullPod,
         proposed: Collection[str],
         budgets: list[Budget],
     ) -> PreemptionPlan | None:
-        body = await self._api.find(NODES, name)
-        if body is None:
+        """`were_bound` are the pods that the ledger had on the node before the site was read."""
+        name, listed = site.node.metadata.name, {it.metadata.uid: it for it in site.bound}
+        promises, leaving = self._preemption.ahead_of(pending, name), self._preemption.leaving(name)
+        # Our watch has yet to tell that they are gone.
+        gone = promises.keys() & were_bound - listed.keys()
+        unlisted = promises.keys() - listed - gone - {it.metadata.uid for it in site.arriving}
+        needs = needs_of(pod, site, proposed, [self._requests(it, promises[it]) for it in unlisted])
+        if needs is None or not needs.must_go <= promises.keys():
             return None
-        selector = f"{field_equals('spec.nodeName', name)},{UNFINISHED}"
-        neighbours = await list_all(self._api, PODS, FullPod, field_selector=selector)
-        footprints, leaving = self._ledger.footprints_on(name), self._preemption.leaving(name)
         candidates = [
             Candidate(
                 uid=uid,
                 priority=other.spec.priority,
-                shares=footprints[uid].shares,
+                shares=promises[uid].footprint.shares,
                 requests=requests_of(other),
                 budget=budget_of(other, budgets),
                 leaving=bool(other.metadata.deletion_timestamp) or uid in leaving,
-                required=uid in proposed and may_clash(pod, other),
+                required=uid in needs.must_go,
             )
-            for other in neighbours
-            if (uid := other.metadata.uid) in footprints
-            and other.spec.priority < pod.spec.priority
-            and not must_stay(other, pod)
+            for uid, other in listed.items()
+            if uid in needs.may_go and uid in promises
+        ] + [
+            Candidate(uid=uid, priority=it.priority, shares=it.footprint.shares, leaving=True)
+            for uid, it in promises.items()
+            if uid in gone
         ]
-        ahead = map(Counter[str], self._preemption.requests_ahead(pending, name))
-        node = msgspec.json.decode(body, type=Node)
-        lacking = shortfall(requests_of(pod), node, [*map(requests_of, neighbours), *ahead])
         allowances = {budget.metadata.key: budget.allowance for budget in budgets}
-        eviction = self._preemption.choose(pending, name, candidates, lacking, allowances)
+        eviction = self._preemption.choose(pending, name, candidates, needs.shortfall, allowances)
         if eviction is None:
             return None
-        by_uid = {other.metadata.uid: other.metadata for other in neighbours}
         victims = sorted(eviction.victims, key=lambda victim: -victim.priority)
-        return PreemptionPlan(name, eviction, tuple(by_uid[victim.uid] for victim in victims))
+        return PreemptionPlan(name, eviction, tuple(listed[it.uid].metadata for it in victims))
+
+    def _requests(self, uid: str, promise: Promise) -> Counter[str]:
+        """As much as we know of a pod that came after the site was read."""
+        footprint, pod = promise.footprint, self._scheduler.pods.get(uid)
+        host = Counter(cpu=footprint.cpu_millis, memory=footprint.ram_bytes * 1000, pods=1000)
+        return host | Counter(pod.spec.requests if pod else ())

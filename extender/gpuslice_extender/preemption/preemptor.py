@@ -1,7 +1,10 @@
 """The two ways into preemption.
 
 When a node's totals are short, kube-scheduler proposes victims and we revise them. When the totals
-suffice but no card has room, it proposes nothing, so we evict through the Eviction API ourselves.
+suffice but no card has room, it proposes nothing, and we begin by ourselves.
+
+Either way we evict through the Eviction API, which takes each victim off its budget at once.
+kube-scheduler only deletes, so a budget would allow victim after victim until its controller woke.
 """
 
 import asyncio
@@ -55,66 +58,85 @@ class Preemptor:
         }
         self._scheduler.track(pod, time.monotonic())
         # One node only: then we know which slice to keep before any victim has gone.
-        plan = await self._make_room(pod, self._preemption.take_crowded(pod.uid), proposed)
-        if plan is None or plan.node not in proposed or not plan.victims:
+        node, evicted = await self._make_room(pod, self._preemption.take_crowded(pod.uid), proposed)
+        if node not in proposed or not evicted:
             return PreemptResult({})
-        return PreemptResult({plan.node: MetaVictims([MetaPod(each.uid) for each in plan.victims])})
+        # Told of them, kube-scheduler nominates the node, and keeps its CPU and RAM for the pod.
+        return PreemptResult({node: MetaVictims([MetaPod(each.uid) for each in evicted])})
 
     async def _make_room(
         self, pod: UnboundPod, crowded: Sequence[str], proposed: Mapping[str, Collection[str]]
-    ) -> PreemptionPlan | None:
-        """Nominate the best node, and evict there unless kube-scheduler is about to."""
+    ) -> tuple[str, list[Metadata]]:
+        """Nominate the best node and evict there. Returns it, and the pods that were evicted."""
         about = Metadata(name=pod.name, namespace=pod.namespace, uid=pod.uid)
         async with self._planning:
-            if not self._preemption.is_allowed(pod.uid):
-                return None
+            if not self._preemption.is_allowed(pod.uid, proposed):
+                return "", []
+            plan = None
             try:
-                plan = await self._nominate(pod, {**dict.fromkeys(crowded, ()), **proposed})
-                if plan and plan.victims:
-                    if plan.node not in proposed:
-                        await self._evict(plan)
-                    self._announce(about, plan)
+                plan = await self._nominate(pod, crowded, proposed)
+                return (plan.node, await self._evict(about, plan)) if plan else ("", [])
             except KubeError as error:
-                self._preemption.failed(pod.uid)
+                if plan:
+                    self._preemption.failed(pod.uid)
+                self._preemption.retry_later(pod.uid, time.monotonic())
                 self._events.warn("Pod", about, "PreemptionFailed", str(error))
-                return None
-        return plan
+                return "", []
 
     async def _nominate(
-        self, asked: UnboundPod, nodes: Mapping[str, Collection[str]]
+        self, asked: UnboundPod, crowded: Sequence[str], proposed: Mapping[str, Collection[str]]
     ) -> PreemptionPlan | None:
         # Only a pod that really waits may cost another its life, so take no caller's word for it.
         pod = await find_pod(self._api, asked.namespace, asked.name, asked.uid)
         if pod is None or pod.spec.node_name or pod.finished or pod.metadata.deletion_timestamp:
             return None
         pending = self._scheduler.track(unbound_pod(pod), time.monotonic())
-        if not (pending.demand.containers and self._preemption.is_allowed(asked.uid)):
+        if not (pending.demand.containers and self._preemption.is_allowed(asked.uid, proposed)):
             return None
-        plan = await self._planner.plan(pending, pod, nodes)
+        kept = self._scheduler.ledger.get(asked.uid)
+        nodes = {**dict.fromkeys(crowded, ()), **proposed}
+        if kept:  # Its earlier victims were there.
+            nodes = {kept.node: proposed[kept.node]}
+        plan, now = await self._planner.plan(pending, pod, nodes), time.monotonic()
         if plan is None:
             samples = len(self._scheduler.nodes) // max(len(nodes), SMALLEST_SAMPLE)
-            self._preemption.found_nobody(pending, samples + 1, time.monotonic())
+            self._preemption.found_nobody(pending, samples + 1, now)
+        elif not self._preemption.nominate(pending, plan.node, plan.eviction, now):
             return None
-        in_time = self._preemption.nominate(pending, plan.node, plan.eviction, time.monotonic())
-        return plan if in_time else None
+        if not (plan and plan.victims and plan.node in proposed):
+            self._preemption.clear_stale_nomination(pending, now)
+        return plan
 
-    async def _evict(self, plan: PreemptionPlan) -> None:
-        # Rehearse first: evicting some victims and failing on the rest would help nobody.
-        for rehearsal in (True, False):
-            for victim in plan.victims:
-                if reason := self._why_closed():
-                    raise KubeError(reason)
-                try:
-                    await evict(self._api, victim, dry_run=rehearsal)
-                except ApiError as error:
-                    if error.status not in (404, 409):  # Gone by itself.
-                        raise
+    async def _evict(self, pod: Metadata, plan: PreemptionPlan) -> list[Metadata]:
+        # Evicting some and failing on the rest would help nobody. So we rehearse, and then begin
+        # with those whose budget someone else may yet use up.
+        guarded = {victim.uid for victim in plan.eviction.victims if victim.budget}
+        victims = sorted(plan.victims, key=lambda victim: victim.uid not in guarded)
+        present = [victim for victim in victims if await self._evict_one(victim, dry_run=True)]
+        evicted = set()
+        for victim in present:
+            if await self._evict_one(victim):
+                evicted.add(victim.uid)
+                metrics.PREEMPTED_PODS.inc()
+                # By UID, as kube-scheduler does: their teams may not be able to see each other.
+                message = f"evicted to make GPU room for pod {pod.uid} of higher priority"
+                self._events.note("Pod", victim, "Preempted", message)
+        if evicted:
+            message = f"evicting {len(evicted)} pod(s) of lower priority on {plan.node}"
+            self._events.note("Pod", pod, "Preempting", message)
+        return [victim for victim in plan.victims if victim.uid in evicted]
 
-    def _announce(self, pod: Metadata, plan: PreemptionPlan) -> None:
-        metrics.PREEMPTED_PODS.inc(len(plan.victims))
-        # By UID, as kube-scheduler does: the two may belong to teams that cannot see each other.
-        for victim in plan.victims:
-            message = f"evicted to make GPU room for pod {pod.uid} of higher priority"
-            self._events.note("Pod", victim, "Preempted", message)
-        message = f"evicting {len(plan.victims)} pod(s) of lower priority on {plan.node}"
-        self._events.note("Pod", pod, "Preempting", message)
+    async def _evict_one(self, victim: Metadata, *, dry_run: bool = False) -> bool:
+        """False if it has gone by itself."""
+        if reason := self._why_closed():
+            raise KubeError(reason)
+        try:
+            await evict(self._api, victim, dry_run=dry_run)
+        except ApiError as error:
+            # A conflict is with a later pod of its name, or with a write to its budget.
+            if error.status not in (404, 409) or await find_pod(
+                self._api, victim.namespace, victim.name, victim.uid
+            ):
+                raise
+            return False
+        return True
