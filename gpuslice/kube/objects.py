@@ -76,6 +76,7 @@ class PodSpec(Fields):
     preemption_policy: str = ""
     init_containers: list[Container] | None = None
     containers: list[Container] | None = None
+    resources: Resources | None = None
     overhead: dict[str, Quantity] = {}
     node_selector: dict[str, str] | None = None
     affinity: Affinity | None = None

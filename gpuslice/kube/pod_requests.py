@@ -11,11 +11,22 @@ from gpuslice.kube.pod_status import FullStatus
 
 # The API server accepts larger exponents than we do.
 _MORE_THAN_ANY_NODE = 1 << 63
+_HUGE_PAGES = "hugepages-"
 
 
 def pod_requests(pod: Pod) -> dict[str, int]:
     """In thousandths. kube-scheduler rounds every total but that of CPU up to a whole number."""
     requests = _containers_peak(pod)
+    if shared := pod.spec.resources:
+        # The pod's limit stands in for its request only where no container has one.
+        limits = {
+            resource: limit
+            for resource, limit in shared.limits.items()
+            if resource not in requests or resource.startswith(_HUGE_PAGES)
+        }
+        for resource, amount in thousandths(limits | shared.requests).items():
+            if resource in ("cpu", "memory") or resource.startswith(_HUGE_PAGES):
+                requests[resource] = amount
     for resource, amount in thousandths(pod.spec.overhead).items():
         requests[resource] = requests.get(resource, 0) + amount
     return {

@@ -1,6 +1,5 @@
 """Read a pod's demand, its allocation, and its footprint on a node."""
 
-import math
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -28,6 +27,7 @@ from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError, parse_request
 from gpuslice.kube.affinity import required_models
 from gpuslice.kube.objects import Container, Pod
+from gpuslice.kube.pod_requests import pod_requests
 
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 # Keeps sums of absurd CPU and RAM requests within 64 bits.
@@ -51,14 +51,15 @@ def demand_of(pod: Pod) -> Demand:
     containers = _gpu_containers(pod)
     annotations = pod.metadata.annotations
     gpu_names = {container.name for container in containers}
+    cpu_millis, ram_bytes = _host_requests(pod)
     return Demand(
         containers=containers,
         cards=parse_card_filter(annotations if containers else {}),
         scope=parse_scope(annotations if containers else {}),
         isolation=pod.metadata.labels.get(names.ISOLATION_PROVIDER, "").lower(),
         node_models=required_models(pod.spec),
-        cpu_millis=_host_request(pod, "cpu", 1000),
-        ram_bytes=_host_request(pod, "memory", 1),
+        cpu_millis=cpu_millis,
+        ram_bytes=ram_bytes,
         node_policy=parse_policy(annotations, names.NODE_POLICY),
         card_policy=parse_policy(annotations, names.CARD_POLICY),
         reaches_agent=all(
@@ -86,9 +87,8 @@ def allocation_of(pod: Pod) -> Allocation:
 
 def footprint_on_node(pod: Pod) -> Footprint:
     """What a bound pod takes. Never raises: what cannot be read is the footprint's fault."""
-    host = Demand(
-        cpu_millis=_host_request(pod, "cpu", 1000), ram_bytes=_host_request(pod, "memory", 1)
-    )
+    cpu_millis, ram_bytes = _host_requests(pod)
+    host = Demand(cpu_millis=cpu_millis, ram_bytes=ram_bytes)
     try:
         return footprint_of(pod.spec.node_name, host, _gpu_shares(pod))
     except RecordError as error:
@@ -143,17 +143,10 @@ def _gpu_containers(pod: Pod) -> tuple[ContainerDemand, ...]:
     return tuple(found)
 
 
-def _host_request(pod: Pod, resource: str, scale: int) -> int:
-    running = peak = 0
-    for container, role in containers_of(pod):
-        quantity = container.resources.requests.get(resource)
-        amount = 0 if quantity is None else math.ceil(_amount(quantity) * scale)
-        peak = max(peak, running + amount)
-        if role is not Role.INIT:
-            running += amount
-    if resource in pod.spec.overhead:
-        peak += math.ceil(_amount(pod.spec.overhead[resource]) * scale)
-    return min(peak, _MAX_HOST_AMOUNT)
+def _host_requests(pod: Pod) -> tuple[int, int]:
+    requests = pod_requests(pod)
+    cpu_millis, ram_bytes = requests.get("cpu", 0), requests.get("memory", 0) // 1000
+    return min(cpu_millis, _MAX_HOST_AMOUNT), min(ram_bytes, _MAX_HOST_AMOUNT)
 
 
 def _amount(quantity: Quantity) -> Fraction:

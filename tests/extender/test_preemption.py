@@ -218,6 +218,11 @@ def sidecar_port(scene):
     return spec, ["cheap", "listener"]
 
 
+def pod_level_resources(scene):
+    scene.run("hog", spec={"resources": {"requests": {"cpu": "60"}}})
+    return {}, ["cheap", "hog"]
+
+
 def resized(asked, in_force, **status):
     resources = {"resources": {"requests": {"cpu": str(in_force)}}}
     statuses = [{"name": "main", "image": "", "imageID": "", **resources}]
@@ -248,6 +253,7 @@ SCENES = [
     exclusive_claim,
     volume_limit,
     sidecar_port,
+    pod_level_resources,
     infeasible_resize,
     unfinished_shrink,
     stale_nomination,

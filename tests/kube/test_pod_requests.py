@@ -2,9 +2,11 @@ import pytest
 
 from gpuslice.kube.full_pod import LivePod
 from gpuslice.kube.node_fit import requests_of
-from gpuslice.kube.pod_requests import pod_requests
+from gpuslice.kube.pod_requests import pod_requests, thousandths
+from gpuslice.kube.pods import demand_of, footprint_on_node
 from tests.build import decode
 from tests.stack import container, pod_manifest
+from tests.support.cluster import PODS
 
 INFEASIBLE = {"conditions": [{"type": "PodResizePending", "reason": "Infeasible"}]}
 DEFERRED = {"conditions": [{"type": "PodResizePending", "reason": "Deferred"}]}
@@ -71,3 +73,28 @@ def test_the_spec_counts_for_init_containers_and_where_the_kubelet_reports_no_si
     }
     live = pod(container(cpu=2), status=status, initContainers=[container("init", cpu=1)])
     assert pod_requests(live) == {"cpu": 2000}
+
+
+def test_the_pods_own_requests_replace_its_containers_in_the_ledger_too():
+    shared = {"requests": {"cpu": "8", "memory": "1Ki"}}
+    live = pod(container(cpu=2, gpu=30), resources=shared, overhead={"cpu": "1"})
+    assert pod_requests(live) == {"cpu": 9000, "memory": 1024_000, "koordinator.sh/gpu": 30_000}
+    for amounts in (demand_of(live), footprint_on_node(live)):
+        assert (amounts.cpu_millis, amounts.ram_bytes) == (9000, 1024)
+
+
+@pytest.mark.parametrize(
+    ("amounts", "shared"),
+    [
+        ({}, {"limits": {"cpu": "8", "memory": "1Gi"}}),
+        ({"cpu": 2}, {"limits": {"cpu": "8", "memory": "1Gi"}}),
+        ({"cpu": 0}, {"limits": {"cpu": "8"}}),
+        ({"cpu": 2}, {"requests": {"cpu": "4"}, "limits": {"cpu": "8"}}),
+        ({"cpu": 2, "hugepages-2Mi": "2Mi"}, {"limits": {"cpu": "8", "hugepages-2Mi": "8Mi"}}),
+    ],
+)
+def test_a_manifest_asks_for_what_the_api_server_makes_of_it(control_plane, amounts, shared):
+    manifest = pod_manifest("p", spec={"resources": shared}, **amounts)
+    stored = control_plane.admin.create(f"{PODS}?dryRun=All", manifest)
+    defaulted = thousandths(stored["spec"]["resources"]["requests"])
+    assert pod_requests(decode(manifest, LivePod)) == defaulted
