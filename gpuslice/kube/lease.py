@@ -42,7 +42,11 @@ class Lease(KubeObject):
 
 async def read_lease(api: Api, namespace: str, name: str) -> Lease | None:
     body = await api.find(LEASES, name, namespace)
-    return None if body is None else msgspec.json.decode(body, type=Lease)
+    return None if body is None else _decode(body)
+
+
+def _decode(body: bytes) -> Lease:
+    return msgspec.json.decode(body, type=Lease)
 
 
 class Election:
@@ -94,10 +98,10 @@ class Election:
 
     async def _claim(self) -> bool:
         try:
-            lease = await read_lease(self._api, self._namespace, self._name)
-            is_free = not (lease and self._held_by_another(lease))
+            stored = await self._api.find(LEASES, self._name, self._namespace)
+            is_free = not (stored and self._held_by_another(_decode(stored)))
             if is_free:
-                await self._write(lease, self._identity)
+                await self._write(stored, self._identity)
         except KubeError as error:
             if not (isinstance(error, ApiError) and error.status == 409):
                 log.warning("cannot claim the lease", lease=self._name, error=str(error))
@@ -113,13 +117,13 @@ class Election:
         return live and lease.spec.holder_identity not in ("", self._identity)
 
     async def _release(self) -> None:
-        lease = await read_lease(self._api, self._namespace, self._name)
-        if lease and lease.spec.holder_identity == self._identity:
-            await self._write(lease, "")
+        stored = await self._api.find(LEASES, self._name, self._namespace)
+        if stored and _decode(stored).spec.holder_identity == self._identity:
+            await self._write(stored, "")
 
-    async def _write(self, lease: Lease | None, holder: str) -> None:
+    async def _write(self, stored: bytes | None, holder: str) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        old = lease.spec if lease else LeaseSpec()
+        old = _decode(stored).spec if stored else LeaseSpec()
         takes_over = holder not in ("", old.holder_identity)
         spec = LeaseSpec(
             holder_identity=holder,
@@ -127,12 +131,10 @@ class Election:
             renew_time=now,
             lease_transitions=old.lease_transitions + takes_over,
         )
-        metadata: Json = {"name": self._name}
-        body = {"metadata": metadata, "spec": msgspec.to_builtins(spec)}
-        if lease is None:
-            await self._api.create(LEASES, body, self._namespace)
-        else:
-            metadata["resourceVersion"] = lease.metadata.resource_version
-            # Helm knows its own objects by these.
-            metadata |= {"labels": lease.metadata.labels, "annotations": lease.metadata.annotations}
+        # An update replaces the whole object, so all that we do not know goes back as it came.
+        body: Json = msgspec.json.decode(stored) if stored else {"metadata": {"name": self._name}}
+        body["spec"] = body.get("spec", {}) | msgspec.to_builtins(spec)
+        if stored:
             await self._api.replace(LEASES, self._name, body, self._namespace)
+        else:
+            await self._api.create(LEASES, body, self._namespace)
