@@ -23,6 +23,7 @@ class Fault:
     times: int = 1
     # Answer with this status and forward nothing.
     status: int | None = None
+    retry_after: int | None = None
     # Forward, then close the connection instead of answering.
     lose_reply: bool = False
     # Close the connection, and forward this many seconds later.
@@ -41,7 +42,7 @@ class Proxy:
         self._plane = plane
         self._port = free_port()
         config = yaml.safe_load(plane.kubeconfig.read_text())
-        config["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self._port}"}
+        config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{self._port}"
         self.kubeconfig = directory / f"kubeconfig-proxy-{self._port}"
         self.kubeconfig.write_text(yaml.safe_dump(config))
         self._started, self._stopped = threading.Event(), threading.Event()
@@ -62,10 +63,13 @@ class Proxy:
     async def _serve(self):
         tls = ssl.create_default_context(cafile=self._plane.ca_file)
         connector = aiohttp.TCPConnector(ssl=tls, limit=0)
+        # Clients send credentials only over TLS, so we borrow the server's certificate.
+        own = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        own.load_cert_chain(self._plane.ca_file, self._plane.ca_file.with_suffix(".key"))
         runner = web.ServerRunner(web.Server(self._handle), shutdown_timeout=0.05)
         async with aiohttp.ClientSession(connector=connector) as self._session:
             await runner.setup()
-            await web.TCPSite(runner, "127.0.0.1", self._port).start()
+            await web.TCPSite(runner, "127.0.0.1", self._port, ssl_context=own).start()
             self._started.set()
             await asyncio.to_thread(self._stopped.wait)
             await runner.cleanup()
@@ -81,7 +85,8 @@ class Proxy:
         fault.times -= 1
         if fault.status:
             status = {"kind": "Status", "code": fault.status, "message": "injected"}
-            return web.Response(status=fault.status, text=json.dumps(status))
+            headers = {} if fault.retry_after is None else {"Retry-After": str(fault.retry_after)}
+            return web.Response(status=fault.status, text=json.dumps(status), headers=headers)
         while self.lists_held and "limit" in request.query:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if fault.deliver_late is not None:
@@ -95,11 +100,15 @@ class Proxy:
                 if fault.deliver_late is not None:
                     self.late_statuses.append(upstream.status)
                 elif not fault.lose_reply:
-                    return web.Response(status=upstream.status, body=reply)
+                    passed = ("Content-Type", "Retry-After")
+                    headers = {k: v for k, v in upstream.headers.items() if k in passed}
+                    return web.Response(status=upstream.status, body=reply, headers=headers)
         return _hang_up(request)
 
     def _forward(self, request, body):
-        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
+        headers = {
+            k: v for k, v in request.headers.items() if k in ("Authorization", "Content-Type")
+        }
         url = self._plane.url + request.path_qs
         return self._session.request(request.method, url, data=body or None, headers=headers)
 

@@ -57,7 +57,8 @@ def run_server(
     from gpuslice.runtime.process import run_until_signalled
 
     async def connect_and_serve() -> None:
-        async with connect(kubeconfig) as api:
+        # A server's loops retry by themselves, and its binds and leases must end on time.
+        async with connect(kubeconfig, retries=0) as api:
             await server(api)
 
     configure_logging(log_level)

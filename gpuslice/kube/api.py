@@ -1,28 +1,28 @@
-"""Requests to the API server: bytes out, a timeout on each, and two kinds of failure.
-
-The official client is only the transport. Its generated models are fifty times slower to decode
-than the slim structs in `objects`.
-"""
+"""Requests to the API server: bytes out, a timeout on each, and two kinds of failure."""
 
 import asyncio
+import errno
 import json
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
-from urllib.request import getproxies
 
 import aiohttp
-from kubernetes.aio import config
-from kubernetes.aio.client import ApiClient, Configuration
 
 from gpuslice.domain.errors import UserError
-from gpuslice.kube.proxy import proxy_for
+from gpuslice.kube.connection import NO_ANSWER, Connection
+from gpuslice.kube.credentials import CredentialError
+from gpuslice.kube.kubeconfig import find_target
 from gpuslice.kube.resources import Resource
 
 TIMEOUT_SECONDS = 10.0
 LIST_TIMEOUT_SECONDS = 60.0
+# As many as kubectl makes.
+RETRIES = 10
+MAX_RETRY_AFTER_SECONDS = 60.0
+RECONNECT_SECONDS = 1.0
 
 Json = dict[str, Any]
 _PATCH_TYPES = {
@@ -39,7 +39,7 @@ class KubeError(UserError):
 class ApiError(KubeError):
     """The server answered, with an error."""
 
-    def __init__(self, status: int, message: str, retry_after: float = 0.0) -> None:
+    def __init__(self, status: int, message: str, retry_after: float | None = None) -> None:
         super().__init__(f"the API server answered {status}: {message}")
         self.status = status
         self.message = message
@@ -51,8 +51,11 @@ class UnreachableError(KubeError):
 
 
 class Api:
-    def __init__(self, client: ApiClient, namespace: str = "default") -> None:
-        self._client = client
+    def __init__(
+        self, connection: Connection, namespace: str = "default", retries: int = 0
+    ) -> None:
+        self._connection = connection
+        self._retries = retries
         # The kubeconfig context's, for commands that follow kubectl.
         self.namespace = namespace
 
@@ -107,12 +110,23 @@ class Api:
         content_type: str = "application/json",
         timeout: float = TIMEOUT_SECONDS,
     ) -> bytes:
-        with self._reaching():
-            async with asyncio.timeout(timeout):
-                response = await self._send(method, path, query, body, content_type, timeout)
-                async with response:
-                    await _raise_for_status(response)
-                    return await response.read()
+        """`timeout` bounds each attempt."""
+        retries = self._retries
+        while True:
+            try:
+                with self._reaching():
+                    async with asyncio.timeout(timeout):
+                        send = self._connection.send(
+                            method, path, query, body, content_type, timeout
+                        )
+                        async with await send as response:
+                            await _raise_for_status(response)
+                            return await response.read()
+            except KubeError as error:
+                if not retries or (delay := retry_delay(method, path, error)) is None:
+                    raise
+            retries -= 1
+            await asyncio.sleep(delay)
 
     async def stream(
         self, path: str, query: Mapping[str, str], timeout: float
@@ -120,7 +134,9 @@ class Api:
         """The lines of a long response, in batches. An empty one comes once it has begun."""
         with self._reaching():
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                response = await self._send("GET", path, query, None, "application/json", timeout)
+                response = await self._connection.send(
+                    "GET", path, query, None, "application/json", timeout
+                )
             async with response:
                 await _raise_for_status(response)
                 yield []
@@ -129,36 +145,42 @@ class Api:
                     *lines, unfinished = (unfinished + chunk).split(b"\n")
                     yield lines
 
-    async def _send(
-        self,
-        method: str,
-        path: str,
-        query: Mapping[str, str] | None,
-        body: Json | list[Json] | None,
-        content_type: str,
-        timeout: float,
-    ) -> aiohttp.ClientResponse:
-        method, url, headers, _, _ = await self._client.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
-            auth_settings=["BearerToken"],
-        )
-        reply = await self._client.call_api(
-            method, url, headers, body, _request_timeout=aiohttp.ClientTimeout(total=timeout)
-        )
-        response: aiohttp.ClientResponse = reply.response
-        return response
-
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
             yield
-        except (aiohttp.ClientError, OSError) as error:
-            cause = str(error) or ("timed out" if isinstance(error, TimeoutError) else repr(error))
-            host = self._client.configuration.host
-            raise UnreachableError(f"no answer from the API server at {host}: {cause}") from error
+        except CredentialError as error:
+            raise KubeError(str(error)) from error
+        except NO_ANSWER as error:
+            server = self._connection.server
+            message = f"no answer from the API server at {server}: {_cause(error)}"
+            raise UnreachableError(message) from error
+
+
+def retry_delay(method: str, path: str, error: KubeError) -> float | None:
+    """How long to wait before sending a failed request again, or None to give up.
+
+    kubectl also repeats a write that got a 5xx with Retry-After, which may have landed.
+    """
+    if not isinstance(error, ApiError):
+        cause = error.__cause__
+        hung_up = isinstance(cause, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError)
+        reset = isinstance(cause, OSError) and cause.errno == errno.ECONNRESET
+        return RECONNECT_SECONDS if method == "GET" and (hung_up or reset) else None
+    if error.retry_after is None or error.retry_after > MAX_RETRY_AFTER_SECONDS:
+        return None
+    if method == "GET":
+        return error.retry_after if error.status == 429 or error.status >= 500 else None
+    # A busy server sends 429 before it does anything. To an eviction it is a budget's answer.
+    evicts = method == "POST" and path.endswith("/eviction")
+    return error.retry_after if error.status == 429 and not evicts else None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        # Its own text has the proxy's URL, password and all.
+        return f"the proxy answered {error.status} {error.message}"
+    return str(error) or ("timed out" if isinstance(error, TimeoutError) else repr(error))
 
 
 async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
@@ -170,34 +192,16 @@ async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
     except (ValueError, KeyError, TypeError):
         message = text.strip()[:200]
     delay = response.headers.get("Retry-After", "")
-    raise ApiError(response.status, message, float(delay) if delay.isdecimal() else 0.0)
+    raise ApiError(response.status, message, float(delay) if delay.isdecimal() else None)
 
 
 @asynccontextmanager
-async def connect(kubeconfig: Path | None = None, context: str | None = None) -> AsyncIterator[Api]:
+async def connect(
+    kubeconfig: Path | None = None, context: str | None = None, *, retries: int = RETRIES
+) -> AsyncIterator[Api]:
     """Use `kubeconfig`, else KUBECONFIG, else in-cluster credentials, else ~/.kube/config."""
-    configuration, namespace = Configuration(), "default"
-    source = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    in_cluster = not source and "KUBERNETES_SERVICE_HOST" in os.environ
-    source = source or "~/.kube/config"
-    try:
-        if in_cluster:
-            config.load_incluster_config(client_configuration=configuration)
-        else:
-            loader = await config.load_kube_config(
-                source, context, client_configuration=configuration, persist_config=False
-            )
-            namespace = loader.current_context["context"].get("namespace") or namespace
-        # Left to aiohttp, the proxy and ~/.netrc are looked up on two threads for every request.
-        configuration.client_session_kwargs = {"trust_env": False}
-        configuration.proxy = configuration.proxy or proxy_for(configuration.host, getproxies())
-        client = ApiClient(configuration)
-    except Exception as error:  # The loaders raise whatever a malformed file trips over.
-        what = "the in-cluster credentials" if in_cluster else f"the kubeconfig {source}"
-        cause = " ".join(str(error).split())
-        if isinstance(error, TypeError):
-            cause = f"its context needs a cluster and a user that the file defines ({cause})"
-        raise UserError(f"cannot use {what}: {cause}") from error
-    client.user_agent = "gpuslice"
-    async with client:
-        yield Api(client, namespace)
+    target = find_target(kubeconfig, context, os.environ)
+    async with aclosing(Connection(target)) as connection:
+        # Before any request's timeout runs, since a plugin may wait for the user to log in.
+        await connection.sign_in()
+        yield Api(connection, target.namespace, retries)

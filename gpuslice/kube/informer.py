@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 import structlog
 
-from gpuslice.kube.api import Api, ApiError, KubeError
+from gpuslice.kube.api import MAX_RETRY_AFTER_SECONDS, Api, ApiError, KubeError
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import Resource
 
@@ -204,7 +204,8 @@ class Informer(Generic[T]):
         if self._failures & (self._failures - 1) == 0:
             log.warning("watch failed", resource=self._resource.plural, error=str(error))
         delay = min(MAX_BACKOFF_SECONDS, 0.1 * 2 ** min(self._failures, 8)) * random.uniform(0.5, 1)
-        await asyncio.sleep(max(delay, error.retry_after if isinstance(error, ApiError) else 0))
+        asked = error.retry_after if isinstance(error, ApiError) else None
+        await asyncio.sleep(max(delay, min(asked or 0, MAX_RETRY_AFTER_SECONDS)))
 
 
 class Store(Informer[T]):
