@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from gpuslice.kube.api import Api
 
 _Node = Annotated[str, typer.Argument(metavar="NODE")]
-_Card = Annotated[str, typer.Argument(metavar="CARD", help="Its UUID or its minor number.")]
+_Card = Annotated[
+    str, typer.Argument(metavar="CARD", help="As status shows it: gpu-3, just 3, or its UUID.")
+]
 
 
 def cordon(
@@ -82,9 +84,12 @@ async def _set_cordon(
 
 
 def _find(gpus: Sequence["Gpu"], card: str, node: str) -> str:
-    found = [gpu.uuid for gpu in gpus if card.lower() in (gpu.uuid.lower(), str(gpu.minor))]
+    name = card.lower()
+    found = [
+        gpu.uuid for gpu in gpus if name in (gpu.uuid.lower(), f"gpu-{gpu.minor}", str(gpu.minor))
+    ]
     if len(found) > 1:
-        raise UserError(f"several cards have minor {card}; name one of {', '.join(found)}")
+        raise UserError(f"several cards are called {card}; name one of {', '.join(found)}")
     if not found:
         cards = ", ".join(f"{gpu.minor} ({gpu.uuid})" for gpu in gpus) or "none"
         raise UserError(f"node {node} has no card {card[:80]!r}; it has {cards}")

@@ -55,11 +55,9 @@ def status(
         elif shown and output is not Format.JSON:
             typer.echo("---")
         shown[:] = [usage]
-        show(
-            usage,
-            output,
-            partial(usage_lines, every_card=every_card, filtered=wanted != Selection()),
-        )
+        has_gpus = any(snapshot.state(name).gpus for name in snapshot.devices)
+        lines = partial(usage_lines, every_card=every_card, wanted=wanted, has_gpus=has_gpus)
+        show(usage, output, lines)
 
     async def report(api: "Api") -> None:
         snapshot = await read_snapshot(api)

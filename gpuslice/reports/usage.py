@@ -8,13 +8,11 @@ from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Enforcement, Gpu, Mode, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.request import GpuRequest, RequestError
+from gpuslice.domain.request import RequestError
 from gpuslice.kube.pods import demand_of
 from gpuslice.reports.base import Report
+from gpuslice.reports.sizes import PodSizes, Size
 from gpuslice.reports.snapshot import Snapshot
-
-# One card's part of a request, and the pod's millicores and RAM.
-_Shape = tuple[GpuRequest, int, int]
 
 
 class PodUse(Report, kw_only=True):
@@ -120,12 +118,12 @@ class Selection:
 
 
 def usage_of(snapshot: Snapshot, wanted: Selection) -> Usage:
-    shapes, waiting = _workload(snapshot)
+    sizes, waiting = _workload(snapshot)
     nodes = []
     for name in filter(wanted.has_node, sorted(snapshot.devices)):
         state = snapshot.state(name)
         fault = _fault(snapshot, state)
-        cards = [card for card in _cards(snapshot, state, shapes, fault) if wanted.has_card(card)]
+        cards = [card for card in _cards(snapshot, state, sizes, fault) if wanted.has_card(card)]
         if cards or (state.device_fault and wanted.has_unreadable_devices):
             limits = state.inventory.enforcement if state.inventory else Enforcement()
             nodes.append(NodeUse(name=name, fault=fault, enforcement=limits, cards=cards))
@@ -142,8 +140,8 @@ def _fault(snapshot: Snapshot, state: NodeState) -> str:
     return state.allocation_fault
 
 
-def _workload(snapshot: Snapshot) -> tuple[list[_Shape], int]:
-    shapes: set[_Shape] = set()
+def _workload(snapshot: Snapshot) -> tuple[PodSizes, int]:
+    sizes: set[Size] = set()
     waiting = 0
     for pod in snapshot.pods.values():
         try:
@@ -152,12 +150,11 @@ def _workload(snapshot: Snapshot) -> tuple[list[_Shape], int]:
             waiting += not pod.spec.node_name
             continue
         waiting += bool(demand.containers) and not pod.spec.node_name
-        shapes.update((c.request, demand.cpu_millis, demand.ram_bytes) for c in demand.containers)
-    # Small shapes first, since the search stops at the first that fits.
-    return sorted(shapes, key=lambda s: (s[0].core, s[0].memory_ratio, *s[1:])), waiting
+        sizes.update((c.request, demand.cpu_millis, demand.ram_bytes) for c in demand.containers)
+    return PodSizes(sizes), waiting
 
 
-def _cards(snapshot: Snapshot, node: NodeState, shapes: list[_Shape], fault: str) -> list[CardUse]:
+def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> list[CardUse]:
     pods: dict[str, list[PodUse]] = {}
     for uid, footprint in snapshot.ledger.footprints_on(node.name).items():
         pod = snapshot.pods[uid].metadata
@@ -190,19 +187,16 @@ def _cards(snapshot: Snapshot, node: NodeState, shapes: list[_Shape], fault: str
                 unmanaged_bytes=gpu.unmanaged_bytes,
                 free_core=max(free.core, 0),
                 free_memory_bytes=max(free.memory_bytes, 0),
-                stranded=free.memory_bytes > 0 and _stranded(node, gpu, free, shapes),
+                stranded=free.memory_bytes > 0 and _stranded(node, gpu, free, sizes),
                 pods=pods.get(gpu.uuid, []) + pods.get(minor_key(gpu.minor), []),
             )
         )
     return cards
 
 
-def _stranded(node: NodeState, gpu: Gpu, free: Share, shapes: list[_Shape]) -> bool:
+def _stranded(node: NodeState, gpu: Gpu, free: Share, sizes: PodSizes) -> bool:
     cpu, ram = node.cpu_millis - node.used_cpu_millis, node.ram_bytes - node.used_ram_bytes
-    return bool(shapes) and not any(
-        pod_cpu <= cpu and pod_ram <= ram and (s := request.share_of(gpu)) and s.within(free)
-        for request, pod_cpu, pod_ram in shapes
-    )
+    return sizes.all_exceed(gpu, free, cpu, ram)
 
 
 def totals_of(nodes: list[NodeUse], waiting_pods: int = 0) -> Totals:

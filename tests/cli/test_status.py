@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain.quantity import GI
 from gpuslice.sim.cluster import Child, free_port
+from tests.proxy import Fault
 from tests.stack import cards
 from tests.support.cluster import NAMESPACES
 
@@ -112,3 +113,19 @@ def test_trouble_is_one_clear_line(cluster, gpuslice, tmp_path, command):
         result = gpuslice(*command, *flags)
         assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
         assert cause in result.err
+
+
+def test_cordon_takes_each_name_that_status_prints(cluster, gpuslice):
+    cluster.add_gpu_node("n", 16, 16, by_agent=True)
+    name, _, uuid, *_ = gpuslice("status").out.splitlines()[3].split()
+    assert (name, uuid) == ("gpu-1", "GPU-n-1")
+    for card in (name, name.upper(), uuid):
+        assert gpuslice("cordon", "n", card).out == "GPU-n-1 on n cordoned\n"
+        assert gpuslice("uncordon", "n", card).out == "GPU-n-1 on n uncordoned\n"
+
+
+def test_a_busy_server_ends_no_command(cluster, proxy, gpuslice):
+    cluster.add_gpu_node("n", 16, by_agent=True)
+    proxy.faults += [Fault(verb, status=429, retry_after=0) for verb in ("GET", "PATCH")]
+    assert gpuslice("cordon", "n", "0", "--kubeconfig", proxy.kubeconfig).code == 0
+    assert len(proxy.writes()) == 2

@@ -45,7 +45,8 @@ def broken(cluster):
 
 
 def test_an_empty_cluster(cluster, gpuslice):
-    assert gpuslice("status").out == "No node reports a GPU. Run gpuslice doctor.\n"
+    for flags in ([], ["--free"], ["--unhealthy"]):
+        assert gpuslice("status", *flags).out == "No node reports a GPU. Run gpuslice doctor.\n"
     cluster.submit("waits", gpu=1)
     assert "Waiting 1 GPU pod; to see why" in gpuslice("status").said
     said = gpuslice("doctor").said
@@ -61,7 +62,9 @@ def test_a_full_cluster(full, gpuslice):
         "Free      nothing",
         "Waiting   1 GPU pod; to see why, run gpuslice explain POD",
     ]
-    assert gpuslice("status", "--free").out.startswith("No card matches.\n")
+    assert gpuslice("status", "--free").out.startswith("No card has room for a slice.\n")
+    assert gpuslice("status", "--unhealthy").out.startswith("No card is unhealthy or cordoned.\n")
+    assert gpuslice("status", "--free", "--model=T4").out.startswith("No card matches.\n")
     said = gpuslice("explain", "waits").said
     assert "Why Each of 2 nodes (a and b) has no GPU with 4Gi of memory free." in said
     assert gpuslice("explain", "on-a").said == (

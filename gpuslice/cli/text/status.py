@@ -8,7 +8,7 @@ from gpuslice.cli.output import Screen
 from gpuslice.domain.inventory import Control, Enforcement
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.reports.base import counted
-from gpuslice.reports.usage import CardUse, NodeUse, Totals, Usage, totals_of
+from gpuslice.reports.usage import CardUse, NodeUse, Selection, Totals, Usage, totals_of
 
 MAX_CARDS_IN_DETAIL = 64
 MAX_PROBLEMS_LISTED = 10
@@ -16,9 +16,11 @@ MAX_PROBLEMS_LISTED = 10
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue")
 
 
-def usage_lines(usage: Usage, screen: Screen, *, every_card: bool, filtered: bool) -> Iterator[str]:
+def usage_lines(
+    usage: Usage, screen: Screen, *, every_card: bool, wanted: Selection, has_gpus: bool
+) -> Iterator[str]:
     if not usage.nodes:
-        yield "No card matches." if filtered else "No node reports a GPU. Run gpuslice doctor."
+        yield _none_like(wanted) if has_gpus else "No node reports a GPU. Run gpuslice doctor."
         yield from _waiting(usage.totals, screen)
         return
     if every_card or usage.totals.cards <= MAX_CARDS_IN_DETAIL:
@@ -27,6 +29,14 @@ def usage_lines(usage: Usage, screen: Screen, *, every_card: bool, filtered: boo
     else:
         yield from _by_model(usage, screen)
     yield from _totals(usage.totals, screen)
+
+
+def _none_like(wanted: Selection) -> str:
+    if wanted == Selection(free=True):
+        return "No card has room for a slice."
+    if wanted == Selection(unhealthy=True):
+        return "No card is unhealthy or cordoned."
+    return "No card matches."
 
 
 def _node(node: NodeUse, screen: Screen) -> Iterator[str]:
