@@ -7,6 +7,7 @@ import pytest
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import MI
 from gpuslice.sim.packing import csv_table
+from gpuslice.sim.packing.comparison import simulate_policy
 from gpuslice.sim.packing.csv_trace import read_nodes, read_pods, read_trace
 from gpuslice.sim.packing.trace import TraceNode, TracePod
 
@@ -50,6 +51,8 @@ FORMS = {
     "spreadsheet numbers": PODS.replace("6000", "6E+03").replace("12288", '"12,288"'),
     "floats": PODS.replace("460", "460.0"),
     "joined files": PODS.replace("\nb,", "\n" + HEADER + "b,"),
+    "pods named as totals": PODS.replace("\na,", "\ntotal,").replace("\nb,", "\nsum,"),
+    "models in a list with commas": PODS.replace("T4|P100", '"T4, P100"'),
     "short last row": PODS.removesuffix(",\n"),
 }
 
@@ -88,10 +91,12 @@ def test_shares_can_differ_and_round_up_to_percents(tmp_path: Path) -> None:
         (PODS.replace("name", "num_gpu"), "row 1, column num_gpu: the header names it twice"),
         (PODS.replace("\na,", '\n"a,'), "row 2: unexpected end of data"),
         (PODS + "Total,6500,13312,1,460,\n", "row 4, column name: this is a row of totals"),
+        (PODS + "sum,6500,13312,1,460,\n", "row 4, column name: this is a row of totals"),
+        (PODS.replace("T4|P100", "-"), "row 2, column gpu_spec: this is not a list of models"),
         ("", "found no header"),
         (b"PK\3\4\0\0", "is not a text file"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_errors_name_the_file_row_and_column(
     tmp_path: Path, content: str | bytes, message: str
@@ -118,3 +123,28 @@ def test_a_trace_needs_gpus(tmp_path: Path, node: str, pods: str, message: str) 
     nodes = saved(tmp_path, f"gpu,cpu_milli,memory_mib\n{node}\n", "nodes.csv")
     with pytest.raises(UserError, match=message):
         read_trace(nodes, saved(tmp_path, pods))
+
+
+def test_a_twin_of_the_one_row_above_is_no_total(tmp_path: Path) -> None:
+    nodes = read_nodes(saved(tmp_path, "sn,gpu,cpu_milli,memory_mib\na,1,1,1\nsum,1,1,1\n"))
+    assert [node.name for node in nodes] == ["a", "sum"]
+
+
+@pytest.mark.parametrize("policy", ["tight", "fgd"])
+@pytest.mark.parametrize(
+    ("model", "spec", "allocated"),
+    [
+        ("H100-80GB-HBM3", "H100", 100),
+        ("NVIDIA H100 80GB HBM3", "t4|h100-80gb", 100),
+        ("H100", "NVIDIA-H100", 100),
+        ("H100", "H100-80GB-HBM3", 0),
+        ("A100-SXM4-80GB", "A10", 0),
+        ("V100M16", "V100", 0),
+    ],
+)
+def test_models_match_by_whole_words_as_a_pods_do(
+    tmp_path: Path, policy: str, model: str, spec: str, allocated: int
+) -> None:
+    nodes = saved(tmp_path, f"gpu,cpu_milli,memory_mib,model\n2,9,9,{model}\n", "nodes.csv")
+    trace = read_trace(nodes, saved(tmp_path, f"{HEADER}a,1,1,1,1000,{spec}\n"))
+    assert simulate_policy(trace, policy, load=1.0, seeds=[1]).gpu_allocation_percent == allocated

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import clevercsv
 from bs4 import UnicodeDammit
 
 from gpuslice.domain.errors import UserError
+from gpuslice.kube.resources import is_name
 
 MAX_FILE_BYTES = 64 << 20
 MAX_ROWS = 500_000
@@ -61,7 +63,10 @@ class Row:
 
 
 def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
-    """The rows below the header, but for blank ones. Unknown columns are ignored."""
+    """The rows below the header, but for blank ones. `required` columns hold numbers.
+
+    Unknown columns are ignored.
+    """
     text, columns = _read_text(path), (*required, *optional)
     header_line, heading = _find_header(text, set(columns))
     # Only the header is sniffed: titles and lists in cells, such as T4|P100, mislead.
@@ -78,6 +83,7 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> I
             raise Row(path, header_line, {}).error(name, "the header names it twice")
     # Nobody who separates cells with commas also marks decimals with them.
     decimal_marks = "." if delimiter == "," else ".,"
+    above, sums = 0, dict.fromkeys(required, 0)
     for count, (line, cells) in enumerate(_records(path, text, delimiter, header_line), 1):
         if not any(cells):
             continue
@@ -87,7 +93,10 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> I
             continue  # The header again, as in files that were joined.
         if count > MAX_ROWS:
             raise UserError(f"{path} has more than {MAX_ROWS} rows, which is the limit")
-        if _TOTAL.fullmatch(cells[0]):
+        # A pod or a node may be called "sum", so such a row counts as totals only if it adds up.
+        if _TOTAL.fullmatch(cells[0]) and (
+            not is_name(cells[0]) or (above > 1 and _numbers(row, required) == sums)
+        ):
             raise row.error(header[0] or "1", "this is a row of totals; remove it")
         if any(cells[len(header) :]):
             raise row.error(
@@ -95,6 +104,13 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> I
                 f"the header has only {len(header)} columns; quote cells that hold {delimiter!r}",
             )
         yield row
+        above += 1
+        for name, number in _numbers(row, required).items():
+            sums[name] += number
+
+
+def _numbers(row: Row, columns: Sequence[str]) -> dict[str, int]:
+    return {name: row.number(name, sys.maxsize) for name in columns}
 
 
 def _read_text(path: Path) -> str:

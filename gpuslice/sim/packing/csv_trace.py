@@ -1,10 +1,16 @@
 """Node and pod lists with the columns of Alibaba's openb trace."""
 
+from functools import cache, lru_cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from gpuslice.domain.demand import CardFilter, parse_card_filter
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE
+from gpuslice.domain.names import INCLUDE_MODELS
 from gpuslice.domain.quantity import MI
+from gpuslice.domain.request import RequestError
 from gpuslice.sim.packing.csv_table import Row, read_rows
 from gpuslice.sim.packing.trace import Trace, TraceNode, TracePod
 
@@ -14,12 +20,24 @@ _MAX_MIB = 10**9
 
 
 def read_trace(nodes_path: Path, pods_path: Path) -> Trace:
-    trace = Trace(read_nodes(nodes_path), read_pods(pods_path))
+    nodes = read_nodes(nodes_path)
+    trace = Trace(nodes, _with_matching_models(read_pods(pods_path), nodes))
     if not trace.gpus:
         raise UserError(f"{nodes_path}, column gpu: no node has a GPU")
     if not any(pod.gpus for pod in trace.pods):
         raise UserError(f"{pods_path}, column num_gpu: no pod asks for a GPU")
     return trace
+
+
+def _with_matching_models(pods: list[TracePod], nodes: list[TraceNode]) -> list[TracePod]:
+    """Let a pod accept each model that its list names, by the rule for a pod's annotation."""
+    present = {node.model for node in nodes}
+
+    @cache
+    def accepted(models: frozenset[str]) -> frozenset[str]:
+        return models.union(filter(CardFilter(include_models=models).accepts_model, present))
+
+    return [replace(pod, models=accepted(pod.models)) if pod.models else pod for pod in pods]
 
 
 def read_nodes(path: Path) -> list[TraceNode]:
@@ -57,7 +75,10 @@ def _pod(row: Row) -> TracePod:
         raise row.error(column, "a pod with a GPU needs from 1 to 1000 of it")
     if not gpus and (core or memory):
         raise row.error("num_gpu", "it is 0, yet the pod asks for a share of a GPU")
-    models = (model.strip().upper() for model in row.text("gpu_spec").split("|"))
+    try:
+        models = _models(row.text("gpu_spec"))
+    except RequestError:
+        raise row.error("gpu_spec", "this is not a list of models such as A100|T4") from None
     return TracePod(
         cpu_millis=row.number("cpu_milli", _MAX_CPU_MILLIS),
         ram_bytes=row.number("memory_mib", _MAX_MIB) * MI,
@@ -65,5 +86,11 @@ def _pod(row: Row) -> TracePod:
         # Requests are whole percents.
         core=-(-core // 10),
         memory=-(-memory // 10),
-        models=frozenset(filter(None, models)),
+        models=models,
     )
+
+
+@lru_cache(maxsize=1024)
+def _models(text: str) -> frozenset[str]:
+    cards = parse_card_filter({INCLUDE_MODELS: text.replace("|", ",")})
+    return frozenset(model.upper() for model in cards.include_models)
