@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import msgspec
 import structlog
@@ -107,7 +108,7 @@ class NodeController:
             return None
         old = _view_of(node)
         try:
-            hardware = await self._hardware(node, old)
+            hardware = self._hardware(node)
         except DeviceError as error:
             message = f"node resources stay as they are, as the Device cannot be read: {error}"
             self._events.warn("Node", node.metadata, "UnreadableDevice", message)
@@ -115,6 +116,9 @@ class NodeController:
 
         due_in = self._seconds_to_timer(node)
         decision = plan(self._plugins, old, hardware, timer_due=due_in <= 0)
+        if hardware and _may_be_held(hardware.inventory, old, decision.node):
+            hardware = replace(hardware, held=await self._held(name, hardware.inventory))
+            decision = plan(self._plugins, old, hardware, timer_due=due_in <= 0)
         try:
             await self._write(node, old, decision)
         except ApiError as error:
@@ -145,16 +149,11 @@ class NodeController:
         since = self._in_sync_at.setdefault(metadata.name, time.monotonic())
         return since + settings.update_time_threshold_seconds - time.monotonic()
 
-    async def _hardware(self, node: Node, view: NodeView) -> Hardware | None:
+    def _hardware(self, node: Node) -> Hardware | None:
         device = self._devices.objects.get(node.metadata.name)
         if device is None or _left_by_an_earlier_node(device, node):
             return None
-        inventory = inventory_of(device)
-        serving = sum(gpu.in_service for gpu in inventory.gpus)
-        shrinks = view.capacity.get(names.GPU_MEMORY_RATIO, 0) > 100 * serving
-        if serving == len(inventory.gpus) and not shrinks:
-            return Hardware(inventory=inventory)
-        return Hardware(inventory=inventory, held=await self._held(node.metadata.name, inventory))
+        return Hardware(inventory=inventory_of(device))
 
     async def _held(self, node: str, inventory: Inventory) -> dict[str, Share]:
         """What pods hold of cards that are out of service or gone."""
@@ -187,6 +186,19 @@ class NodeController:
         _WRITES.inc()
         self._written[name] = msgspec.json.decode(reply, type=Node)
         log.info("node status written" if status else "node labelled", node=name, reason=reason)
+
+
+def _may_be_held(inventory: Inventory, old: NodeView, new: NodeView) -> bool:
+    """Whether pods may hold a card that is out of service or gone. `new` counts none of them."""
+    ratio = names.GPU_MEMORY_RATIO
+    if old.capacity.get(ratio, 0) > new.capacity.get(ratio, 0):
+        return True
+    # A card stays in another mode for long, and its last slices end before it gets there.
+    settled = old == new
+    return not all(
+        gpu.in_service or (settled and gpu.healthy and not gpu.serves_slices)
+        for gpu in inventory.gpus
+    )
 
 
 def _version(node: Node) -> int:

@@ -6,6 +6,7 @@ import time
 from msgspec.structs import replace
 
 from gpuslice.domain import names
+from gpuslice.domain.inventory import Mode
 from gpuslice.sim.cluster import free_port
 from gpuslice.sim.installation import is_ready
 from gpuslice_reconciler.settings import CONFIG_KEY, NODE_ANNOTATION
@@ -102,6 +103,39 @@ def test_pods_on_a_failed_card_stay_in_the_totals_until_they_end(stack):
     stack.run("whole", core=100, ratio=100)
     stack.finish("stuck", "Failed")
     offers_memory(stack, "16Gi")
+
+
+def test_a_settled_node_costs_no_list_of_pods(stack, proxy):
+    def lists():
+        return sum("/pods?" in line and "spec.nodeName%3Dn" in line for line in proxy.requests)
+
+    def restored_label(value):
+        """Proof that the node was reconciled again."""
+        stack.admin.patch(f"{NODES}/n", {"metadata": {"labels": {names.MODEL_LABEL: value}}})
+        eventually(lambda: stack.node("n")["metadata"]["labels"][names.MODEL_LABEL] == "A100")
+
+    first, second = (replace(gpu, core=150, memory_percent=150) for gpu in cards("n", 16, 16))
+    stack.add_gpu_node("n", gpus=[first, second], totals={})
+    stack.place("stays", "n", 1, memory_gi=2)
+    stack.start_reconciler(kubeconfig=proxy.kubeconfig)
+    offers_memory(stack, "48Gi")
+    restored_label("other")
+    assert lists() == 0
+
+    # A card that is gone still counts for what its pod holds.
+    stack.publish("n", [first])
+    offers_memory(stack, "26Gi")
+    assert lists() > 0
+    stack.delete("stays")
+
+    stack.publish("n", [first, replace(second, mode=Mode.MIG)])
+    offers_memory(stack, "24Gi")
+    time.sleep(0.5)
+    settled = lists()
+    for beat in "abc":
+        stack.admin.patch(f"{NODES}/n", {"metadata": {"annotations": {"beat": beat}}})
+    time.sleep(0.5)
+    assert lists() == settled
 
 
 def test_one_replica_leads_and_another_takes_over(stack):
