@@ -43,7 +43,9 @@ spec:
       containers:
         - name: cleanup
           {{- include "gpuslice.image" . | nindent 10 }}
-          args: [cleanup]
+          args:
+            - cleanup
+            - --token-resource={{ .Values.tokens.resource }}
           resources: {{ toJson .Values.reconciler.resources }}
           {{- include "gpuslice.confined" . | nindent 10 }}
 {{- end }}

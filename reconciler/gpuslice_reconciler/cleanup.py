@@ -28,14 +28,14 @@ _PLAN_ANNOTATIONS = ("nos.nebuly.com/spec-", "nos.nebuly.com/status-")
 log = structlog.get_logger()
 
 
-async def clean_up(api: Api, quiet_seconds: float) -> None:
+async def clean_up(api: Api, quiet_seconds: float, token_resource: str) -> None:
     started = changed = time.monotonic()
     while True:
         devices = await list_all(api, DEVICES, Device)
         # They go last, so that an interrupted run still knows which nodes were the agent's.
         ours = {each.metadata.name for each in devices if AGENT_LABEL in each.metadata.labels}
         for node in await list_all(api, NODES, Node):
-            if await _clean_node(api, node, had_agent=node.metadata.name in ours):
+            if await _clean_node(api, node, token_resource, had_agent=node.metadata.name in ours):
                 changed = time.monotonic()
         if time.monotonic() - changed >= quiet_seconds:
             break
@@ -47,8 +47,8 @@ async def clean_up(api: Api, quiet_seconds: float) -> None:
     log.info("cleaned up", devices=len(ours))
 
 
-async def _clean_node(api: Api, node: Node, *, had_agent: bool) -> bool:
-    resources, metadata = leftovers(node, had_agent=had_agent)
+async def _clean_node(api: Api, node: Node, token_resource: str, *, had_agent: bool) -> bool:
+    resources, metadata = leftovers(node, token_resource, had_agent=had_agent)
     name = node.metadata.name
     if resources:
         gone = dict.fromkeys(resources)
@@ -59,7 +59,7 @@ async def _clean_node(api: Api, node: Node, *, had_agent: bool) -> bool:
     return bool(resources or metadata)
 
 
-def leftovers(node: Node, *, had_agent: bool) -> tuple[list[str], Json]:
+def leftovers(node: Node, token_resource: str, *, had_agent: bool) -> tuple[list[str], Json]:
     """The resources to remove from a node, and the patch that clears its metadata."""
     labels, annotations = node.metadata.labels, node.metadata.annotations
     reset = GpuPlugin().reset(NodeView(labels=labels, annotations=annotations))
@@ -69,7 +69,8 @@ def leftovers(node: Node, *, had_agent: bool) -> tuple[list[str], Json]:
         if resource in reset.resources:
             return reconciled
         # A plugin that still runs has something allocatable.
-        shared = resource.startswith("nvidia.com/") or resource.endswith("/token")
+        tokens = resource == token_resource or resource.endswith("/token")
+        shared = tokens or resource.startswith("nvidia.com/")
         departed = shared and node.status.allocatable.get(resource, "0") == "0"
         return had_agent and (resource == names.GPU_SHARED or departed)
 

@@ -21,6 +21,7 @@ from tests.stack import cards, limits
         (1, "simulate --load=100"),
         (1, "simulate --policy=worst"),
         (1, "extender --listen=8888"),
+        (1, "cleanup --token-resource=koordinator.sh/gpu"),
         (1, "explain"),
         (1, "explain -f absent.yaml"),
         # What the parser refuses.
@@ -49,6 +50,7 @@ def test_bad_news_is_an_answer_and_only_a_fault_fails_doctor(cluster, gpuslice):
         "explain huge": 0,
         "explain invalid": 0,
         "cordon n 0": 0,
+        "cordon n gpu-9": 1,
         "status absent": 1,
         "explain absent": 1,
         "cordon n 9": 1,
