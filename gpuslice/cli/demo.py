@@ -1,6 +1,9 @@
+import contextlib
+import os
 import shlex
 import signal
 import sys
+import sysconfig
 import textwrap
 import time
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuslice.domain.errors import UserError
+from gpuslice.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from gpuslice.sim.cluster import ControlPlane
@@ -38,7 +42,9 @@ def demo(
         raise typer.Exit(130) from None
     except (ClusterError, AdminError) as error:
         sys.exit(f"gpuslice: {error}")
-    typer.echo("\nCleaned up." if keep else "\nCleaned up. Add --keep to explore with kubectl.")
+    # make would take --keep for its own --keep-going.
+    again = "make demo ARGS=--keep" if "MAKELEVEL" in os.environ else "gpuslice demo --keep"
+    typer.echo("\nCleaned up." if keep else f"\nCleaned up. To explore with kubectl, run: {again}")
 
 
 def _interrupt(*_: object) -> None:
@@ -84,11 +90,28 @@ def _place(plane: "ControlPlane", example: "Example") -> tuple[str, str]:
 
 
 def _stay_up(plane: "ControlPlane") -> None:
-    typer.echo("\nThe cluster stays up until Ctrl-C. In another terminal:")
-    typer.echo(f"  export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}")
-    typer.echo(f"  {shlex.quote(str(plane.binaries / 'kubectl'))} get pods -o wide")
-    try:
+    """Explain each pod that the user adds, since none starts and prints its own card."""
+    from gpuslice.cli.explain import explain
+    from gpuslice.sim.demo import decided_gpu_pods
+
+    shown = decided_gpu_pods(plane.admin)
+    programs = os.pathsep.join([str(plane.binaries), sysconfig.get_path("scripts")])
+    with contextlib.suppress(KeyboardInterrupt):
+        typer.echo("\nThe cluster stays up until Ctrl-C. In another terminal:")
+        typer.echo(f"  export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}")
+        typer.echo(f'  export PATH={shlex.quote(programs)}:"$PATH"')
+        typer.echo("  kubectl get pods -o wide")
+        typer.echo(
+            "No kubelet runs, so pods stay Pending, have no logs, and need --force to be deleted."
+        )
+        typer.echo("Apply a GPU pod, and its card is shown here.")
         while True:
-            time.sleep(3600)
-    except KeyboardInterrupt:
-        return
+            time.sleep(0.5)
+            decided = decided_gpu_pods(plane.admin)
+            for namespace, name, *_ in sorted(decided - shown):
+                typer.echo(f"\n$ gpuslice explain {name} -n {namespace}")
+                try:
+                    explain(name, namespace=namespace, kubeconfig=plane.kubeconfig)
+                except UserError as error:
+                    typer.echo(printable(str(error)))
+            shown = decided

@@ -80,7 +80,21 @@ def submit(admin: Admin, example: Example) -> None:
 
 def outcome(admin: Admin, example: Example) -> tuple[str, str] | None:
     """The pod's node, or else kube-scheduler's reason for it to wait. None while undecided."""
-    pod = admin.get(f"{_PODS}/{example.name}")
+    return _outcome_of(admin.get(f"{_PODS}/{example.name}"))
+
+
+def decided_gpu_pods(admin: Admin) -> set[tuple[str, str, str, str]]:
+    """Each one's namespace, name, UID and node, which is empty while it waits."""
+    return {
+        (metadata["namespace"], metadata["name"], metadata["uid"], decision[0])
+        for pod in admin.list(
+            f"/api/v1/pods?fieldSelector=spec.schedulerName={names.SCHEDULER_NAME}"
+        )
+        if (metadata := pod["metadata"]) and (decision := _outcome_of(pod))
+    }
+
+
+def _outcome_of(pod: Object) -> tuple[str, str] | None:
     if node := pod["spec"].get("nodeName"):
         return node, ""
     for condition in pod["status"].get("conditions", ()):

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from gpuslice.sim.cluster import Child
+from tests.docs.pages import PAGES, blocks
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -37,14 +39,24 @@ def test_the_demo_runs_from_a_wheel_and_cleans_up_on_ctrl_c(tmp_path, monkeypatc
 
     command = [sys.executable, "-m", "gpuslice", "demo", "--keep"]
     with Child(command, tmp_path / "demo.log", environment) as demo:
-        demo.wait_until(lambda: "get pods" in demo.output(), 180)
+        demo.wait_until(lambda: "is shown here" in demo.output(), 180)
         said = " ".join(demo.output().split())
         assert said.count("bound to") == 6
         assert "default/notebook 30%, 12Gi" in said
         assert "needs 12Gi on one card; the largest free share is" in said
-        kubeconfig, kubectl = re.search(r"KUBECONFIG=(\S+) (\S+) get pods", said).groups()
-        listing = [kubectl, "--kubeconfig", kubeconfig, "--cache-dir", tmp_path, "get", "pods"]
-        assert b"too-big" in subprocess.run(listing, check=True, capture_output=True).stdout
+        exports = "\n".join(re.findall("export .*", demo.output()))
+
+        def in_another_terminal(line, stdin=""):
+            shell = ["/bin/sh", "-ec", f"{exports}\n{line}"]
+            bare = {"HOME": str(tmp_path), "PATH": os.defpath}
+            return subprocess.check_output(shell, input=stdin, env=bare, text=True)
+
+        assert "too-big" in in_another_terminal("kubectl get pods -o wide")
+        in_another_terminal("kubectl apply -f -", blocks("yaml", PAGES[CHECKOUT / "README.md"])[0])
+        card = r"(?s)explain first.*30% of the compute on gpu-\d"
+        demo.wait_until(lambda: re.search(card, demo.output()))
+        assert "default/first" in in_another_terminal("gpuslice status")
+        kubeconfig = re.search(r"KUBECONFIG=(\S+)", said)[1]
         home = str(Path(kubeconfig).parent)
         assert processes_naming(home)
         os.kill(demo.pid, signal.SIGINT)
@@ -60,3 +72,18 @@ def test_without_its_extra_the_demo_says_what_to_install(tmp_path):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "pip install 'gpuslice[demo]'" in result.stderr
+
+
+@pytest.mark.parametrize("through_make", [True, False])
+def test_the_closing_hint_runs_the_demo_with_keep(gpuslice, monkeypatch, through_make):
+    monkeypatch.setattr("gpuslice.sim.demo.demo_cluster", lambda say: nullcontext())
+    monkeypatch.setattr("gpuslice.cli.demo._tour", lambda plane: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.delenv("MAKELEVEL", raising=False)
+    if through_make:
+        monkeypatch.setenv("MAKELEVEL", "1")
+    command = gpuslice("demo").out.rpartition("run: ")[2]
+    if through_make:
+        dry_run = [*command.split(), "--dry-run", "--no-print-directory"]
+        command = subprocess.check_output(dry_run, cwd=CHECKOUT, text=True)
+    assert command.endswith("gpuslice demo --keep\n")
