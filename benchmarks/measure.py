@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuslice.domain.errors import UserError
-from gpuslice.runtime.terminal import printable
+from gpuslice.domain.text import printable
 from gpuslice.sim.packing.csv_trace import read_trace
 from gpuslice.sim.packing.trace import Trace
 

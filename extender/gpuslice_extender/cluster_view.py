@@ -10,7 +10,7 @@ from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.feed import feed_device, feed_node, lacks_room, unbound_pod
-from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.full_pod import FullPod, LivePod
 from gpuslice.kube.informer import Informer
 from gpuslice.kube.objects import Device, Metadata, Node, VolumeClaim
 from gpuslice.kube.pods import UNFINISHED, demand_of, footprint_on_node
@@ -32,7 +32,7 @@ class ClusterView:
         self._our_schedulers = {SCHEDULER_NAME}
         # A pod that finishes leaves this selection, and so arrives as a deletion.
         self._pods = Informer(
-            api, PODS, FullPod, self._pod_changed, self._pod_gone, field_selector=UNFINISHED
+            api, PODS, LivePod, self._pod_changed, self._pod_gone, field_selector=UNFINISHED
         )
         self._devices = Informer(api, DEVICES, Device, self._device_changed, self._device_gone)
         self._nodes = Informer(api, NODES, Node, self._node_changed, self._node_gone)

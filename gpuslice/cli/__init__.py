@@ -23,7 +23,7 @@ from gpuslice.cli import (
     webhook,
 )
 from gpuslice.domain.errors import UserError
-from gpuslice.runtime.terminal import printable
+from gpuslice.domain.text import printable
 
 app = typer.Typer(
     no_args_is_help=True,

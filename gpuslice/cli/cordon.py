@@ -56,11 +56,11 @@ async def _set_cordon(
 
     import msgspec
 
+    from gpuslice.domain.text import printable
     from gpuslice.kube.cordons import MAX_REASON_LENGTH, cordon_patch, cordons_in
     from gpuslice.kube.devices import DeviceError, inventory_of
     from gpuslice.kube.objects import Device, KubeObject
     from gpuslice.kube.resources import DEVICES, NODES
-    from gpuslice.runtime.terminal import printable
 
     if len(reason) > MAX_REASON_LENGTH:
         raise UserError(f"--reason has at most {MAX_REASON_LENGTH} characters")

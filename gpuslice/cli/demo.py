@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuslice.domain.errors import UserError
-from gpuslice.runtime.terminal import printable
+from gpuslice.domain.text import printable
 
 if TYPE_CHECKING:
     from gpuslice.sim.cluster import ControlPlane

@@ -11,7 +11,7 @@ import yaml
 from rich.console import Console
 
 from gpuslice.cli.options import Format
-from gpuslice.runtime.terminal import printable
+from gpuslice.domain.text import printable
 
 T = TypeVar("T")
 

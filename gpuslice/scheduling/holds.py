@@ -64,6 +64,10 @@ class Holds:
         self, pod: PendingPod, node: str, state: State, now: float, deadline: float = inf
     ) -> Placement | Refusal:
         """In place of its hold or nomination, and if need be of less urgent pods' nominations."""
+        kept = self._ledger.untouched_grant(pod.uid, pod.demand, node)
+        if kept is not None and pod.uid in self._held:
+            self._ledger.amend(pod.uid, state=state, deadline=deadline)
+            return kept
 
         def attempt() -> Placement | Refusal:
             return self._ledger.grant(

@@ -33,6 +33,8 @@ class _Account:
     cpu_millis: int = 0
     ram_bytes: int = 0
     faults: dict[str, str] = field(default_factory=dict)
+    # The last change to the node, if that was a grant.
+    last_grant: tuple[str, Demand, Placement] | None = None
 
     def add(self, uid: str, promise: Promise) -> None:
         self.promises[uid], footprint = promise, promise.footprint
@@ -173,7 +175,13 @@ class Ledger:
             self.put(
                 uid, Promise(state=state, footprint=footprint, priority=priority, deadline=deadline)
             )
+            self._accounts[node].last_grant = uid, demand, outcome
         return outcome
+
+    def untouched_grant(self, uid: str, demand: Demand, node: str) -> Placement | None:
+        """What `grant` gave this pod, if nothing on the node has changed since."""
+        last = self._accounts[node].last_grant if node in self._accounts else None
+        return last[2] if last and last[:2] == (uid, demand) else None
 
     def amend(self, uid: str, **changes: object) -> None:
         promise = self.get(uid)
@@ -229,4 +237,5 @@ class Ledger:
         self._stale.add(node)
         if node not in self._accounts:
             self._accounts[node] = _Account()
+        self._accounts[node].last_grant = None
         return self._accounts[node]

@@ -25,7 +25,7 @@ class State(Enum):
 MOVES: dict[State | None, set[State | None]] = {
     None: {State.NOMINATED, State.HELD, State.BINDING, State.BOUND},
     State.NOMINATED: {None, State.NOMINATED, State.BOUND},
-    State.HELD: {None, State.HELD, State.BOUND},
+    State.HELD: {None, State.HELD, State.BINDING, State.BOUND},
     State.BINDING: {None, State.UNKNOWN, State.BOUND},
     State.UNKNOWN: {None, State.BINDING, State.BOUND},
     State.BOUND: {None, State.BOUND},

@@ -156,15 +156,17 @@ def test_corruption_closes_only_its_own_node_and_is_reported(stack):
 
 
 def test_a_shared_scheduler_needs_the_extender_for_gpu_pods_alone(stack):
-    stack.add_gpu_node("gpu", 16)
+    stack.add_gpu_node("gpu", 16, 16)
     stack.add_node("plain")
     extender = stack.start_extender()
     config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}")
     config["profiles"].append({"schedulerName": "default-scheduler"})
     stack.start_scheduler(config)
-    assert allocated(stack.run("slice", gpu=55)) == {"GPU-gpu-0": (55, 16 * GI * 55 // 100)}
-    assert {stack.run(f"cpu-{n}", cpu=12)["spec"]["nodeName"] for n in range(4)} == {"plain"}
+    assert list(allocated(stack.run("slice", gpu=55, cpu=28))) == ["GPU-gpu-0"]
+    # Beside it, one of these would leave too little CPU for such a pod on the other card.
+    assert {stack.run(f"cpu-{n}", cpu=15)["spec"]["nodeName"] for n in range(4)} == {"plain"}
 
+    stack.run("second", gpu=55)
     stack.submit("too-many", gpu=55)
     (event, *_) = eventually(lambda: stack.events("FailedScheduling"))
     assert "no GPU with 55 percent of memory free" in event
