@@ -6,17 +6,24 @@ import typer
 
 from gpuslice.cli.options import Context, Format, Kubeconfig, Namespace, Output, ask_cluster
 from gpuslice.domain.errors import UserError
+from gpuslice.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from gpuslice.kube.api import Api
-    from gpuslice.reports.explanation import Explanation
+    from gpuslice.reports.subjects import Answer
+
+# What kubectl takes from a directory.
+_SUFFIXES = (".json", ".yaml", ".yml")
 
 
 def explain(
-    pod: Annotated[str | None, typer.Argument(help="NAME, pod/NAME or NAMESPACE/NAME.")] = None,
+    pod: Annotated[
+        str | None,
+        typer.Argument(help="A pod's NAME or NAMESPACE/NAME, or KIND/NAME such as job/train."),
+    ] = None,
     filename: Annotated[
         Path | None,
-        typer.Option("--filename", "-f", help="A manifest not yet submitted, or - for stdin."),
+        typer.Option("--filename", "-f", help="A manifest, a directory of them, or - for stdin."),
     ] = None,
     namespace: Namespace = None,
     output: Output = Format.TEXT,
@@ -24,32 +31,43 @@ def explain(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Say where a pod would go, or why it waits and what would help."""
-    from gpuslice.cli.output import show
+    from gpuslice.cli.output import show, show_data
     from gpuslice.cli.text.explain import explanation_lines
-    from gpuslice.reports.manifests import workloads_in
-    from gpuslice.reports.subjects import explain_pod, explain_workloads
+    from gpuslice.reports.manifests import read_manifest
+    from gpuslice.reports.subjects import explain_manifest, explain_named
 
     if (pod is None) == (filename is None):
         raise UserError("give either the name of a pod or -f FILE")
-    workloads = workloads_in(_read(filename), str(filename)) if filename else []
+    manifest = read_manifest(_read_files(filename)) if filename else None
 
-    async def ask(api: "Api") -> "list[Explanation]":
-        if pod is None:
-            return await explain_workloads(api, workloads, namespace or api.namespace)
-        prefix, _, name = pod.rpartition("/")
-        if not name:
-            raise UserError("the name of the pod is empty")
-        own = "" if prefix in ("pod", "pods", "po") else prefix
-        return [await explain_pod(api, own or namespace or api.namespace, name)]
+    async def ask(api: "Api") -> "Answer":
+        if manifest:
+            return await explain_manifest(api, manifest, namespace or api.namespace)
+        return await explain_named(api, pod or "", namespace or api.namespace)
 
-    show(ask_cluster(ask, kubeconfig, context), output, explanation_lines)
+    answer = ask_cluster(ask, kubeconfig, context)
+    if output is Format.TEXT:
+        show(answer, output, explanation_lines)
+        return
+    show_data(answer.explanations, output)
+    for sentence in answer.skipped:
+        typer.echo(printable(sentence), err=True)
+
+
+def _read_files(path: Path) -> dict[str, bytes]:
+    try:
+        if str(path) == "-" or not path.is_dir():
+            return {str(path): _read(path)}
+        files = sorted(it for it in path.iterdir() if it.suffix in _SUFFIXES and not it.is_dir())
+        if not files:
+            raise UserError(f"{path} has no file that ends in {', '.join(_SUFFIXES)}")
+        return {str(file): _read(file) for file in files}
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
 def _read(path: Path) -> bytes:
     from gpuslice.domain.yaml_reader import YamlLimits
 
-    try:
-        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-            return file.read(YamlLimits().size + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+        return file.read(YamlLimits().size + 1)

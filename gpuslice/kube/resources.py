@@ -45,6 +45,7 @@ def _segment(name: str) -> str:
 
 CONFIG_MAPS = Resource("/api/v1", "configmaps")
 EVENTS = Resource("/api/v1", "events")
+LIMIT_RANGES = Resource("/api/v1", "limitranges")
 NAMESPACES = Resource("/api/v1", "namespaces")
 NODES = Resource("/api/v1", "nodes")
 PODS = Resource("/api/v1", "pods")
@@ -58,3 +59,9 @@ MUTATING_WEBHOOKS = Resource(
 DEVICES = Resource("/apis/scheduling.koordinator.sh/v1alpha1", "devices")
 RUNTIME_CLASSES = Resource("/apis/node.k8s.io/v1", "runtimeclasses")
 DAEMON_SETS = Resource("/apis/apps/v1", "daemonsets")
+DEPLOYMENTS = Resource("/apis/apps/v1", "deployments")
+REPLICA_SETS = Resource("/apis/apps/v1", "replicasets")
+STATEFUL_SETS = Resource("/apis/apps/v1", "statefulsets")
+JOBS = Resource("/apis/batch/v1", "jobs")
+CRON_JOBS = Resource("/apis/batch/v1", "cronjobs")
+PRIORITY_CLASSES = Resource("/apis/scheduling.k8s.io/v1", "priorityclasses")

@@ -4,6 +4,7 @@ from gpuslice.kube.api import Api
 from gpuslice.reports import cluster_checks as cluster
 from gpuslice.reports import node_checks as nodes
 from gpuslice.reports.findings import Check
+from gpuslice.reports.opt_in import check_requests
 from gpuslice.reports.probe import ProbeOptions, run_probes
 from gpuslice.reports.snapshot import read_snapshot
 
@@ -36,6 +37,9 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
             "No card is oversold, and no allocation is unreadable.",
         ): nodes.check_allocations(snapshot),
         ("audit", "No agent reports a problem on its node."): nodes.check_audits(snapshot),
+        ("requests", "No pod waits for nvidia.com/gpu beside idle cards."): check_requests(
+            snapshot
+        ),
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]
     return [crd, *checks, *(await run_probes(api, snapshot, namespace, probe) if probe else ())]

@@ -1,25 +1,19 @@
-"""Where a pod would go, or what keeps it off each node."""
+"""What `explain` answers."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
-from msgspec.structs import replace
-
 from gpuslice.domain import names
-from gpuslice.domain.demand import Demand
-from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.domain.request import RequestError
-from gpuslice.kube.full_pod import FullPod
-from gpuslice.kube.node_fit import node_objection
+from gpuslice.kube.node_fit import requests_of
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
-from gpuslice.reports.advice import describe, gpu_advice
-from gpuslice.reports.base import Report, listed
+from gpuslice.reports.advice import describe
+from gpuslice.reports.base import Report, counted, listed
+from gpuslice.reports.pods import ExplainedPod
 from gpuslice.reports.snapshot import Snapshot
-from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.reports.trial import Newcomer, Placed
 
-MAX_REPLICAS_PLACED = 1000
+NO_ROOM = "fits on no node"
 
 
 class Verdict(StrEnum):
@@ -49,13 +43,42 @@ class Explanation(Report, kw_only=True):
     summary: str
     asks_for: list[str] = []
     placements: list[Spot] = []
+    evicts: list[str] = []
+    # The webhook's.
+    warnings: list[str] = []
     obstacles: list[Obstacle] = []
     advice: list[str] = []
 
 
+def refused(subject: str, summary: str) -> Explanation:
+    return Explanation(subject=subject, verdict=Verdict.REFUSED, summary=summary)
+
+
+def outcome(
+    snapshot: Snapshot, new: Newcomer, placed: Sequence[Placed], wanted: int, tried: int
+) -> Explanation:
+    """`placed` includes the pods that are bound already."""
+    evicts = [victim for each in placed for victim in each.victims]
+    summary = _summary([each.node for each in placed], tried, wanted)
+    if evicts:
+        summary += f", by evicting {counted(len(evicts), 'pod')} of lower priority"
+    elif any(each.waits for each in placed):
+        summary += ", once terminating pods have gone"
+    if any(each.needs_cut for each in placed):
+        summary += ", once the reconciler has had a card partitioned"
+    return Explanation(
+        subject=new.title,
+        verdict=Verdict.FITS if placed and len(placed) == tried else Verdict.DOES_NOT_FIT,
+        summary=summary,
+        asks_for=list(_asks_for(new.pod)),
+        placements=[spot for each in placed for spot in spots_of(snapshot, each.node, each.uid)],
+        evicts=evicts,
+    )
+
+
 def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
     minors = {gpu.uuid: gpu.minor for gpu in snapshot.state(node).gpus}
-    footprint = snapshot.ledger.footprints_on(node).get(uid)
+    promise = snapshot.ledger.promises_on(node).get(uid)
     return [
         Spot(
             node=node,
@@ -64,123 +87,65 @@ def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
             core=s.core,
             memory_bytes=s.memory_bytes,
         )
-        for card, s in (footprint.shares if footprint else ())
+        for card, s in (promise.footprint.shares if promise else ())
     ]
 
 
-class Explainer:
-    """Places pods in a snapshot. Each one that fits stays there, for the next to work around."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._neighbours: dict[str, list[Pod]] = {name: [] for name in snapshot.nodes}
-        for pod in snapshot.pods.values():
-            self._neighbours.get(pod.spec.node_name, []).append(pod)
-            with suppress(RequestError):
-                snapshot.ledger.learn(demand_of(pod))
-
-    def explain(self, subject: str, pod: FullPod, replicas: int = 1) -> Explanation:
-        """Raises RequestError for a pod that could run nowhere."""
-        demand, scheduler = demand_of(pod), self._snapshot.scheduler
-        objections = {name: self._objection(pod, name) for name in self._snapshot.nodes}
-        placed: list[str] = []
-        spots: list[Spot] = []
-        tried = min(replicas, MAX_REPLICAS_PLACED)
-        while len(placed) < tried:
-            open_nodes = [name for name, objection in objections.items() if objection is None]
-            uid = f"explained/{len(self._snapshot.pods)}"
-            scheduler.filter(UnboundPod(uid=uid, demand=demand), open_nodes, 0, pick=True)
-            if (hold := scheduler.ledger.get(uid)) is None:
-                scheduler.pod_gone(uid, 0)
-                break
-            self._keep(pod, uid, hold.node, f"{subject} (from this file)")
-            spots += spots_of(self._snapshot, hold.node, uid)
-            placed.append(hold.node)
-            objections[hold.node] = self._objection(pod, hold.node)
-
-        several = len(demand.containers) > 1
-        explanation = Explanation(
-            subject=subject,
-            verdict=Verdict.FITS if len(placed) == tried else Verdict.DOES_NOT_FIT,
-            summary=_summary(placed, tried, replicas),
-            asks_for=[
-                describe(each.request) + (f" ({each.name})" if several else "")
-                for each in demand.containers
-            ],
-            placements=spots,
+def held_back(pod: ExplainedPod, told: Explanation) -> Iterator[str]:
+    """Reasons that no node shows for a pod of the cluster to wait."""
+    scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
+    scheduler = pod.spec.scheduler_name
+    if pod.spec.scheduling_gates:
+        yield _gates(pod)
+    elif demand_of(pod).containers and scheduler != names.SCHEDULER_NAME:
+        yield f"It names the scheduler {scheduler}, which can place it only with our extender."
+    elif scheduled is None:
+        yield f"The scheduler {scheduler} has not tried it yet. If that lasts, run gpuslice doctor."
+    elif scheduled.reason == "SchedulerError":
+        yield f"The scheduler's last try failed: {scheduled.message}"
+    elif told.verdict is Verdict.FITS:
+        yield (
+            "It should be bound within 15 s of having room. If not, the cause is one that explain "
+            "does not check (volumes, ports, pod affinity, spread, or room kept for a more urgent "
+            f"pod). The scheduler last said: {scheduled.message}"
         )
-        if explanation.verdict is Verdict.FITS:
-            return explanation
-        return self._with_reasons(explanation, pod, demand, objections)
-
-    def _objection(self, pod: FullPod, name: str) -> str | None:
-        return node_objection(pod, self._snapshot.nodes[name], self._neighbours[name])
-
-    def _keep(self, pod: FullPod, uid: str, node: str, title: str) -> None:
-        metadata = replace(pod.metadata, namespace="", name=title)
-        self._snapshot.pods[uid] = replace(pod, metadata=metadata)
-        self._neighbours[node].append(pod)
-
-    def _with_reasons(
-        self, told: Explanation, pod: FullPod, demand: Demand, objections: dict[str, str | None]
-    ) -> Explanation:
-        snapshot, nodes = self._snapshot, sorted(objections)
-        _, by_refusal = snapshot.ledger.placer.filter(demand, nodes) if nodes else ([], {})
-        refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
-        groups: dict[tuple[str, bool], list[str]] = {}
-        only_cards: dict[Refusal, list[str]] = {}
-        otherwise_fine = []
-        for name in nodes:
-            # A full node is also short of GPU totals, but its cards tell the better story.
-            other = objections[name] and node_objection(
-                pod,
-                snapshot.nodes[name],
-                self._neighbours[name],
-                names.SLICE_RESOURCES.__contains__,
-            )
-            refusal = refusals.get(name)
-            if refusal and (refusal.cause is Cause.NO_GPUS or not other):
-                only_cards.setdefault(refusal, []).append(name)
-                key = str(refusal).removeprefix("node(s) "), True
-            else:
-                reason = other or objections[name] or ""
-                key = reason, not other or " of nvidia.com/" in reason
-                if demand.containers and not refusal:
-                    otherwise_fine.append((name, reason, bool(other)))
-            groups.setdefault(key, []).append(name)
-
-        obstacles = [
-            Obstacle(reason=reason, about_gpus=about_gpus, nodes=some)
-            for (reason, about_gpus), some in sorted(groups.items(), key=lambda g: -len(g[1]))
-        ]
-        advice = [*gpu_advice(snapshot, demand, only_cards), *_other_advice(otherwise_fine)]
-        gpu_less = set(by_refusal.get(Refusal(Cause.NO_GPUS), ()))
-        causes = [each for each in obstacles if not gpu_less.issuperset(each.nodes)]
-        summary = told.summary
-        if not causes:
-            advice.append("No node offers GPUs. Run gpuslice doctor.")
-        elif not any(each.about_gpus for each in causes):
-            summary += "; the cause is not the GPU"
-        return replace(told, summary=summary, obstacles=obstacles, advice=advice)
 
 
-def _summary(placed: list[str], tried: int, replicas: int) -> str:
-    where = listed(list(dict.fromkeys(placed)), 5)
-    if not placed:
-        return "fits on no node"
-    if len(placed) < tried:
-        return f"has room for {len(placed):,} of {replicas:,} pods, on {where}"
-    if replicas == 1:
+def caveats(pod: ExplainedPod) -> Iterator[str]:
+    """What could still keep a new pod waiting, though it has room."""
+    if pod.spec.scheduling_gates:
+        yield _gates(pod)
+    rules = {
+        "pod affinity": pod.pod_affinity.required or pod.pod_anti_affinity.required,
+        "spread constraints": pod.spreads("DoNotSchedule"),
+        "host ports": pod.host_ports,
+        "volume claims": pod.volume_claims,
+    }
+    if unchecked := [name for name, present in rules.items() if present]:
+        yield f"This answer does not consider its {listed(unchecked, len(rules))}."
+
+
+def _gates(pod: ExplainedPod) -> str:
+    gates = [gate.name for gate in pod.spec.scheduling_gates or ()]
+    return f"It waits until these scheduling gates are removed: {', '.join(gates)}"
+
+
+def _asks_for(pod: Pod) -> Iterator[str]:
+    containers = demand_of(pod).containers
+    for each in containers:
+        yield describe(each.request) + (f" ({each.name})" if containers[1:] else "")
+    for resource, thousandths in requests_of(pod).items():
+        if resource.startswith("nvidia.com/"):
+            yield f"{thousandths // 1000} of {resource}"
+
+
+def _summary(nodes: list[str], tried: int, wanted: int) -> str:
+    where = listed(list(dict.fromkeys(nodes)), 5)
+    if not nodes:
+        return NO_ROOM
+    if len(nodes) < tried:
+        return f"has room for {len(nodes):,} of {wanted:,} pods, on {where}"
+    if wanted == 1:
         return f"would go to {where}"
-    which = "all" if tried == replicas else "at least"
+    which = "all" if tried == wanted else "at least"
     return f"has room for {which} {tried:,} pods, on {where}"
-
-
-def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:
-    """About nodes whose cards have room: each with its objection, and whether it is not ours."""
-    by_reason = {(reason, blameless): name for name, reason, blameless in reversed(nodes)}
-    for (reason, blameless), name in list(by_reason.items())[:3]:
-        if blameless:
-            yield f"Node {name} has GPU room, but {reason}."
-        else:
-            yield f"Node {name} has GPU room that its status does not show. Run gpuslice doctor."

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from math import inf
+from typing import TypeVar
 
 from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.errors import UserError
@@ -18,6 +19,8 @@ from gpuslice.runtime.process import run_together
 from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.scheduler import Scheduler
+
+P = TypeVar("P", bound=Pod)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,12 @@ def snapshot_of(
         feed_device(scheduler, device)
     for pod in pods:
         if pod.spec.node_name:
-            scheduler.pod_bound(pod.metadata.uid, footprint_on_node(pod))
+            scheduler.pod_bound(
+                pod.metadata.uid,
+                footprint_on_node(pod),
+                priority=pod.spec.priority,
+                terminating=bool(pod.metadata.deletion_timestamp),
+            )
     return Snapshot(
         {node.metadata.name: node for node in nodes},
         {device.metadata.name: device for device in devices},
@@ -62,6 +70,10 @@ def snapshot_of(
 
 
 async def read_snapshot(api: Api) -> Snapshot:
+    return snapshot_of(*await read_objects(api, Pod))
+
+
+async def read_objects(api: Api, pod_type: type[P]) -> tuple[list[Node], list[Device], list[P]]:
     try:
         devices = await list_all(api, DEVICES, Device)
     except ApiError as error:
@@ -71,9 +83,9 @@ async def read_snapshot(api: Api) -> Snapshot:
             ) from None
         raise
     nodes, pods = await asyncio.gather(
-        list_all(api, NODES, Node), list_all(api, PODS, Pod, field_selector=UNFINISHED)
+        list_all(api, NODES, Node), list_all(api, PODS, pod_type, field_selector=UNFINISHED)
     )
-    return snapshot_of(nodes, devices, pods)
+    return nodes, devices, pods
 
 
 async def follow_snapshots(api: Api, on_change: Callable[[Snapshot], None]) -> None:

@@ -1,47 +1,138 @@
-"""What `explain` is asked about: a pod in the cluster, or the workloads of a file."""
+"""What `explain` is asked about: a pod or workload in the cluster, or the objects of a file."""
 
-from collections.abc import Iterator
+import json
+from dataclasses import dataclass, field
 
-import jsonpatch
 import msgspec
 from msgspec.structs import replace
 
-from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.names import SCHEDULER_NAME
 from gpuslice.domain.request import RequestError
-from gpuslice.kube.api import Api
-from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube import resources
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus
-from gpuslice.kube.resources import PODS
-from gpuslice.reports.explanation import Explainer, Explanation, Verdict, spots_of
-from gpuslice.reports.manifests import PodTemplate
+from gpuslice.reports.base import listed
+from gpuslice.reports.explanation import (
+    Explanation,
+    Verdict,
+    held_back,
+    outcome,
+    refused,
+    spots_of,
+)
+from gpuslice.reports.manifests import Manifest, Workload, title_of, workload_of
+from gpuslice.reports.obstacles import with_reasons
+from gpuslice.reports.pods import ExplainedPod, deployment_of
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
-from gpuslice.runtime.http import BadRequestError, decode_json
-from gpuslice_extender.webhook.admission import Admission
-from gpuslice_extender.webhook.mutation import NewPod
+from gpuslice.reports.trial import Newcomer, Trial
+from gpuslice.reports.workloads import WorkloadExplainer
+
+_POD_NAMES = ("pod", "pods", "po")
+# As kubectl takes them: singular, plural or short, and with or without the group.
+_KINDS = {
+    f"{name}{suffix}": resource
+    for resource, short in (
+        (resources.DEPLOYMENTS, "deploy"),
+        (resources.STATEFUL_SETS, "sts"),
+        (resources.REPLICA_SETS, "rs"),
+        (resources.DAEMON_SETS, "ds"),
+        (resources.JOBS, "job"),
+        (resources.CRON_JOBS, "cj"),
+    )
+    for name in (resource.plural[:-1], resource.plural, short)
+    for suffix in ("", f".{resource.prefix.split('/')[2]}")
+}
+_MAX_SKIPPED_NAMED = 30
 
 
-class _LivePod(FullPod):
+@dataclass(frozen=True)
+class Answer:
+    explanations: list[Explanation]
+    # Sentences about what got no explanation.
+    skipped: list[str] = field(default_factory=list)
+
+
+class _BoundPod(Pod):
     status: FullStatus = msgspec.field(default_factory=FullStatus)
 
 
-async def explain_pod(api: Api, namespace: str, name: str) -> Explanation:
-    body = await api.find(PODS, name, namespace)
-    if body is None:
-        raise UserError(f"namespace {namespace} has no pod {name}")
-    pod = msgspec.json.decode(body, type=_LivePod)
-    subject, snapshot = f"pod {pod.metadata.key}", await read_snapshot(api)
+async def explain_manifest(api: Api, manifest: Manifest, namespace: str) -> Answer:
+    return await _explain_workloads(api, manifest, namespace, live=False)
+
+
+async def _explain_workloads(api: Api, manifest: Manifest, namespace: str, *, live: bool) -> Answer:
+    explainer = WorkloadExplainer(api, await Trial.read(api), manifest, namespace, live=live)
+    explanations = [told for each in manifest.workloads for told in await explainer.explain(each)]
+    skipped = [f"Skipped: {reason}." for reason in (*manifest.unreadable, *explainer.skipped)]
+    if manifest.others:
+        titles = listed([*map(title_of, manifest.others)], _MAX_SKIPPED_NAMED)
+        skipped.append(f"Skipped, for lack of a pod template: {titles}.")
+    return Answer(explanations, skipped)
+
+
+async def explain_named(api: Api, reference: str, namespace: str) -> Answer:
+    """`reference` is NAME, KIND/NAME or NAMESPACE/NAME."""
+    prefix, _, name = reference.rpartition("/")
+    if not name:
+        raise UserError("the name of the pod is empty")
+    own = namespace if not prefix or prefix.lower() in _POD_NAMES else prefix.lower()
+    resource = _KINDS.get(prefix.lower())
+    # A namespace may well be called "jobs".
+    body = None if resource and "." in prefix else await api.find(resources.PODS, name, own)
+    if body is not None:
+        return Answer([await _explain_pod(api, body)])
+    if resource is None:
+        raise UserError(f"namespace {own} has no pod {name}")
+    workload = await _find_workload(api, resource, name, namespace)
+    if workload is None:
+        raise UserError(f"namespace {namespace} has no {resource.plural[:-1]} {name}")
+    return await _explain_workloads(api, Manifest([workload]), namespace, live=True)
+
+
+async def _find_workload(
+    api: Api, resource: resources.Resource, name: str, namespace: str
+) -> Workload | None:
+    body = await api.find(resource, name, namespace)
+    return None if body is None else workload_of(json.loads(body))
+
+
+async def _explain_pod(api: Api, body: bytes) -> Explanation:
+    pod = msgspec.json.decode(body, type=ExplainedPod)
+    subject = f"pod {pod.metadata.key}"
     if pod.spec.node_name:
-        return _about_bound(subject, pod, snapshot)
+        bound = msgspec.json.decode(body, type=_BoundPod)
+        return _about_bound(subject, bound, await read_snapshot(api))
+    trial = await Trial.read(api)
     try:
-        told = Explainer(snapshot).explain(subject, pod)
+        new = Newcomer(subject, pod, exists=True)
     except RequestError as error:
-        return _refused(subject, f"can run nowhere: {error}")
-    return replace(told, advice=[*_held_back(pod, told), *told.advice])
+        return refused(subject, f"can run nowhere: {error}")
+    nodes = list(trial.snapshot.nodes)
+    placed = await trial.place(new, nodes)
+    told = outcome(trial.snapshot, new, [placed] if placed else [], 1, 1)
+    told = replace(told, advice=list(held_back(pod, told)))
+    if placed:
+        return told
+    told = with_reasons(told, trial, new, nodes)
+    return replace(told, advice=[*await _rollout_advice(api, trial, pod), *told.advice])
 
 
-def _about_bound(subject: str, pod: _LivePod, snapshot: Snapshot) -> Explanation:
+async def _rollout_advice(api: Api, trial: Trial, pod: ExplainedPod) -> list[str]:
+    name, namespace = deployment_of(pod), pod.metadata.namespace
+    if not (name and resources.is_name(name)):
+        return []
+    explainer = WorkloadExplainer(api, trial, Manifest(), namespace, live=True)
+    try:
+        if workload := await _find_workload(api, resources.DEPLOYMENTS, name, namespace):
+            await explainer.explain(workload)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+    return explainer.ways_out
+
+
+def _about_bound(subject: str, pod: _BoundPod, snapshot: Snapshot) -> Explanation:
     node, status = pod.spec.node_name, pod.status
     notes = [f"The kubelet says: {status.message}"] if status.message else []
     notes += [
@@ -60,55 +151,3 @@ def _about_bound(subject: str, pod: _LivePod, snapshot: Snapshot) -> Explanation
         placements=spots_of(snapshot, node, pod.metadata.uid),
         advice=notes,
     )
-
-
-def _held_back(pod: _LivePod, told: Explanation) -> Iterator[str]:
-    """Reasons for a pod to wait that no node shows."""
-    scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
-    scheduler = pod.spec.scheduler_name
-    if gates := [gate.name for gate in pod.spec.scheduling_gates or ()]:
-        yield f"It waits until these scheduling gates are removed: {', '.join(gates)}"
-    elif told.asks_for and scheduler != SCHEDULER_NAME:
-        yield f"It names the scheduler {scheduler}, which can place it only with our extender."
-    elif scheduled is None:
-        yield f"The scheduler {scheduler} has not tried it yet. If that lasts, run gpuslice doctor."
-    elif scheduled.reason == "SchedulerError":
-        yield f"The scheduler's last try failed: {scheduled.message}"
-    elif told.verdict is Verdict.FITS:
-        yield (
-            "It should be bound within 15 s. If not, the cause is one that explain does not check "
-            "(volumes, ports, pod affinity, spread, or room kept for a more urgent pod). "
-            f"The scheduler last said: {scheduled.message}"
-        )
-
-
-async def explain_workloads(
-    api: Api, workloads: list[PodTemplate], namespace: str
-) -> list[Explanation]:
-    snapshot = await read_snapshot(api)
-    explainer, explanations = Explainer(snapshot), []
-    # Only whether a pod has a RuntimeClass matters here, so the handler's name serves.
-    handler = common_handler(snapshot.attachments.values())
-    admission = Admission(api, SCHEDULER_NAME, runtime_class=lambda: handler)
-    for workload in workloads:
-        try:
-            pod = await _admitted(admission, workload, workload.namespace or namespace)
-            explanations.append(explainer.explain(workload.title, pod, workload.replicas))
-        except RequestError as error:
-            explanations.append(_refused(workload.title, f"would be refused: {error}"))
-    return explanations
-
-
-async def _admitted(admission: Admission, workload: PodTemplate, namespace: str) -> FullPod:
-    """The pod as the webhook's own code leaves it."""
-    try:
-        pod = decode_json(msgspec.json.encode(workload.pod), NewPod)
-        patch = (await admission.mutation(pod, namespace)).patch
-        return msgspec.convert(jsonpatch.apply_patch(workload.pod, patch), FullPod)
-    except (BadRequestError, msgspec.MsgspecError, UnicodeError) as error:
-        cause = str(error).removeprefix("bad request body: ")
-        raise UserError(f"{workload.title} is malformed: {cause}") from None
-
-
-def _refused(subject: str, summary: str) -> Explanation:
-    return Explanation(subject=subject, verdict=Verdict.REFUSED, summary=summary)

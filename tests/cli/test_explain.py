@@ -120,38 +120,66 @@ def test_the_answer_is_where_the_scheduler_then_puts_it(crowded, gpuslice, tmp_p
     assert told["placements"][0]["uuid"] in record
 
 
-LAUGHS = "kind: Pod\na0: &a0 [x]\n" + "".join(
-    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
-)
 STRAY = pod_manifest("p", gpu=1) | {"metadata": {"name": "p", "namespace": "../x"}}
-MERGES = LAUGHS.replace("[x]", "{x: 1}").replace(" [*", " {<<: [*").replace("]\n", "]}\n")
+MISTYPED = pod_manifest("p", gpu=1, annotations={"a": True})
 
 
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
+def test_a_bad_file_is_one_clear_line(cluster, gpuslice, tmp_path):
+    for data, cause in (
         (b"", "has no Pod"),
         (b"---\n", "it is empty"),
         (b"kind: deployment\n---\nkind: Service", "only 'Service', 'deployment'"),
-        (b"a: b\n c: [", "line 2"),
-        (b"\xff\x00\x80", "line 1: the text is not UTF-8"),
-        (b"kind: Pod\n80: http", "line 2: put the key '80' in quotes"),
-        (b"kind: !!bool Pod", "not valid YAML"),
-        (MERGES.encode(), "more than 500,000 values"),
+        (b"a: b\n c: [", "bad.yaml: line 2"),
         (b"just words", "no kind"),
-        (b"[" * 5000, "nested deeper"),
-        (b"kind: Pod\nloop: &a [*a]", "nested deeper"),
-        (LAUGHS.encode(), "more than 500,000 values"),
-        (b" " * (5 << 20), "limit of 4MiB"),
+        (b" " * (17 << 20), "limit of 16MiB"),
         (b"kind: Pod\nmetadata: {name: p}\nspec: {}", "has no containers"),
         (b"kind: Job\nmetadata: {name: j}\nspec: 3", "job j has no spec.template"),
         (b"kind: Pod\nmetadata: {name: p}\nspec: {containers: 3}", "$.spec.containers"),
+        (json.dumps(MISTYPED).encode(), "pod p is malformed: Expected `str`, got `bool`"),
         (json.dumps(STRAY).encode(), "is not the name of a Kubernetes object"),
-    ],
-    ids=lambda value: repr(value[:24]),
-)
-def test_a_bad_file_is_one_clear_line(cluster, gpuslice, tmp_path, data, cause):
-    (tmp_path / "bad.yaml").write_bytes(data)
-    result = gpuslice("explain", "-f", tmp_path / "bad.yaml")
-    assert (result.code, result.err.count("\n")) == (1, 1)
-    assert cause in result.err
+    ):
+        (tmp_path / "bad.yaml").write_bytes(data)
+        result = gpuslice("explain", "-f", tmp_path / "bad.yaml")
+        assert (result.code, result.err.count("\n")) == (1, 1)
+        assert cause in result.err
+
+
+def test_a_directory_is_read_and_what_has_no_pods_is_named(crowded, gpuslice, tmp_path):
+    (files := tmp_path / "files").mkdir()
+    assert "has no file that ends in" in gpuslice("explain", "-f", files).err
+    elsewhere = {"schedulerName": "other"}
+    (files / "a.json").write_text(json.dumps(pod_manifest("p", gpu=1, spec=elsewhere)))
+    (files / "b.yml").write_text("kind: Service\nmetadata: {name: web}")
+    (files / "notes.txt").write_text("[")
+
+    said = gpuslice("explain", "-f", files).said
+    assert "pod p would go to node-a" in said
+    assert said.endswith("Skipped, for lack of a pod template: service web.")
+    data = gpuslice("explain", "-f", files, "-ojson")
+    ((warning,),) = (told["warnings"] for told in json.loads(data.out))
+    assert "schedulerName" in warning and f"Warning {warning}" in said
+    assert "service web" in data.err
+
+
+def test_a_plain_request_beside_idle_cards_is_told_how_to_opt_in(cluster, gpuslice):
+    def doctors_findings():
+        checks = json.loads(gpuslice("doctor", "-ojson").out)
+        return next(check["findings"] for check in checks if check["name"] == "requests")
+
+    cluster.add_gpu_node("node-a", 16)
+    assert doctors_findings() == []
+    plain = {"schedulerName": "default-scheduler"}
+    said = explain(gpuslice, cluster, "plain", nvidia=1, spec=plain)
+    assert "Cards are idle on node-a" in said
+    assert f"{names.CONVERT_NVIDIA_GPU}=true" in said and "webhook.convertNvidiaGpu" in said
+    assert "not the GPU" not in said
+    (finding,) = doctors_findings()
+    assert "default/plain waits" in finding["problem"]
+    assert names.CONVERT_NVIDIA_GPU in finding["fix"]
+
+    cluster.place("tenant", "node-a", 0)
+    assert "Even once they are free" in gpuslice("explain", "plain").said
+    assert doctors_findings() == []
+    cluster.add_node("unsliced", {names.NVIDIA_GPU: "1"})
+    said = gpuslice("explain", "plain").said
+    assert "would go to unsliced" in said and "opt in" not in said

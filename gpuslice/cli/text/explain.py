@@ -6,6 +6,7 @@ from gpuslice.cli.output import Screen
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.reports.base import listed
 from gpuslice.reports.explanation import Explanation, Obstacle, Spot, Verdict
+from gpuslice.reports.subjects import Answer
 
 MAX_ROWS_SHOWN = 10
 # A refusal is worded for kube-scheduler's "3 node(s) had ...".
@@ -19,11 +20,13 @@ _PRESENT = {
 }
 
 
-def explanation_lines(explanations: list[Explanation], screen: Screen) -> Iterator[str]:
-    for index, explanation in enumerate(explanations):
+def explanation_lines(answer: Answer, screen: Screen) -> Iterator[str]:
+    paragraphs = [list(_lines(told, screen)) for told in answer.explanations]
+    paragraphs += [screen.wrap(sentence) for sentence in answer.skipped]
+    for index, lines in enumerate(paragraphs):
         if index:
             yield ""
-        yield from _lines(explanation, screen)
+        yield from lines
 
 
 def _lines(told: Explanation, screen: Screen) -> Iterator[str]:
@@ -33,6 +36,8 @@ def _lines(told: Explanation, screen: Screen) -> Iterator[str]:
     sections = {
         "Asks for": ["; ".join(told.asks_for)],
         holds: _first([*map(_spot, told.placements)]),
+        "Evicts": [listed(told.evicts, MAX_ROWS_SHOWN)],
+        "Warning": told.warnings,
         "Why": _first([*map(_obstacle, told.obstacles)]),
         "Help": told.advice,
     }

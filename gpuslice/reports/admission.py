@@ -1,0 +1,157 @@
+"""A template's pod as the API server would store it: with its defaults, priority and mutation."""
+
+import copy
+from dataclasses import dataclass
+from typing import TypeVar
+
+import jsonpatch
+import msgspec
+
+from gpuslice.domain import names
+from gpuslice.domain.attachment import common_handler
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.quantity import QuantityError, parse_quantity
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.api import Api, ApiError, Json
+from gpuslice.kube.informer import list_all
+from gpuslice.kube.objects import KubeObject
+from gpuslice.kube.pods import containers_of, resources_of
+from gpuslice.kube.resources import LIMIT_RANGES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Resource
+from gpuslice.reports.limit_ranges import LimitRange, fill_in, out_of_range
+from gpuslice.reports.manifests import Manifest, title_of
+from gpuslice.reports.pods import ExplainedPod
+from gpuslice.reports.quotas import Quota
+from gpuslice.reports.snapshot import Snapshot
+from gpuslice.reports.templates import mapping_at
+from gpuslice_extender.webhook.admission import Admission
+from gpuslice_extender.webhook.mutation import NewPod
+
+T = TypeVar("T", bound=KubeObject)
+
+# What another scheduler may share by its own rules, as opposed to whole devices of a plugin.
+_SHARED = ("koordinator.sh/gpu", "kubernetes.io/gpu", "nvidia.com/vgpu-", "nvidia.com/gpumem")
+
+
+class MalformedError(UserError):
+    """An object has a field of the wrong type."""
+
+
+class _PriorityClass(KubeObject):
+    value: int = 0
+    global_default: bool = False
+    preemption_policy: str = ""
+
+
+@dataclass(frozen=True)
+class Admitted:
+    pod: ExplainedPod
+    warnings: list[str]
+    # The scheduler to which the webhook leaves the pod's GPU request, if it is not ours.
+    left_to: str = ""
+
+
+class AdmissionChain:
+    """Objects of the manifest count as if they were applied first."""
+
+    def __init__(self, api: Api, snapshot: Snapshot, manifest: Manifest, namespace: str) -> None:
+        # The resources that we may not list.
+        self.forbidden: set[str] = set()
+        self._api = api
+        self._manifest = manifest
+        self._default_namespace = namespace
+        self._ranges: dict[str, list[LimitRange]] = {}
+        self._classes: list[_PriorityClass] | None = None
+        # Only whether a pod has a RuntimeClass matters here, so the handler's name serves.
+        handler = common_handler(snapshot.attachments.values())
+        self._webhook = Admission(api, names.SCHEDULER_NAME, runtime_class=lambda: handler)
+
+    async def quotas(self, namespace: str) -> list[Quota]:
+        return await self._objects(RESOURCE_QUOTAS, "ResourceQuota", Quota, namespace)
+
+    async def admit(self, title: str, template: Json, namespace: str) -> Admitted:
+        """Raises RequestError for a pod that would be refused. Quotas are left to the caller."""
+        if namespace not in self._ranges:
+            found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
+            self._ranges[namespace] = found
+        ranges, pod = self._ranges[namespace], copy.deepcopy(template)
+        try:
+            msgspec.convert(pod, ExplainedPod)  # So that the next steps can trust its shape.
+            pod["metadata"] |= {"name": "explained", "namespace": namespace}
+            fill_in(pod, ranges)
+            self._inherit_opt_in(pod["metadata"], namespace)
+            pod["spec"] |= await self._priority(pod["spec"].get("priorityClassName"))
+            new = msgspec.json.decode(msgspec.json.encode(pod), type=NewPod)
+            mutation = await self._webhook.mutation(new, namespace)
+            pod = jsonpatch.apply_patch(pod, mutation.patch)
+            fill_in(pod, ranges)  # The API server runs its own plugins again after a webhook.
+            admitted = msgspec.convert(pod, ExplainedPod)
+        except msgspec.MsgspecError as error:
+            raise MalformedError(f"{title} is malformed: {str(error)[:300]}") from None
+        _check_quantities(admitted)
+        if reason := next(out_of_range(admitted, ranges), None):
+            raise RequestError(reason)
+        return Admitted(admitted, mutation.warnings, "" if mutation.patch else _left_to(admitted))
+
+    async def _priority(self, name: str | None) -> Json:
+        if self._classes is None:
+            self._classes = await self._objects(PRIORITY_CLASSES, "PriorityClass", _PriorityClass)
+        matches = [
+            c for c in self._classes if (c.metadata.name == name if name else c.global_default)
+        ]
+        if name and not matches and PRIORITY_CLASSES.plural not in self.forbidden:
+            raise RequestError(f"there is no PriorityClass {name[:253]}")
+        if (chosen := min(matches, key=lambda each: each.value, default=None)) is None:
+            return {}
+        return {
+            "priorityClassName": chosen.metadata.name,
+            "priority": chosen.value,
+            "preemptionPolicy": chosen.preemption_policy,
+        }
+
+    def _inherit_opt_in(self, metadata: Json, namespace: str) -> None:
+        """The webhook's code would look for the label in the cluster, where it is not yet."""
+        for each in self._manifest.of_kind("Namespace"):
+            labels = mapping_at(each, "metadata", "labels")
+            is_own = mapping_at(each, "metadata").get("name") == namespace
+            if is_own and labels.get(names.CONVERT_NVIDIA_GPU) == "true":
+                metadata.setdefault("labels", {}).setdefault(names.CONVERT_NVIDIA_GPU, "true")
+
+    async def _objects(
+        self, resource: Resource, kind: str, shape: type[T], namespace: str = ""
+    ) -> list[T]:
+        try:
+            found = {
+                it.metadata.name: it for it in await list_all(self._api, resource, shape, namespace)
+            }
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            self.forbidden.add(resource.plural)
+            found = {}
+        for document in self._manifest.of_kind(kind):
+            try:
+                new = msgspec.convert(document, shape)
+            except msgspec.ValidationError as error:
+                raise UserError(f"{title_of(document)} is malformed: {error}") from None
+            if not namespace or (new.metadata.namespace or self._default_namespace) == namespace:
+                new.metadata.namespace = namespace
+                found[new.metadata.name] = new
+        return list(found.values())
+
+
+def _check_quantities(pod: ExplainedPod) -> None:
+    for container, _ in containers_of(pod):
+        own = container.resources
+        for resource, amount in (*own.limits.items(), *own.requests.items()):
+            try:
+                parse_quantity(amount)
+            except QuantityError as error:
+                who = f"container {container.name[:63]!r}"
+                raise RequestError(f"{who}: {resource[:80]}: {error}") from None
+
+
+def _left_to(pod: ExplainedPod) -> str:
+    scheduler = pod.spec.scheduler_name
+    asked = (name for container, _ in containers_of(pod) for name in resources_of(container))
+    is_foreign = scheduler not in ("", "default-scheduler", names.SCHEDULER_NAME)
+    return scheduler if is_foreign and any(name.startswith(_SHARED) for name in asked) else ""

@@ -1,0 +1,117 @@
+"""What keeps a pod off each node, and what would help."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpuslice.domain import names
+from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
+from gpuslice.domain.sharing.planner import Waiting
+from gpuslice.kube.node_fit import node_objection
+from gpuslice.reports.advice import gpu_advice
+from gpuslice.reports.base import listed
+from gpuslice.reports.explanation import NO_ROOM, Explanation, Obstacle, Verdict
+from gpuslice.reports.opt_in import opt_in_advice
+from gpuslice.reports.partitions import is_partition
+from gpuslice.reports.trial import Newcomer, Trial
+
+
+def with_reasons(
+    told: Explanation, trial: Trial, new: Newcomer, nodes: Sequence[str]
+) -> Explanation:
+    """Say why the pod was placed on none of `nodes`."""
+    if reason := trial.quota_objection(new):
+        if told.summary == NO_ROOM:
+            return replace(told, verdict=Verdict.REFUSED, summary=f"would be refused: {reason}")
+        return replace(told, advice=[*told.advice, f"Further pods would be refused: {reason}."])
+    snapshot, demand, nodes = trial.snapshot, new.demand, sorted(nodes)
+    _, by_refusal = snapshot.ledger.placer.filter(demand, nodes) if nodes else ([], {})
+    refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
+    groups: dict[tuple[str, bool], list[str]] = {}
+    only_cards: dict[Refusal, list[str]] = {}
+    otherwise_fine, only_gpus = [], []
+    for name in nodes:
+        # A full node is also short of GPU totals, but its cards tell the better story.
+        other, refusal = _other_objection(trial, new, name), refusals.get(name)
+        if refusal and (refusal.cause is Cause.NO_GPUS or not other):
+            only_cards.setdefault(refusal, []).append(name)
+            key = str(refusal).removeprefix("node(s) "), True
+        else:
+            reason = other or _gpu_objection(trial, new, name)
+            key = reason, not other
+            if demand.containers and not refusal:
+                otherwise_fine.append((name, reason, bool(other) or " of nvidia.com/" in reason))
+        if not other:
+            only_gpus.append(name)
+        groups.setdefault(key, []).append(name)
+
+    obstacles = [
+        Obstacle(reason=reason, about_gpus=about_gpus, nodes=some)
+        for (reason, about_gpus), some in sorted(groups.items(), key=lambda g: -len(g[1]))
+    ]
+    advice = [
+        *told.advice,
+        *opt_in_advice(snapshot, new.pod, only_gpus),
+        *gpu_advice(snapshot, demand, only_cards),
+        *_other_advice(otherwise_fine),
+        *_partition_advice(trial, new),
+        *_preemption_advice(trial, new, nodes),
+    ]
+    gpu_less = set(by_refusal.get(Refusal(Cause.NO_GPUS), ()))
+    causes = [each for each in obstacles if not gpu_less.issuperset(each.nodes)]
+    summary = told.summary
+    if not causes:
+        advice.append("No node offers GPUs. Run gpuslice doctor.")
+    elif not any(each.about_gpus for each in causes):
+        summary += "; the cause is not the GPU"
+    return replace(told, summary=summary, obstacles=obstacles, advice=advice)
+
+
+def _other_objection(trial: Trial, new: Newcomer, name: str) -> str | None:
+    def is_gpu(resource: str) -> bool:
+        return resource in names.SLICE_RESOURCES or resource.startswith("nvidia.com/")
+
+    node, neighbours = trial.snapshot.nodes[name], trial.neighbours[name]
+    return trial.objection(new.pod, name) and node_objection(new.pod, node, neighbours, is_gpu)
+
+
+def _gpu_objection(trial: Trial, new: Newcomer, name: str) -> str:
+    node, neighbours = trial.snapshot.nodes[name], trial.neighbours[name]
+    if isinstance(new.partitions, Waiting) and name in trial.partitions.sites:
+        profiles = listed(new.partitions.need, 5)
+        return (
+            node_objection(new.pod, node, neighbours, is_partition)
+            or f"has no card on which {profiles} is free or can be made"
+        )
+    return trial.objection(new.pod, name) or ""
+
+
+def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:
+    """About nodes whose cards have room: each with its objection, and whether it is not ours."""
+    by_reason = {(reason, blameless): name for name, reason, blameless in reversed(nodes)}
+    for (reason, blameless), name in list(by_reason.items())[:3]:
+        if blameless:
+            yield f"Node {name} has GPU room, but {reason}."
+        else:
+            yield f"Node {name} has GPU room that its status does not show. Run gpuslice doctor."
+
+
+def _partition_advice(trial: Trial, new: Newcomer) -> Iterator[str]:
+    if isinstance(new.partitions, str):
+        yield f"No partition is made for it: {new.partitions}."
+    elif new.partitions and not trial.partitions.sites:
+        yield f"No node is partitioned on demand. The node label {PARTITIONING_LABEL} turns it on."
+
+
+def _preemption_advice(trial: Trial, new: Newcomer, nodes: Sequence[str]) -> Iterator[str]:
+    spec = new.pod.spec
+    others = (other for name in nodes for other in trial.neighbours[name])
+    if new.preemption_note:
+        yield new.preemption_note
+    elif (
+        not new.demand.containers
+        and spec.preemption_policy != "Never"
+        and any(other.spec.priority < spec.priority for other in others)
+    ):
+        yield "It may evict pods of lower priority, which explain works out only for slices."

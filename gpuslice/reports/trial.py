@@ -1,0 +1,228 @@
+"""A snapshot on which pods are tried. Each one that fits stays, for the next to work around."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
+
+from gpuslice.domain.request import RequestError
+from gpuslice.domain.sharing.planner import Waiting
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.feed import unbound_pod
+from gpuslice.kube.node_fit import node_objection
+from gpuslice.kube.nodes import traits_of
+from gpuslice.kube.pods import demand_of
+from gpuslice.reports.budgets import with_budgets_spent
+from gpuslice.reports.partitions import Partitions, is_partition, need_of
+from gpuslice.reports.pods import ExplainedPod
+from gpuslice.reports.quotas import Quota, QuotaAccount
+from gpuslice.reports.snapshot import Snapshot, read_objects, snapshot_of
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice_extender.preemption.planner import Planner
+
+
+class Newcomer:
+    """A pod to be placed, as often as it has replicas."""
+
+    def __init__(self, title: str, pod: ExplainedPod, *, exists: bool = False) -> None:
+        """Raises RequestError for a pod that could run nowhere."""
+        self.title = title
+        self.pod = pod
+        # One that exists has passed its quota.
+        self.exists = exists
+        self.demand = demand_of(pod)
+        self.partitions = need_of(pod)
+        # Why it got no victims, though some pods have a lower priority.
+        self.preemption_note = ""
+
+
+@dataclass(frozen=True)
+class Placed:
+    uid: str
+    node: str
+    victims: tuple[str, ...] = ()
+    # Whether it needs the room of pods that are on their way out.
+    waits: bool = False
+    # Whether its partitions have yet to be made.
+    needs_cut: bool = False
+
+
+class Trial:
+    def __init__(self, api: Api, snapshot: Snapshot, pods: Sequence[ExplainedPod]) -> None:
+        self.snapshot = snapshot
+        self.pods = {pod.metadata.uid: pod for pod in pods}
+        self.partitions = Partitions.of(snapshot.nodes.values())
+        self._scheduler = snapshot.scheduler
+        self._api = api
+        self._evictions_by_budget = Counter[str | None]()
+        self._traits = {name: traits_of(node) for name, node in snapshot.nodes.items()}
+        self._quotas: list[QuotaAccount] = []
+        self._uids = (f"explained-{number}" for number in count())
+        # By node, the last pod that was judged there, and the objection to it.
+        self._objections: dict[str, tuple[ExplainedPod, str | None]] = {}
+        # The nodes that the partition planner has chosen for the next copies of a pod.
+        self._planned: dict[Newcomer, list[str]] = {}
+        by_node: dict[str, list[ExplainedPod]] = {name: [] for name in snapshot.nodes}
+        for pod in pods:
+            by_node.get(pod.spec.node_name, []).append(pod)
+            with suppress(RequestError):
+                snapshot.ledger.learn(demand_of(pod))
+        self.neighbours = {name: tuple(some) for name, some in by_node.items()}
+
+    @classmethod
+    async def read(cls, api: Api) -> "Trial":
+        nodes, devices, pods = await read_objects(api, ExplainedPod)
+        return cls(api, snapshot_of(nodes, devices, pods), pods)
+
+    def enforce(self, quotas: Iterable[Quota]) -> None:
+        self._quotas += [QuotaAccount.of(quota, self.pods.values()) for quota in quotas]
+
+    def quota_objection(self, new: Newcomer) -> str | None:
+        accounts = () if new.exists else self._quotas
+        return next(filter(None, (account.objection(new.pod) for account in accounts)), None)
+
+    def objection(self, pod: ExplainedPod, node: str) -> str | None:
+        """What rules the node out, its cards apart."""
+        known = self._objections.get(node)
+        if known is None or known[0] is not pod:
+            objection = node_objection(pod, self.snapshot.nodes[node], self.neighbours[node])
+            known = self._objections[node] = pod, objection
+        return known[1]
+
+    def tolerable_nodes(self, pod: ExplainedPod) -> list[str]:
+        """Those that its selectors, affinity and tolerations allow."""
+        rules = pod.node_rules
+        return [name for name, traits in self._traits.items() if not rules.objection(traits)]
+
+    async def place(self, new: Newcomer, nodes: Sequence[str], copies: int = 1) -> Placed | None:
+        """Place one pod. `copies` is how many will be asked for in all, to plan them together."""
+        if self.quota_objection(new):
+            return None
+        placed = (
+            self._schedule(new, nodes)
+            or self._partition(new, nodes, copies)
+            or await self._preempt(new, nodes)
+        )
+        if placed:
+            metadata = replace(new.pod.metadata, namespace="", name=f"a new pod of {new.title}")
+            self.snapshot.pods[placed.uid] = replace(new.pod, metadata=metadata)
+            self._set_neighbours(placed.node, (*self.neighbours[placed.node], new.pod))
+            if not new.exists:
+                self._charge(new.pod, 1)
+        return placed
+
+    def remove(self, *pods: ExplainedPod) -> None:
+        """Take some of the cluster's pods away."""
+        for pod in pods:
+            self.snapshot.ledger.drop(pod.metadata.uid)
+            self._vacate(pod)
+
+    @contextmanager
+    def what_if(self) -> Iterator[None]:
+        """Whatever is placed or removed inside is undone."""
+        saved = dict(self.pods), dict(self.neighbours), self._quotas, self.partitions
+        pending, evictions = set(self._scheduler.pods), self._evictions_by_budget.copy()
+        with self.snapshot.ledger.what_if():
+            yield
+            for uid in self._scheduler.pods.keys() - pending:
+                self._scheduler.pod_withdrawn(uid)
+        self.pods, self.neighbours, self._quotas, self.partitions = saved
+        self._evictions_by_budget = evictions
+        self._objections.clear()
+        self._planned.clear()
+
+    def _schedule(self, new: Newcomer, nodes: Sequence[str]) -> Placed | None:
+        planned = self.partitions.sites if isinstance(new.partitions, Waiting) else {}
+        suitable = [it for it in nodes if it not in planned and not self.objection(new.pod, it)]
+        for some in self._by_preference(new.pod, suitable):
+            uid = next(self._uids)
+            self._scheduler.filter(UnboundPod(uid=uid, demand=new.demand), some, 0, pick=True)
+            if hold := self.snapshot.ledger.get(uid):
+                return Placed(uid, hold.node)
+            self._scheduler.pod_gone(uid, 0)
+        return None
+
+    def _by_preference(self, pod: ExplainedPod, nodes: list[str]) -> list[list[str]]:
+        """kube-scheduler weighs soft affinity and soft taints above packing."""
+        rules = pod.node_rules
+        if not self._scheduler.nodes.has_favourites(rules):
+            return [nodes] if nodes else []
+        tiers: dict[tuple[int, int], list[str]] = {}
+        for name in nodes:
+            tiers.setdefault(rules.preference(self._traits[name]), []).append(name)
+        return [tiers[preference] for preference in sorted(tiers, reverse=True)]
+
+    def _partition(self, new: Newcomer, nodes: Sequence[str], copies: int) -> Placed | None:
+        if not isinstance(need := new.partitions, Waiting):
+            return None
+        allowed = set(nodes)
+
+        def may_run(pod: ExplainedPod, node: str, others: Sequence[ExplainedPod]) -> bool:
+            beside = (*self.neighbours[node], *others)
+            return node in allowed and not node_objection(
+                pod, self.snapshot.nodes[node], beside, is_partition
+            )
+
+        if not self._planned.get(new):
+            self._planned = {new: self.partitions.plan(new.pod, need, copies, may_run)}
+        if not self._planned[new]:
+            return None
+        node = self._planned[new].pop(0)
+        self.partitions = self.partitions.with_pod(need, node)
+        return Placed(next(self._uids), node, needs_cut=bool(self.objection(new.pod, node)))
+
+    async def _preempt(self, new: Newcomer, nodes: Sequence[str]) -> Placed | None:
+        """As in the extender, a nomination keeps the room, and its victims count as leaving."""
+        pod, uid = new.pod, next(self._uids)
+        spec = replace(unbound_pod(pod), uid=uid)
+        outranks = any(it.spec.priority < spec.priority for it in self.snapshot.pods.values())
+        if not (new.demand.containers and spec.may_preempt and outranks):
+            return None
+        pending, preemption = self._scheduler.track(spec, 0), self._scheduler.preemption
+        open_nodes = sorted(set(nodes).intersection(self.tolerable_nodes(pod)))
+        try:
+            planner = Planner(
+                with_budgets_spent(self._api, self._evictions_by_budget), self._scheduler
+            )
+            plan = await planner.plan(pending, pod, dict.fromkeys(open_nodes, ()))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            plan, new.preemption_note = None, f"Preemption is not checked: {error.message}"
+        if plan and all(victim.uid in self.pods for victim in plan.victims):
+            going = {it.uid for it in (*plan.eviction.victims, *plan.eviction.leaving)}
+            staying = [it for it in self.neighbours[plan.node] if it.metadata.uid not in going]
+            # The planner reads the cluster, which lacks the pods that were placed here.
+            fits = not node_objection(pod, self.snapshot.nodes[plan.node], staying)
+            if fits and preemption.nominate(pending, plan.node, plan.eviction, 0):
+                self._evictions_by_budget.update(it.budget for it in plan.eviction.victims)
+                for victim in plan.victims:
+                    self._vacate(self.pods[victim.uid])
+                return Placed(uid, plan.node, tuple(it.key for it in plan.victims), waits=True)
+        harms = (harm for _, harm in preemption.least_harm(pending, open_nodes))
+        if not new.preemption_note and any(harm and harm[1] for harm in harms):
+            new.preemption_note = (
+                "It evicts nobody, though pods of lower priority hold GPU room: a disruption "
+                "budget or an affinity keeps them, or they would free too little else."
+            )
+        self._scheduler.pod_gone(uid, 0)
+        return None
+
+    def _vacate(self, pod: ExplainedPod) -> None:
+        if self.pods.pop(pod.metadata.uid, None) is None:
+            return
+        self._charge(pod, -1)
+        if (node := pod.spec.node_name) in self.neighbours:
+            self._set_neighbours(node, tuple(it for it in self.neighbours[node] if it is not pod))
+        if node in self.partitions.sites and isinstance(need := need_of(pod), Waiting):
+            self.partitions = self.partitions.without_pod(need, node)
+
+    def _set_neighbours(self, node: str, pods: tuple[ExplainedPod, ...]) -> None:
+        self.neighbours[node] = pods
+        self._objections.pop(node, None)
+
+    def _charge(self, pod: ExplainedPod, times: int) -> None:
+        self._quotas = [account.charged(pod, times) for account in self._quotas]

@@ -1,0 +1,235 @@
+"""What would become of a workload's pods, beside those that it has already."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpuslice.domain.node_rules import Toleration
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.api import Api, Json
+from gpuslice.kube.node_fit import requests_of
+from gpuslice.reports.admission import AdmissionChain, MalformedError
+from gpuslice.reports.base import counted, listed
+from gpuslice.reports.explanation import (
+    Explanation,
+    Verdict,
+    caveats,
+    held_back,
+    outcome,
+    refused,
+)
+from gpuslice.reports.manifests import Manifest, Workload
+from gpuslice.reports.obstacles import with_reasons
+from gpuslice.reports.pods import ExplainedPod, belongs_to
+from gpuslice.reports.rollout import ALL_AT_ONCE, Pace, Rollout, pace_of
+from gpuslice.reports.stored import Stored, read_stored
+from gpuslice.reports.templates import Template, mapping_at
+from gpuslice.reports.trial import Newcomer, Placed, Trial
+
+MAX_REPLICAS_PLACED = 1000
+# The DaemonSet controller adds these to each pod.
+_DAEMON_TOLERATIONS = tuple(
+    Toleration(key=f"node.kubernetes.io/{key}", operator="Exists")
+    for key in (
+        *("not-ready", "unreachable", "unschedulable"),
+        *("disk-pressure", "memory-pressure", "pid-pressure"),
+    )
+)
+
+
+@dataclass
+class _Group:
+    """The pods of one template."""
+
+    new: Newcomer
+    replicas: int
+    warnings: list[str]
+    notes: list[str]
+    # Those of the cluster's pods that stay as they are.
+    current: list[ExplainedPod] = field(default_factory=list)
+    # Those that would go.
+    old: list[ExplainedPod] = field(default_factory=list)
+
+    @property
+    def bound(self) -> list[Placed]:
+        pods = (pod for pod in self.current if pod.spec.node_name)
+        return [Placed(pod.metadata.uid, pod.spec.node_name) for pod in pods]
+
+
+class WorkloadExplainer:
+    """Workloads are tried in order, and each takes its room from the next."""
+
+    def __init__(
+        self, api: Api, trial: Trial, manifest: Manifest, namespace: str, *, live: bool
+    ) -> None:
+        """`live` says that the workloads were read from the cluster, and not from a file."""
+        # What got no answer, each with the reason.
+        self.skipped: list[str] = []
+        # What would let each stalled rollout finish.
+        self.ways_out: list[str] = []
+        self._api = api
+        self._trial = trial
+        self._namespace = namespace
+        self._live = live
+        self._chain = AdmissionChain(api, trial.snapshot, manifest, namespace)
+        self._namespaces_seen: set[str] = set()
+
+    async def explain(self, workload: Workload) -> list[Explanation]:
+        namespace = workload.namespace or self._namespace
+        if namespace not in self._namespaces_seen:
+            self._namespaces_seen.add(namespace)
+            self._trial.enforce(await self._chain.quotas(namespace))
+        stored = await read_stored(self._api, workload, namespace, live=self._live)
+        if stored.ended:
+            summary = f"has ended ({stored.ended}), and makes no more pods unless created again"
+            return [Explanation(subject=workload.title, verdict=Verdict.BOUND, summary=summary)]
+        parts = [await self._group(workload, it, namespace, stored) for it in workload.templates]
+        groups = [part for part in parts if isinstance(part, _Group)]
+        spare = self._share_out(self._own_pods(workload, namespace), groups, stored)
+        # Where a part makes no new pods, there is no telling which old ones would go.
+        if len(groups) == len(parts):
+            groups[0].old = spare
+        return [
+            await self._answer(workload, part) if isinstance(part, _Group) else part
+            for part in filter(None, parts)
+        ]
+
+    async def _group(
+        self, workload: Workload, template: Template, namespace: str, stored: Stored
+    ) -> _Group | Explanation | None:
+        title = workload.title_of(template)
+        try:
+            admitted = await self._chain.admit(title, template.pod, namespace)
+            if admitted.left_to:
+                self.skipped.append(f"{title} is left to the scheduler {admitted.left_to}")
+                return None
+            new = Newcomer(title, admitted.pod)
+        except RequestError as error:
+            verb = "has its new pods" if self._live else "would be"
+            return refused(title, f"{verb} refused: {error}")
+        except MalformedError as error:
+            if workload.is_built_in:
+                raise
+            self.skipped.append(str(error))  # It may only look like a pod template.
+            return None
+        replicas = template.replicas if stored.replicas is None else stored.replicas
+        if workload.kind == "DaemonSet":
+            new.pod.spec.tolerations = (*(new.pod.spec.tolerations or ()), *_DAEMON_TOLERATIONS)
+            replicas = len(self._trial.tolerable_nodes(new.pod))
+        notes = [*template.notes, *_on_hold(workload.document)]
+        return _Group(new, replicas, admitted.warnings, notes)
+
+    def _own_pods(self, workload: Workload, namespace: str) -> list[ExplainedPod]:
+        """Bound ones first, and then the oldest. Terminating ones are taken off the cluster."""
+        pods = [
+            pod
+            for pod in self._trial.pods.values()
+            if pod.metadata.namespace == namespace and belongs_to(pod, workload.kind, workload.name)
+        ]
+        self._trial.remove(*(pod for pod in pods if pod.metadata.deletion_timestamp))
+        return sorted(
+            (pod for pod in pods if not pod.metadata.deletion_timestamp),
+            key=lambda pod: (not pod.spec.node_name, pod.metadata.creation_timestamp or ""),
+        )
+
+    def _share_out(
+        self, pods: list[ExplainedPod], groups: list[_Group], stored: Stored
+    ) -> list[ExplainedPod]:
+        """Give each group the pods that would stay as they are, and return the rest."""
+        for group in groups if pods else ():
+            if stored.replica_set is not None:
+                staying = [it for it in pods if belongs_to(it, "ReplicaSet", stored.replica_set)]
+            else:
+                staying = pods if self._live else self._alike(pods, group.new.pod)
+            group.current = staying[: group.replicas]
+            kept = {pod.metadata.uid for pod in group.current}
+            pods = [pod for pod in pods if pod.metadata.uid not in kept]
+        return pods
+
+    def _alike(self, pods: list[ExplainedPod], new: ExplainedPod) -> list[ExplainedPod]:
+        """Even if one of these is made again, the new pod can take its place."""
+        needs, nodes = requests_of(new), {"", *self._trial.tolerable_nodes(new)}
+        return [pod for pod in pods if requests_of(pod) == needs and pod.spec.node_name in nodes]
+
+    async def _answer(self, workload: Workload, group: _Group) -> Explanation:
+        if group.old:
+            group.notes.append(f"It gives up {counted(len(group.old), 'pod')} that it has now.")
+        rolls = workload.kind == "Deployment" and len(group.bound) < group.replicas
+        if not rolls:
+            self._trial.remove(*group.old)
+            group.old = []
+        if group.bound and len(group.bound) == group.replicas:
+            told = self._all_bound(group)
+        elif workload.kind == "DaemonSet":
+            told = await self._on_each_node(group)
+        elif group.replicas:
+            pace = pace_of(workload.document, group.replicas) if rolls else ALL_AT_ONCE
+            told = await self._roll_out(group, pace)
+        else:
+            group.replicas = 1
+            with self._trial.what_if():
+                told = await self._roll_out(group, ALL_AT_ONCE)
+            told = replace(told, summary=f"makes no pod for now; one {told.summary}")
+        advice = [*told.advice, *group.notes, *self._unread()]
+        return replace(told, warnings=group.warnings, advice=advice)
+
+    def _all_bound(self, group: _Group) -> Explanation:
+        bound = group.bound
+        told = self._outcome(group, bound, len(bound))
+        where = listed(list(dict.fromkeys(each.node for each in bound)), 5)
+        which = f"all {len(bound):,} pods" if bound[1:] else "its pod"
+        if self._live:
+            return replace(told, verdict=Verdict.BOUND, summary=f"has {which} bound, on {where}")
+        return replace(told, summary=f"already has {which} bound, on {where}")
+
+    async def _roll_out(self, group: _Group, pace: Pace) -> Explanation:
+        bound, title = group.bound, group.new.title
+        waiting = group.current[len(bound) :]
+        try:
+            queue = [Newcomer(title, pod, exists=True) for pod in waiting[:1]] * len(waiting)
+        except RequestError as error:
+            return refused(title, f"has pods that can run nowhere: {error}")
+        queue += [group.new] * min(group.replicas - len(group.current), MAX_REPLICAS_PLACED)
+        rollout = Rollout(self._trial, queue[:MAX_REPLICAS_PLACED], group.old)
+        await rollout.run(pace)
+        placed = [*bound, *rollout.placed]
+        told = self._outcome(group, placed, len(bound) + len(rollout.queue))
+        told.advice += held_back(waiting[0], told) if waiting else caveats(group.new.pod)
+        if not rollout.blocked:
+            return told
+        if rollout.old:
+            told.summary = (
+                f"stalls in its rollout, with {len(placed):,} of {group.replicas:,} new pods"
+            )
+            if way_out := await rollout.way_out():
+                self.ways_out.append(way_out)
+                told.advice.insert(0, way_out)
+        return with_reasons(told, self._trial, rollout.blocked, list(self._trial.snapshot.nodes))
+
+    async def _on_each_node(self, group: _Group) -> Explanation:
+        trial, new, placed, full = self._trial, group.new, group.bound, []
+        trial.remove(*group.current[len(placed) :])
+        unserved = set(trial.tolerable_nodes(new.pod)) - {each.node for each in placed}
+        for node in sorted(unserved)[:MAX_REPLICAS_PLACED]:
+            if one := await trial.place(new, [node]):
+                placed.append(one)
+            else:
+                full.append(node)
+        told = self._outcome(group, placed, len(placed) + len(full))
+        if told.verdict is Verdict.FITS:
+            return told
+        return with_reasons(told, trial, new, full or list(trial.snapshot.nodes))
+
+    def _outcome(self, group: _Group, placed: list[Placed], tried: int) -> Explanation:
+        return outcome(self._trial.snapshot, group.new, placed, group.replicas, tried)
+
+    def _unread(self) -> Iterator[str]:
+        if forbidden := sorted(self._chain.forbidden):
+            yield f"This answer ignores {listed(forbidden, 3)}, which you may not list."
+
+
+def _on_hold(document: Json) -> Iterator[str]:
+    spec = mapping_at(document, "spec")
+    if spec.get("suspend") or spec.get("paused") or mapping_at(spec, "runPolicy").get("suspend"):
+        yield "It is suspended or paused, so this holds only once it is resumed."
