@@ -6,7 +6,7 @@ import typer
 
 from gpuslice.cli.options import Context, Format, Kubeconfig, Namespace, Output, ask_cluster
 from gpuslice.domain.errors import UserError
-from gpuslice.runtime.terminal import printable
+from gpuslice.domain.text import printable
 
 if TYPE_CHECKING:
     from gpuslice.kube.api import Api

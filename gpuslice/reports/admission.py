@@ -14,17 +14,21 @@ from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.informer import list_all
+from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.pods import containers_of, resources_of
 from gpuslice.kube.resources import LIMIT_RANGES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Resource
-from gpuslice.reports.limit_ranges import LimitRange, fill_in, out_of_range
+from gpuslice.reports.limit_ranges import fill_in, out_of_range
 from gpuslice.reports.manifests import Manifest, title_of
 from gpuslice.reports.pods import ExplainedPod
 from gpuslice.reports.quotas import Quota
 from gpuslice.reports.snapshot import Snapshot
-from gpuslice.reports.templates import mapping_at
+from gpuslice.reports.templates import Template, mapping_at
 from gpuslice_extender.webhook.admission import Admission
-from gpuslice_extender.webhook.mutation import NewPod
+from gpuslice_extender.webhook.gpu_nodes import summarise
+from gpuslice_extender.webhook.installed import installed_rules
+from gpuslice_extender.webhook.new_pod import NewPod
+from gpuslice_extender.webhook.ray import miscounts_in_template
 
 T = TypeVar("T", bound=KubeObject)
 
@@ -63,17 +67,22 @@ class AdmissionChain:
         self._classes: list[_PriorityClass] | None = None
         # Only whether a pod has a RuntimeClass matters here, so the handler's name serves.
         handler = common_handler(snapshot.attachments.values())
-        self._webhook = Admission(api, names.SCHEDULER_NAME, runtime_class=lambda: handler)
+        inventories = filter(None, (snapshot.state(name).inventory for name in snapshot.devices))
+        self._gpu_nodes = summarise(list(inventories), handler)
+        self._webhook: Admission | None = None
 
     async def quotas(self, namespace: str) -> list[Quota]:
         return await self._objects(RESOURCE_QUOTAS, "ResourceQuota", Quota, namespace)
 
-    async def admit(self, title: str, template: Json, namespace: str) -> Admitted:
+    async def admit(self, title: str, template: Template, namespace: str) -> Admitted:
         """Raises RequestError for a pod that would be refused. Quotas are left to the caller."""
         if namespace not in self._ranges:
             found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
             self._ranges[namespace] = found
-        ranges, pod = self._ranges[namespace], copy.deepcopy(template)
+        if self._webhook is None:
+            rules = await installed_rules(self._api)
+            self._webhook = Admission(self._api, rules, lambda: self._gpu_nodes)
+        ranges, pod = self._ranges[namespace], copy.deepcopy(template.pod)
         try:
             msgspec.convert(pod, ExplainedPod)  # So that the next steps can trust its shape.
             pod["metadata"] |= {"name": "explained", "namespace": namespace}
@@ -90,7 +99,10 @@ class AdmissionChain:
         _check_quantities(admitted)
         if reason := next(out_of_range(admitted, ranges), None):
             raise RequestError(reason)
-        return Admitted(admitted, mutation.warnings, "" if mutation.patch else _left_to(admitted))
+        warnings = list(mutation.warnings)
+        if template.ray_start_params is not None and mutation.demand.containers:
+            warnings += miscounts_in_template(new, template.ray_start_params)
+        return Admitted(admitted, warnings, "" if mutation.patch else _left_to(admitted))
 
     async def _priority(self, name: str | None) -> Json:
         if self._classes is None:

@@ -2,35 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
 from gpuslice.domain.quantity import Quantity
 from gpuslice.kube.api import Json
-from gpuslice.kube.objects import Fields, KubeObject, Pod
+from gpuslice.kube.limit_ranges import DEFAULTS_ANNOTATION, LimitRange
+from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import containers_of
 from gpuslice.reports.quotas import thousandths
-
-_RECORD = "kubernetes.io/limit-ranger"
-
-
-class _Limits(Fields):
-    type: str = ""
-    default: dict[str, Quantity] = {}
-    default_request: dict[str, Quantity] = {}
-    min: dict[str, Quantity] = {}
-    max: dict[str, Quantity] = {}
-
-
-class _Spec(Fields):
-    limits: list[_Limits] | None = None
-
-
-class LimitRange(KubeObject):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
-
-    @property
-    def for_containers(self) -> list[_Limits]:
-        return [each for each in self.spec.limits or () if each.type == "Container"]
 
 
 def fill_in(pod: Json, ranges: Sequence[LimitRange]) -> None:
@@ -51,7 +28,7 @@ def fill_in(pod: Json, ranges: Sequence[LimitRange]) -> None:
                     record.append(f"{', '.join(added)} {side} for {noun} {container.get('name')}")
     if record:
         annotations = pod["metadata"].setdefault("annotations", {})
-        annotations[_RECORD] = f"LimitRanger plugin set: {'; '.join(record)}"
+        annotations[DEFAULTS_ANNOTATION] = f"LimitRanger plugin set: {'; '.join(record)}"
 
 
 def out_of_range(pod: Pod, ranges: Sequence[LimitRange]) -> Iterator[str]:

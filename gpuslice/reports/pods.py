@@ -2,8 +2,8 @@
 
 import msgspec
 
-from gpuslice.kube.full_pod import FullPod, FullSpec
-from gpuslice.kube.objects import Pod, Resources
+from gpuslice.kube.full_pod import FullSpec, LivePod
+from gpuslice.kube.objects import Pod
 
 # These kinds own their pods through other objects, and put their name in a label.
 _OWNER_LABELS = {
@@ -17,10 +17,9 @@ _OWNER_LABELS = {
 class _Spec(FullSpec):
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
-    resources: Resources | None = None
 
 
-class ExplainedPod(FullPod):
+class ExplainedPod(LivePod):
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
 

@@ -37,6 +37,8 @@ class Template:
     # Its metadata and spec.
     pod: Json
     notes: tuple[str, ...] = ()
+    # None unless it is the template of one of KubeRay's groups.
+    ray_start_params: Json | None = None
 
 
 def templates_in(document: Json) -> list[Template]:
@@ -68,6 +70,8 @@ def _search(value: Json, path: tuple[str, ...], metadata: Any) -> Iterator[Templ
     for key, role, child in _children(value):
         beside = value.get("metadata", {}) if key == "spec" else {}
         for found in _search(child, (*path, key), beside):
+            if path[-1:] in (("headGroupSpec",), ("workerGroupSpecs",)):
+                found = replace(found, ray_start_params=mapping_at(value, "rayStartParams"))
             yield replace(
                 found,
                 role=f"{role} {found.role}".strip(),

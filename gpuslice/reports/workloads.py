@@ -100,7 +100,7 @@ class WorkloadExplainer:
     ) -> _Group | Explanation | None:
         title = workload.title_of(template)
         try:
-            admitted = await self._chain.admit(title, template.pod, namespace)
+            admitted = await self._chain.admit(title, template, namespace)
             if admitted.left_to:
                 self.skipped.append(f"{title} is left to the scheduler {admitted.left_to}")
                 return None

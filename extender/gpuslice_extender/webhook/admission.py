@@ -14,11 +14,11 @@ from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.informer import list_all
+from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Fields, KubeObject
-from gpuslice.kube.resources import NAMESPACES, RESOURCE_QUOTAS, Resource, is_name
+from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, RESOURCE_QUOTAS, is_name
 from gpuslice.runtime.http import BadRequestError, decode_json
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
-from gpuslice_extender.webhook.limit_range import LimitRange
 from gpuslice_extender.webhook.mutation import (
     MAX_WARNINGS,
     Mutation,
@@ -36,7 +36,6 @@ from gpuslice_extender.webhook.workloads import MAX_TEMPLATES, left_on_the_workl
 
 # The API server takes no object over 3 MiB, and an update carries two.
 MAX_BODY_BYTES = 8 << 20
-LIMIT_RANGES = Resource("/api/v1", "limitranges")
 
 
 class _Kind(Fields):

@@ -8,36 +8,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-import msgspec
-
 from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity, parse_quantity
 from gpuslice.domain.request import RequestError
-from gpuslice.kube.objects import Container, Fields, KubeObject
+from gpuslice.kube.limit_ranges import DEFAULTS_ANNOTATION, LimitRange, LimitRangeItem
+from gpuslice.kube.objects import Container
 from gpuslice.kube.pods import resources_of
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES
 
 Amounts = dict[str, Quantity]
 
-_DEFAULTS_ANNOTATION = "kubernetes.io/limit-ranger"
 _DEFAULTS_ENTRY = re.compile(r"(?:LimitRanger plugin set: )?(.*) (request|limit) for .* (\S+)")
 _MEMORY = frozenset({names.GPU_MEMORY, names.GPU_MEMORY_RATIO})
-
-
-class _Item(Fields):
-    type: str = ""
-    max: Amounts = {}
-    min: Amounts = {}
-    default: Amounts = {}
-    default_request: Amounts = {}
-
-
-class _Spec(Fields):
-    limits: list[_Item] | None = None
-
-
-class LimitRange(KubeObject):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
 @dataclass(frozen=True)
@@ -65,7 +47,7 @@ class LimitRanges:
             for name, item in self._items
             for resource in GPU_RESOURCES & {*item.default, *item.default_request}
         }
-        note = annotations.get(_DEFAULTS_ANNOTATION, "") if self._default_from else ""
+        note = annotations.get(DEFAULTS_ANNOTATION, "") if self._default_from else ""
         self._filled_in = {
             (entry[3], entry[2], resource)
             for entry in map(_DEFAULTS_ENTRY.fullmatch, (part[:2000] for part in note.split("; ")))
@@ -112,7 +94,7 @@ class LimitRanges:
                     )
 
     def _problems(
-        self, item: _Item, resource: str, before: Sources, after: Amounts
+        self, item: LimitRangeItem, resource: str, before: Sources, after: Amounts
     ) -> Iterator[str]:
         bounded = {name for _, each in self._items for name in (*each.max, *each.min)}
         if resource not in names.NORMAL_RESOURCES:

@@ -11,10 +11,11 @@ from gpuslice.domain.demand import Demand
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.domain.request import GpuRequest, RequestError
 from gpuslice.domain.tokens import Tariff
+from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.pods import demand_of, resources_of
 from gpuslice_extender.webhook.bypasses import hide_other_cards, refuse_bypasses, unheeded_variables
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
-from gpuslice_extender.webhook.limit_range import LimitRange, LimitRanges
+from gpuslice_extender.webhook.limit_range import LimitRanges
 from gpuslice_extender.webhook.misspellings import (
     ANNOTATION,
     LABEL,
