@@ -9,9 +9,9 @@ from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.reports.advice import describe
 from gpuslice.reports.base import Report, counted, listed
+from gpuslice.reports.dry_run import Newcomer, Placed
 from gpuslice.reports.pods import ExplainedPod
 from gpuslice.reports.snapshot import Snapshot
-from gpuslice.reports.trial import Newcomer, Placed
 
 NO_ROOM = "fits on no node"
 

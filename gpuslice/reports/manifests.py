@@ -26,7 +26,7 @@ _MAX_NAME_SHOWN = 253
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class WorkloadObject:
     """An object that has pod templates."""
 
     kind: str
@@ -47,7 +47,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Manifest:
-    workloads: list[Workload] = field(default_factory=list)
+    workloads: list[WorkloadObject] = field(default_factory=list)
     # The objects that have no pod template.
     others: list[Json] = field(default_factory=list)
     # Why some that seem to have one cannot be read.
@@ -87,7 +87,7 @@ def read_manifest(files: Mapping[str, bytes]) -> Manifest:
     return manifest
 
 
-def workload_of(document: Json) -> Workload | None:
+def workload_of(document: Json) -> WorkloadObject | None:
     kind, title, metadata = document["kind"], title_of(document), mapping_at(document, "metadata")
     if _is_built_in(document):
         _require_template(document, title)
@@ -99,7 +99,7 @@ def workload_of(document: Json) -> Workload | None:
         templates = [replace(each, replicas=0) for each in templates]
     if not templates:
         return None
-    return Workload(
+    return WorkloadObject(
         kind=kind,
         name=str(metadata.get("name", "")),
         namespace=str(metadata["namespace"]) if metadata.get("namespace") else None,

@@ -11,21 +11,21 @@ from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.node_fit import node_objection
 from gpuslice.reports.advice import gpu_advice
 from gpuslice.reports.base import listed
+from gpuslice.reports.dry_run import DryRun, Newcomer
 from gpuslice.reports.explanation import NO_ROOM, Explanation, Obstacle, Verdict
 from gpuslice.reports.opt_in import opt_in_advice
 from gpuslice.reports.partitions import is_partition
-from gpuslice.reports.trial import Newcomer, Trial
 
 
 def with_reasons(
-    told: Explanation, trial: Trial, new: Newcomer, nodes: Sequence[str]
+    told: Explanation, dry_run: DryRun, new: Newcomer, nodes: Sequence[str]
 ) -> Explanation:
     """Say why the pod was placed on none of `nodes`."""
-    if reason := trial.quota_objection(new):
+    if reason := dry_run.quota_objection(new):
         if told.summary == NO_ROOM:
             return replace(told, verdict=Verdict.REFUSED, summary=f"would be refused: {reason}")
         return replace(told, advice=[*told.advice, f"Further pods would be refused: {reason}."])
-    snapshot, demand, nodes = trial.snapshot, new.demand, sorted(nodes)
+    snapshot, demand, nodes = dry_run.snapshot, new.demand, sorted(nodes)
     _, by_refusal = snapshot.ledger.placer.filter(demand, nodes) if nodes else ([], {})
     refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
     groups: dict[tuple[str, bool], list[str]] = {}
@@ -33,12 +33,12 @@ def with_reasons(
     otherwise_fine, only_gpus = [], []
     for name in nodes:
         # A full node is also short of GPU totals, but its cards tell the better story.
-        other, refusal = _other_objection(trial, new, name), refusals.get(name)
+        other, refusal = _other_objection(dry_run, new, name), refusals.get(name)
         if refusal and (refusal.cause is Cause.NO_GPUS or not other):
             only_cards.setdefault(refusal, []).append(name)
             key = str(refusal).removeprefix("node(s) "), True
         else:
-            reason = other or _gpu_objection(trial, new, name)
+            reason = other or _gpu_objection(dry_run, new, name)
             key = reason, not other
             if demand.containers and not refusal:
                 otherwise_fine.append((name, reason, bool(other) or " of nvidia.com/" in reason))
@@ -55,8 +55,8 @@ def with_reasons(
         *opt_in_advice(snapshot, new.pod, only_gpus),
         *gpu_advice(snapshot, demand, only_cards),
         *_other_advice(otherwise_fine),
-        *_partition_advice(trial, new),
-        *_preemption_advice(trial, new, nodes),
+        *_partition_advice(dry_run, new),
+        *_preemption_advice(dry_run, new, nodes),
     ]
     gpu_less = set(by_refusal.get(Refusal(Cause.NO_GPUS), ()))
     causes = [each for each in obstacles if not gpu_less.issuperset(each.nodes)]
@@ -68,23 +68,23 @@ def with_reasons(
     return replace(told, summary=summary, obstacles=obstacles, advice=advice)
 
 
-def _other_objection(trial: Trial, new: Newcomer, name: str) -> str | None:
+def _other_objection(dry_run: DryRun, new: Newcomer, name: str) -> str | None:
     def is_gpu(resource: str) -> bool:
         return resource in names.SLICE_RESOURCES or resource.startswith("nvidia.com/")
 
-    node, neighbours = trial.snapshot.nodes[name], trial.neighbours[name]
-    return trial.objection(new.pod, name) and node_objection(new.pod, node, neighbours, is_gpu)
+    node, neighbours = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
+    return dry_run.objection(new.pod, name) and node_objection(new.pod, node, neighbours, is_gpu)
 
 
-def _gpu_objection(trial: Trial, new: Newcomer, name: str) -> str:
-    node, neighbours = trial.snapshot.nodes[name], trial.neighbours[name]
-    if isinstance(new.partitions, Waiting) and name in trial.partitions.sites:
+def _gpu_objection(dry_run: DryRun, new: Newcomer, name: str) -> str:
+    node, neighbours = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
+    if isinstance(new.partitions, Waiting) and name in dry_run.partitions.sites:
         profiles = listed(new.partitions.need, 5)
         return (
             node_objection(new.pod, node, neighbours, is_partition)
             or f"has no card on which {profiles} is free or can be made"
         )
-    return trial.objection(new.pod, name) or ""
+    return dry_run.objection(new.pod, name) or ""
 
 
 def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:
@@ -97,16 +97,16 @@ def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:
             yield f"Node {name} has GPU room that its status does not show. Run gpuslice doctor."
 
 
-def _partition_advice(trial: Trial, new: Newcomer) -> Iterator[str]:
+def _partition_advice(dry_run: DryRun, new: Newcomer) -> Iterator[str]:
     if isinstance(new.partitions, str):
         yield f"No partition is made for it: {new.partitions}."
-    elif new.partitions and not trial.partitions.sites:
+    elif new.partitions and not dry_run.partitions.sites:
         yield f"No node is partitioned on demand. The node label {PARTITIONING_LABEL} turns it on."
 
 
-def _preemption_advice(trial: Trial, new: Newcomer, nodes: Sequence[str]) -> Iterator[str]:
+def _preemption_advice(dry_run: DryRun, new: Newcomer, nodes: Sequence[str]) -> Iterator[str]:
     spec = new.pod.spec
-    others = (other for name in nodes for other in trial.neighbours[name])
+    others = (other for name in nodes for other in dry_run.neighbours[name])
     if new.preemption_note:
         yield new.preemption_note
     elif (

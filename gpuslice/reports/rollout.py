@@ -7,10 +7,10 @@ from typing import Any
 
 from gpuslice.domain.errors import UserError
 from gpuslice.kube.api import Json
+from gpuslice.reports.dry_run import DryRun, Newcomer, Placed
 from gpuslice.reports.pods import ExplainedPod
 from gpuslice.reports.quotas import thousandths
 from gpuslice.reports.templates import mapping_at
-from gpuslice.reports.trial import Newcomer, Placed, Trial
 
 # Maps from which a key that is left out has no default.
 _WHOLE_MAPS = ("limits", "requests", "nodeSelector")
@@ -76,7 +76,7 @@ def _same_amount(written: Any, stored: Any, key: str) -> bool:
 class Rollout:
     """New pods come and old ones go, as far as the pace and the room allow."""
 
-    trial: Trial
+    dry_run: DryRun
     queue: Sequence[Newcomer]
     # The first to go is last.
     old: list[ExplainedPod]
@@ -87,23 +87,23 @@ class Rollout:
         return self.queue[len(self.placed)] if len(self.placed) < len(self.queue) else None
 
     async def run(self, pace: Pace) -> None:
-        nodes = list(self.trial.snapshot.nodes)
+        nodes = list(self.dry_run.snapshot.nodes)
         if pace is ALL_AT_ONCE:
             self._remove_old()
         while new := self.blocked:
             left = len(self.queue) - len(self.placed)
             excess = len(self.old) - left
             may_add = new.exists or excess < pace.surge
-            if may_add and (placed := await self.trial.place(new, nodes, left)):
+            if may_add and (placed := await self.dry_run.place(new, nodes, left)):
                 self.placed.append(placed)
             elif self.old and excess > -pace.unavailable:
-                self.trial.remove(self.old.pop())
+                self.dry_run.remove(self.old.pop())
             else:
                 return
         self._remove_old()
 
     def _remove_old(self) -> None:
-        self.trial.remove(*self.old)
+        self.dry_run.remove(*self.old)
         self.old = []
 
     async def way_out(self) -> str | None:
@@ -112,8 +112,8 @@ class Rollout:
             (Pace(0, 1), "strategy.rollingUpdate to maxSurge: 0 and maxUnavailable: 1"),
             (ALL_AT_ONCE, "strategy.type to Recreate"),
         ):
-            other = Rollout(self.trial, self.queue, [*self.old], [*self.placed])
-            with self.trial.what_if():
+            other = Rollout(self.dry_run, self.queue, [*self.old], [*self.placed])
+            with self.dry_run.what_if():
                 await other.run(pace)
             if not other.blocked:
                 return (

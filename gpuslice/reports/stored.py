@@ -8,7 +8,7 @@ from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.resources import DEPLOYMENTS, JOBS, REPLICA_SETS, is_name
-from gpuslice.reports.manifests import Workload
+from gpuslice.reports.manifests import WorkloadObject
 from gpuslice.reports.rollout import is_applied
 from gpuslice.reports.templates import count_of, mapping_at
 
@@ -26,7 +26,7 @@ class Stored:
     ended: str = ""
 
 
-async def read_stored(api: Api, workload: Workload, namespace: str, *, live: bool) -> Stored:
+async def read_stored(api: Api, workload: WorkloadObject, namespace: str, *, live: bool) -> Stored:
     resource = {"Deployment": DEPLOYMENTS, "Job": JOBS}.get(workload.kind)
     if not (resource and workload.is_built_in and is_name(workload.name)):
         return Stored()
@@ -58,7 +58,7 @@ def _job(written: Json, stored: Json) -> Stored:
     return Stored(replicas=max(0, min(count_of(spec, "parallelism", 1), left)))
 
 
-async def _deployment(api: Api, workload: Workload, stored: Json, *, live: bool) -> Stored:
+async def _deployment(api: Api, workload: WorkloadObject, stored: Json, *, live: bool) -> Stored:
     # A file leaves the count out so that an autoscaler keeps it.
     written = mapping_at(workload.document, "spec")
     replicas = None if "replicas" in written else stored["spec"]["replicas"]

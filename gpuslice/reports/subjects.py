@@ -13,6 +13,7 @@ from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.reports.base import listed
+from gpuslice.reports.dry_run import DryRun, Newcomer
 from gpuslice.reports.explanation import (
     Explanation,
     Verdict,
@@ -21,11 +22,10 @@ from gpuslice.reports.explanation import (
     refused,
     spots_of,
 )
-from gpuslice.reports.manifests import Manifest, Workload, title_of, workload_of
+from gpuslice.reports.manifests import Manifest, WorkloadObject, title_of, workload_of
 from gpuslice.reports.obstacles import with_reasons
 from gpuslice.reports.pods import ExplainedPod, deployment_of
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
-from gpuslice.reports.trial import Newcomer, Trial
 from gpuslice.reports.workloads import WorkloadExplainer
 
 _POD_NAMES = ("pod", "pods", "po")
@@ -62,7 +62,7 @@ async def explain_manifest(api: Api, manifest: Manifest, namespace: str) -> Answ
 
 
 async def _explain_workloads(api: Api, manifest: Manifest, namespace: str, *, live: bool) -> Answer:
-    explainer = WorkloadExplainer(api, await Trial.read(api), manifest, namespace, live=live)
+    explainer = WorkloadExplainer(api, await DryRun.read(api), manifest, namespace, live=live)
     explanations = [told for each in manifest.workloads for told in await explainer.explain(each)]
     skipped = [f"Skipped: {reason}." for reason in (*manifest.unreadable, *explainer.skipped)]
     if manifest.others:
@@ -92,7 +92,7 @@ async def explain_named(api: Api, reference: str, namespace: str) -> Answer:
 
 async def _find_workload(
     api: Api, resource: resources.Resource, name: str, namespace: str
-) -> Workload | None:
+) -> WorkloadObject | None:
     body = await api.find(resource, name, namespace)
     return None if body is None else workload_of(json.loads(body))
 
@@ -103,26 +103,26 @@ async def _explain_pod(api: Api, body: bytes) -> Explanation:
     if pod.spec.node_name:
         bound = msgspec.json.decode(body, type=_BoundPod)
         return _about_bound(subject, bound, await read_snapshot(api))
-    trial = await Trial.read(api)
+    dry_run = await DryRun.read(api)
     try:
         new = Newcomer(subject, pod, exists=True)
     except RequestError as error:
         return refused(subject, f"can run nowhere: {error}")
-    nodes = list(trial.snapshot.nodes)
-    placed = await trial.place(new, nodes)
-    told = outcome(trial.snapshot, new, [placed] if placed else [], 1, 1)
+    nodes = list(dry_run.snapshot.nodes)
+    placed = await dry_run.place(new, nodes)
+    told = outcome(dry_run.snapshot, new, [placed] if placed else [], 1, 1)
     told = replace(told, advice=list(held_back(pod, told)))
     if placed:
         return told
-    told = with_reasons(told, trial, new, nodes)
-    return replace(told, advice=[*await _rollout_advice(api, trial, pod), *told.advice])
+    told = with_reasons(told, dry_run, new, nodes)
+    return replace(told, advice=[*await _rollout_advice(api, dry_run, pod), *told.advice])
 
 
-async def _rollout_advice(api: Api, trial: Trial, pod: ExplainedPod) -> list[str]:
+async def _rollout_advice(api: Api, dry_run: DryRun, pod: ExplainedPod) -> list[str]:
     name, namespace = deployment_of(pod), pod.metadata.namespace
     if not (name and resources.is_name(name)):
         return []
-    explainer = WorkloadExplainer(api, trial, Manifest(), namespace, live=True)
+    explainer = WorkloadExplainer(api, dry_run, Manifest(), namespace, live=True)
     try:
         if workload := await _find_workload(api, resources.DEPLOYMENTS, name, namespace):
             await explainer.explain(workload)

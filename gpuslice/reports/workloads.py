@@ -11,6 +11,7 @@ from gpuslice.kube.api import Api, Json
 from gpuslice.kube.node_fit import requests_of
 from gpuslice.reports.admission import AdmissionChain, MalformedError
 from gpuslice.reports.base import counted, listed
+from gpuslice.reports.dry_run import DryRun, Newcomer, Placed
 from gpuslice.reports.explanation import (
     Explanation,
     Verdict,
@@ -19,13 +20,12 @@ from gpuslice.reports.explanation import (
     outcome,
     refused,
 )
-from gpuslice.reports.manifests import Manifest, Workload
+from gpuslice.reports.manifests import Manifest, WorkloadObject
 from gpuslice.reports.obstacles import with_reasons
 from gpuslice.reports.pods import ExplainedPod, belongs_to
 from gpuslice.reports.rollout import ALL_AT_ONCE, Pace, Rollout, pace_of
 from gpuslice.reports.stored import Stored, read_stored
 from gpuslice.reports.templates import Template, mapping_at
-from gpuslice.reports.trial import Newcomer, Placed, Trial
 
 MAX_REPLICAS_PLACED = 1000
 # The DaemonSet controller adds these to each pod.
@@ -61,7 +61,7 @@ class WorkloadExplainer:
     """Workloads are tried in order, and each takes its room from the next."""
 
     def __init__(
-        self, api: Api, trial: Trial, manifest: Manifest, namespace: str, *, live: bool
+        self, api: Api, dry_run: DryRun, manifest: Manifest, namespace: str, *, live: bool
     ) -> None:
         """`live` says that the workloads were read from the cluster, and not from a file."""
         # What got no answer, each with the reason.
@@ -69,17 +69,17 @@ class WorkloadExplainer:
         # What would let each stalled rollout finish.
         self.ways_out: list[str] = []
         self._api = api
-        self._trial = trial
+        self._dry_run = dry_run
         self._namespace = namespace
         self._live = live
-        self._chain = AdmissionChain(api, trial.snapshot, manifest, namespace)
+        self._chain = AdmissionChain(api, dry_run.snapshot, manifest, namespace)
         self._namespaces_seen: set[str] = set()
 
-    async def explain(self, workload: Workload) -> list[Explanation]:
+    async def explain(self, workload: WorkloadObject) -> list[Explanation]:
         namespace = workload.namespace or self._namespace
         if namespace not in self._namespaces_seen:
             self._namespaces_seen.add(namespace)
-            self._trial.enforce(await self._chain.quotas(namespace))
+            self._dry_run.enforce(await self._chain.quotas(namespace))
         stored = await read_stored(self._api, workload, namespace, live=self._live)
         if stored.ended:
             summary = f"has ended ({stored.ended}), and makes no more pods unless created again"
@@ -96,7 +96,7 @@ class WorkloadExplainer:
         ]
 
     async def _group(
-        self, workload: Workload, template: Template, namespace: str, stored: Stored
+        self, workload: WorkloadObject, template: Template, namespace: str, stored: Stored
     ) -> _Group | Explanation | None:
         title = workload.title_of(template)
         try:
@@ -116,18 +116,18 @@ class WorkloadExplainer:
         replicas = template.replicas if stored.replicas is None else stored.replicas
         if workload.kind == "DaemonSet":
             new.pod.spec.tolerations = (*(new.pod.spec.tolerations or ()), *_DAEMON_TOLERATIONS)
-            replicas = len(self._trial.tolerable_nodes(new.pod))
+            replicas = len(self._dry_run.tolerable_nodes(new.pod))
         notes = [*template.notes, *_on_hold(workload.document)]
         return _Group(new, replicas, admitted.warnings, notes)
 
-    def _own_pods(self, workload: Workload, namespace: str) -> list[ExplainedPod]:
+    def _own_pods(self, workload: WorkloadObject, namespace: str) -> list[ExplainedPod]:
         """Bound ones first, and then the oldest. Terminating ones are taken off the cluster."""
         pods = [
             pod
-            for pod in self._trial.pods.values()
+            for pod in self._dry_run.pods.values()
             if pod.metadata.namespace == namespace and belongs_to(pod, workload.kind, workload.name)
         ]
-        self._trial.remove(*(pod for pod in pods if pod.metadata.deletion_timestamp))
+        self._dry_run.remove(*(pod for pod in pods if pod.metadata.deletion_timestamp))
         return sorted(
             (pod for pod in pods if not pod.metadata.deletion_timestamp),
             key=lambda pod: (not pod.spec.node_name, pod.metadata.creation_timestamp or ""),
@@ -149,15 +149,15 @@ class WorkloadExplainer:
 
     def _alike(self, pods: list[ExplainedPod], new: ExplainedPod) -> list[ExplainedPod]:
         """Even if one of these is made again, the new pod can take its place."""
-        needs, nodes = requests_of(new), {"", *self._trial.tolerable_nodes(new)}
+        needs, nodes = requests_of(new), {"", *self._dry_run.tolerable_nodes(new)}
         return [pod for pod in pods if requests_of(pod) == needs and pod.spec.node_name in nodes]
 
-    async def _answer(self, workload: Workload, group: _Group) -> Explanation:
+    async def _answer(self, workload: WorkloadObject, group: _Group) -> Explanation:
         if group.old:
             group.notes.append(f"It gives up {counted(len(group.old), 'pod')} that it has now.")
         rolls = workload.kind == "Deployment" and len(group.bound) < group.replicas
         if not rolls:
-            self._trial.remove(*group.old)
+            self._dry_run.remove(*group.old)
             group.old = []
         if group.bound and len(group.bound) == group.replicas:
             told = self._all_bound(group)
@@ -168,7 +168,7 @@ class WorkloadExplainer:
             told = await self._roll_out(group, pace)
         else:
             group.replicas = 1
-            with self._trial.what_if():
+            with self._dry_run.what_if():
                 told = await self._roll_out(group, ALL_AT_ONCE)
             told = replace(told, summary=f"makes no pod for now; one {told.summary}")
         advice = [*told.advice, *group.notes, *self._unread()]
@@ -191,7 +191,7 @@ class WorkloadExplainer:
         except RequestError as error:
             return refused(title, f"has pods that can run nowhere: {error}")
         queue += [group.new] * min(group.replicas - len(group.current), MAX_REPLICAS_PLACED)
-        rollout = Rollout(self._trial, queue[:MAX_REPLICAS_PLACED], group.old)
+        rollout = Rollout(self._dry_run, queue[:MAX_REPLICAS_PLACED], group.old)
         await rollout.run(pace)
         placed = [*bound, *rollout.placed]
         told = self._outcome(group, placed, len(bound) + len(rollout.queue))
@@ -205,24 +205,26 @@ class WorkloadExplainer:
             if way_out := await rollout.way_out():
                 self.ways_out.append(way_out)
                 told.advice.insert(0, way_out)
-        return with_reasons(told, self._trial, rollout.blocked, list(self._trial.snapshot.nodes))
+        return with_reasons(
+            told, self._dry_run, rollout.blocked, list(self._dry_run.snapshot.nodes)
+        )
 
     async def _on_each_node(self, group: _Group) -> Explanation:
-        trial, new, placed, full = self._trial, group.new, group.bound, []
-        trial.remove(*group.current[len(placed) :])
-        unserved = set(trial.tolerable_nodes(new.pod)) - {each.node for each in placed}
+        dry_run, new, placed, full = self._dry_run, group.new, group.bound, []
+        dry_run.remove(*group.current[len(placed) :])
+        unserved = set(dry_run.tolerable_nodes(new.pod)) - {each.node for each in placed}
         for node in sorted(unserved)[:MAX_REPLICAS_PLACED]:
-            if one := await trial.place(new, [node]):
+            if one := await dry_run.place(new, [node]):
                 placed.append(one)
             else:
                 full.append(node)
         told = self._outcome(group, placed, len(placed) + len(full))
         if told.verdict is Verdict.FITS:
             return told
-        return with_reasons(told, trial, new, full or list(trial.snapshot.nodes))
+        return with_reasons(told, dry_run, new, full or list(dry_run.snapshot.nodes))
 
     def _outcome(self, group: _Group, placed: list[Placed], tried: int) -> Explanation:
-        return outcome(self._trial.snapshot, group.new, placed, group.replicas, tried)
+        return outcome(self._dry_run.snapshot, group.new, placed, group.replicas, tried)
 
     def _unread(self) -> Iterator[str]:
         if forbidden := sorted(self._chain.forbidden):

@@ -97,7 +97,7 @@ class Preemption:
         lifted = {pod.uid, *self._outranked(pod, node)}
         return {uid: it for uid, it in self._ledger.promises_on(node).items() if uid not in lifted}
 
-    def rivals(self, pod: PendingPod) -> dict[str, str]:
+    def unsettled(self, pod: PendingPod) -> dict[str, str]:
         """The nodes of the nominees that could rule the pod out even from afar, once bound."""
         claims = set(pod.spec.volume_claims)
         return {

@@ -72,12 +72,14 @@ def test_a_nominated_node_name_is_cleared_unless_room_is_kept_there(evicting, na
     assert evicting.tick(2) == [Wake(pod.spec, "")] * cleared
 
 
-def test_rivals_are_the_nominees_with_rules_or_claims_that_reach_across_nodes(evicting):
-    def rivals(priority=10, **details):
+def test_unsettled_pods_are_the_nominees_with_rules_or_claims_that_reach_across_nodes(evicting):
+    def unsettled(priority=10, **details):
         spec = replace(unbound("next", gpu=70, spec={"priority": priority}), **details)
-        return evicting.preemption.rivals(evicting.track(spec, 2))
+        return evicting.preemption.unsettled(evicting.track(spec, 2))
 
     evicting.track(replace(URGENT, volume_claims=("default/data",)), 2)
-    assert rivals() == rivals(volume_claims=("default/other",)) == {}
-    assert rivals(pod_rules="some") == rivals(volume_claims=("default/data",)) == {"urgent": "n"}
-    assert rivals(priority=11, pod_rules="some") == {}
+    assert unsettled() == unsettled(volume_claims=("default/other",)) == {}
+    assert (
+        unsettled(pod_rules="some") == unsettled(volume_claims=("default/data",)) == {"urgent": "n"}
+    )
+    assert unsettled(priority=11, pod_rules="some") == {}

@@ -24,7 +24,7 @@ from gpuslice.scheduling.preemption import Harm
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.preemption.budgets import Budget, budget_of
-from gpuslice_extender.preemption.site import Site, needs_of
+from gpuslice_extender.preemption.needs import TargetNode, needs_of
 from gpuslice_extender.preemption.survey import Surveyor
 
 # kube-scheduler waits for us, so the reading has a deadline.
@@ -79,8 +79,10 @@ class Planner:
                 break
             ahead = self._preemption.ahead_of(pending, node)
             were_bound = {uid for uid, promise in ahead.items() if promise.state is State.BOUND}
-            if site := await self._surveyor.site(pending, pod, node, around):
-                plan_here = partial(self._on, site, were_bound, pending, pod, nodes[node], budgets)
+            if target := await self._surveyor.target(pending, pod, node, around):
+                plan_here = partial(
+                    self._on, target, were_bound, pending, pod, nodes[node], budgets
+                )
                 if (plan := plan_here()) and (least is None or plan.eviction.harm < least):
                     least, plan_best = plan.eviction.harm, plan_here
             if time.monotonic() > deadline:
@@ -90,20 +92,22 @@ class Planner:
 
     def _on(
         self,
-        site: Site,
+        target: TargetNode,
         were_bound: set[str],
         pending: PendingPod,
         pod: FullPod,
         proposed: Collection[str],
         budgets: list[Budget],
     ) -> PreemptionPlan | None:
-        """`were_bound` are the pods that the ledger had on the node before the site was read."""
-        name, listed = site.node.metadata.name, {it.metadata.uid: it for it in site.bound}
+        """`were_bound` are the pods that the ledger had on the node before the target was read."""
+        name, listed = target.node.metadata.name, {it.metadata.uid: it for it in target.bound}
         promises, leaving = self._preemption.ahead_of(pending, name), self._preemption.leaving(name)
         # Our watch has yet to tell that they are gone.
         gone = promises.keys() & were_bound - listed.keys()
-        unlisted = promises.keys() - listed - gone - {it.metadata.uid for it in site.arriving}
-        needs = needs_of(pod, site, proposed, [self._requests(it, promises[it]) for it in unlisted])
+        unlisted = promises.keys() - listed - gone - {it.metadata.uid for it in target.arriving}
+        needs = needs_of(
+            pod, target, proposed, [self._requests(it, promises[it]) for it in unlisted]
+        )
         if needs is None or not needs.must_go <= promises.keys():
             return None
         candidates = [
@@ -131,7 +135,7 @@ class Planner:
         return PreemptionPlan(name, eviction, tuple(listed[it.uid].metadata for it in victims))
 
     def _requests(self, uid: str, promise: Promise) -> Counter[str]:
-        """As much as we know of a pod that came after the site was read."""
+        """As much as we know of a pod that came after the target was read."""
         footprint, pod = promise.footprint, self._scheduler.pods.get(uid)
         host = Counter(cpu=footprint.cpu_millis, memory=footprint.ram_bytes * 1000, pods=1000)
         return host | Counter(pod.spec.requests if pod else ())

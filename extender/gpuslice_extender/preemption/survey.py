@@ -13,7 +13,7 @@ from gpuslice.kube.pods import UNFINISHED
 from gpuslice.kube.resources import NODES, PODS, VOLUME_CLAIMS, Resource, is_name
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice_extender.preemption.site import Rival, Site
+from gpuslice_extender.preemption.needs import TargetNode, Unsettled
 
 CSI_NODES = Resource("/apis/storage.k8s.io/v1", "csinodes")
 _NOMINATED = f"spec.nodeName=,status.nominatedNodeName!=,{UNFINISHED}"
@@ -50,7 +50,7 @@ class Surroundings:
     # Those with a nominatedNodeName. kube-scheduler counts them there even if we keep no room.
     nominees: list[FullPod]
     # With the name of each one's node.
-    rivals: list[tuple[Rival, str]]
+    unsettled: list[tuple[Unsettled, str]]
     exclusive_claims: frozenset[str]
 
 
@@ -59,7 +59,7 @@ class Surveyor:
         self._api = api
         self._scheduler = scheduler
         # Else each of many replicas would read all those before it. By UID and node.
-        self._rivals: dict[tuple[str, str], Rival | None] = {}
+        self._unsettled: dict[tuple[str, str], Unsettled | None] = {}
 
     async def surroundings(self, pending: PendingPod, pod: FullPod) -> Surroundings:
         nominees = [
@@ -67,27 +67,27 @@ class Surveyor:
             for other in await list_all(self._api, PODS, FullPod, field_selector=_NOMINATED)
             if other.spec.priority >= pod.spec.priority and other.metadata.uid != pod.metadata.uid
         ]
-        self._rivals = {
-            key: self._rivals.get(key) or await self._rival(*key)
-            for key in self._scheduler.preemption.rivals(pending).items()
+        self._unsettled = {
+            key: self._unsettled.get(key) or await self._read_unsettled(*key)
+            for key in self._scheduler.preemption.unsettled(pending).items()
         }
-        rivals = [(rival, node) for (_, node), rival in self._rivals.items() if rival]
+        unsettled = [(other, node) for (_, node), other in self._unsettled.items() if other]
         claims = await self._exclusive_claims(pod)
         if claims:
             # kube-scheduler takes a victim's claim of the same name, in any namespace, for ours.
             selector = f"spec.nodeName!=,{UNFINISHED}"
-            rivals += [
-                (Rival(other, {}), other.spec.node_name)
+            unsettled += [
+                (Unsettled(other, {}), other.spec.node_name)
                 for other in await list_all(
                     self._api, PODS, FullPod, pod.metadata.namespace, selector
                 )
                 if claims.intersection(other.volume_claims)
             ]
-        return Surroundings(nominees, rivals, claims)
+        return Surroundings(nominees, unsettled, claims)
 
-    async def site(
+    async def target(
         self, pending: PendingPod, pod: FullPod, name: str, around: Surroundings
-    ) -> Site | None:
+    ) -> TargetNode | None:
         node = await self._node(name)
         if node is None:
             return None
@@ -104,11 +104,11 @@ class Surveyor:
         bound = await list_all(self._api, PODS, LivePod, field_selector=selector)
         for other in bound:
             arriving.pop(other.metadata.uid, None)
-        return Site(
+        return TargetNode(
             node=node,
             bound=bound,
             arriving=list(arriving.values()),
-            rivals=[rival for rival, its_node in around.rivals if its_node != name],
+            unsettled=[other for other, its_node in around.unsettled if its_node != name],
             exclusive_claims=around.exclusive_claims,
             volume_limit=await self._volume_limit(name) if pod.volume_claims or pod.disks else inf,
         )
@@ -123,9 +123,9 @@ class Surveyor:
             return None
         return await find_pod(self._api, pod.spec.namespace, pod.spec.name, uid)
 
-    async def _rival(self, uid: str, node_name: str) -> Rival | None:
+    async def _read_unsettled(self, uid: str, node_name: str) -> Unsettled | None:
         pod, node = await self._unbound(uid), await self._node(node_name)
-        return Rival(pod, node.metadata.labels) if pod and node else None
+        return Unsettled(pod, node.metadata.labels) if pod and node else None
 
     async def _exclusive_claims(self, pod: FullPod) -> frozenset[str]:
         exclusive = set()

@@ -23,7 +23,7 @@ _MEMORY = frozenset({names.GPU_MEMORY, names.GPU_MEMORY_RATIO})
 
 
 @dataclass(frozen=True)
-class Sources:
+class WrittenAmounts:
     """A container's GPU resources, by who wrote them."""
 
     # The author's, and the defaults that complete them.
@@ -55,7 +55,7 @@ class LimitRanges:
             for resource in entry[1].split(", ")
         }
 
-    def sources(self, container: Container) -> Sources:
+    def sources(self, container: Container) -> WrittenAmounts:
         sides = {"request": container.resources.requests, "limit": container.resources.limits}
         written = {
             name: amount
@@ -75,7 +75,7 @@ class LimitRanges:
         }
         written = {name: amount for name, amount in written.items() if name not in zeros}
         used = [name for name in defaults if name not in zeros and _completes(name, written)]
-        return Sources(
+        return WrittenAmounts(
             asked={name: defaults[name] for name in used} | written,
             zeros=zeros,
             defaults={name: self._default_from[name] for name in used},
@@ -84,7 +84,7 @@ class LimitRanges:
     def is_default(self, container: str, side: str, resource: str) -> bool:
         return (container, side, resource) in self._filled_in
 
-    def check(self, container: str, before: Sources, after: Amounts) -> None:
+    def check(self, container: str, before: WrittenAmounts, after: Amounts) -> None:
         """Raises RequestError if the API server would refuse `after`, or could not check it."""
         for name, item in self._items:
             for resource in sorted(GPU_RESOURCES & {*item.max, *item.min}):
@@ -94,7 +94,7 @@ class LimitRanges:
                     )
 
     def _problems(
-        self, item: LimitRangeItem, resource: str, before: Sources, after: Amounts
+        self, item: LimitRangeItem, resource: str, before: WrittenAmounts, after: Amounts
     ) -> Iterator[str]:
         bounded = {name for _, each in self._items for name in (*each.max, *each.min)}
         if resource not in names.NORMAL_RESOURCES:

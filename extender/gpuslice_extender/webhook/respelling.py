@@ -9,7 +9,7 @@ from gpuslice.domain.demand import MAX_GPU_CONTAINERS
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.domain.request import GpuRequest, RequestError, normal_form
 from gpuslice.kube.pods import resources_of
-from gpuslice_extender.webhook.limit_range import LimitRanges, Sources, blame
+from gpuslice_extender.webhook.limit_range import LimitRanges, WrittenAmounts, blame
 from gpuslice_extender.webhook.new_pod import (
     NewContainer,
     NewPod,
@@ -75,8 +75,8 @@ def respell(pod: NewPod, ranges: LimitRanges, *, convert: bool) -> Respelling:
 
 def _read(
     container: NewContainer, ranges: LimitRanges, *, convert: bool
-) -> tuple[Sources, GpuRequest | None]:
-    sources = Sources({}, {}, {})
+) -> tuple[WrittenAmounts, GpuRequest | None]:
+    sources = WrittenAmounts({}, {}, {})
     try:
         sources = ranges.sources(container)
         request = read_request(sources.asked, convert=convert)

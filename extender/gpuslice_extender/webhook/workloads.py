@@ -19,13 +19,13 @@ MAX_TEMPLATES = 10
 
 
 @dataclass(frozen=True)
-class Template:
+class WorkloadTemplate:
     pod: NewPod
     # The object whose `template` it is.
     group: dict[str, Any]
 
 
-def templates_in(spec: object) -> Iterator[Template]:
+def templates_in(spec: object) -> Iterator[WorkloadTemplate]:
     """A template that is no pod is left for its controller to refuse."""
     pending = [spec]
     while pending:
@@ -34,7 +34,7 @@ def templates_in(spec: object) -> Iterator[Template]:
             pending += reversed(value)
         elif isinstance(value, dict):
             if pod := _pod(value.get("template")):
-                yield Template(pod, value)
+                yield WorkloadTemplate(pod, value)
             else:
                 pending += reversed(value.values())
 

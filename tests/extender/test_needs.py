@@ -6,7 +6,7 @@ import pytest
 
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.objects import Node
-from gpuslice_extender.preemption.site import Rival, Site, needs_of
+from gpuslice_extender.preemption.needs import TargetNode, Unsettled, needs_of
 from tests.build import decode
 from tests.stack import container, pod_manifest
 
@@ -21,15 +21,15 @@ def pod(name, spec=None, *, cpu=2, priority=0, nominated="", **metadata):
     return decode(manifest | {"status": {"nominatedNodeName": nominated}}, FullPod)
 
 
-def needs(spec, *bound, proposed=(), unlisted=(), cpus=3, node_spec=None, **site):
+def needs(spec, *bound, proposed=(), unlisted=(), cpus=3, node_spec=None, **target):
     """Those of an urgent pod that asks for two CPUs."""
     node = {
         "metadata": {"name": "n", "labels": LABELS},
         "spec": node_spec or {},
         "status": {"allocatable": {"cpu": str(cpus), "pods": "110"}},
     }
-    site = Site(node=decode(node, Node), bound=bound, **site)
-    return needs_of(pod("urgent", spec, priority=10), site, proposed, unlisted)
+    target = TargetNode(node=decode(node, Node), bound=bound, **target)
+    return needs_of(pod("urgent", spec, priority=10), target, proposed, unlisted)
 
 
 def port(sidecar=None, **details):
@@ -187,6 +187,6 @@ def test_a_nominee_that_kube_scheduler_has_not_counted_may_upset_a_spread():
     ],
 )
 def test_a_replica_waits_for_one_that_could_rule_it_out_from_another_node(spec, zone, waits):
-    rival = Rival(pod("first", spec), {"host": "m", "zone": zone})
-    found = needs(spec, rivals=[rival], exclusive_claims=frozenset({"default/mine"}))
+    other = Unsettled(pod("first", spec), {"host": "m", "zone": zone})
+    found = needs(spec, unsettled=[other], exclusive_claims=frozenset({"default/mine"}))
     assert (found is None) == waits

@@ -50,7 +50,7 @@ class Placed:
     needs_cut: bool = False
 
 
-class Trial:
+class DryRun:
     def __init__(self, api: Api, snapshot: Snapshot, pods: Sequence[ExplainedPod]) -> None:
         self.snapshot = snapshot
         self.pods = {pod.metadata.uid: pod for pod in pods}
@@ -73,7 +73,7 @@ class Trial:
         self.neighbours = {name: tuple(some) for name, some in by_node.items()}
 
     @classmethod
-    async def read(cls, api: Api) -> "Trial":
+    async def read(cls, api: Api) -> "DryRun":
         nodes, devices, pods = await read_objects(api, ExplainedPod)
         return cls(api, snapshot_of(nodes, devices, pods), pods)
 
