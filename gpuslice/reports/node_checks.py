@@ -25,6 +25,8 @@ _AGENT_LOG = "Check that a gpuslice-agent pod runs on that node, and read its lo
 # The chart keeps the agent off a node while either says that the driver must be let go.
 _CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 _VALIDATOR_LABEL = "nvidia.com/gpu.deploy.operator-validator"
+_HAMI_CORDON = "hami.io/device-cordon"
+_PARTITION_POLICY = "node.koordinator.sh/gpu-partition-policy"
 _RECONCILER_LOG = "Check that the gpuslice-reconciler pods run, and read their logs."
 
 
@@ -121,6 +123,14 @@ def _reported(subject: str, sentence: str) -> Finding:
 def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
     for name, node, inventory in _gpu_nodes(snapshot):
         orders = cordons_in(node.metadata.annotations)
+        by_hami = node.metadata.annotations.get(_HAMI_CORDON, "").replace(",", " ").split()
+        if (node.metadata.labels | snapshot.devices[name].metadata.labels).get(
+            _PARTITION_POLICY
+        ) == "Honor":
+            yield warning(
+                f"{_PARTITION_POLICY} has no effect on {name}: any free cards may go together.",
+                f"Require a topology scope with {names.ALLOCATE_HINT} on the pods.",
+            )
         for gpu in inventory.gpus:
             card, undo = f"gpu-{gpu.minor} of {name}", f"gpuslice uncordon {name} {gpu.uuid}"
             if gpu.uuid in orders and orders[gpu.uuid].cordoned:
@@ -129,6 +139,11 @@ def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
                 yield fault(
                     f"{card} is unhealthy: {gpu.note}" if gpu.note else f"{card} is unhealthy.",
                     f"Reset or replace it. If it stays unhealthy, run: {undo} --clear-faults",
+                )
+            elif gpu.uuid in by_hami:
+                yield warning(
+                    f"{card} is on sale, as {_HAMI_CORDON} has no effect here.",
+                    f"gpuslice cordon {name} {gpu.uuid}",
                 )
 
 

@@ -5,6 +5,10 @@ from msgspec.structs import replace
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Inventory
 from gpuslice.kube.devices import device_manifest
+from gpuslice.kube.objects import Device, Node
+from gpuslice.reports.node_checks import check_cards
+from gpuslice.reports.snapshot import snapshot_of
+from tests.build import decode
 from tests.stack import cards, limits
 from tests.support.cluster import DEVICES, NODES, PODS
 from tests.support.wait import eventually
@@ -80,3 +84,16 @@ def test_a_sound_cluster_passes_and_each_fault_is_found(cluster, gpuslice):
     assert "closed takes no new GPU pods: pod default/stray" in found["allocations"]
     assert "pid 7 has no grant" in found["audit"]
     assert "sound" not in json.dumps(found)
+
+
+def test_the_peers_marks_on_a_node_are_not_ignored_in_silence():
+    metadata = {
+        "name": "n",
+        "labels": {"node.koordinator.sh/gpu-partition-policy": "Honor"},
+        "annotations": {"hami.io/device-cordon": "GPU-gone, GPU-n-1"},
+    }
+    device = decode(device_manifest("n", "u", Inventory(gpus=cards("n", 16, 16)), ""), Device)
+    snapshot = snapshot_of([decode({"metadata": metadata}, Node)], [device], [])
+    policy, cordon = check_cards(snapshot)
+    assert "gpu-partition-policy has no effect" in policy.problem
+    assert cordon.fix == "gpuslice cordon n GPU-n-1"
