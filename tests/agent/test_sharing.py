@@ -364,7 +364,7 @@ async def test_with_no_key_chosen_the_node_says_so_until_a_default_is_named(site
     site.admin.patch(f"{NODES}/node", {"metadata": {"labels": {"nvidia.com/gpu.replicas": "1"}}})
     async with site.agent(default_config="any"):
         await until(lambda: '"replicas":5' in findings(site))
-        assert site.offered() == {"nvidia.com/gpu": 5}
+        await until(lambda: site.offered() == {"nvidia.com/gpu": 5})
         (message,) = await until(lambda: site.events("ConfigIgnored"))
         assert r"key any: line 7: \x1b[2J is ignored" in message
         ignored, mislabelled = await warnings(site)

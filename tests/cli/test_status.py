@@ -12,7 +12,7 @@ from gpuslice.domain.quantity import GI
 from gpuslice.sim.cluster import Child, free_port
 from tests.proxy import Fault
 from tests.stack import cards
-from tests.support.cluster import NAMESPACES
+from tests.support.cluster import DEVICES, NAMESPACES
 
 HOSTILE = "[red]fan[/] \x1b[2J\x9b\nfailed"
 
@@ -22,6 +22,9 @@ def busy(cluster):
     good, bad = cards("b", 80, 80, model="H100")
     cluster.add_gpu_node("a", gpus=cards("a", 16, 16, model="T4"))
     cluster.add_gpu_node("b", gpus=[good, replace(bad, healthy=False, note=HOSTILE)])
+    # Our agent would have spelled it out. Another publisher need not.
+    raw = [{"op": "replace", "path": "/spec/devices/1/conditions/0/message", "value": HOSTILE}]
+    cluster.admin.request("PATCH", f"{DEVICES}/b", raw, "application/json-patch+json")
     cluster.place("web", "a", 0, core=30, memory_gi=9)
     cluster.place("batch", "a", 0, core=20, memory_gi=5)
     cluster.place("model", "b", 0, core=50, memory_gi=60)
