@@ -1,5 +1,6 @@
 """What waiting pods and hard pods cost the scheduling core, with no cluster around it."""
 
+import gc
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -44,6 +45,7 @@ def _cluster(size: int) -> tuple[Scheduler, list[str]]:
             scheduler.pod_bound(f"{node}-{card}", Footprint(node=node, shares=(used,)))
     scheduler.ledger.placer.warm_up()
     scheduler.tick(0)
+    gc.freeze()  # As the extender does once it has listed the cluster.
     return scheduler, nodes
 
 
