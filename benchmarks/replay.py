@@ -35,8 +35,6 @@ from gpuslice.sim.packing.trace import CARD_BYTES, Trace, TraceNode, TracePod
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.support.cluster import PODS, install_device_crd
 
-# Speed is taken over this part of the pods, as the rest wait for room more than for a decision.
-TIMED_PART = 0.9
 TURN_SECONDS = 3
 TIMEOUT_SECONDS = 1_800
 _BINDS = re.compile(
@@ -48,6 +46,8 @@ def main(
     traces: Annotated[Path, typer.Argument(help="The directory of the openb CSV files.")],
     pod_list: str = "default",
     seed: int = 42,
+    # The rest wait for room more than for a decision.
+    timed_part: Annotated[float, typer.Option(help="The part of the pods that is timed.")] = 0.9,
     every_node: Annotated[bool, typer.Option(help="Use the config that 0.1.0 printed.")] = False,
 ) -> None:
     trace = openb(traces, pod_list)
@@ -65,7 +65,7 @@ def main(
         theirs = _Contestant(
             "do-nothing", null_stack, null_extender, ("bindVerb", "preemptVerb"), every_node=True
         )
-        timed = TIMED_PART * len(pods)
+        timed = timed_part * len(pods)
         while (behind := min(ours, theirs, key=lambda each: each.bound)).bound < timed:
             behind.take_turn()
         print(ours, theirs, sep="\n", flush=True)
@@ -150,7 +150,10 @@ class _Contestant:
         self._seconds += time.monotonic() - started
         self._freeze()
         if self.bound == before:
-            raise RuntimeError(f"{self._label} binds no more pods after {before}")
+            raise RuntimeError(
+                f"{self._label} binds no more pods after {before}; "
+                "if its cluster is full, lower --timed-part"
+            )
 
     def finish(self, count: int) -> list[Json]:
         """Run on until each of the `count` pods is decided, and return the bound ones."""
