@@ -76,6 +76,8 @@ def test_two_cards_are_time_sliced_and_two_are_cut_for_pending_pods(
     profiles = {"a": "1g.10gb", "b": "1g.10gb", "c": "2g.20gb", "d": "3g.40gb", "e": "7g.80gb"}
     for name, profile in profiles.items():
         cluster.submit(name, f"mig-{profile}")
+    # Each card drains on its own timer, and a pod that came between the two would get only one.
+    eventually(lambda: cluster.offered(names.NVIDIA_GPU) == "6", timeout=60)
     cluster.submit("pair", "gpu", 2)
     eventually(lambda: cluster.undisturbed(*profiles), timeout=60, interval=0.5)
 
