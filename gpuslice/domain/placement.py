@@ -7,10 +7,9 @@ from itertools import islice
 from math import comb
 from operator import itemgetter
 
-from msgspec import Struct
-
 from gpuslice.domain.allocation import Grant, Slice, peak_shares
-from gpuslice.domain.demand import CardFilter, ContainerDemand, Demand, Role
+from gpuslice.domain.demand import ContainerDemand, Demand, Role
+from gpuslice.domain.eligibility import closed, gate_of, share_on, shortage
 from gpuslice.domain.inventory import NOTHING, Gpu, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.refusal import Cause, Refusal
@@ -24,17 +23,6 @@ MAX_SEARCH_STEPS = 750
 Placement = tuple[Grant, ...]
 # The cost of putting a share on a card that has this much free; the lowest wins.
 CardCost = Callable[[Gpu, Share, Share], float]
-
-
-class Gate(Struct, frozen=True, gc=False):
-    """All that decides whether a node is open to a pod, whatever its cards have free."""
-
-    device_unreadable: bool
-    has_gpus: bool
-    served_by_agent: bool
-    allocation_unreadable: bool
-    isolation: str
-    needs_runtime_class: bool
 
 
 @dataclass(slots=True)
@@ -62,7 +50,7 @@ def place(
     if cause := closed(gate_of(node), demand):
         return Refusal(cause)
     for container in demand.containers:
-        if cause := _shortage(node, container, demand.cards):
+        if cause := shortage(node, container, demand.cards):
             return Refusal(cause, container)
     if demand.scope is None:
         found = _search(node, demand, card_cost, range(len(node.gpus)), budget)
@@ -78,48 +66,6 @@ def place(
     return min(fitting, key=lambda each: each[0])[1] if fitting else Refusal(Cause.TOPOLOGY)
 
 
-def gate_of(node: NodeState) -> Gate:
-    inventory = node.inventory
-    return Gate(
-        device_unreadable=bool(node.device_fault),
-        has_gpus=bool(node.gpus),
-        served_by_agent=bool(inventory and inventory.served_by_agent),
-        allocation_unreadable=bool(node.allocation_fault),
-        isolation=node.isolation,
-        needs_runtime_class=bool(inventory and inventory.attachment.needed_handler),
-    )
-
-
-def closed(gate: Gate, demand: Demand) -> Cause | None:
-    if gate.device_unreadable:
-        return Cause.DEVICE_UNREADABLE
-    if not gate.has_gpus:
-        return Cause.NO_GPUS
-    if gate.served_by_agent and not demand.reaches_agent:
-        return Cause.WEBHOOK_SKIPPED
-    if gate.needs_runtime_class and not demand.names_runtime_class:
-        return Cause.RUNTIME_CLASS
-    if demand.isolation not in ("", gate.isolation):
-        return Cause.ISOLATION
-    return Cause.ALLOCATION_UNREADABLE if gate.allocation_unreadable else None
-
-
-def share_on(gpu: Gpu, request: GpuRequest) -> Share | None:
-    """None if the card cannot give it. Overcommit makes no one slice larger than the card."""
-    return request.share_of(gpu) if request.memory_bytes <= gpu.memory_bytes else None
-
-
-def too_small(gpu: Gpu) -> Cause:
-    # A lost card may report no size, so its health is the truer reason.
-    return Cause.TOO_SMALL if gpu.healthy or gpu.memory_bytes else Cause.UNHEALTHY
-
-
-def unsuitable(gpu: Gpu) -> Cause | None:
-    if not gpu.healthy:
-        return Cause.UNHEALTHY
-    return None if gpu.in_service else Cause.OTHER_MODE
-
-
 def search_order(demand: Demand) -> list[int]:
     """The indices of the containers that run together, largest first."""
     sizes = {
@@ -128,37 +74,6 @@ def search_order(demand: Demand) -> list[int]:
         if container.role is not Role.INIT and (request := container.request)
     }
     return sorted(sizes, key=sizes.__getitem__, reverse=True)
-
-
-def _shortage(node: NodeState, container: ContainerDemand, cards: CardFilter) -> Cause | None:
-    """The first check, in the order of `Cause`, that leaves the container too few cards."""
-    request = container.request
-    if len(node.gpus) < request.count:
-        return Cause.TOO_FEW_GPUS
-    obstacles = [
-        _obstacle(gpu, node.free(card), share_on(gpu, request), cards)
-        for card, gpu in enumerate(node.gpus)
-    ]
-    missing = request.count - obstacles.count(None)
-    if missing <= 0:
-        return None
-    nearest_misses = sorted(filter(None, obstacles), key=lambda cause: -cause.value)
-    return nearest_misses[missing - 1]
-
-
-def _obstacle(gpu: Gpu, free: Share, share: Share | None, cards: CardFilter) -> Cause | None:
-    if not cards.accepts(gpu):
-        return Cause.FILTERED_OUT
-    if share is None or not share.within(gpu.capacity):
-        return too_small(gpu)
-    if cause := unsuitable(gpu):
-        return cause
-    if share.memory_bytes > free.memory_bytes:
-        short = share.memory_bytes - free.memory_bytes
-        return Cause.UNMANAGED if short <= gpu.unmanaged_bytes else Cause.MEMORY
-    if share.core > free.core:
-        return Cause.CORE
-    return Cause.SLOTS if share.slots > free.slots else None
 
 
 def _steps_for(cards: Sized) -> int:

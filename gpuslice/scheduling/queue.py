@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gpuslice.domain.demand import Role
+from gpuslice.domain.eligibility import closed, gate_of
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.placement import closed, gate_of, search_order
+from gpuslice.domain.placement import search_order
 from gpuslice.scheduling.packing.table import host_free
 from gpuslice.scheduling.pods import PendingPod
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuslice.domain.demand import CardFilter
+from gpuslice.domain.eligibility import share_on, too_small, unsuitable
 from gpuslice.domain.inventory import NOTHING
-from gpuslice.domain.placement import share_on, too_small, unsuitable
 from gpuslice.domain.refusal import Cause
 from gpuslice.domain.request import GpuRequest
 from gpuslice.scheduling.packing.levels import Ints, Mask

@@ -5,8 +5,9 @@ from cachetools import LRUCache
 
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Demand
+from gpuslice.domain.eligibility import closed
 from gpuslice.domain.inventory import NOTHING
-from gpuslice.domain.placement import SearchBudget, closed, place
+from gpuslice.domain.placement import SearchBudget, place
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
 from gpuslice.scheduling.packing.greedy import GreedyFit, try_alone

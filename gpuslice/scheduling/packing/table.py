@@ -9,9 +9,9 @@ from collections.abc import Hashable, Set
 import numpy as np
 
 from gpuslice.domain.demand import Scope
+from gpuslice.domain.eligibility import Gate, gate_of
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.node_state import NodeState
-from gpuslice.domain.placement import Gate, gate_of
 from gpuslice.domain.request import GpuRequest
 from gpuslice.domain.topology import groups_of, has_topology, nvlink_islands
 from gpuslice.scheduling.packing.columns import Columns
