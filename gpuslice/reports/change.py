@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuslice.domain import names
+from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.demand import names_model
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, SLOTS_PER_GPU, Gpu, Inventory
@@ -18,7 +19,7 @@ from gpuslice.kube.objects import Device, Metadata, Node, NodeSpec, NodeStatus
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.reports.base import counted
 from gpuslice.reports.pods import ExplainedPod
-from gpuslice_nodeagent.hardware.simulated import MODELS, SimulatedBackend
+from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 from gpuslice_reconciler.framework import Hardware, NodeView
 from gpuslice_reconciler.gpu_plugin import GpuPlugin
 

@@ -12,6 +12,7 @@ import pynvml
 import pytest
 from msgspec.structs import replace
 
+from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.config import CONFIG_LABEL
@@ -24,7 +25,7 @@ from gpuslice.runtime.address import Address
 from gpuslice.sim.cluster import ControlPlane, free_port
 from gpuslice_nodeagent.hardware.mig import MigError
 from gpuslice_nodeagent.hardware.nvml import NvmlBackend
-from gpuslice_nodeagent.hardware.simulated import MODELS, SimulatedBackend
+from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.settings.health import HealthPolicy
 from gpuslice_nodeagent.settings.isolation import IsolationSettings

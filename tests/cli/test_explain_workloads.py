@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 from gpuslice.domain import names
+from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Piece, Shape
 from gpuslice.sim.cluster.admin import AdminError
-from gpuslice_nodeagent.hardware.simulated import MODELS
 from tests.stack import container, pod_manifest
 from tests.support.cluster import NAMESPACES, NODES, PODS
 from tests.support.wait import eventually

@@ -3,10 +3,10 @@
 import asyncio
 from collections import Counter
 
+from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Shape
 from gpuslice.kube.api import connect
-from gpuslice_nodeagent.hardware.simulated import MODELS
 from gpuslice_reconciler.partitioning.controller import PartitionTimes
 from gpuslice_reconciler.service import ReconcilerSettings, run_reconciler
 from tests.stack import Stack

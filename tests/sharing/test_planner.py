@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Piece, Shape, arrange, count
 from gpuslice.domain.sharing.planner import Card, Site, Waiting, plan_partitions
 from gpuslice.domain.sharing.profiles import mps_gibibytes
 from gpuslice_nodeagent.hardware.mig import MigError
-from gpuslice_nodeagent.hardware.simulated import MODELS
 from gpuslice_nodeagent.hardware.simulated_mig import SimulatedMig
 
 A100, A30, T4 = Shape(80, MODELS["a100-80gb"].mig), Shape(24, MODELS["a30"].mig), Shape(15)

@@ -1,47 +1,17 @@
 """Simulated cards, for machines without a GPU. Used only when asked for."""
 
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
+from gpuslice.domain.card_models import MODELS, Model
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Gpu, Traits
 from gpuslice.domain.quantity import MI
-from gpuslice.domain.sharing.geometry import Profile
 from gpuslice_nodeagent.hardware.backend import UNKNOWN_SIZE, Scan, in_common
 from gpuslice_nodeagent.hardware.conditions import ConditionsFile, SimulatedCard
-from gpuslice_nodeagent.hardware.simulated_mig import (
-    A30_PROFILES,
-    SimulatedMig,
-    seven_slice_profiles,
-)
+from gpuslice_nodeagent.hardware.simulated_mig import SimulatedMig
 
 DRIVER_VERSION = "simulated"
-
-
-@dataclass(frozen=True, slots=True)
-class Model:
-    name: str
-    memory_mib: int
-    compute_capability: tuple[int, int]
-    nvswitch_links: int = 0
-    mig: tuple[Profile, ...] = ()
-
-
-_H100 = Model("H100-80GB-HBM3", 81559, (9, 0), 18, seven_slice_profiles(10, 20, 40, 80))
-MODELS = {
-    "t4": Model("Tesla-T4", 15360, (7, 5)),
-    "a10": Model("A10", 23028, (8, 6)),
-    "a30": Model("A30", 24576, (8, 0), mig=A30_PROFILES),
-    "l4": Model("L4", 23034, (8, 9)),
-    "l40s": Model("L40S", 46068, (8, 9)),
-    "a100-40gb": Model("A100-SXM4-40GB", 40960, (8, 0), 12, seven_slice_profiles(5, 10, 20, 40)),
-    "a100-80gb": Model("A100-SXM4-80GB", 81920, (8, 0), 12, seven_slice_profiles(10, 20, 40, 80)),
-    "h100": _H100,
-    "h100-80gb": _H100,
-    "gb10": Model("GB10", 0, (12, 1)),
-    "h200": Model("H200", 143771, (9, 0), 18, seven_slice_profiles(18, 35, 71, 141)),
-}
 
 
 def parse_cards(text: str) -> list[Model]:

@@ -10,25 +10,6 @@ from gpuslice.domain.sharing.profiles import gigabytes
 from gpuslice_nodeagent.hardware.mig import Instance, MigCard, MigError
 from gpuslice_nodeagent.node.state import StateFile
 
-A30_PROFILES = (
-    Profile("1g.6gb", 1, 1, (0, 1, 2, 3), 4),
-    Profile("2g.12gb", 2, 2, (0, 2), 2),
-    Profile("4g.24gb", 4, 4, (0,), 1),
-)
-
-
-def seven_slice_profiles(eighth: int, quarter: int, half: int, whole: int) -> tuple[Profile, ...]:
-    """The profiles of an A100 and its successors, from the gigabytes in their names."""
-    return (
-        Profile(f"1g.{eighth}gb", 1, 1, tuple(range(7)), 7),
-        Profile(f"1g.{eighth}gb.me", 1, 1, tuple(range(7)), 1),
-        Profile(f"1g.{quarter}gb", 1, 2, (0, 2, 4, 6), 4),
-        Profile(f"2g.{quarter}gb", 2, 2, (0, 2, 4), 3),
-        Profile(f"3g.{half}gb", 3, 4, (0, 4), 2),
-        Profile(f"4g.{half}gb", 4, 4, (0,), 1),
-        Profile(f"7g.{whole}gb", 7, 8, (0,), 1),
-    )
-
 
 def _instance_uuid(card: str, piece: Piece) -> str:
     return f"MIG-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{card}/{piece.profile}/{piece.start}')}"
