@@ -13,10 +13,13 @@ ACCOUNTS = {"extender": "scheduler", "scheduler": "scheduler"} | {
     name: name for name in ("webhook", "reconciler", "agent")
 }
 
+_POLICIES = ("gpuslice-agent-own-node", "gpuslice-scheduler-writes", "gpuslice-unbound-stand-ins")
+
 
 @cache
 def _objects():
-    return render("agent.evictOverGrant=true", "agent.nvidiaPluginLabel=a=b", namespace=NAMESPACE)
+    values = "agent.evictOverGrant=true", "agent.nvidiaPluginLabel=a=b", "extender.autoscaler=true"
+    return render(*values, namespace=NAMESPACE)
 
 
 def _apply(admin, manifest):
@@ -29,7 +32,7 @@ def _apply(admin, manifest):
 
 def install_accounts(admin):
     for (kind, name), manifest in _objects().items():
-        if kind == "ServiceAccount" or "Role" in kind or name == "gpuslice-agent-own-node":
+        if kind == "ServiceAccount" or "Role" in kind or name in _POLICIES:
             _apply(admin, manifest)
     devices = {"group": "scheduling.koordinator.sh", "resource": "devices", "verb": "list"}
     user = f"system:serviceaccount:{NAMESPACE}:gpuslice-scheduler"

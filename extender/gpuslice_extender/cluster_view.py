@@ -30,6 +30,7 @@ from gpuslice.kube.resources import DEVICES, NAMESPACES, NODES, PODS, VOLUME_CLA
 from gpuslice.runtime.process import run_together
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice_extender.autoscaling.service import Autoscaling
 from gpuslice_extender.gang_watch import GangWatch
 from gpuslice_extender.quotas import Quotas
 
@@ -37,7 +38,10 @@ _MAX_SCHEDULER_NAMES = 64
 
 
 class ClusterView:
-    def __init__(self, api: Api, scheduler: Scheduler, events: EventRecorder) -> None:
+    def __init__(
+        self, api: Api, scheduler: Scheduler, events: EventRecorder, autoscaling: Autoscaling
+    ) -> None:
+        self._autoscaling = autoscaling
         self._scheduler = scheduler
         self._events = events
         self._catching_up = False
@@ -114,6 +118,7 @@ class ClusterView:
                 self._scheduler.wake(uid, now)
         elif self._scheduler.gangs.roster.gang_of(uid):
             self._scheduler.pod_withdrawn(uid, now)
+        self._autoscaling.pod_changed(pod, ours=pod.spec.scheduler_name in self._our_schedulers)
 
     def _read(self, pod: FullPod) -> UnboundPod:
         spec = unbound_pod(pod)
@@ -140,6 +145,7 @@ class ClusterView:
 
     def _pod_gone(self, key: str, uid: str) -> None:
         self._scheduler.pod_gone(uid, time.monotonic())
+        self._autoscaling.pod_gone(key, uid)
 
     def _device_changed(self, device: Device) -> None:
         if fault := feed_device(self._scheduler, device):
@@ -153,9 +159,11 @@ class ClusterView:
 
     def _node_changed(self, node: Node) -> None:
         feed_node(self._scheduler, node)
+        self._autoscaling.nodes.node_changed(node.metadata)
 
     def _node_gone(self, name: str, uid: str) -> None:
         self._scheduler.node_gone(name)
+        self._autoscaling.nodes.node_gone(name)
 
     def _namespace_gone(self, name: str, uid: str) -> None:
         self._scheduler.replicas.set_namespace(name, movable=False)

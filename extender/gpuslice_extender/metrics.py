@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -26,6 +26,7 @@ PREEMPTED_PODS = Counter("gpuslice_extender_preempted_pods", "Pods evicted for m
 RECLAIMED_PODS = Counter("gpuslice_extender_reclaimed_pods", "Pods evicted from borrowed room.")
 RELEASED_PODS = Counter("gpuslice_extender_released_pods", "Pods evicted from part-bound gangs.")
 MOVED_PODS = Counter("gpuslice_extender_moved_pods", "Pods evicted to a slice elsewhere.")
+STAND_INS = Gauge("gpuslice_extender_stand_ins", "Waiting pods for which new nodes are asked for.")
 _TURNS = Counter("gpuslice_extender_gang_turns", "Turns of gangs, by result.", ["result"])
 BOUND_TURNS = _TURNS.labels("bound")
 FAILED_TURNS = _TURNS.labels("failed")

@@ -34,6 +34,7 @@ from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender import metrics
+from gpuslice_extender.autoscaling.service import Autoscaling
 from gpuslice_extender.binder import Binder
 from gpuslice_extender.cluster_view import ClusterView
 from gpuslice_extender.leadership import Leadership
@@ -56,6 +57,7 @@ class ExtenderSettings:
     scheduler_lease: tuple[str, str] | None = None
     scheduler_host: str | None = None
     patience: Patience = field(default_factory=Patience)
+    autoscaler: bool = False
 
     def __post_init__(self) -> None:
         if not (self.tls_dir or self.listen.is_loopback):
@@ -71,7 +73,15 @@ class Extender:
         self._api = api
         self._scheduler = scheduler = Scheduler(placer, patience=settings.patience)
         self._events = events = EventRecorder(api, "gpuslice-extender")
-        self._view = ClusterView(api, scheduler, events)
+        self._autoscaling = Autoscaling(
+            api,
+            scheduler,
+            events,
+            self._why_closed,
+            settings.scheduler_lease,
+            enabled=settings.autoscaler,
+        )
+        self._view = ClusterView(api, scheduler, events, self._autoscaling)
         self._binder = Binder(api, scheduler, self._why_closed)
         self._preemptor = Preemptor(api, scheduler, events, self._why_closed)
         self._mover = Mover(api, scheduler, events, Evictor(api, self._why_closed))
@@ -91,7 +101,7 @@ class Extender:
             app, self._scheduler, self._view, self._binder, self._preemptor, self._why_closed
         )
         jobs: list[Job] = [self._serve(app), self._events.run(), self._tick()]
-        jobs.append(self._view.run(self._why_closed))
+        jobs += [self._view.run(self._why_closed), self._autoscaling.run()]
         if self._settings.probe_listen:
             jobs.append(serve(create_app(ready), self._settings.probe_listen))
         if self._leadership:

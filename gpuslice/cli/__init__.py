@@ -16,6 +16,7 @@ from gpuslice.cli import (
     extender,
     moves,
     mps_daemon,
+    node_template,
     reconciler,
     scheduler_config,
     simulate,
@@ -47,6 +48,7 @@ app.command()(cordon.uncordon)
 app.command()(moves.drain)
 app.command()(moves.defrag)
 app.command()(timeslicing.timeslicing)
+app.command()(node_template.node_template)
 app.command()(cleanup.cleanup)
 app.command()(simulate.simulate)
 app.command()(scheduler_config.scheduler_config)

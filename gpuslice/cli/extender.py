@@ -52,6 +52,13 @@ def extender(
             min=0, metavar="SECONDS", help="Evict a gang that is stuck part-bound. 0 is off."
         ),
     ] = 120,
+    autoscaler: Annotated[
+        bool,
+        typer.Option(
+            "--autoscaler",
+            help="Have cluster-autoscaler or Karpenter add and remove nodes by cards.",
+        ),
+    ] = False,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
@@ -67,6 +74,7 @@ def extender(
         scheduler_lease=parse_reference(scheduler_lease) if scheduler_lease else None,
         scheduler_host=scheduler_host,
         patience=Patience(reserve_after, release_after, move_after, moves_per_hour),
+        autoscaler=autoscaler,
     )
     placer = Placer(node_policy, card_policy)
     run_server(lambda api: Extender(api, placer, settings).run(), kubeconfig, log_level)

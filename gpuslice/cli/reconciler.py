@@ -23,6 +23,13 @@ def reconciler(
     partition_stuck_seconds: Annotated[
         float, typer.Option(help="Plan around a node that takes longer than this over a plan.")
     ] = 120,
+    autoscaler: Annotated[
+        bool,
+        typer.Option(
+            "--autoscaler",
+            help="Show cluster-autoscaler that nodes with an accelerator label are ready.",
+        ),
+    ] = False,
     listen: ProbeAddress = None,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
@@ -40,5 +47,6 @@ def reconciler(
             idle_seconds=partition_idle_seconds,
             stuck_seconds=partition_stuck_seconds,
         ),
+        autoscaler=autoscaler,
     )
     run_server(lambda api: run_reconciler(api, settings), kubeconfig, log_level)

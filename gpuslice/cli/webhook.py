@@ -39,6 +39,9 @@ def webhook(
     token_weight: Annotated[
         int, typer.Option(help="The agents' tokens for 1% of a GPU.")
     ] = Tariff.weight,
+    autoscaler: Annotated[
+        bool, typer.Option("--autoscaler", help="Mark GPU pods for an extender that has this flag.")
+    ] = False,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
@@ -53,6 +56,7 @@ def webhook(
         leave_schedulers=frozenset(leave_scheduler or ()),
         convert_nvidia_gpu=convert_nvidia_gpu,
         tariff=Tariff(resource=token_resource, weight=token_weight),
+        autoscaler=autoscaler,
     )
     settings = WebhookSettings(
         listen=Address.parse(listen), rules=rules, configuration=configuration, tls_dir=tls_dir

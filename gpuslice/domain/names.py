@@ -56,6 +56,14 @@ MOVED_FROM = "gpuslice.io/moved-from"
 # A condition of pods. Unlike an annotation, it is not for a pod's owner to write.
 RESERVED = "gpuslice.io/Reserved"
 
+# No scheduler has this name, so nothing binds the pods that ask an autoscaler for nodes.
+STAND_IN_SCHEDULER = "gpuslice-stand-in"
+# Labels: of stand-ins, and of the pods beside which a stand-in does not fit.
+STANDS_FOR = "gpuslice.io/stands-for"
+HAS_SLICES = "gpuslice.io/has-slices"
+# New nodes have this taint until their cards are on sale.
+STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuslice"
+
 # Written on ElasticQuotas.
 LAST_GOOD = "gpuslice.io/last-good"
 
@@ -63,6 +71,8 @@ LAST_GOOD = "gpuslice.io/last-good"
 VENDOR_LABEL = "node.koordinator.sh/gpu-vendor"
 MODEL_LABEL = "node.koordinator.sh/gpu-model"
 DRIVER_LABEL = "node.koordinator.sh/gpu-driver-version"
+CARD_COUNT_LABEL = "nvidia.com/gpu.count"
+CARD_MEMORY_LABEL = "nvidia.com/gpu.memory"
 CARD_MODEL_LABEL = "gpuslice.io/model"
 CARD_MODE_LABEL = "gpuslice.io/mode"
 

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import json
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -155,6 +155,14 @@ class Api:
             server = self._connection.server
             message = f"no answer from the API server at {server}: {_cause(error)}"
             raise UnreachableError(message) from error
+
+
+async def unless_gone(request: Awaitable[bytes]) -> None:
+    try:
+        await request
+    except ApiError as error:
+        if error.status != 404:
+            raise
 
 
 def retry_delay(method: str, path: str, error: KubeError) -> float | None:

@@ -7,7 +7,7 @@ import msgspec
 from gpuslice.domain.node_rules import NodeRules, Toleration
 from gpuslice.domain.selectors import Selector
 from gpuslice.kube.api import Api
-from gpuslice.kube.objects import Affinity, Container, Fields, Pod, PodSpec
+from gpuslice.kube.objects import Affinity, Container, Fields, Pod, PodSpec, Spread
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
 from gpuslice.kube.volumes import Disk, Volume
@@ -69,14 +69,6 @@ class _Container(Container):
     ports: list[_Port] | None = None
 
 
-class Spread(Fields):
-    when_unsatisfiable: str = ""
-    max_skew: int = 1
-    topology_key: str = ""
-    label_selector: Selector | None = None
-    match_label_keys: list[str] | None = None
-
-
 class _SchedulingGate(Fields):
     name: str = ""
 
@@ -86,7 +78,6 @@ class FullSpec(PodSpec):
     containers: list[_Container] | None = None  # type: ignore[assignment]
     affinity: _Affinity | None = None
     tolerations: tuple[Toleration, ...] | None = None
-    topology_spread_constraints: list[Spread] | None = None
     volumes: list[Volume] | None = None
     scheduling_gates: list[_SchedulingGate] | None = None
 

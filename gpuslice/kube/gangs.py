@@ -66,10 +66,10 @@ def named_membership(metadata: Metadata) -> Membership | None:
 
 def membership_of(pod: FullPod) -> Membership | None:
     membership = named_membership(pod.metadata)
-    return membership and replace(membership, apart=tuple(sorted(_kept_apart(pod))))
+    return membership and replace(membership, apart=tuple(sorted(kept_apart(pod))))
 
 
-def _kept_apart(pod: FullPod) -> Iterator[tuple[str, str]]:
+def kept_apart(pod: FullPod) -> Iterator[tuple[str, str]]:
     """The rules by which the pod could not be beside a copy of itself."""
     for port in pod.host_ports:
         yield "", f"{port.number}/{port.protocol}"

@@ -5,6 +5,7 @@ from msgspec import Struct
 
 from gpuslice.domain.node_rules import NodeSelectorTerm, PreferredTerm, Taint
 from gpuslice.domain.quantity import Quantity
+from gpuslice.domain.selectors import Selector
 
 
 class Fields(Struct, rename="camel", kw_only=True, gc=False):
@@ -69,6 +70,14 @@ class Affinity(Fields):
     node_affinity: NodeAffinity | None = None
 
 
+class Spread(Fields):
+    when_unsatisfiable: str = ""
+    max_skew: int = 1
+    topology_key: str = ""
+    label_selector: Selector | None = None
+    match_label_keys: list[str] | None = None
+
+
 class PodSpec(Fields):
     node_name: str = ""
     scheduler_name: str = ""
@@ -81,6 +90,8 @@ class PodSpec(Fields):
     overhead: dict[str, Quantity] = {}
     node_selector: dict[str, str] | None = None
     affinity: Affinity | None = None
+    topology_spread_constraints: list[Spread] | None = None
+    resource_claims: list[Fields] | None = None
 
 
 class PodStatus(Fields):

@@ -27,11 +27,19 @@ from gpuslice.domain.koordinator_record import decode_koordinator_record
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError, parse_request
 from gpuslice.kube.affinity import required_models
+from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.objects import Container, Pod
 from gpuslice.kube.pod_requests import pod_requests
 
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 SUCCEEDED = "status.phase=Succeeded"
+# A securityContext that is acceptable at every Pod Security level.
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 # Keeps sums of absurd CPU and RAM requests within 64 bits.
 _MAX_HOST_AMOUNT = 1 << 52
 
@@ -50,6 +58,8 @@ def resources_of(container: Container) -> dict[str, Quantity]:
 
 def demand_of(pod: Pod) -> Demand:
     """Raises RequestError for a pod that could run nowhere."""
+    if is_stand_in(pod):
+        return Demand()
     annotations = pod.metadata.annotations
     containers = with_exclusive_cards(_gpu_containers(pod), annotations)
     gpu_names = {container.name for container in containers}

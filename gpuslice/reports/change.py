@@ -12,19 +12,17 @@ from gpuslice.domain import names
 from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.demand import names_model
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, SLOTS_PER_GPU, Gpu, Inventory
+from gpuslice.domain.inventory import Inventory
 from gpuslice.kube.devices import DeviceError, device_manifest, inventory_of
 from gpuslice.kube.nodes import host_allocatable
 from gpuslice.kube.objects import Device, Metadata, Node, NodeSpec, NodeStatus
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.reports.base import counted
+from gpuslice.reports.new_nodes import fresh_cards, parse_node_type, reconciled
 from gpuslice.reports.pods import ExplainedPod
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
-from gpuslice_reconciler.framework import Hardware, NodeView
-from gpuslice_reconciler.gpu_plugin import GpuPlugin
 
 MAX_NODES_ADDED = 100
-_HOSTNAME = "kubernetes.io/hostname"
 # Taints of this prefix tell of a node's state, and not of its kind.
 _STATE = "node.kubernetes.io/"
 _PLENTY = {"cpu": "1M", "memory": "1Pi", "ephemeral-storage": "1Pi", "pods": "110"}
@@ -44,7 +42,7 @@ class Change:
         if len(self.add) > MAX_NODES_ADDED:
             raise UserError(f"--add-node can be given at most {MAX_NODES_ADDED} times")
         for text in self.add:
-            _parse(text)
+            parse_node_type(text, "--add-node")
 
     def __bool__(self) -> bool:
         return bool(self.add or self.without)
@@ -56,7 +54,7 @@ class Change:
         live = [(by_name[name], it) for name, it in _inventories(devices) if name in by_name]
         free_names = (name for at in count(1) if (name := f"new-{at}") not in by_name)
         for text, name in zip(self.add, free_names, strict=False):
-            node, inventory, twin = self._new_node(name, *_parse(text), live)
+            node, inventory, twin = self._new_node(name, *parse_node_type(text, "--add-node"), live)
             nodes.append(node)
             devices.append(_device(name, inventory))
             daemons = [it for it in pods if it.spec.node_name == twin and _stays_with_node(it)]
@@ -85,7 +83,7 @@ class Change:
             twin, theirs = min(
                 alike, key=lambda it: (abs(len(it[1].gpus) - cards), it[0].metadata.name)
             )
-            inventory = replace(theirs, gpus=_fresh(name, theirs.gpus, cards), findings=())
+            inventory = replace(theirs, gpus=fresh_cards(name, theirs.gpus, cards), findings=())
             node = _like(twin, cards / len(theirs.gpus))
             basis = (
                 f"like {twin.metadata.name} in its labels, taints, and CPU and RAM for each card"
@@ -114,41 +112,13 @@ class Change:
         self.assumptions.append(
             f"Node {name} has {counted(cards, 'card')} of {inventory.model}, {basis}."
         )
-        return _reconciled(name, node, inventory), inventory, twin.metadata.name if twin else None
-
-
-def _parse(text: str) -> tuple[str, int]:
-    model, _, cards = (word.strip() for word in text.lower().partition(":"))
-    is_number = cards.isascii() and cards.isdecimal() and len(cards) < 10
-    if not (any(map(str.isalnum, model)) and is_number and 0 < int(cards) <= MAX_GPUS_PER_NODE):
-        raise UserError(
-            f"--add-node: {text[:40]!r} is not MODEL:COUNT, such as h100:8, "
-            f"with 1 to {MAX_GPUS_PER_NODE} cards"
-        )
-    return model, int(cards)
+        return reconciled(name, node, inventory), inventory, twin.metadata.name if twin else None
 
 
 def _inventories(devices: Sequence[Device]) -> Iterator[tuple[str, Inventory]]:
     for device in devices:
         with suppress(DeviceError):
             yield device.metadata.name, inventory_of(device)
-
-
-def _fresh(node: str, gpus: Sequence[Gpu], cards: int) -> tuple[Gpu, ...]:
-    """Healthy cards of the same kind, that are sold in slices."""
-    kinds = (gpus[minor % len(gpus)] for minor in range(cards))
-    return tuple(
-        Gpu(
-            uuid=f"GPU-{node}-{minor}",
-            minor=minor,
-            model=gpu.model,
-            memory_bytes=gpu.memory_bytes,
-            core=gpu.core,
-            numa_node=gpu.numa_node,
-            pcie_id=gpu.pcie_id,
-        )
-        for minor, gpu in enumerate(kinds)
-    )
 
 
 def _like(twin: Node, scale: float) -> Node:
@@ -161,19 +131,6 @@ def _like(twin: Node, scale: float) -> Node:
         Metadata(labels=twin.metadata.labels),
         NodeSpec(taints=tuple(it for it in twin.spec.taints if not it.key.startswith(_STATE))),
         NodeStatus(allocatable=others | amounts),
-    )
-
-
-def _reconciled(name: str, node: Node, inventory: Inventory) -> Node:
-    """With the resources and labels that the reconciler and the kubelet would give it."""
-    wanted = GpuPlugin().calculate(NodeView(), Hardware(inventory=inventory))
-    amounts = {names.GPU_SHARED: SLOTS_PER_GPU * len(inventory.gpus), **wanted.resources}
-    totals = {key: str(amount) for key, amount in amounts.items() if amount is not None}
-    labels = {key: value for key, value in wanted.labels.items() if value is not None}
-    return replace(
-        node,
-        metadata=Metadata(name=name, labels=node.metadata.labels | labels | {_HOSTNAME: name}),
-        status=NodeStatus(allocatable=node.status.allocatable | totals),
     )
 
 

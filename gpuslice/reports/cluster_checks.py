@@ -11,7 +11,7 @@ from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.lease import Lease
 from gpuslice.kube.objects import Pod
-from gpuslice.kube.pods import resources_of
+from gpuslice.kube.pods import RESTRICTED, resources_of
 from gpuslice.kube.resources import DEVICES, LEASES, MUTATING_WEBHOOKS, PODS, RUNTIME_CLASSES
 from gpuslice.kube.runtime_classes import RuntimeClass, class_for
 from gpuslice.reports import node_checks
@@ -26,13 +26,6 @@ PATIENCE = timedelta(seconds=45)
 _WEBHOOK_LOG = "Check that the gpuslice-webhook pods are ready, and read their logs."
 _SCHEDULER_LOG = "Check that the gpuslice-scheduler pods are ready, and read both containers' logs."
 OTHER_NAMESPACE = "Pass -n with a namespace in which you may create pods."
-# Acceptable at every Pod Security level.
-RESTRICTED = {
-    "runAsNonRoot": True,
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 _TRIAL_POD = {
     "metadata": {"generateName": "gpuslice-doctor-"},
     "spec": {

@@ -18,9 +18,9 @@ from gpuslice.domain.quantity import GI, MI
 from gpuslice.kube.api import Api, ApiError, Json, KubeError
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus, StateDetails
-from gpuslice.kube.pods import allocation_of
+from gpuslice.kube.pods import RESTRICTED, allocation_of
 from gpuslice.kube.resources import DAEMON_SETS, PODS
-from gpuslice.reports.cluster_checks import OTHER_NAMESPACE, RESTRICTED
+from gpuslice.reports.cluster_checks import OTHER_NAMESPACE
 from gpuslice.reports.findings import Check, Finding, fault, warning
 from gpuslice.reports.probe_verdict import Seen, judge
 from gpuslice.reports.snapshot import Snapshot

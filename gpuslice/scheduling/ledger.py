@@ -149,6 +149,11 @@ class Ledger:
     def promises_on(self, node: str) -> Mapping[str, Promise]:
         return self._accounts[node].promises if node in self._accounts else {}
 
+    def has_slices_on(self, node: str) -> bool:
+        """Promised ones too, and those of an allocation that cannot be read."""
+        account = self._accounts.get(node)
+        return bool(account and (account.shares or account.faults))
+
     def footprints_on(self, node: str) -> dict[str, Footprint]:
         return {uid: promise.footprint for uid, promise in self.promises_on(node).items()}
 

@@ -57,6 +57,9 @@ class Nodes:
             self._labels_watched_by[uid] = labels
             self._watched_labels.update(labels)
 
+    def traits(self, name: str) -> NodeTraits:
+        return self._traits[name]
+
     def labels(self, name: str) -> Mapping[str, str]:
         return self._traits[name].labels if name in self._traits else {}
 

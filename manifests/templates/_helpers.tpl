@@ -127,7 +127,8 @@ readinessProbe:
 priorityClassName: {{ $values.agent.priorityClassName | quote }}
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 nodeSelector: {{ toJson $values.agent.nodeSelector }}
-tolerations: {{ toJson $values.agent.tolerations }}
+{{- $starting := dict "key" "startup-taint.cluster-autoscaler.kubernetes.io/gpuslice" "operator" "Exists" }}
+tolerations: {{ append ($values.agent.tolerations | default list) $starting | toJson }}
 # These pods hold the driver open. The GPU Operator changes these labels to have it let go.
 affinity:
   nodeAffinity:

@@ -8,7 +8,8 @@
 {{- $webhook := .Values.webhook }}
 {{- $leave := $webhook.leaveSchedulers | default list }}
 {{- $scheduler := "object.spec.?schedulerName.orValue('')" }}
-{{- $ours := printf "!(%s in %s)" $scheduler (toJson $leave) }}
+{{- $standIn := printf "%s == 'gpuslice-stand-in' && request.namespace == '%s' && !has(object.spec.nodeName)" $scheduler .Release.Namespace }}
+{{- $ours := printf "!(%s in %s || %s)" $scheduler (toJson $leave) $standIn }}
 {{- $choice := "object.metadata.?labels[?'gpuslice.io/convert-nvidia-gpu']" }}
 
 {{- /* Kinds of resource. A LimitRange may put an amount of 0 into every container. */}}
@@ -80,7 +81,7 @@ metadata:
     # Or AKS edits each namespaceSelector, and the next upgrade conflicts with that.
     admissions.enforcer/disabled: "true"
     {{- if eq $name "gpuslice" }}
-    gpuslice.io/rules: {{ dict "version" 1 "convertNvidiaGpu" ($webhook.convertNvidiaGpu | default false) "leaveSchedulers" $leave "tokenResource" $.Values.tokens.resource "tokenWeight" $.Values.tokens.weight | toJson | quote }}
+    gpuslice.io/rules: {{ dict "version" 1 "convertNvidiaGpu" ($webhook.convertNvidiaGpu | default false) "leaveSchedulers" $leave "tokenResource" $.Values.tokens.resource "tokenWeight" $.Values.tokens.weight "autoscaler" ($.Values.extender.autoscaler | default false) | toJson | quote }}
     {{- end }}
     {{- if $webhook.certManager.enabled }}
     cert-manager.io/inject-ca-from: {{ $.Release.Namespace }}/gpuslice-webhook

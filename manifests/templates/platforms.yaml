@@ -1,5 +1,6 @@
 {{- /* What one platform needs and the others do not mind. */}}
-{{- $classes := list .Values.priorityClassName .Values.agent.priorityClassName | uniq }}
+{{- $ofStandIns := .Values.extender.autoscaler | default false | ternary "system-cluster-critical" "" }}
+{{- $classes := list .Values.priorityClassName .Values.agent.priorityClassName $ofStandIns | uniq }}
 {{- $critical := list }}
 {{- range $classes }}
 {{- if hasPrefix "system-" . }}{{ $critical = append $critical . }}{{ end }}

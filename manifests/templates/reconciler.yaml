@@ -20,6 +20,9 @@ spec:
             - --listen=:8890
             - --lease={{ .Release.Namespace }}/gpuslice-reconciler
             - --config-map={{ .Release.Namespace }}/gpuslice-reconciler
+            {{- if .Values.extender.autoscaler }}
+            - --autoscaler
+            {{- end }}
             - --log-level={{ .Values.logLevel }}
           resources: {{ toJson .Values.reconciler.resources }}
           {{- include "gpuslice.probes" (list 8890 "HTTP") | nindent 10 }}

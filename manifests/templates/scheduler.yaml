@@ -34,6 +34,9 @@ spec:
             - --move-after={{ dig "moveAfter" 300 .Values.extender | int }}
             - --moves-per-hour={{ dig "movesPerHour" 120 .Values.extender | int }}
             - --release-after={{ dig "releaseAfter" 120 .Values.extender | int }}
+            {{- if .Values.extender.autoscaler }}
+            - --autoscaler
+            {{- end }}
             - --log-level={{ .Values.logLevel }}
           resources: {{ toJson .Values.extender.resources }}
           {{- include "gpuslice.probes" (list 8889 "HTTP") | nindent 10 }}
@@ -84,7 +87,7 @@ metadata:
   name: gpuslice-scheduler
 rules:
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch]}
@@ -135,5 +138,6 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuslice-scheduler], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [""], resources: [pods], verbs: [{{ if .Values.extender.autoscaler }}create, {{ end }}delete]}
 ---
 {{ include "gpuslice.roleBinding" $self }}

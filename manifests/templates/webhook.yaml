@@ -27,6 +27,9 @@ spec:
             {{- if .Values.webhook.convertNvidiaGpu }}
             - --convert-nvidia-gpu
             {{- end }}
+            {{- if .Values.extender.autoscaler }}
+            - --autoscaler
+            {{- end }}
             - --log-level={{ .Values.logLevel }}
             {{- if $certManager.enabled }}
             - --tls-dir=/etc/gpuslice/tls

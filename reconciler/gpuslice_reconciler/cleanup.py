@@ -6,17 +6,18 @@ nodes stay clean.
 
 import asyncio
 import time
-from collections.abc import Awaitable
 
 import structlog
 
 from gpuslice.domain import names
 from gpuslice.domain.errors import UserError
-from gpuslice.kube.api import Api, ApiError, Json
+from gpuslice.kube.api import Api, Json, unless_gone
+from gpuslice.kube.autoscalers import READY_RESOURCE, keep_node
 from gpuslice.kube.devices import AGENT_LABEL
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.objects import Device, Node
 from gpuslice.kube.resources import DEVICES, NODES
+from gpuslice_reconciler.autoscaler_plugin import OWNED_ANNOTATION
 from gpuslice_reconciler.framework import NodeView
 from gpuslice_reconciler.gpu_plugin import RECORD_ANNOTATION, GpuPlugin
 
@@ -43,7 +44,7 @@ async def clean_up(api: Api, quiet_seconds: float, token_resource: str) -> None:
             raise UserError("node resources keep coming back; is gpuslice still running?")
         await asyncio.sleep(min(ROUND_SECONDS, quiet_seconds))
     for name in sorted(ours):
-        await _unless_gone(api.delete(DEVICES, name))
+        await unless_gone(api.delete(DEVICES, name))
     log.info("cleaned up", devices=len(ours))
 
 
@@ -53,9 +54,9 @@ async def _clean_node(api: Api, node: Node, token_resource: str, *, had_agent: b
     if resources:
         gone = dict.fromkeys(resources)
         status = {"status": {"capacity": gone, "allocatable": gone}}
-        await _unless_gone(api.patch(NODES, name, status, subresource="status"))
+        await unless_gone(api.patch(NODES, name, status, subresource="status"))
     if metadata:
-        await _unless_gone(api.patch(NODES, name, {"metadata": metadata}))
+        await unless_gone(api.patch(NODES, name, {"metadata": metadata}))
     return bool(resources or metadata)
 
 
@@ -68,6 +69,8 @@ def leftovers(node: Node, token_resource: str, *, had_agent: bool) -> tuple[list
     def is_ours(resource: str) -> bool:
         if resource in reset.resources:
             return reconciled
+        if resource == READY_RESOURCE:
+            return OWNED_ANNOTATION in annotations
         # A plugin that still runs has something allocatable.
         tokens = resource == token_resource or resource.endswith("/token")
         shared = tokens or resource.startswith("nvidia.com/")
@@ -77,14 +80,7 @@ def leftovers(node: Node, token_resource: str, *, had_agent: bool) -> tuple[list
     prefixes = _OUR_ANNOTATIONS + (_PLAN_ANNOTATIONS if had_agent else ())
     metadata = {
         "labels": dict(reset.labels),
-        "annotations": dict.fromkeys(key for key in annotations if key.startswith(prefixes)),
+        "annotations": dict.fromkeys(key for key in annotations if key.startswith(prefixes))
+        | keep_node(annotations, busy=False),
     }
     return [*filter(is_ours, node.status.capacity)], {k: v for k, v in metadata.items() if v}
-
-
-async def _unless_gone(request: Awaitable[bytes]) -> None:
-    try:
-        await request
-    except ApiError as error:
-        if error.status != 404:
-            raise

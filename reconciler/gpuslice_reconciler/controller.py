@@ -21,6 +21,7 @@ from gpuslice.kube.pods import UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import CONFIG_MAPS, DEVICES, NODES, PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
+from gpuslice_reconciler.autoscaler_plugin import is_on_sale
 from gpuslice_reconciler.framework import Hardware, NodePlugin, NodeUpdate, NodeView, changes, plan
 from gpuslice_reconciler.settings import (
     CONFIG_KEY,
@@ -30,6 +31,7 @@ from gpuslice_reconciler.settings import (
     own_settings,
     parse_cluster_settings,
 )
+from gpuslice_reconciler.startup import Startup
 
 WORKERS = 16
 # Few nodes have pods on a failed card, so polling those is cheaper than watching every pod.
@@ -53,6 +55,7 @@ class NodeController:
         self._api = api
         self._plugins = plugins
         self._events = events
+        self._startup = Startup(api)
         self._queue = WorkQueue(self._reconcile, WORKERS)
         self._nodes = Store(api, NODES, Node, self._node_changed)
         self._devices = Store(api, DEVICES, Device, self._queue.add)
@@ -105,6 +108,7 @@ class NodeController:
         node = self._newest(name)
         if node is None:
             self._in_sync_at.pop(name, None)
+            self._startup.forget(name)
             return None
         old = _view_of(node)
         try:
@@ -129,6 +133,9 @@ class NodeController:
         delays = [due_in] if decision.deferred else []
         if hardware and hardware.held:
             delays.append(HELD_POLL_SECONDS)
+        on_sale = bool(hardware and is_on_sale(decision.node, hardware.inventory))
+        if wait := await self._startup.reconcile(node, on_sale=on_sale):
+            delays.append(wait)
         return min(delays, default=None)
 
     def _newest(self, name: str) -> Node | None:

@@ -8,6 +8,7 @@ from gpuslice.kube.lease import Election
 from gpuslice.runtime.address import Address
 from gpuslice.runtime.http import create_app, serve
 from gpuslice.runtime.process import Job, run_together
+from gpuslice_reconciler.autoscaler_plugin import AutoscalerPlugin
 from gpuslice_reconciler.controller import NodeController
 from gpuslice_reconciler.gpu_plugin import GpuPlugin
 from gpuslice_reconciler.partitioning.controller import Partitioner, PartitionTimes
@@ -19,14 +20,14 @@ class ReconcilerSettings:
     lease: tuple[str, str]
     listen: Address | None = None
     partitioning: PartitionTimes = field(default_factory=PartitionTimes)
+    autoscaler: bool = False
 
 
 async def run_reconciler(api: Api, settings: ReconcilerSettings) -> None:
     events = EventRecorder(api, "gpuslice-reconciler")
     partitioner = Partitioner(api, events, settings.partitioning)
-    controller = NodeController(
-        api, (GpuPlugin(),), events, settings.config_map, partitioner.node_changed
-    )
+    plugins = GpuPlugin(), AutoscalerPlugin(enabled=settings.autoscaler)
+    controller = NodeController(api, plugins, events, settings.config_map, partitioner.node_changed)
 
     async def lead() -> None:
         await run_together(controller.work(), partitioner.work())

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from enum import IntEnum
 
 from gpuslice.domain.selectors import Selector
-from gpuslice.kube.full_pod import ANY_ADDRESS, AffinityTerm, FullPod, Spread
+from gpuslice.kube.full_pod import ANY_ADDRESS, AffinityTerm, FullPod
+from gpuslice.kube.objects import Spread
 
 
 class Match(IntEnum):

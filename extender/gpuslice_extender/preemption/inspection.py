@@ -10,14 +10,14 @@ from itertools import chain
 
 import msgspec
 
-from gpuslice.domain.node_rules import NodeRules
 from gpuslice.kube.api import Api
+from gpuslice.kube.claims import rules_of_claim
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.informer import field_equals, list_all
 from gpuslice.kube.node_fit import node_objection
-from gpuslice.kube.objects import Fields, KubeObject, Node, NodeSelector, VolumeClaim
+from gpuslice.kube.objects import Node
 from gpuslice.kube.pods import UNFINISHED
-from gpuslice.kube.resources import NODES, PODS, VOLUME_CLAIMS, Resource, is_name
+from gpuslice.kube.resources import NODES, PODS
 from gpuslice.scheduling.clearance.search import Clearance
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.preemption.clashes import (
@@ -29,27 +29,8 @@ from gpuslice_extender.preemption.clashes import (
 )
 from gpuslice_extender.preemption.needs import MIRROR
 
-VOLUMES = Resource("/api/v1", "persistentvolumes")
-STORAGE_CLASSES = Resource("/apis/storage.k8s.io/v1", "storageclasses")
-
 # A pod, and the name of the node that it is or would be on.
 Sited = tuple[FullPod, str]
-
-
-class _VolumeAffinity(Fields):
-    required: NodeSelector | None = None
-
-
-class _VolumeSpec(Fields):
-    node_affinity: _VolumeAffinity | None = None
-
-
-class _Volume(KubeObject):
-    spec: _VolumeSpec = msgspec.field(default_factory=_VolumeSpec)
-
-
-class _StorageClass(KubeObject):
-    volume_binding_mode: str = ""
 
 
 class Inspector:
@@ -150,30 +131,9 @@ class Inspector:
 
     async def _barred_by(self, key: str) -> set[str]:
         if key not in self._by_claim:
-            rules = await self._rules_of(*key.split("/", 1))
+            rules = await rules_of_claim(self._api, key)
             self._by_claim[key] = {*self._nodes.names} - {*self._nodes.matching(rules)}
         return self._by_claim[key]
-
-    async def _rules_of(self, namespace: str, name: str) -> NodeRules:
-        """Where a claim's volume can be mounted."""
-        nowhere = NodeRules(required=())
-        body = await self._find(VOLUME_CLAIMS, name, namespace)
-        if body is None:
-            return nowhere
-        spec = msgspec.json.decode(body, type=VolumeClaim).spec
-        if not spec.volume_name:
-            body = await self._find(STORAGE_CLASSES, spec.storage_class_name or "")
-            mode = body and msgspec.json.decode(body, type=_StorageClass).volume_binding_mode
-            return NodeRules() if mode == "WaitForFirstConsumer" else nowhere
-        if (body := await self._find(VOLUMES, spec.volume_name)) is None:
-            return nowhere
-        affinity = msgspec.json.decode(body, type=_Volume).spec.node_affinity
-        required = affinity and affinity.required
-        return NodeRules(required=required.node_selector_terms if required else None)
-
-    async def _find(self, resource: Resource, name: str, namespace: str = "") -> bytes | None:
-        """A pod or a claim can name what no object could be called."""
-        return await self._api.find(resource, name, namespace) if is_name(name) else None
 
 
 def _fits_beside(pod: FullPod, node: Node, others: Sequence[FullPod]) -> bool:

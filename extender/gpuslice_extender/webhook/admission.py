@@ -13,6 +13,7 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, KubeError
+from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
@@ -112,7 +113,7 @@ class Admission:
 
     async def mutation(self, pod: NewPod, namespace: str) -> Mutation:
         """Raises RequestError to refuse the pod."""
-        if pod.spec.scheduler_name in self._rules.leave_schedulers:
+        if pod.spec.scheduler_name in self._rules.leave_schedulers or is_stand_in(pod):
             return Mutation()
         if GPU_RESOURCES.isdisjoint(pod.resource_names()):
             labels = await self._namespace_labels(pod, namespace)

@@ -20,6 +20,7 @@ class _Stated(Fields):
     leave_schedulers: frozenset[str]
     token_resource: str
     token_weight: int
+    autoscaler: bool = False
 
 
 async def installed_rules(api: Api) -> Rules:
@@ -32,5 +33,6 @@ async def installed_rules(api: Api) -> Rules:
             convert_nvidia_gpu=stated.convert_nvidia_gpu,
             leave_schedulers=stated.leave_schedulers,
             tariff=Tariff(resource=stated.token_resource, weight=stated.token_weight),
+            autoscaler=stated.autoscaler,
         )
     return Rules()

@@ -44,6 +44,7 @@ _DOMAINS = sorted({key.partition("/")[0] for key in _PLACES})
 # What we, the peers and NVIDIA's plugin write themselves.
 _RIGHT_AS_IT_IS = re.compile(
     r"gpuslice\.io/(allocation|enforcement|retry|gang-member|move-to|move-refused|moved-from)"
+    r"|gpuslice\.io/has-slices"
     r"|.*/device-allocated|koordinator\.sh/priority|hami\.io/vgpu-(node|time|devices-.*|mig-.*)|nvidia\.com/(mig-.*|gpu\..*|gpu-\d+gb)"
 )
 

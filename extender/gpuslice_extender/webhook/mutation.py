@@ -11,6 +11,7 @@ from gpuslice.domain.demand import Demand
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.domain.request import GpuRequest, RequestError
 from gpuslice.domain.tokens import Tariff
+from gpuslice.kube.autoscalers import NEVER, SCALE_UP_DELAY, speaks_for_itself
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.pods import demand_of, resources_of
 from gpuslice_extender.webhook import gang_members
@@ -26,13 +27,16 @@ from gpuslice_extender.webhook.misspellings import (
     misspellings,
 )
 from gpuslice_extender.webhook.new_pod import (
+    GPU_TAINT,
+    STARTING_TAINT,
     NewPod,
     Patch,
     add,
     annotate,
     annotation_path,
+    label,
     remove,
-    tolerate_gpu_nodes,
+    tolerate,
 )
 from gpuslice_extender.webhook.peer_annotations import read_by_koord_scheduler, translate
 from gpuslice_extender.webhook.ray import miscounts_in_pod
@@ -55,6 +59,7 @@ class Rules:
     # Where neither a pod nor its namespace says.
     convert_nvidia_gpu: bool = False
     tariff: Tariff = field(default_factory=Tariff)
+    autoscaler: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,8 +103,11 @@ def mutate(
     _check_tokens(pod, respelt.requests, rules.tariff)
     patch = respelt.patch.copy()
     partitioned = any(name.startswith(_PARTITION_PREFIXES) for name in resources)
+    has_stand_in = rules.autoscaler and respelt.requests and not speaks_for_itself(pod)
     if respelt.requests or partitioned:
-        patch += tolerate_gpu_nodes(pod)
+        # Karpenter launches our nodes only for pods that tolerate their startup taint.
+        starting = [STARTING_TAINT] if rules.autoscaler and not has_stand_in else []
+        patch += tolerate(pod, [GPU_TAINT, *starting])
         if nodes.runtime_class and not pod.spec.runtime_class_name:
             patch += add("/spec/runtimeClassName", nodes.runtime_class)
     warnings: Iterable[str] = chain(
@@ -115,6 +123,8 @@ def mutate(
         refuse_bypasses(pod, respelt.requests)
         _refuse_other_devices(resources)
         demand, annotations, unheeded = _translated(respelt, nodes)
+        annotations |= {SCALE_UP_DELAY: NEVER} if has_stand_in else {}
+        patch += label(pod, names.HAS_SLICES, "true") if rules.autoscaler else []
         patch += annotate(pod, annotations) + hide_other_cards(pod, respelt.requests)
         if pod.spec.scheduler_name != rules.scheduler_name:
             patch += add("/spec/schedulerName", rules.scheduler_name)

@@ -1,6 +1,6 @@
 """A pod as admission reads it, and the JSON Patch operations that change one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -13,7 +13,8 @@ from gpuslice_extender.webhook.spellings import GPU_RESOURCES
 
 Patch = list[dict[str, Any]]
 
-_GPU_TAINT = Taint(key=names.NVIDIA_GPU, effect="NoSchedule")
+GPU_TAINT = Taint(key=names.NVIDIA_GPU, effect="NoSchedule")
+STARTING_TAINT = Taint(key=names.STARTUP_TAINT, effect="NoSchedule")
 
 
 class Variable(Fields):
@@ -55,10 +56,10 @@ class NewPod(Pod):
             for name in (*container.resources.limits, *container.resources.requests)
         }
 
-    @property
-    def tolerates_gpu_nodes(self) -> bool:
+    def tolerates(self, taint: Taint) -> bool:
+        """Whatever its value."""
         present = self.spec.tolerations or ()
-        return any(each.operator == "Exists" and each.tolerates(_GPU_TAINT) for each in present)
+        return any(each.operator == "Exists" and each.tolerates(taint) for each in present)
 
 
 def add(path: str, value: object) -> Patch:
@@ -79,14 +80,23 @@ def annotate(pod: NewPod, annotations: Mapping[str, str]) -> Patch:
     return [step for key, text in annotations.items() for step in add(annotation_path(key), text)]
 
 
-def tolerate_gpu_nodes(pod: NewPod) -> Patch:
+def label(pod: NewPod, key: str, value: str) -> Patch:
+    if not pod.metadata.labels:
+        return add("/metadata/labels", {key: value})
+    path = f"/metadata/labels/{key.replace('/', '~1')}"
+    return [] if pod.metadata.labels.get(key) == value else add(path, value)
+
+
+def tolerate(pod: NewPod, taints: Iterable[Taint]) -> Patch:
     """Kubernetes does this only for a pod that asks for the very resource that the taint names."""
-    if pod.tolerates_gpu_nodes:
-        return []
-    toleration = {"key": _GPU_TAINT.key, "operator": "Exists", "effect": _GPU_TAINT.effect}
-    if pod.spec.tolerations:
-        return add("/spec/tolerations/-", toleration)
-    return add("/spec/tolerations", [toleration])
+    tolerations = [
+        {"key": taint.key, "operator": "Exists", "effect": taint.effect}
+        for taint in taints
+        if not pod.tolerates(taint)
+    ]
+    if tolerations and not pod.spec.tolerations:
+        return add("/spec/tolerations", tolerations)
+    return [step for each in tolerations for step in add("/spec/tolerations/-", each)]
 
 
 def with_gpu_amounts(resources: Resources, amounts: Mapping[str, Quantity]) -> Resources:

@@ -15,18 +15,20 @@ from gpuslice.kube.pods import resources_of
 from gpuslice_extender.webhook.bypasses import hide_other_cards
 from gpuslice_extender.webhook.gang_members import is_marked
 from gpuslice_extender.webhook.new_pod import (
+    GPU_TAINT,
+    STARTING_TAINT,
     NewPod,
     Patch,
     add,
     set_resources,
-    tolerate_gpu_nodes,
+    tolerate,
     with_gpu_amounts,
 )
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES, read_request
 
 
 def restore(pod: NewPod, stored: NewPod, scheduler_name: str) -> Patch:
-    patch = tolerate_gpu_nodes(pod) if stored.tolerates_gpu_nodes else []
+    patch = tolerate(pod, filter(stored.tolerates, (GPU_TAINT, STARTING_TAINT)))
     before = {container.name: _gpu_amounts(container) for _, container in stored.containers()}
     for path, container in pod.containers():
         kept, applied = before.get(container.name, {}), _gpu_amounts(container)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gpuslice.domain.gang import MAX_GANG_SIZE, Membership
+from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.books import Books
@@ -41,6 +42,8 @@ class Task:
     topology_key: str = ""
     # By UID: the only nodes that a pod may use.
     only: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # In place of the nodes that some rules allow now.
+    suitable: Mapping[NodeRules, Collection[str]] = field(default_factory=dict)
     barred: Collection[str] = ()
 
     @classmethod
@@ -147,7 +150,7 @@ class GangPlanner:
         return filling.plan
 
     def _allowed(self, task: Task, pod: PendingPod) -> list[str]:
-        nodes = task.only.get(pod.uid)
+        nodes = task.only.get(pod.uid, task.suitable.get(pod.spec.rules))
         return [
             node
             for node in (self._nodes.suitable(pod.spec.rules) if nodes is None else nodes)

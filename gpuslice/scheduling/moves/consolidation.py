@@ -1,4 +1,4 @@
-"""Plans that people ask for: to gather scattered pods, or to empty a node or a card.
+"""Plans to gather scattered pods, or to empty a node or a card.
 
 Each move is into room that is free now, so the moves of a plan can be made in any order.
 """
@@ -73,6 +73,14 @@ def evacuate(books: Books, site: Site, uids: Iterable[str]) -> Plan:
             if kept := relocator.keep_slice(uid, SearchBudget(_STEPS_PER_POD), barred):
                 plan[uid] = kept
     return plan
+
+
+def rehouse(books: Books, uids: Collection[str], barred: Collection[str], budgets: Budgets) -> Plan:
+    """A place for all of the pods, if all consent and can have one."""
+    gathering = _Gathering(books, len(uids), budgets)
+    with books.ledger.what_if():
+        gathering.move(uids, barred)
+    return gathering.plan
 
 
 class _Gathering:

@@ -46,6 +46,9 @@ class Moves:
     def __contains__(self, uid: str) -> bool:
         return uid in self._departures
 
+    def __len__(self) -> int:
+        return len(self._departures)
+
     @property
     def allowance(self) -> int:
         """How many pods may be moved now for the sake of others."""

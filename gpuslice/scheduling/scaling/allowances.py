@@ -1,0 +1,103 @@
+"""Which card to count a waiting pod on, and whether its team could have that."""
+
+from collections.abc import Collection, Sequence
+
+from gpuslice.domain.card_models import MODELS
+from gpuslice.domain.demand import ANY_MODEL, CardFilter, Demand, ModelSet
+from gpuslice.domain.inventory import Gpu, Share
+from gpuslice.domain.team_quota import Amounts, Measure, Unit, charge, first_over
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.scaling.stacking import UNKNOWN_CARD, Need, shares_on
+from gpuslice.scheduling.teams import Team, Teams
+
+_SIZED = (Measure.BYTES, Measure.CARDS, Measure.MEMORY_PERCENT)
+
+
+class Allowances:
+    """It adds up what teams are to get on new nodes, so make one for each count."""
+
+    def __init__(self, teams: Teams, kinds: Collection[Gpu]) -> None:
+        self._teams = teams
+        self._kinds = sorted(kinds, key=lambda it: (-it.memory_bytes, it.model))
+        self._models = {it.name for it in MODELS.values()} | {it.model for it in kinds}
+        self._granted: dict[Team, Amounts] = {}
+        # The teams whose pods have a cost that only their first node will tell.
+        self._in_doubt: set[Team] = set()
+
+    def grant(
+        self, pods: Sequence[UnboundPod], least: int, idle: Collection[Gpu] = ()
+    ) -> list[Need]:
+        """For `least` of the pods or more, or for none. `idle` cards come before new ones."""
+        before = {team: it.copy() for team, it in self._granted.items()}
+        needs = [need for pod in pods if (need := self._grant(pod, idle))]
+        if len(needs) < least:
+            self._granted = before
+            return []
+        for need in needs:
+            team = self._teams.of(need.pod.namespace)
+            if team and need.card is UNKNOWN_CARD and _unknowable(team, need.pod.demand):
+                self._in_doubt.add(team)
+        return needs
+
+    def _grant(self, pod: UnboundPod, idle: Collection[Gpu]) -> Need | None:
+        demand, team = pod.demand, self._teams.of(pod.namespace)
+        models = self._accepted(demand.cards)
+        if demand.cards.include_uuids or models == ModelSet() or team in self._in_doubt:
+            return None
+        # The largest card gives the lowest count. But what an autoscaler finds room for on an idle
+        # node must really fit there, so the smallest of those comes first.
+        kinds = [*sorted(idle, key=lambda it: it.memory_bytes), *self._kinds]
+        able = [
+            (card, shares)
+            for card in kinds
+            if card.model in demand.node_models and card.model in models
+            if (shares := shares_on(card, demand))
+        ] or [(UNKNOWN_CARD, shares_on(UNKNOWN_CARD, demand))]
+        costs = {card: _cost(team, demand, card, shares) for card, shares in able if shares}
+        allowed = [(card, it) for card, it in able if it and not self._is_over(team, costs[card])]
+        if not allowed:
+            return None
+        card, shares = allowed[0]
+        if team:
+            granted = self._granted.setdefault(team, {})
+            granted |= {unit: granted.get(unit, 0) + it for unit, it in costs[card].items()}
+        too_costly = {it.model for it in costs} - {it.model for it, _ in allowed}
+        models &= ~ModelSet(frozenset(too_costly))
+        return Need(pod=pod, card=card, shares=shares, models=models)
+
+    def _is_over(self, team: Team | None, cost: Amounts) -> bool:
+        if team is None:
+            return False
+        granted = self._granted.get(team, {})
+        more = {unit: amount + granted.get(unit, 0) for unit, amount in cost.items()}
+        return first_over(team.quota.max, team.promised, more) is not None
+
+    def _accepted(self, cards: CardFilter) -> ModelSet:
+        """A node label can be compared only with whole names, so with those that we know."""
+        if not (cards.include_models or cards.exclude_models):
+            return ANY_MODEL
+        accepted = frozenset(filter(cards.accepts_model, self._models))
+        if cards.include_models:
+            return ModelSet(accepted)
+        return ~ModelSet(frozenset(self._models - accepted))
+
+
+def _cost(team: Team | None, demand: Demand, card: Gpu, shares: Sequence[Share]) -> Amounts:
+    if team is None:
+        return {}
+    cost = charge(team.quota.max, [(card, share) for share in shares])
+    doubtful = _unknowable(team, demand) if card is UNKNOWN_CARD else ()
+    # The least that it could be, so that a max which is used up still counts.
+    return {unit: it / (1 << 50) if unit in doubtful else it for unit, it in cost.items()}
+
+
+def _unknowable(team: Team, demand: Demand) -> list[Unit]:
+    """The units of its max in which the pod's cost depends on the card."""
+    in_bytes = {
+        bool(it.request.memory_bytes) and not it.request.exclusive for it in demand.containers
+    }
+    return [
+        unit
+        for unit in team.quota.max
+        if unit.model or (unit.measure in _SIZED and in_bytes != {unit.measure is Measure.BYTES})
+    ]

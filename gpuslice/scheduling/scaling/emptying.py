@@ -1,0 +1,81 @@
+"""Which nearly empty node to empty, so that an autoscaler can remove it."""
+
+from collections.abc import Container
+
+from gpuslice.domain.inventory import NOTHING, Mode
+from gpuslice.scheduling.books import Books
+from gpuslice.scheduling.clearance.victims import Budgets
+from gpuslice.scheduling.moves.consolidation import Plan, rehouse
+from gpuslice.scheduling.moves.moves import Moves
+from gpuslice.scheduling.promise import State
+
+# Of a node's cards, CPU and RAM. cluster-autoscaler draws its line there too.
+NEARLY_EMPTY = 0.5
+RETRY_SECONDS = 300.0
+
+
+class Emptying:
+    def __init__(self, books: Books, moves: Moves, after: float) -> None:
+        """A node must have been nearly empty for `after` seconds. Zero turns emptying off."""
+        self._books = books
+        self._ledger = books.ledger
+        self._moves = moves
+        self._after = after
+        self._due_at: dict[str, float] = {}
+
+    def take_due(self, now: float, staying: Container[str] = ()) -> str | None:
+        """The emptiest of the nodes whose pods may all move now. One is emptied at a time."""
+        names = self._books.nodes.names if self._after and self._books.replicas.any_consent else ()
+        parts = {it: self._part_in_use(it) for it in names if self._ledger.has_slices_on(it)}
+        self._due_at = {
+            node: self._due_at.get(node, now + self._after)
+            for node, part in parts.items()
+            if part < NEARLY_EMPTY and node not in staying
+        }
+        due = [it for it, at in self._due_at.items() if at <= now and not len(self._moves)]
+        node = min(filter(self._tenants, due), key=lambda it: (parts[it], it), default=None)
+        if node:
+            self._due_at[node] = now + RETRY_SECONDS
+        return node
+
+    def plan(self, node: str, budgets: Budgets) -> Plan:
+        """Into nodes that stay in use. Empty unless every slice has a place."""
+        others = self._books.nodes.names
+        barred = {node, *(it for it in others if not self._stays_in_use(it))}
+        return rehouse(self._books, self._tenants(node), barred, budgets)
+
+    def _tenants(self, node: str) -> list[str]:
+        """None, unless all of them may move."""
+        replicas, promises = self._books.replicas, self._ledger.promises_on(node).items()
+        uids = [uid for uid, it in promises if it.footprint.shares or it.footprint.fault]
+        willing = all(replicas.consents(uid) and not replicas.rests(uid) for uid in uids)
+        return uids if willing and len(uids) <= self._moves.allowance else []
+
+    def _stays_in_use(self, node: str) -> bool:
+        promises = (
+            self._ledger.promises_on(node).values() if self._ledger.has_slices_on(node) else ()
+        )
+        return any(
+            it.state is State.BOUND and it.footprint.shares and not it.terminating
+            for it in promises
+        )
+
+    def _part_in_use(self, name: str) -> float:
+        """Pods without a slice are the autoscaler's to move, so they must leave it room to."""
+        node = self._ledger.placer.node(name)
+        if not node.gpus or any(gpu.mode is not Mode.SLICES for gpu in node.gpus):
+            return 1.0
+        used, size = sum(node.used, NOTHING), sum((gpu.capacity for gpu in node.gpus), NOTHING)
+        amounts = [
+            (used.core, size.core),
+            (used.memory_bytes, size.memory_bytes),
+            (used.slots, size.slots),
+        ]
+        if (part := max(used / size for used, size in amounts if size)) >= NEARLY_EMPTY:
+            return part
+        footprints = [it for it in self._ledger.footprints_on(name).values() if not it.shares]
+        rest = [
+            (sum(it.cpu_millis for it in footprints), node.cpu_millis),
+            (sum(it.ram_bytes for it in footprints), node.ram_bytes),
+        ]
+        return max([part, *(used / size for used, size in rest if size)])
