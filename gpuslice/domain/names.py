@@ -67,6 +67,9 @@ STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuslice"
 # Written on ElasticQuotas.
 LAST_GOOD = "gpuslice.io/last-good"
 
+# The chart runs the agent on nodes that have this label.
+AGENT_NODE_LABEL = "gpuslice.io/enabled"
+
 # On Devices and Nodes.
 VENDOR_LABEL = "node.koordinator.sh/gpu-vendor"
 MODEL_LABEL = "node.koordinator.sh/gpu-model"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from gpuslice.domain.names import STARTUP_TAINT
 from gpuslice.domain.selectors import Requirement
 
 
@@ -68,6 +69,8 @@ class NodeRules(Struct, frozen=True, kw_only=True, cache_hash=True):
             return "is cordoned"
         for taint in node.taints:
             if taint.effect != PREFER_NO_SCHEDULE and not self.tolerates(taint):
+                if taint.key == STARTUP_TAINT:
+                    return "is still starting, until its cards are on sale"
                 return f"has the taint {taint.key}, which the pod does not tolerate"
         if not self.node_selector <= node.labels.items():
             return "does not match the pod's nodeSelector"

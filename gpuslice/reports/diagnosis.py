@@ -3,11 +3,13 @@
 from gpuslice.kube.api import Api
 from gpuslice.reports import cluster_checks as cluster
 from gpuslice.reports import node_checks as nodes
+from gpuslice.reports.autoscaler_checks import check_autoscalers
 from gpuslice.reports.findings import Check
 from gpuslice.reports.gang_checks import check_gangs, check_quotas
 from gpuslice.reports.opt_in import check_requests
 from gpuslice.reports.probe import ProbeOptions, run_probes
 from gpuslice.reports.snapshot import read_gangs, read_snapshot
+from gpuslice_extender.webhook.installed import installed_rules
 
 
 async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) -> list[Check]:
@@ -23,13 +25,13 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
     webhook = await cluster.check_webhook(api, namespace or api.namespace)
     scheduler = await cluster.if_permitted(cluster.check_scheduler(api, snapshot))
     hand_over = await cluster.check_hand_over(api, snapshot)
+    scales = (await installed_rules(api)).autoscaler
+    agents = nodes.check_agents(snapshot, may_be_empty=scales)
     found = {
         ("certificate", "The webhook's CA bundle has a valid certificate."): certificate,
         ("webhook", "The webhook answered for a GPU pod sent as a dry run."): webhook,
         ("scheduler", "No Lease is stale, and no pod is stuck in the scheduler."): scheduler,
-        ("agents", "No Device is missing or unreadable, and no agent is down."): nodes.check_agents(
-            snapshot
-        ),
+        ("agents", "No Device is missing or unreadable, and no agent is down."): agents,
         ("handover", "No node reports a card that it cannot attach."): hand_over,
         ("cards", "No card is unhealthy or cordoned."): nodes.check_cards(snapshot),
         ("rivals", "No other device plugin offers the same cards."): nodes.check_rivals(snapshot),
@@ -49,4 +51,5 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
         ("quotas", "No ElasticQuota is malformed or overruled."): check_quotas(snapshot),
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]
+    checks.append(await check_autoscalers(api, snapshot, enabled=scales))
     return [crd, *checks, *(await run_probes(api, snapshot, namespace, probe) if probe else ())]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 
 from gpuslice.domain import names
 from gpuslice.domain.attachment import NOT_ATTACHABLE, common_handler
@@ -21,7 +22,8 @@ from gpuslice_reconciler.framework import Hardware, NodeView
 from gpuslice_reconciler.gpu_plugin import GpuPlugin
 from gpuslice_reconciler.settings import SyncSettings
 
-_AGENT_NODE_LABEL = "gpuslice.io/enabled"
+# cluster-autoscaler gives a node as long.
+_STARTUP_TIME = timedelta(minutes=15)
 _AGENT_LOG = "Check that a gpuslice-agent pod runs on that node, and read its log."
 # The chart keeps the agent off a node while either says that the driver must be let go.
 _CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
@@ -37,21 +39,32 @@ def _gpu_nodes(snapshot: Snapshot) -> Iterator[tuple[str, Node, Inventory]]:
             yield name, snapshot.nodes[name], inventory
 
 
-def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
-    if not snapshot.devices:
+def has_startup_taint(node: Node) -> bool:
+    return any(taint.key == names.STARTUP_TAINT for taint in node.spec.taints)
+
+
+def is_starting(node: Node) -> bool:
+    created = node.metadata.creation_timestamp
+    is_new = bool(created and datetime.now(UTC) - datetime.fromisoformat(created) < _STARTUP_TIME)
+    return is_new and has_startup_taint(node)
+
+
+def check_agents(snapshot: Snapshot, *, may_be_empty: bool = False) -> Iterator[Finding]:
+    """`may_be_empty` says that an autoscaler adds GPU nodes when pods need them."""
+    if not (snapshot.devices or may_be_empty):
         yield fault(
             "No node reports a GPU: there are no Device objects.",
-            f"Label each GPU node {_AGENT_NODE_LABEL}=true, then read its agent's log.",
+            f"Label each GPU node {names.AGENT_NODE_LABEL}=true, then read its agent's log.",
         )
     for name, node in sorted(snapshot.nodes.items()):
-        is_labelled = node.metadata.labels.get(_AGENT_NODE_LABEL) == "true"
+        is_labelled = node.metadata.labels.get(names.AGENT_NODE_LABEL) == "true"
         if (is_labelled or name in snapshot.devices) and (label := _pausing_label(node)):
             yield warning(
                 f"The agent stays off {name} while it has the label {label}.",
                 "If the driver is being upgraded, drain the node, because the GPU Operator does "
                 "not evict pods that hold slices. Otherwise remove the label.",
             )
-        elif is_labelled and name not in snapshot.devices:
+        elif is_labelled and name not in snapshot.devices and not is_starting(node):
             yield fault(f"{name} is labelled for the agent, but has no Device.", _AGENT_LOG)
     for name in sorted(snapshot.devices):
         delete = f"kubectl delete devices.scheduling.koordinator.sh {name}"
@@ -61,7 +74,8 @@ def check_agents(snapshot: Snapshot) -> Iterator[Finding]:
             yield fault(f"The Device {name} cannot be read: {cause}", delete)
     for name, node, inventory in _gpu_nodes(snapshot):
         serves = inventory.served_by_agent and any(gpu.in_service for gpu in inventory.gpus)
-        if serves and not allocatable(node, names.GPU_SHARED) and not _pausing_label(node):
+        excused = _pausing_label(node) or is_starting(node)
+        if serves and not allocatable(node, names.GPU_SHARED) and not excused:
             yield fault(f"The agent is not registered with the kubelet of {name}.", _AGENT_LOG)
 
 

@@ -17,7 +17,7 @@ from gpuslice.kube.resources import DEVICES, NODES
 from gpuslice.reports.new_nodes import fresh_cards, parse_node_type, reconciled
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 
-AGENT_SELECTOR = {"gpuslice.io/enabled": "true"}
+AGENT_SELECTOR = {names.AGENT_NODE_LABEL: "true"}
 # Those that stay true when the driver is upgraded.
 _LABELS = (
     names.VENDOR_LABEL,

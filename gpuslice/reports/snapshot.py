@@ -44,7 +44,7 @@ class Snapshot:
     pods: dict[str, Pod]
     scheduler: Scheduler
     quotas: list[ElasticQuota] = field(default_factory=list)
-    # The kinds of gang and quota that the cluster has, and that we may not list.
+    # The optional kinds of object that the cluster has, and that we may not list.
     forbidden: set[str] = field(default_factory=set)
 
     def set_quotas(self, quotas: Iterable[ElasticQuota]) -> None:
@@ -118,7 +118,7 @@ async def read_with_pods(
     )
     edit(nodes, devices, pods)
     snapshot = snapshot_of(nodes, devices, pods)
-    stored = {it: await _list_optional(api, it, QuotaObject, snapshot) for it in QUOTA_KINDS}
+    stored = {it: await list_optional(api, it, QuotaObject, snapshot) for it in QUOTA_KINDS}
     snapshot.set_quotas(read_quota(it, each) for it, some in stored.items() for each in some)
     return snapshot, pods
 
@@ -127,7 +127,7 @@ async def read_gangs(api: Api, snapshot: Snapshot) -> None:
     """Add what tells how many members each gang needs."""
     gangs = snapshot.scheduler.gangs
     for api_group, resource in POD_GROUPS.items():
-        for group in await _list_optional(api, resource, PodGroupObject, snapshot):
+        for group in await list_optional(api, resource, PodGroupObject, snapshot):
             gangs.set_pod_group(api_group, group.metadata.key, pod_group_of(group))
     members = (pod.metadata for pod in snapshot.pods.values() if named_membership(pod.metadata))
     for namespace in sorted({metadata.namespace for metadata in members}):
@@ -135,9 +135,7 @@ async def read_gangs(api: Api, snapshot: Snapshot) -> None:
             gangs.roster.set_succeeded(pod.metadata.uid, named_membership(pod.metadata))
 
 
-async def _list_optional(
-    api: Api, resource: Resource, kind: type[T], snapshot: Snapshot
-) -> list[T]:
+async def list_optional(api: Api, resource: Resource, kind: type[T], snapshot: Snapshot) -> list[T]:
     try:
         return await list_all(api, resource, kind)
     except ApiError as error:

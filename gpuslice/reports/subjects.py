@@ -11,6 +11,7 @@ from gpuslice.domain.errors import UserError
 from gpuslice.domain.request import RequestError
 from gpuslice.kube import resources
 from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus
@@ -32,6 +33,7 @@ from gpuslice.reports.moves import move_advice
 from gpuslice.reports.obstacles import with_reasons
 from gpuslice.reports.pods import ExplainedPod, belongs_to, deployment_of
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
+from gpuslice.reports.stand_ins import autoscaler_advice
 from gpuslice.reports.what_if import settle
 from gpuslice.reports.workloads import WorkloadExplainer
 
@@ -138,6 +140,8 @@ async def _find_workload(
 async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
     pod = msgspec.json.decode(body, type=ExplainedPod)
     subject = f"pod {pod.metadata.key}"
+    if is_stand_in(pod):
+        return refused(subject, "is a stand-in: it asks an autoscaler for a node, and never runs")
     if pod.spec.node_name and pod.spec.node_name not in change.without:
         bound = msgspec.json.decode(body, type=_BoundPod)
         return _about_bound(subject, bound, await read_snapshot(api))
@@ -151,6 +155,13 @@ async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
 
 async def explain_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
     """If it fits, it stays in the dry run."""
+    told = await _try_unbound(api, dry_run, pod)
+    if told.verdict is Verdict.DOES_NOT_FIT:
+        told.advice[:0] = await autoscaler_advice(api, pod, dry_run.snapshot.pods.values())
+    return told
+
+
+async def _try_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
     subject = f"pod {pod.metadata.key}"
     try:
         new = Newcomer(subject, pod, exists=True)
