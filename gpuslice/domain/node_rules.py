@@ -30,6 +30,7 @@ class Toleration(Struct, frozen=True, kw_only=True, gc=False):
 
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 PREFER_NO_SCHEDULE = "PreferNoSchedule"
+STILL_STARTING = "is still starting, until its cards are on sale"
 
 
 class NodeTraits(Struct, frozen=True, kw_only=True, gc=False):
@@ -70,7 +71,7 @@ class NodeRules(Struct, frozen=True, kw_only=True, cache_hash=True):
         for taint in node.taints:
             if taint.effect != PREFER_NO_SCHEDULE and not self.tolerates(taint):
                 if taint.key == STARTUP_TAINT:
-                    return "is still starting, until its cards are on sale"
+                    return STILL_STARTING
                 return f"has the taint {taint.key}, which the pod does not tolerate"
         if not self.node_selector <= node.labels.items():
             return "does not match the pod's nodeSelector"

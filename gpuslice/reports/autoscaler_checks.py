@@ -32,7 +32,7 @@ async def check_autoscalers(api: Api, snapshot: Snapshot, *, enabled: bool) -> C
     """`enabled` is whether gpuslice runs with `--autoscaler`."""
     classic, karpenter = await _has_cluster_autoscaler(api), await is_served(api, NODE_POOLS)
     found = " and ".join(["cluster-autoscaler"] * classic + ["Karpenter"] * karpenter)
-    findings = list(_stuck_nodes(snapshot))
+    findings = list(check_starting_nodes(snapshot))
     if found and not enabled:
         problem = (
             f"The cluster has {found}, which sees totals and not cards. If it manages GPU nodes, "
@@ -72,7 +72,7 @@ async def _has_cluster_autoscaler(api: Api) -> bool:
     return False
 
 
-def _stuck_nodes(snapshot: Snapshot) -> Iterator[Finding]:
+def check_starting_nodes(snapshot: Snapshot) -> Iterator[Finding]:
     nodes = sorted(snapshot.nodes.items())
     if stuck := [name for name, it in nodes if has_startup_taint(it) and not is_starting(it)]:
         yield fault(

@@ -5,10 +5,12 @@ from collections.abc import Container, Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuslice.domain import names
+from gpuslice.domain.node_rules import STILL_STARTING
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
 from gpuslice.domain.sharing.planner import Waiting
+from gpuslice.kube.autoscalers import NEVER, SCALE_UP_DELAY
 from gpuslice.kube.node_fit import node_objection
 from gpuslice.reports.advice import gpu_advice
 from gpuslice.reports.base import listed
@@ -50,6 +52,8 @@ def with_reasons(
         other, refusal = _other_objection(dry_run, new, name), refusals.get(name)
         if name in holders and not other:
             key = f"has room, which is reserved for the waiting pod {holders[name]}", True
+        elif other == STILL_STARTING:
+            key = other, True
         elif refusal and (refusal.cause is Cause.NO_GPUS or not other):
             only_cards.setdefault(refusal, []).append(name)
             key = str(refusal).removeprefix("node(s) "), True
@@ -80,7 +84,8 @@ def with_reasons(
     causes = [each for each in obstacles if not gpu_less.issuperset(each.nodes)]
     summary = told.summary
     if not causes:
-        advice.append("No node offers GPUs. Run gpuslice doctor.")
+        scales = new.pod.metadata.annotations.get(SCALE_UP_DELAY) == NEVER
+        advice.append("No node offers GPUs" + (" yet." if scales else ". Run gpuslice doctor."))
     elif not any(each.about_gpus for each in causes):
         summary += "; the cause is not the GPU"
     return replace(told, summary=summary, obstacles=obstacles, advice=advice)

@@ -102,8 +102,13 @@ async def _explain_workloads(
         return any(belongs_to(pod, it.kind, it.name) for it in owners)
 
     dry_run = await _read_changed(api, change, is_subject)
+    pods = list(dry_run.snapshot.pods.values())
     explainer = WorkloadExplainer(api, dry_run, manifest, namespace, live=live)
     explanations = await explainer.explain(*manifest.workloads)
+    waiting = next((it for it in pods if it.unschedulable and is_subject(it)), None)
+    for told in explanations:
+        if live and waiting and not change and told.verdict is Verdict.DOES_NOT_FIT:
+            told.advice[:0] = await autoscaler_advice(api, waiting, pods)
     skipped = [f"Skipped: {reason}." for reason in (*manifest.unreadable, *explainer.skipped)]
     if manifest.others:
         titles = listed([*map(title_of, manifest.others)], _MAX_SKIPPED_NAMED)

@@ -11,12 +11,11 @@ from gpuslice.scheduling.promise import State
 
 # Of a node's cards, CPU and RAM. cluster-autoscaler draws its line there too.
 NEARLY_EMPTY = 0.5
-RETRY_SECONDS = 300.0
 
 
 class Emptying:
     def __init__(self, books: Books, moves: Moves, after: float) -> None:
-        """A node must have been nearly empty for `after` seconds. Zero turns emptying off."""
+        """A node is tried each time that it has been nearly empty for `after` seconds, if not 0."""
         self._books = books
         self._ledger = books.ledger
         self._moves = moves
@@ -35,7 +34,7 @@ class Emptying:
         due = [it for it, at in self._due_at.items() if at <= now and not len(self._moves)]
         node = min(filter(self._tenants, due), key=lambda it: (parts[it], it), default=None)
         if node:
-            self._due_at[node] = now + RETRY_SECONDS
+            self._due_at[node] = now + self._after
         return node
 
     def plan(self, node: str, budgets: Budgets) -> Plan:

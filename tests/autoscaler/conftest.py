@@ -1,0 +1,3 @@
+from tests.cli.conftest import cluster, gpuslice
+
+__all__ = ["cluster", "gpuslice"]
