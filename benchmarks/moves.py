@@ -39,7 +39,7 @@ def main(nodes: int = 1_000, seed: int = 42) -> None:
         for title, (right, percent, pods) in WAITING.items():
             if idle and percent == 100:
                 continue  # It would not wait.
-            scheduler, found = _cluster(nodes, list(sizes), idle, random.Random(seed)), []
+            scheduler, found = filled_cluster(nodes, list(sizes), idle, random.Random(seed)), []
             times = list(_plan(scheduler, right, percent, pods, found))
             outcome = f"{len(found[0].victims)} pods" if found[0] else "none found"
             print(f"{cluster}, {title}: {outcome}, {sum(times):.0f} ms, {max(times):.0f} at a time")
@@ -49,7 +49,7 @@ def main(nodes: int = 1_000, seed: int = 42) -> None:
     targets.finish()
 
 
-def _cluster(size: int, sizes: list[int], idle: float, rng: random.Random) -> Scheduler:
+def filled_cluster(size: int, sizes: list[int], idle: float, rng: random.Random) -> Scheduler:
     """Each card is filled with random pods until one does not fit. All are movable."""
     gc.unfreeze()
     scheduler = scheduler_with(**{f"n{at}": cards(f"n{at}", *[80] * 8) for at in range(size)})

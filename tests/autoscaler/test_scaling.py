@@ -68,6 +68,7 @@ def test_one_node_is_asked_for_from_zero_on_a_fragmented_pool_and_on_a_full_one(
         in gpuslice("explain", f"kube-system/{stand_ins[0]['metadata']['name']}").said
     )
     assert "stand-in" not in gpuslice("status", "--all").said
+    assert "asks the autoscaler" in eventually(lambda: cluster.events("StandInCreated"))[0]
     cluster.delete("huge")
     simulation.stand_ins(3)
 

@@ -10,7 +10,8 @@ from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.node_rules import NodeTraits, Taint
 from gpuslice.domain.quantity import GI
 from gpuslice.scheduling.promise import State
-from gpuslice.scheduling.scaling.shortage import MAX_ALIKE, NEW_SECONDS, WAIT_SECONDS, Shortage
+from gpuslice.scheduling.scaling.fleet import NEW_SECONDS
+from gpuslice.scheduling.scaling.shortage import MAX_ALIKE, MAX_GANGS, WAIT_SECONDS, Shortage
 from gpuslice.scheduling.scaling.stacking import Domain
 from tests.scheduling.play import Play, quota
 from tests.scheduling.scatter import EIGHT, put
@@ -21,7 +22,7 @@ class Pool(Play):
     def __init__(self, **sizes_by_node):
         super().__init__(**sizes_by_node)
         self.shortage = Shortage(self.scheduler.books, self.scheduler.gangs)
-        self.shortage.needs({}, -NEW_SECONDS)
+        self.shortage.needs({}, 0)
 
     def add_node(self, name, gpus, **labels):
         """kube-scheduler then tries every waiting pod again."""
@@ -294,3 +295,21 @@ def test_a_gang_grows_in_the_zone_in_which_some_of_it_has_room():
     pool.add_node("a", cards("a", 80, 80), zone="east")
     put(pool, "old", "a", 0)
     assert [it.domain for it in pool.needs()] == [Domain("zone", "east", "default/g")] * 2
+
+
+def test_gangs_that_wait_for_their_max_do_not_keep_others_from_being_counted():
+    pool = full()
+    pool.quotas(quota("red", most=100))
+    for gang in range(MAX_GANGS + 1):
+        pool.gang(f"over{gang}", 2, team="red", gpu=100)
+    pool.gang("last", 2, gpu=100)
+    assert pool.cards_lacking() == 2
+
+
+def test_members_beyond_the_minimum_are_asked_for_as_far_as_the_max_allows():
+    pool = full()
+    pool.quotas(quota("red", most=300))
+    pool.gang("g", 6, size=2, team="red", gpu=100)
+    assert pool.cards_lacking() == 3
+    pool.start_node("b", EIGHT)
+    assert not pool.needs()

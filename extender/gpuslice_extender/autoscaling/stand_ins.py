@@ -155,6 +155,8 @@ class StandIns:
                 message = f"no node can be asked for, as its stand-in was refused: {error}"
                 self._events.warn("Pod", pod, "StandInFailed", message)
                 raise
+        message = f"the stand-in {self._namespace}/{name} asks the autoscaler for a node"
+        self._events.note("Pod", pod, "StandInCreated", message)
 
     async def _owned_by(self) -> list[Json]:
         """The scheduler's Lease, so that stand-ins go when gpuslice is uninstalled."""

@@ -11,6 +11,7 @@ from gpuslice.scheduling.scaling.stacking import UNKNOWN_CARD, Need, shares_on
 from gpuslice.scheduling.teams import Team, Teams
 
 _SIZED = (Measure.BYTES, Measure.CARDS, Measure.MEMORY_PERCENT)
+_Granted = dict[Team, Amounts]
 
 
 class Allowances:
@@ -20,7 +21,7 @@ class Allowances:
         self._teams = teams
         self._kinds = sorted(kinds, key=lambda it: (-it.memory_bytes, it.model))
         self._models = {it.name for it in MODELS.values()} | {it.model for it in kinds}
-        self._granted: dict[Team, Amounts] = {}
+        self._granted: _Granted = {}
         # The teams whose pods have a cost that only their first node will tell.
         self._in_doubt: set[Team] = set()
 
@@ -28,18 +29,27 @@ class Allowances:
         self, pods: Sequence[UnboundPod], least: int, idle: Collection[Gpu] = ()
     ) -> list[Need]:
         """For `least` of the pods or more, or for none. `idle` cards come before new ones."""
-        before = {team: it.copy() for team, it in self._granted.items()}
-        needs = [need for pod in pods if (need := self._grant(pod, idle))]
+        needs, granted = self._try(pods, idle)
         if len(needs) < least:
-            self._granted = before
             return []
+        self._granted = granted
         for need in needs:
             team = self._teams.of(need.pod.namespace)
             if team and need.card is UNKNOWN_CARD and _unknowable(team, need.pod.demand):
                 self._in_doubt.add(team)
         return needs
 
-    def _grant(self, pod: UnboundPod, idle: Collection[Gpu]) -> Need | None:
+    def would_grant(self, pods: Sequence[UnboundPod]) -> set[str]:
+        """Their UIDs."""
+        return {need.pod.uid for need in self._try(pods, ())[0]}
+
+    def _try(
+        self, pods: Sequence[UnboundPod], idle: Collection[Gpu]
+    ) -> tuple[list[Need], _Granted]:
+        granted = self._granted.copy()
+        return [need for pod in pods if (need := self._grant(pod, idle, granted))], granted
+
+    def _grant(self, pod: UnboundPod, idle: Collection[Gpu], granted: _Granted) -> Need | None:
         demand, team = pod.demand, self._teams.of(pod.namespace)
         models = self._accepted(demand.cards)
         if demand.cards.include_uuids or models == ModelSet() or team in self._in_doubt:
@@ -54,23 +64,17 @@ class Allowances:
             if (shares := shares_on(card, demand))
         ] or [(UNKNOWN_CARD, shares_on(UNKNOWN_CARD, demand))]
         costs = {card: _cost(team, demand, card, shares) for card, shares in able if shares}
-        allowed = [(card, it) for card, it in able if it and not self._is_over(team, costs[card])]
+        allowed = [
+            (card, it) for card, it in able if it and not _is_over(team, granted, costs[card])
+        ]
         if not allowed:
             return None
         card, shares = allowed[0]
         if team:
-            granted = self._granted.setdefault(team, {})
-            granted |= {unit: granted.get(unit, 0) + it for unit, it in costs[card].items()}
+            granted[team] = granted.get(team, {}) | _after(granted.get(team, {}), costs[card])
         too_costly = {it.model for it in costs} - {it.model for it, _ in allowed}
         models &= ~ModelSet(frozenset(too_costly))
         return Need(pod=pod, card=card, shares=shares, models=models)
-
-    def _is_over(self, team: Team | None, cost: Amounts) -> bool:
-        if team is None:
-            return False
-        granted = self._granted.get(team, {})
-        more = {unit: amount + granted.get(unit, 0) for unit, amount in cost.items()}
-        return first_over(team.quota.max, team.promised, more) is not None
 
     def _accepted(self, cards: CardFilter) -> ModelSet:
         """A node label can be compared only with whole names, so with those that we know."""
@@ -80,6 +84,17 @@ class Allowances:
         if cards.include_models:
             return ModelSet(accepted)
         return ~ModelSet(frozenset(self._models - accepted))
+
+
+def _is_over(team: Team | None, granted: _Granted, cost: Amounts) -> bool:
+    return bool(
+        team and first_over(team.quota.max, team.promised, _after(granted.get(team, {}), cost))
+    )
+
+
+def _after(granted: Amounts, cost: Amounts) -> Amounts:
+    """In the units that `cost` draws on."""
+    return {unit: amount + granted.get(unit, 0) for unit, amount in cost.items()}
 
 
 def _cost(team: Team | None, demand: Demand, card: Gpu, shares: Sequence[Share]) -> Amounts:

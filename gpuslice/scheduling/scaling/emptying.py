@@ -1,8 +1,10 @@
 """Which nearly empty node to empty, so that an autoscaler can remove it."""
 
 from collections.abc import Container
+from math import inf
 
 from gpuslice.domain.inventory import NOTHING, Mode
+from gpuslice.domain.node_state import NodeState
 from gpuslice.scheduling.books import Books
 from gpuslice.scheduling.clearance.victims import Budgets
 from gpuslice.scheduling.moves.consolidation import Plan, rehouse
@@ -21,11 +23,13 @@ class Emptying:
         self._moves = moves
         self._after = after
         self._due_at: dict[str, float] = {}
+        self._parts: dict[str, tuple[NodeState, float]] = {}
 
     def take_due(self, now: float, staying: Container[str] = ()) -> str | None:
         """The emptiest of the nodes whose pods may all move now. One is emptied at a time."""
         names = self._books.nodes.names if self._after and self._books.replicas.any_consent else ()
         parts = {it: self._part_in_use(it) for it in names if self._ledger.has_slices_on(it)}
+        self._parts = {it: self._parts[it] for it in parts}
         self._due_at = {
             node: self._due_at.get(node, now + self._after)
             for node, part in parts.items()
@@ -60,21 +64,29 @@ class Emptying:
         )
 
     def _part_in_use(self, name: str) -> float:
-        """Pods without a slice are the autoscaler's to move, so they must leave it room to."""
-        node = self._ledger.placer.node(name)
-        if not node.gpus or any(gpu.mode is not Mode.SLICES for gpu in node.gpus):
-            return 1.0
-        used, size = sum(node.used, NOTHING), sum((gpu.capacity for gpu in node.gpus), NOTHING)
-        amounts = [
-            (used.core, size.core),
-            (used.memory_bytes, size.memory_bytes),
-            (used.slots, size.slots),
-        ]
-        if (part := max(used / size for used, size in amounts if size)) >= NEARLY_EMPTY:
-            return part
-        footprints = [it for it in self._ledger.footprints_on(name).values() if not it.shares]
-        rest = [
-            (sum(it.cpu_millis for it in footprints), node.cpu_millis),
-            (sum(it.ram_bytes for it in footprints), node.ram_bytes),
-        ]
-        return max([part, *(used / size for used, size in rest if size)])
+        node, (counted, part) = self._ledger.placer.node(name), self._parts.get(name, (None, 0.0))
+        if counted is not node:
+            part = _part_of_cards(node)
+            part = max(part, self._part_of_host(node)) if part < NEARLY_EMPTY else part
+        self._parts[name] = node, part
+        return part
+
+    def _part_of_host(self, node: NodeState) -> float:
+        """Pods without a slice are the autoscaler's to move, which it does only below the line."""
+        others = [it for it in self._ledger.footprints_on(node.name).values() if not it.shares]
+        return max(
+            sum(it.cpu_millis for it in others) / (node.cpu_millis or inf),
+            sum(it.ram_bytes for it in others) / (node.ram_bytes or inf),
+        )
+
+
+def _part_of_cards(node: NodeState) -> float:
+    """We cannot move pods of another mode, so a node that has such cards counts as full."""
+    if not node.gpus or any(gpu.mode is not Mode.SLICES for gpu in node.gpus):
+        return 1.0
+    used, size = sum(node.used, NOTHING), sum((gpu.capacity for gpu in node.gpus), NOTHING)
+    return max(
+        used.core / (size.core or inf),
+        used.memory_bytes / (size.memory_bytes or inf),
+        used.slots / size.slots,
+    )
