@@ -17,6 +17,13 @@ class Footprint(Struct, frozen=True, kw_only=True, gc=False):
     ram_bytes: int = 0
     # Why its GPU allocation cannot be read.
     fault: str = ""
+    # Whether every node has such a pod, which then comes and goes with it.
+    of_a_daemon: bool = False
+
+    @property
+    def occupies_node(self) -> bool:
+        """Whether the node has slices that would be missed if it went."""
+        return bool(self.shares or self.fault) and not self.of_a_daemon
 
 
 def footprint_of(

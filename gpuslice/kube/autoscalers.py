@@ -48,6 +48,7 @@ def speaks_for_itself(pod: Pod) -> bool:
     spec, spreads = pod.spec, pod.spec.topology_spread_constraints or ()
     return (
         pod.metadata.annotations.get(SCALE_UP_DELAY, NEVER) != NEVER
+        or pod.metadata.is_daemon
         or bool(spec.resource_claims)
         or any(
             it.when_unsatisfiable == "DoNotSchedule" and it.topology_key != HOSTNAME

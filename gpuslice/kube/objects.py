@@ -34,6 +34,11 @@ class Metadata(Fields):
     def key(self) -> str:
         return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
+    @property
+    def is_daemon(self) -> bool:
+        """Of a pod: whether it belongs to its node, as a DaemonSet's or a static one does."""
+        return any(it.kind in ("DaemonSet", "Node") for it in self.owner_references)
+
 
 class KubeObject(Fields):
     metadata: Metadata = msgspec.field(default_factory=Metadata)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from fractions import Fraction
 
+from msgspec.structs import replace
+
 from gpuslice.domain import names
 from gpuslice.domain.allocation import (
     Allocation,
@@ -102,9 +104,11 @@ def footprint_on_node(pod: Pod) -> Footprint:
     cpu_millis, ram_bytes = _host_requests(pod)
     host = Demand(cpu_millis=cpu_millis, ram_bytes=ram_bytes)
     try:
-        return footprint_of(pod.spec.node_name, host, _gpu_shares(pod))
+        footprint = footprint_of(pod.spec.node_name, host, _gpu_shares(pod))
     except RecordError as error:
         return footprint_of(pod.spec.node_name, host, {}, f"pod {pod.metadata.key}: {error}")
+    is_daemon = footprint.shares and pod.metadata.is_daemon
+    return replace(footprint, of_a_daemon=True) if is_daemon else footprint
 
 
 def _gpu_shares(pod: Pod) -> dict[str, Share]:

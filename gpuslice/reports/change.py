@@ -57,7 +57,7 @@ class Change:
             node, inventory, twin = self._new_node(name, *parse_node_type(text, "--add-node"), live)
             nodes.append(node)
             devices.append(_device(name, inventory))
-            daemons = [it for it in pods if it.spec.node_name == twin and _stays_with_node(it)]
+            daemons = [it for it in pods if it.spec.node_name == twin and it.metadata.is_daemon]
             pods += [
                 _copy_on(name, it)
                 for it in daemons
@@ -67,7 +67,7 @@ class Change:
         devices[:] = [it for it in devices if it.metadata.name not in self.without]
         leaving = [pod for pod in pods if pod.spec.node_name in self.without]
         leaving = [
-            it for it in leaving if not (_stays_with_node(it) or it.metadata.deletion_timestamp)
+            it for it in leaving if not (it.metadata.is_daemon or it.metadata.deletion_timestamp)
         ]
         self.displaced = {pod.metadata.uid: pod.spec.node_name for pod in leaving}
         pods[:] = [it for it in pods if it.spec.node_name not in self.without]
@@ -138,10 +138,6 @@ def _device(name: str, inventory: Inventory) -> Device:
     return msgspec.json.decode(
         msgspec.json.encode(device_manifest(name, "", inventory, "")), type=Device
     )
-
-
-def _stays_with_node(pod: ExplainedPod) -> bool:
-    return any(it.kind in ("DaemonSet", "Node") for it in pod.metadata.owner_references)
 
 
 def _copy_on(node: str, pod: ExplainedPod) -> ExplainedPod:

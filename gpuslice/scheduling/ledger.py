@@ -34,6 +34,7 @@ class _Account:
     cpu_millis: int = 0
     ram_bytes: int = 0
     faults: dict[str, str] = field(default_factory=dict)
+    occupants: int = 0
     # The last change to the node, if that was a grant.
     last_grant: tuple[str, Demand, Placement] | None = None
 
@@ -41,6 +42,7 @@ class _Account:
         self.promises[uid], footprint = promise, promise.footprint
         self.cpu_millis += footprint.cpu_millis
         self.ram_bytes += footprint.ram_bytes
+        self.occupants += footprint.occupies_node
         for card, share in footprint.shares:
             self.shares[card] = self.shares.get(card, NOTHING) + share
         if footprint.fault:
@@ -50,6 +52,7 @@ class _Account:
         footprint = self.promises.pop(uid).footprint
         self.cpu_millis -= footprint.cpu_millis
         self.ram_bytes -= footprint.ram_bytes
+        self.occupants -= footprint.occupies_node
         for card, share in footprint.shares:
             self.shares[card] -= share
             if self.shares[card] == NOTHING:
@@ -149,10 +152,9 @@ class Ledger:
     def promises_on(self, node: str) -> Mapping[str, Promise]:
         return self._accounts[node].promises if node in self._accounts else {}
 
-    def has_slices_on(self, node: str) -> bool:
-        """Promised ones too, and those of an allocation that cannot be read."""
-        account = self._accounts.get(node)
-        return bool(account and (account.shares or account.faults))
+    def is_occupied(self, node: str) -> bool:
+        """By a pod that has slices there, or has been promised some."""
+        return node in self._accounts and self._accounts[node].occupants > 0
 
     def footprints_on(self, node: str) -> dict[str, Footprint]:
         return {uid: promise.footprint for uid, promise in self.promises_on(node).items()}

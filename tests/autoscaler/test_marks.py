@@ -18,10 +18,12 @@ from gpuslice.kube.autoscalers import (
     keeps_its_node,
 )
 from gpuslice.kube.objects import Metadata, Node, NodeStatus, OwnerReference
+from gpuslice.kube.pods import footprint_on_node
 from gpuslice_reconciler.autoscaler_plugin import AutoscalerPlugin, is_on_sale
 from gpuslice_reconciler.cleanup import leftovers
 from gpuslice_reconciler.framework import Hardware, NodeView, plan
 from tests.autoscaler.test_stand_in import stand_ins
+from tests.build import decode, scheduler_with
 from tests.install.chart import containers_of, render
 from tests.stack import cards, pod_manifest
 from tests.webhook.test_chart import install  # noqa: F401
@@ -69,6 +71,20 @@ def test_the_record_of_version_1_is_read_and_names_no_other_annotation():
 def test_the_pods_for_which_an_autoscaler_would_leave_an_emptied_node(owned, annotations, stays):
     metadata = Metadata(owner_references=[OwnerReference()] * owned, annotations=annotations)
     assert keeps_its_node(metadata) == stays
+
+
+@pytest.mark.parametrize(("owner", "occupied"), [("DaemonSet", False), ("ReplicaSet", True)])
+def test_a_daemons_slice_does_not_keep_its_node(owner, occupied):
+    record = '{"gpu":[{"minor":0,"resources":{"koordinator.sh/gpu-memory":"1Gi"}}]}'
+    manifest = pod_manifest(
+        "p", gpu=1, spec={"nodeName": "a"}, annotations={names.KOORDINATOR_ALLOCATION: record}
+    )
+    manifest["metadata"]["ownerReferences"] = [{"kind": owner}]
+    scheduler = scheduler_with(a=TWO.gpus)
+    scheduler.pod_bound("p", footprint_on_node(decode(manifest)))
+    assert scheduler.ledger.is_occupied("a") == occupied
+    scheduler.pod_gone("p", 0)
+    assert not scheduler.ledger.is_occupied("a")
 
 
 def test_a_node_is_on_sale_once_both_the_kubelet_and_the_reconciler_count_a_card():
@@ -137,6 +153,12 @@ def test_the_webhook_hides_a_pod_unless_it_must_speak_for_itself(install):  # no
     assert marks(spec=spread("kubernetes.io/hostname")) == (NEVER, False)
     assert marks(spec=spread("zone")) == (None, True)
     assert marks(annotations={SCALE_UP_DELAY: "0s"}) == ("0s", True)
+
+    daemon = pod_manifest("p", gpu=1)
+    daemon["metadata"]["ownerReferences"] = [
+        {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d"}
+    ]
+    assert not installed.try_out(daemon)[0]["metadata"].get("labels")
 
     # Only in our own namespace, where the strictest Pod Security level must do.
     installed.stack.add_namespace("gpuslice", {"pod-security.kubernetes.io/enforce": "restricted"})

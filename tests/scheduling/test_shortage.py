@@ -125,7 +125,7 @@ def test_adding_what_is_asked_for_places_every_pod_and_leaves_no_node_idle(seed)
         needs, ledger = pool.needs(), pool.scheduler.ledger
         memory = sum(it.pod.requests.get(names.GPU_MEMORY, 0) // 1000 for it in needs)
         nodes = max(-(-sum(it.percent for it in needs) // 400), -(-memory // (320 * GI)))
-        for _ in range(nodes - sum(not ledger.has_slices_on(it) for it in added)):
+        for _ in range(nodes - sum(not ledger.is_occupied(it) for it in added)):
             added.append(name := f"n{len(added)}")
             pool.add_node(name, cards(name, *[80] * 4))
         pool.run(5)

@@ -105,7 +105,7 @@ class NodeMarks:
                     self._queue.add(name)
 
     def _is_busy(self, name: str) -> bool:
-        return self._enabled and self._ledger.has_slices_on(name)
+        return self._enabled and self._ledger.is_occupied(name)
 
     async def _write(self, name: str) -> None:
         if self._why_closed() or (node := self._nodes.get(name)) is None:

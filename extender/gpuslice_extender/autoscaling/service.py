@@ -38,7 +38,7 @@ class Autoscaling:
         """After the scheduler has been told. `ours` is whether its scheduler calls us."""
         uid, scheduler = pod.metadata.uid, self._scheduler
         promise = scheduler.ledger.get(uid) if self._enabled and pod.spec.node_name else None
-        has_slices = bool(promise and (promise.footprint.shares or promise.footprint.fault))
+        has_slices = bool(promise and promise.footprint.occupies_node)
         pending = scheduler.pods.get(uid) if self._enabled else None
         needs_a_voice = bool(
             pending

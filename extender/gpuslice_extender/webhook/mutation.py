@@ -124,7 +124,9 @@ def mutate(
         _refuse_other_devices(resources)
         demand, annotations, unheeded = _translated(respelt, nodes)
         annotations |= {SCALE_UP_DELAY: NEVER} if has_stand_in else {}
-        patch += label(pod, names.HAS_SLICES, "true") if rules.autoscaler else []
+        # An autoscaler puts daemons on its templates too, where no stand-in would then fit.
+        if rules.autoscaler and not metadata.is_daemon:
+            patch += label(pod, names.HAS_SLICES, "true")
         patch += annotate(pod, annotations) + hide_other_cards(pod, respelt.requests)
         if pod.spec.scheduler_name != rules.scheduler_name:
             patch += add("/spec/schedulerName", rules.scheduler_name)

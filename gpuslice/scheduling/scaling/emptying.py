@@ -28,7 +28,7 @@ class Emptying:
     def take_due(self, now: float, staying: Container[str] = ()) -> str | None:
         """The emptiest of the nodes whose pods may all move now. One is emptied at a time."""
         names = self._books.nodes.names if self._after and self._books.replicas.any_consent else ()
-        parts = {it: self._part_in_use(it) for it in names if self._ledger.has_slices_on(it)}
+        parts = {it: self._part_in_use(it) for it in names if self._ledger.is_occupied(it)}
         self._parts = {it: self._parts[it] for it in parts}
         self._due_at = {
             node: self._due_at.get(node, now + self._after)
@@ -50,16 +50,14 @@ class Emptying:
     def _tenants(self, node: str) -> list[str]:
         """None, unless all of them may move."""
         replicas, promises = self._books.replicas, self._ledger.promises_on(node).items()
-        uids = [uid for uid, it in promises if it.footprint.shares or it.footprint.fault]
+        uids = [uid for uid, it in promises if it.footprint.occupies_node]
         willing = all(replicas.consents(uid) and not replicas.rests(uid) for uid in uids)
         return uids if willing and len(uids) <= self._moves.allowance else []
 
     def _stays_in_use(self, node: str) -> bool:
-        promises = (
-            self._ledger.promises_on(node).values() if self._ledger.has_slices_on(node) else ()
-        )
+        promises = self._ledger.promises_on(node).values() if self._ledger.is_occupied(node) else ()
         return any(
-            it.state is State.BOUND and it.footprint.shares and not it.terminating
+            it.state is State.BOUND and it.footprint.occupies_node and not it.terminating
             for it in promises
         )
 
@@ -73,7 +71,9 @@ class Emptying:
 
     def _part_of_host(self, node: NodeState) -> float:
         """Pods without a slice are the autoscaler's to move, which it does only below the line."""
-        others = [it for it in self._ledger.footprints_on(node.name).values() if not it.shares]
+        others = [
+            it for it in self._ledger.footprints_on(node.name).values() if not it.occupies_node
+        ]
         return max(
             sum(it.cpu_millis for it in others) / (node.cpu_millis or inf),
             sum(it.ram_bytes for it in others) / (node.ram_bytes or inf),

@@ -38,7 +38,7 @@ class Fleet:
                 new_until[name] = now + NEW_SECONDS if is_new else self._new_until.get(name, now)
         self._new_until, self._surveyed = new_until, True
         self.new = [name for name, until in new_until.items() if now < until]
-        self.idle = {name for name in new_until if not self._ledger.has_slices_on(name)}
+        self.idle = {name for name in new_until if not self._ledger.is_occupied(name)}
 
     def new_for(self, rules: NodeRules) -> list[str]:
         """Those that the rules allow, or will once the nodes have started."""
