@@ -17,6 +17,7 @@ EVERYTHING = (
     "agent.platform=openshift",
     "agent.unifiedMemory=96Gi",
     "scheduler.featureGates.InPlacePodVerticalScaling=true",
+    "extender.autoscaler=true",
     "mps.enabled=true",
     "tokens.perNode=6000",
     "webhook.certManager.enabled=true",

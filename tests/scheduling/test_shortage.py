@@ -11,7 +11,13 @@ from gpuslice.domain.node_rules import NodeTraits, Taint
 from gpuslice.domain.quantity import GI
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scaling.fleet import NEW_SECONDS
-from gpuslice.scheduling.scaling.shortage import MAX_ALIKE, MAX_GANGS, WAIT_SECONDS, Shortage
+from gpuslice.scheduling.scaling.shortage import (
+    IN_VAIN_SECONDS,
+    MAX_ALIKE,
+    MAX_GANGS,
+    WAIT_SECONDS,
+    Shortage,
+)
 from gpuslice.scheduling.scaling.stacking import Domain
 from tests.scheduling.play import Play, quota
 from tests.scheduling.scatter import EIGHT, put
@@ -202,6 +208,20 @@ def test_a_cost_that_only_the_first_node_can_tell_gets_one_pod_asked_for(most, h
     pool.quotas(quota("red", most={names.GPU_MEMORY: most}))
     pool.many("red", 20, team="red", gpu=100)
     assert len(pool.needs()) == helped
+
+
+def test_a_pod_that_gets_no_node_does_not_keep_its_teams_other_pods_from_one():
+    pool = Pool()
+    pool.quotas(quota("red", most=1_600))
+    pool.submit("huge", team="red", memory="100Gi")
+    pool.submit("small", team="red", memory="10Gi")
+    assert len(pool.needs()) == 2
+    pool.end("huge", "small")
+    pool.submit("wide", team="red", gpu=1_600)
+    pool.submit("narrow", team="red", gpu=100)
+    assert [it.pod.uid for it in pool.needs()] == ["wide"]
+    since = {"wide": pool.now - IN_VAIN_SECONDS, "narrow": pool.now - WAIT_SECONDS}
+    assert [it.pod.uid for it in pool.shortage.needs(since, pool.now)] == ["narrow"]
 
 
 def test_a_model_of_which_the_team_has_its_max_is_ruled_out():

@@ -27,25 +27,17 @@ class PodMarks:
         # By the pod's key.
         self._patches: dict[str, Json] = {}
 
-    def pod_changed(self, pod: Pod, *, has_slices: bool, needs_a_voice: bool) -> None:
+    def pod_changed(self, pod: Pod, *, has_slices: bool, may_get_stand_in: bool) -> None:
         metadata, patch = pod.metadata, Json()
+        labelled = metadata.labels.get(names.HAS_SLICES) == "true"
         hidden = metadata.annotations.get(SCALE_UP_DELAY) == NEVER
         # Not while it is being scheduled, since an edit would only slow that down.
-        hide = needs_a_voice and pod.unschedulable
-        if (
-            self._enabled
-            and (has_slices or hide)
-            and metadata.labels.get(names.HAS_SLICES) != "true"
-        ):
+        hide = may_get_stand_in and pod.unschedulable
+        if (has_slices or hide) and not labelled:
             patch["labels"] = {names.HAS_SLICES: "true"}
         if hide and not hidden:
             patch["annotations"] = {SCALE_UP_DELAY: NEVER}
-        elif (
-            hidden
-            and not self._enabled
-            and pod.unschedulable
-            and names.HAS_SLICES in metadata.labels
-        ):
+        elif hidden and labelled and pod.unschedulable and not self._enabled:
             patch["annotations"] = {SCALE_UP_DELAY: None}
         if patch:
             self._patches[metadata.key] = {"metadata": {"uid": metadata.uid, **patch}}

@@ -40,14 +40,14 @@ class Autoscaling:
         promise = scheduler.ledger.get(uid) if self._enabled and pod.spec.node_name else None
         has_slices = bool(promise and promise.footprint.occupies_node)
         pending = scheduler.pods.get(uid) if self._enabled else None
-        needs_a_voice = bool(
+        may_get_stand_in = bool(
             pending
             and pending.spec.asks_for_gpu
             and (ours or names.HAS_SLICES in pod.metadata.labels)
             and not speaks_for_itself(pod)
         )
-        self._stand_ins.pod_changed(pod, needs_a_voice=needs_a_voice)
-        self._pods.pod_changed(pod, has_slices=has_slices, needs_a_voice=needs_a_voice)
+        self._stand_ins.pod_changed(pod, may_get_stand_in=may_get_stand_in)
+        self._pods.pod_changed(pod, has_slices=has_slices, may_get_stand_in=may_get_stand_in)
 
     def pod_gone(self, key: str, uid: str) -> None:
         self._stand_ins.pod_gone(key, uid)

@@ -70,12 +70,12 @@ class StandIns:
         # Whether `_wanted` has been worked out since we took the lead.
         self._counted = False
 
-    def pod_changed(self, pod: FullPod, *, needs_a_voice: bool) -> None:
+    def pod_changed(self, pod: FullPod, *, may_get_stand_in: bool) -> None:
         metadata = pod.metadata
         if is_stand_in(pod) and self._is_ours(metadata.namespace, metadata.name):
             self._existing[metadata.name] = bool(pod.unschedulable)
             self._queue.add(metadata.name)
-        elif needs_a_voice and pod.unschedulable and pod.spec.priority >= _EXPENDABLE_BELOW:
+        elif may_get_stand_in and pod.unschedulable and pod.spec.priority >= _EXPENDABLE_BELOW:
             self._waiting[metadata.uid] = pod
             self._since.setdefault(metadata.uid, time.monotonic())
         elif self._waiting.pop(metadata.uid, None):

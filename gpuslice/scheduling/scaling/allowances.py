@@ -1,6 +1,6 @@
 """Which card to count a waiting pod on, and whether its team could have that."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.demand import ANY_MODEL, CardFilter, Demand, ModelSet
@@ -22,8 +22,8 @@ class Allowances:
         self._kinds = sorted(kinds, key=lambda it: (-it.memory_bytes, it.model))
         self._models = {it.name for it in MODELS.values()} | {it.model for it in kinds}
         self._granted: _Granted = {}
-        # The teams whose pods have a cost that only their first node will tell.
-        self._in_doubt: set[Team] = set()
+        # Requests whose cost to a team only its first node will tell. One of each is enough.
+        self._in_doubt: set[Hashable] = set()
 
     def grant(
         self, pods: Sequence[UnboundPod], least: int, idle: Collection[Gpu] = ()
@@ -36,7 +36,7 @@ class Allowances:
         for need in needs:
             team = self._teams.of(need.pod.namespace)
             if team and need.card is UNKNOWN_CARD and _unknowable(team, need.pod.demand):
-                self._in_doubt.add(team)
+                self._in_doubt.add((team, need.pod.demand.containers))
         return needs
 
     def would_grant(self, pods: Sequence[UnboundPod]) -> set[str]:
@@ -52,7 +52,8 @@ class Allowances:
     def _grant(self, pod: UnboundPod, idle: Collection[Gpu], granted: _Granted) -> Need | None:
         demand, team = pod.demand, self._teams.of(pod.namespace)
         models = self._accepted(demand.cards)
-        if demand.cards.include_uuids or models == ModelSet() or team in self._in_doubt:
+        in_doubt = (team, demand.containers) in self._in_doubt
+        if demand.cards.include_uuids or models == ModelSet() or in_doubt:
             return None
         # The largest card gives the lowest count. But what an autoscaler finds room for on an idle
         # node must really fit there, so the smallest of those comes first.

@@ -24,6 +24,9 @@ from gpuslice.scheduling.scaling.stacking import Domain, Need, stacked
 
 # Preemption and a second sample of nodes come first.
 WAIT_SECONDS = 5.0
+# A pod that has got no node by then may fit no node type. It must not use up its team's max, or the
+# limits below, for ever.
+IN_VAIN_SECONDS = 900.0
 # The rest are counted once these have nodes. A gang is never cut short.
 MAX_PODS = 1_000
 MAX_ALIKE = 500
@@ -44,7 +47,8 @@ class Shortage:
             uid: it for uid in waiting_since if (it := books.pods.get(uid)) and self._could_run(it)
         }
         due = [it for uid, it in waiting.items() if waiting_since[uid] <= now - WAIT_SECONDS]
-        line = (books.roster.gang_of(it.uid) or it for it in sorted(due, key=lambda it: it.rank))
+        due.sort(key=lambda it: (waiting_since[it.uid] <= now - IN_VAIN_SECONDS, it.rank))
+        line = (books.roster.gang_of(it.uid) or it for it in due)
         count = _Count(books, self._gangs, self._fleet)
         with books.ledger.what_if():
             for each in dict.fromkeys(line):
