@@ -44,6 +44,15 @@ def control_plane(shared_control_plane: ControlPlane) -> Iterator[ControlPlane]:
 
 
 @pytest.fixture
+def plane_with_controllers(tmp_path: Path) -> Iterator[ControlPlane]:
+    """For a module's `control_plane`. A test gets its own, as controllers would undo a wipe."""
+    with ControlPlane(tmp_path / "plane", controllers=True) as plane:
+        install_device_crd(plane.admin)
+        install_accounts(plane.admin)
+        yield plane
+
+
+@pytest.fixture
 def socket_dir() -> Iterator[Path]:
     """A directory with a short path: `tmp_path` can pass the 107 bytes a unix socket allows."""
     with tempfile.TemporaryDirectory(prefix="gpuslice-") as directory:

@@ -8,10 +8,8 @@ from threading import Event
 import pytest
 
 from gpuslice.domain import names
-from gpuslice.sim.cluster import ControlPlane
-from tests.accounts import install_accounts
 from tests.stack import allocated, limits, pod_manifest
-from tests.support.cluster import NAMESPACES, PODS, install_device_crd
+from tests.support.cluster import NAMESPACES, PODS
 from tests.support.wait import eventually
 
 REPLICA_SETS = "/apis/apps/v1/namespaces/default/replicasets"
@@ -28,11 +26,8 @@ TOLERANT = {
 
 
 @pytest.fixture
-def control_plane(tmp_path):
-    with ControlPlane(tmp_path / "plane", controllers=True) as plane:
-        install_device_crd(plane.admin)
-        install_accounts(plane.admin)
-        yield plane
+def control_plane(plane_with_controllers):
+    return plane_with_controllers
 
 
 @pytest.fixture

@@ -5,21 +5,16 @@ from collections import Counter
 import pytest
 
 from gpuslice.domain import names
-from gpuslice.sim.cluster import ControlPlane
-from tests.accounts import install_accounts
 from tests.stack import limits, pod_manifest
-from tests.support.cluster import NODES, PODS, install_device_crd
+from tests.support.cluster import NODES, PODS
 from tests.support.wait import eventually
 
 JOBS = "/apis/batch/v1/namespaces/default/jobs"
 
 
 @pytest.fixture
-def control_plane(tmp_path):
-    with ControlPlane(tmp_path / "plane", controllers=True) as plane:
-        install_device_crd(plane.admin)
-        install_accounts(plane.admin)
-        yield plane
+def control_plane(plane_with_controllers):
+    return plane_with_controllers
 
 
 def job(name, completions):

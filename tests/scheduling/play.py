@@ -33,12 +33,7 @@ def clear(scheduler, uid, now, budgets=None):
     agenda, pod = scheduler.agenda, scheduler.pods.get(uid)
     for right in agenda.rights(pod, now) if pod else ():
         search = agenda.search(uid, right, budgets or Budgets())
-        steps = search.run() if search else iter(())
-        try:
-            while True:
-                next(steps)
-        except StopIteration as stop:
-            clearance = stop.value
+        clearance = search and search.run_to_end()
         if clearance and agenda.nominate(search, clearance, now):
             agenda.done(now, cleared=True)
             return [] if right.name == "RESERVE" else list(clearance.victims)

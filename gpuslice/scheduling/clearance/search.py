@@ -86,6 +86,16 @@ class Search:
                 break
         return best
 
+    def run_to_end(self) -> Clearance | None:
+        """For a caller that has nothing else to do between the steps."""
+        steps = self.run()
+        try:
+            while True:
+                next(steps)
+        except StopIteration as stop:
+            clearance: Clearance | None = stop.value
+            return clearance
+
     def still_holds(self, clearance: Clearance) -> bool:
         ledger, victims = self._ledger, self._victims()
         if not self._can_rehouse(clearance):

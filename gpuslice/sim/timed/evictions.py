@@ -1,6 +1,6 @@
 """The extender's part in an eviction: it asks the core for victims, and has their room kept."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ def clear(scheduler: Scheduler, spec: UnboundPod, now: float) -> Cleared:
     agenda, pod = scheduler.agenda, scheduler.pods.get(spec.uid)
     for right in agenda.rights(pod, now) if pod else ():
         search = agenda.search(spec.uid, right, Budgets())
-        if search and (clearance := _result_of(search.run())):
+        if search and (clearance := search.run_to_end()):
             cleared = agenda.nominate(search, clearance, now)
             agenda.done(now, cleared=cleared)
             return _outcome(scheduler, clearance) if cleared else Cleared()
@@ -71,15 +71,6 @@ def _eviction_on(scheduler: Scheduler, pod: PendingPod, node: str) -> Eviction |
             scheduler.ledger.drop(uid)
         shortfall = scheduler.ledger.placer.node(node).host_shortfall(pod.demand)
     return scheduler.preemption.choose(pod, node, candidates, shortfall)
-
-
-def _result_of(search: Generator[None, None, Clearance | None]) -> Clearance | None:
-    while True:
-        try:
-            next(search)
-        except StopIteration as stop:
-            clearance: Clearance | None = stop.value
-            return clearance
 
 
 def _outcome(scheduler: Scheduler, clearance: Clearance) -> Cleared:
