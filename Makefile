@@ -6,7 +6,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/gpuslice demo $(ARGS)
 
+# The tests start hundreds of servers. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q gpuslice extender reconciler nodeagent
 	$(BIN)/pytest -n 2 $(ARGS)
 
 chaos: $(VENV)/.installed-dev
