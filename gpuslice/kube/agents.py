@@ -32,7 +32,8 @@ async def read_agents(
             answers[node] = await _read(api, agents.get(node, []))
 
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*(work() for _ in range(AT_ONCE))), SECONDS_IN_ALL)
+        async with asyncio.timeout(SECONDS_IN_ALL):
+            await asyncio.gather(*(work() for _ in range(AT_ONCE)))
     return answers
 
 

@@ -75,7 +75,8 @@ class Election:
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
             with contextlib.suppress(KubeError, TimeoutError):
-                await asyncio.wait_for(self._release(), RETRY_SECONDS)
+                async with asyncio.timeout(RETRY_SECONDS):
+                    await self._release()
 
     async def _lead(self, lead: Callable[[], Coroutine[Any, Any, None]], since: float) -> None:
         tasks = [asyncio.create_task(lead()), asyncio.create_task(self._keep_renewing(since))]

@@ -49,11 +49,13 @@ class Node:
         self.kubelet.device_lists = asyncio.Queue()
         settings = replace(self.settings, **changes)
         await self.agent.enter_async_context(running_agent(self.plane, settings))
-        self.registration = await asyncio.wait_for(self.kubelet.registrations.get(), 10)
+        async with asyncio.timeout(10):
+            self.registration = await self.kubelet.registrations.get()
         self.devices = await self.next_devices()
 
     async def next_devices(self) -> dict[str, str]:
-        return await asyncio.wait_for(self.kubelet.device_lists.get(), 10)
+        async with asyncio.timeout(10):
+            return await self.kubelet.device_lists.get()
 
     def place(self, name: str, mebibytes: int, card: str = CARDS[0]) -> dict[str, Any]:
         stored = self.admin.create(PODS, pod(name, container("main", slice_limits(mebibytes))))

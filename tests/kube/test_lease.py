@@ -21,7 +21,8 @@ async def test_holding_a_lease_changes_only_its_holder_and_times(control_plane):
 
     async with connect(control_plane.kubeconfig) as api:
         election = asyncio.create_task(Election(api, NAMESPACE, "owned").run(lead))
-        await asyncio.wait_for(leading.wait(), 30)
+        async with asyncio.timeout(30):
+            await leading.wait()
         held = admin.get(path)
         election.cancel()
         await asyncio.wait([election])

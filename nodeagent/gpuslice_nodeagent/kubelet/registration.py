@@ -93,7 +93,8 @@ class Registration:
                     watched = time.monotonic()
         finally:
             self._registered = False
-            await server.stop(_DRAIN_SECONDS)
+            # It uses asyncio.wait_for, which on Python 3.11 can swallow our cancellation.
+            await asyncio.shield(server.stop(_DRAIN_SECONDS))
 
     async def _register(self) -> None:
         request = pb.RegisterRequest(
