@@ -12,11 +12,11 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
 chaos: $(VENV)/.installed-dev
-	CHAOS_PODS=$${CHAOS_PODS:-5000} $(BIN)/pytest -s tests/chaos
+	CHAOS_PODS=$${CHAOS_PODS:-5000} $(BIN)/pytest -s -o faulthandler_timeout=0 tests/chaos
 
 # Needs root, buildah and debootstrap, besides the kubelet tests' packages.
 test-image: $(VENV)/.installed-dev
-	$(BIN)/pytest -s -m image tests/image
+	$(BIN)/pytest -s -o faulthandler_timeout=0 -m image tests/image
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import socket
 import ssl
 import threading
 import time
@@ -11,8 +12,6 @@ from dataclasses import dataclass
 import aiohttp
 import yaml
 from aiohttp import web
-
-from gpuslice.sim.cluster import free_port
 
 
 @dataclass
@@ -40,17 +39,18 @@ class Proxy:
         self.requests: list[str] = []
         self.late_statuses: list[int] = []
         self._plane = plane
-        self._port = free_port()
+        # Listening from now, so that an early client waits and nobody else takes the port.
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        port = self._listener.getsockname()[1]
         config = yaml.safe_load(plane.kubeconfig.read_text())
-        config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{self._port}"
-        self.kubeconfig = directory / f"kubeconfig-proxy-{self._port}"
+        config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{port}"
+        self.kubeconfig = directory / f"kubeconfig-proxy-{port}"
         self.kubeconfig.write_text(yaml.safe_dump(config))
-        self._started, self._stopped = threading.Event(), threading.Event()
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
 
     def __enter__(self):
         self._thread.start()
-        self._started.wait()
         return self
 
     def __exit__(self, *_):
@@ -69,8 +69,7 @@ class Proxy:
         runner = web.ServerRunner(web.Server(self._handle), shutdown_timeout=0.05)
         async with aiohttp.ClientSession(connector=connector) as self._session:
             await runner.setup()
-            await web.TCPSite(runner, "127.0.0.1", self._port, ssl_context=own).start()
-            self._started.set()
+            await web.SockSite(runner, self._listener, ssl_context=own).start()
             await asyncio.to_thread(self._stopped.wait)
             await runner.cleanup()
 
