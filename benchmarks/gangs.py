@@ -18,7 +18,7 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
 from gpuslice.sim.cluster import Admin, ControlPlane
 from gpuslice.sim.installation import Installation
-from gpuslice.sim.packing.trace import TraceNode, TracePod
+from gpuslice.sim.workload.trace import TraceNode, TracePod
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.support.cluster import PODS, install_device_crd
 

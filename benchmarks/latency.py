@@ -32,8 +32,8 @@ from gpuslice.domain.quantity import GI
 from gpuslice.kube.api import Json
 from gpuslice.sim.cluster import Child, free_port
 from gpuslice.sim.installation import is_ready
-from gpuslice.sim.packing.synthetic import synthetic_trace
-from gpuslice.sim.packing.trace import CARD_BYTES, TraceNode, TracePod
+from gpuslice.sim.workload.synthetic import synthetic_trace
+from gpuslice.sim.workload.trace import CARD_BYTES, TraceNode, TracePod
 
 SIZES = (500, 1_500, 5_000)
 PODS_PER_NODE = 20

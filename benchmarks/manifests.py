@@ -11,7 +11,7 @@ from gpuslice.domain.request import normal_form
 from gpuslice.kube.api import Json
 from gpuslice.kube.devices import device_manifest
 from gpuslice.sim.cluster import Admin
-from gpuslice.sim.packing.trace import TraceNode, TracePod
+from gpuslice.sim.workload.trace import TraceNode, TracePod
 from tests.support.cluster import DEVICES, NODES
 
 T = TypeVar("T")

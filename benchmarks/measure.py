@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.text import printable
-from gpuslice.sim.packing.csv_trace import read_trace
-from gpuslice.sim.packing.trace import Trace
+from gpuslice.sim.workload.csv_trace import read_trace
+from gpuslice.sim.workload.trace import Trace
 
 
 class Targets:

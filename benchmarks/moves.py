@@ -12,9 +12,9 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
-from gpuslice.scheduling.clearance.victims import Budgets, Right
-from gpuslice.scheduling.replicas import Replica
+from gpuslice.scheduling.room.victims import Budgets, Right
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.replicas import Replica
 from tests.build import demand, scheduler_with, unbound
 from tests.stack import cards
 

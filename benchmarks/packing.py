@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from benchmarks.measure import Targets, openb
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.text import printable
-from gpuslice.sim.packing.comparison import Summary, simulate_policy
-from gpuslice.sim.packing.csv_trace import read_trace
-from gpuslice.sim.packing.plot import plot_allocation
-from gpuslice.sim.packing.synthetic import synthetic_trace
-from gpuslice.sim.packing.trace import Trace
+from gpuslice.sim.fill.comparison import Summary, simulate_policy
+from gpuslice.sim.fill.plot import plot_allocation
+from gpuslice.sim.workload.csv_trace import read_trace
+from gpuslice.sim.workload.synthetic import synthetic_trace
+from gpuslice.sim.workload.trace import Trace
 
 
 class Goal(NamedTuple):

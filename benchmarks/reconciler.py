@@ -12,7 +12,7 @@ from benchmarks.manifests import add_nodes, all_reconciled
 from benchmarks.measure import Targets, cpu_seconds, peak_megabytes
 from gpuslice.sim.cluster import Admin, ControlPlane
 from gpuslice.sim.installation import Installation
-from gpuslice.sim.packing.trace import TraceNode
+from gpuslice.sim.workload.trace import TraceNode
 from tests.support.cluster import install_device_crd
 
 _NODE_WRITES = re.compile(

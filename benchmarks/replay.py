@@ -28,10 +28,10 @@ from gpuslice.domain.quantity import parse_quantity
 from gpuslice.kube.api import Json
 from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.cluster import Child, ControlPlane
+from gpuslice.sim.fill.arrivals import arrivals, shuffled_nodes
+from gpuslice.sim.fill.kube_scheduler import SimulatedKubeScheduler
 from gpuslice.sim.installation import Installation
-from gpuslice.sim.packing.arrivals import arrivals, shuffled_nodes
-from gpuslice.sim.packing.kube_scheduler import SimulatedKubeScheduler
-from gpuslice.sim.packing.trace import CARD_BYTES, Trace, TraceNode, TracePod
+from gpuslice.sim.workload.trace import CARD_BYTES, Trace, TraceNode, TracePod
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.support.cluster import PODS, install_device_crd
 

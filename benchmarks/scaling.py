@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from benchmarks.measure import Targets, milliseconds
 from benchmarks.moves import filled_cluster
 from gpuslice.domain.gang import Membership
-from gpuslice.scheduling.clearance.victims import Budgets
+from gpuslice.scheduling.room.victims import Budgets
 from gpuslice.scheduling.scaling.emptying import Emptying
 from gpuslice.scheduling.scaling.shortage import WAIT_SECONDS, Shortage
 from gpuslice.scheduling.scheduler import Scheduler

@@ -13,9 +13,9 @@ from gpuslice.domain.gang import Membership
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.team_quota import parse_quota
-from gpuslice.scheduling.clearance.victims import Budgets, Right
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.victims import Budgets, Right
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.promise import State
 from tests.build import scheduler_with, unbound
 from tests.stack import cards
 

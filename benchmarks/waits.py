@@ -13,14 +13,14 @@ from benchmarks.measure import Targets
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.text import printable
 from gpuslice.scheduling.patience import Patience
-from gpuslice.sim.packing.comparison import POLICIES
-from gpuslice.sim.packing.csv_trace import read_nodes
-from gpuslice.sim.timed.csv_pods import read_timed_pods
+from gpuslice.sim.fill.comparison import POLICIES
 from gpuslice.sim.timed.record import Record
 from gpuslice.sim.timed.replay import replay
 from gpuslice.sim.timed.scenario import Scenario
 from gpuslice.sim.timed.summary import TimedSummary, Waits, summary_of, waits_by
-from gpuslice.sim.timed.workload import TimedPod, Workload
+from gpuslice.sim.workload.csv_pods import read_timed_pods
+from gpuslice.sim.workload.csv_trace import read_nodes
+from gpuslice.sim.workload.jobs import TimedPod, Workload
 
 TRACES = {
     "itp": ("itp_nodes.csv", "itp_pods.csv"),

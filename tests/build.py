@@ -11,8 +11,8 @@ from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.promise import State
 from tests.stack import pod_manifest
 
 

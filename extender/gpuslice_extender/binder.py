@@ -15,10 +15,11 @@ from gpuslice.domain.allocation import Allocation, encode_allocation, peak_share
 from gpuslice.domain.koordinator_record import encode_koordinator_record
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import find_pod
-from gpuslice.kube.resources import PODS, is_name
+from gpuslice.kube.resources import PODS
 from gpuslice.scheduling.actions import Bind, Dismiss
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import AlreadyBoundError, Scheduler

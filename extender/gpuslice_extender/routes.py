@@ -8,9 +8,9 @@ import structlog
 from fastapi import FastAPI, Request, Response
 
 from gpuslice.runtime.http import decode_json, json_response, read_body
-from gpuslice.scheduling.nodes import SMALLEST_SAMPLE
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.nodes import SMALLEST_SAMPLE
 from gpuslice_extender import metrics
 from gpuslice_extender.binder import Binder, BindError
 from gpuslice_extender.cluster_view import ClusterView

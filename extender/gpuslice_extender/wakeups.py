@@ -6,10 +6,11 @@ import time
 import structlog
 
 from gpuslice.domain import names
+from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.feed import metadata_of
 from gpuslice.kube.moves import show_reservation
-from gpuslice.kube.resources import PODS, is_name
+from gpuslice.kube.resources import PODS
 from gpuslice.scheduling.actions import Announce, Wake
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler

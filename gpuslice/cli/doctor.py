@@ -25,9 +25,9 @@ def doctor(
     """Check the installation and audit the allocations. Exits with 1 on any fault."""
     from gpuslice.cli.output import show
     from gpuslice.cli.text.doctor import check_lines
-    from gpuslice.reports.diagnosis import diagnose
-    from gpuslice.reports.findings import Severity, count
-    from gpuslice.reports.probe import ProbeOptions
+    from gpuslice.reports.doctor.diagnosis import diagnose
+    from gpuslice.reports.doctor.findings import Severity, count
+    from gpuslice.reports.doctor.probe import ProbeOptions
 
     if (node or probe_image) and not probe:
         raise typer.BadParameter("--node and --probe-image need --probe")

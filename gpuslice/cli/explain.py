@@ -10,7 +10,7 @@ from gpuslice.domain.text import printable
 
 if TYPE_CHECKING:
     from gpuslice.kube.api import Api
-    from gpuslice.reports.subjects import Answer
+    from gpuslice.reports.explain.subjects import Answer
 
 # What kubectl takes from a directory.
 _SUFFIXES = (".json", ".yaml", ".yml")
@@ -45,9 +45,9 @@ def explain(
     """
     from gpuslice.cli.output import show, show_data
     from gpuslice.cli.text.explain import change_lines, explanation_lines
-    from gpuslice.reports.change import Change
-    from gpuslice.reports.manifests import read_manifest
-    from gpuslice.reports.subjects import explain_change, explain_manifest, explain_named
+    from gpuslice.reports.explain.change import Change
+    from gpuslice.reports.explain.manifests import read_manifest
+    from gpuslice.reports.explain.subjects import explain_change, explain_manifest, explain_named
 
     change = Change(add_node or (), without_node or ())
     subjects = (pod is not None) + (filename is not None)
@@ -84,7 +84,7 @@ def _read_files(path: Path) -> dict[str, bytes]:
 
 
 def _read(path: Path) -> bytes:
-    from gpuslice.domain.yaml_reader import YamlLimits
+    from gpuslice.formats.yaml_reader import YamlLimits
 
     with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
         return file.read(YamlLimits().size + 1)

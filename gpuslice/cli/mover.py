@@ -11,7 +11,7 @@ from gpuslice.kube.evictions import evict
 from gpuslice.kube.full_pod import find_pod
 from gpuslice.kube.moves import annotate
 from gpuslice.kube.objects import Metadata
-from gpuslice.reports.moves import PodOnCards
+from gpuslice.reports.moves.plans import PodOnCards
 
 _POLL_SECONDS = 0.5
 _GONE = (404, 409, 422)

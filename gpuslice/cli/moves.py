@@ -34,7 +34,7 @@ def defrag(
     from gpuslice.cli.output import show
     from gpuslice.cli.text.moves import defrag_lines
     from gpuslice.kube.moves import show_reservation
-    from gpuslice.reports.moves import plan_defrag, read_for_moves
+    from gpuslice.reports.moves.plans import plan_defrag, read_for_moves
 
     async def run(api: "Api") -> None:
         plan = await plan_defrag(api, await read_for_moves(api), max_moves)
@@ -72,8 +72,8 @@ def drain(
     from gpuslice.cli.mover import carry_out
     from gpuslice.cli.output import show
     from gpuslice.cli.text.moves import drain_lines, place_of
-    from gpuslice.reports.moves import Drain, plan_drain, read_for_moves
-    from gpuslice.reports.reservations import bound_on
+    from gpuslice.reports.moves.plans import Drain, plan_drain, read_for_moves
+    from gpuslice.reports.status.reservations import bound_on
 
     async def look(api: "Api") -> tuple[Drain, bool]:
         """The plan, and whether any pod is there, even a terminating one."""

@@ -31,7 +31,7 @@ def node_template(
 ) -> None:
     """Print what an autoscaler must know of a GPU node before it has started one."""
     from gpuslice.cli.text import node_template as text
-    from gpuslice.reports.node_template import template_of_node, template_of_type
+    from gpuslice.reports.autoscaling.node_template import template_of_node, template_of_type
 
     if cards and not node:
         template = template_of_type(cards)

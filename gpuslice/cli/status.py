@@ -8,7 +8,7 @@ from gpuslice.cli.options import Context, Format, Kubeconfig, Output, ask_cluste
 if TYPE_CHECKING:
     from gpuslice.kube.api import Api
     from gpuslice.reports.snapshot import Snapshot
-    from gpuslice.reports.usage import Usage
+    from gpuslice.reports.status.cards import Usage
 
 
 def status(
@@ -39,7 +39,7 @@ def status(
     from gpuslice.cli.output import show
     from gpuslice.cli.text.status import usage_lines
     from gpuslice.reports.snapshot import follow_snapshots, read_snapshot
-    from gpuslice.reports.usage import Selection, usage_of
+    from gpuslice.reports.status.cards import Selection, usage_of
     from gpuslice.runtime.logs import configure_logging
 
     wanted = Selection(tuple(nodes or ()), model, namespace, free, unhealthy)

@@ -35,7 +35,7 @@ def timeslicing(
     context: Context = None,
 ) -> None:
     """Print a time-slicing config, for the agent or for NVIDIA's device plugin."""
-    from gpuslice.domain.sharing.config import MAX_REPLICAS, time_slicing_config
+    from gpuslice.formats.sharing_config import MAX_REPLICAS, time_slicing_config
     from gpuslice.kube.resources import parse_reference
 
     if not 2 <= replicas <= MAX_REPLICAS:

@@ -7,7 +7,7 @@ from gpuslice.cli.options import Context, Format, Kubeconfig, Output, ask_cluste
 
 if TYPE_CHECKING:
     from gpuslice.kube.api import Api
-    from gpuslice.reports.metering import Metering
+    from gpuslice.reports.usage.metering import Metering
 
 
 class Grouping(StrEnum):
@@ -38,10 +38,10 @@ def top(
     from gpuslice.cli.text.top import top_lines
     from gpuslice.domain.duration import parse_duration
     from gpuslice.domain.errors import UserError
-    from gpuslice.reports.metering import read_metering
     from gpuslice.reports.snapshot import read_snapshot
-    from gpuslice.reports.top import top_of
-    from gpuslice.reports.usage import Selection
+    from gpuslice.reports.status.cards import Selection
+    from gpuslice.reports.usage.metering import read_metering
+    from gpuslice.reports.usage.top import top_of
 
     if not (seconds := parse_duration(idle_after, "--idle-after")):
         raise UserError("--idle-after must be at least 1s")

@@ -8,7 +8,7 @@ import typer
 from gpuslice.cli.options import Format
 
 if TYPE_CHECKING:
-    from gpuslice.reports.history import History
+    from gpuslice.reports.usage.tallies import History
 
 
 class Form(StrEnum):
@@ -64,10 +64,10 @@ def usage(
     from gpuslice.domain.prices import parse_prices
     from gpuslice.domain.text import printable
     from gpuslice.kube.prometheus import connect_prometheus
-    from gpuslice.reports.history import parse_matchers, read_history
-    from gpuslice.reports.hours import HoursRow, hours_of, label_in
-    from gpuslice.reports.period import parse_period
-    from gpuslice.reports.rightsizing import Suggestion
+    from gpuslice.reports.usage.hours import HoursRow, hours_of, label_in
+    from gpuslice.reports.usage.period import parse_period
+    from gpuslice.reports.usage.rightsizing import Suggestion
+    from gpuslice.reports.usage.tallies import parse_matchers, read_history
 
     period, label = parse_period(since, until, int(time.time())), label_in(by)
     prices, matchers = parse_prices(price or ()), parse_matchers(match or ())

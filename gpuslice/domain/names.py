@@ -46,6 +46,15 @@ FRAMEWORKS = "gpuslice.io/frameworks"
 
 # On Namespaces.
 GANGS = "gpuslice.io/gangs"
+QUOTA_EXEMPT = "gpuslice.io/quota-exempt"
+
+# A label of pods, and the annotation that says that one was bound with it, inside its team's min.
+PREEMPTIBLE = "gpuslice.io/preemptible"
+PROTECTED = "gpuslice.io/protected"
+# An annotation of ElasticQuotas.
+MIN_RUNTIME = "gpuslice.io/min-runtime"
+# An annotation of Nodes.
+KEPT_ROOM = "gpuslice.io/kept-room"
 
 # A label of pods and namespaces.
 MOVABLE = "gpuslice.io/movable"

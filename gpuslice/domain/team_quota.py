@@ -114,6 +114,8 @@ class TeamQuota(Struct, frozen=True, kw_only=True):
     resources: Mapping[str, tuple[Unit, int]]
     # Those that it names and we leave to others, such as cpu.
     ignored: tuple[str, ...] = ()
+    # For how many seconds a pod that has started is no victim. None leaves it to the extender.
+    min_runtime: int | None = None
 
     @property
     def units(self) -> set[Unit]:

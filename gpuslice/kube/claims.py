@@ -4,9 +4,10 @@ import msgspec
 
 from gpuslice.domain.node_rules import NO_RULES, NodeRules, NodeSelectorTerm
 from gpuslice.domain.selectors import Requirement
+from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api
 from gpuslice.kube.objects import Fields, KubeObject, NodeSelector, VolumeClaim
-from gpuslice.kube.resources import VOLUME_CLAIMS, Resource, is_name
+from gpuslice.kube.resources import VOLUME_CLAIMS, Resource
 
 VOLUMES = Resource("/api/v1", "persistentvolumes")
 STORAGE_CLASSES = Resource("/apis/storage.k8s.io/v1", "storageclasses")

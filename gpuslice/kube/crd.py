@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpuslice.domain.yaml_reader import load_document
+from gpuslice.formats.yaml_reader import load_document
 from gpuslice.kube.api import Json
 
 _IN_WHEEL = Path(__file__).with_name("devices.yaml")

@@ -17,7 +17,7 @@ from urllib.parse import quote
 import msgspec
 
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.yaml_reader import load_document
+from gpuslice.formats.yaml_reader import load_document
 from gpuslice.kube.kubeconfig import AuthProvider, Cluster, Plugin, Target, User
 from gpuslice.kube.objects import Fields
 

@@ -11,10 +11,11 @@ import msgspec
 from gpuslice.domain.names import LAST_GOOD
 from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.team_quota import QuotaError, TeamQuota, parse_quota
+from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api
 from gpuslice.kube.objects import Fields, KubeObject, Metadata
 from gpuslice.kube.optional import PatientInformer, run_beside_its_crd
-from gpuslice.kube.resources import Resource, is_name
+from gpuslice.kube.resources import Resource
 
 ELASTIC_QUOTAS = Resource("/apis/scheduling.x-k8s.io/v1alpha1", "elasticquotas")
 _COMPOSITE = Resource("/apis/nos.nebuly.com/v1alpha1", "compositeelasticquotas")

@@ -15,18 +15,18 @@ from gpuslice.domain.refusal import quotes_a_refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.selectors import Selector
 from gpuslice.domain.site import decode_site
+from gpuslice.domain.text import is_name
 from gpuslice.kube.devices import DeviceError, inventory_of
+from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.gangs import membership_of, named_membership
 from gpuslice.kube.moves import consent_of, replacing_controller, reserved_for
-from gpuslice.kube.node_fit import requests_of
 from gpuslice.kube.nodes import host_allocatable, traits_of
 from gpuslice.kube.objects import Device, KubeObject, Metadata, Node, Pod
 from gpuslice.kube.pods import demand_of
-from gpuslice.kube.resources import is_name
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.replicas import MoveRequest, Replica
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.replicas import MoveRequest, Replica
 
 # The shortages of a node's totals that the ledger sees end.
 _SHORTAGE = re.compile(

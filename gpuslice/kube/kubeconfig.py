@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct, field
 
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.yaml_reader import YamlLimits, load_documents
+from gpuslice.formats.yaml_reader import YamlLimits, load_documents
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 

@@ -1,11 +1,9 @@
 """The kinds of object that we use, and where the API server keeps them."""
 
-import re
 from dataclasses import dataclass
 
 from gpuslice.domain.errors import UserError
-
-_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+from gpuslice.domain.text import is_name
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,6 @@ class Resource:
         if subresource:
             parts.append(subresource)
         return "/".join(parts)
-
-
-def is_name(text: str) -> bool:
-    """Whether an object could be called this. Nothing else may become part of a path."""
-    return _NAME.fullmatch(text) is not None
 
 
 def parse_reference(text: str) -> tuple[str, str]:

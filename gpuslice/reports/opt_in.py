@@ -11,7 +11,7 @@ from gpuslice.kube.nodes import allocatable
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import containers_of, demand_of, resources_of
 from gpuslice.reports.base import listed
-from gpuslice.reports.findings import Finding, warning
+from gpuslice.reports.doctor.findings import Finding, warning
 from gpuslice.reports.snapshot import Snapshot
 
 _HOW = (

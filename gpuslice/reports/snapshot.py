@@ -27,10 +27,10 @@ from gpuslice.kube.optional import is_served
 from gpuslice.kube.pods import SUCCEEDED, UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import DEVICES, NODES, PODS, Resource
 from gpuslice.runtime.process import run_together
-from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.ledger import Ledger
 
 P = TypeVar("P", bound=Pod)
 T = TypeVar("T", bound=KubeObject)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.site import Site
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.promise import Promise
+from gpuslice.scheduling.state.promise import Promise
 
 
 class Wake(Struct, frozen=True):

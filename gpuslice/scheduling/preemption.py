@@ -10,10 +10,10 @@ from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.victims import Allowances, Candidate, Eviction, Harm, choose_victims
 from gpuslice.scheduling.actions import Preempt
-from gpuslice.scheduling.books import Books
+from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.promise import Promise, State
-from gpuslice.scheduling.waitlist import NOMINATION_SECONDS, Waitlist
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.promise import Promise, State
 
 # kube-scheduler's own proposals, if any, arrive within this time and may be gentler than ours.
 PROPOSAL_SECONDS = 0.5

@@ -18,20 +18,20 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.selectors import Selector
 from gpuslice.domain.team_quota import TeamQuota
 from gpuslice.scheduling.actions import Action, Settle
-from gpuslice.scheduling.attempts import Attempts, Filtered
-from gpuslice.scheduling.books import Books
-from gpuslice.scheduling.clearance.agenda import Agenda
 from gpuslice.scheduling.gangs.gangs import Gangs
-from gpuslice.scheduling.holds import Holds
-from gpuslice.scheduling.moves.moves import Moves
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
+from gpuslice.scheduling.placing.attempts import Attempts, Filtered
+from gpuslice.scheduling.placing.holds import Holds
+from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
 from gpuslice.scheduling.pods import PendingPod, UnboundPod, serial_of
 from gpuslice.scheduling.preemption import Preemption
-from gpuslice.scheduling.promise import Promise, State
-from gpuslice.scheduling.replicas import Replica
-from gpuslice.scheduling.reservations import Reservations
-from gpuslice.scheduling.waitlist import NOMINATION_SECONDS, Waitlist
+from gpuslice.scheduling.room.agenda import Agenda
+from gpuslice.scheduling.room.moves import Moves
+from gpuslice.scheduling.room.reservations import Reservations
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.promise import Promise, State
+from gpuslice.scheduling.state.replicas import Replica
 
 # A pod that the watch has not shown by then may not exist.
 UNWATCHED_SECONDS = 60.0

@@ -15,8 +15,8 @@ from gpuslice.kube.nodes import host_allocatable, traits_of
 from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.resources import NAMESPACES
 from gpuslice.reports.snapshot import Snapshot, read_with_pods
-from gpuslice.sim.packing.trace import TraceNode, TracePod
-from gpuslice.sim.timed.workload import TimedPod, Workload
+from gpuslice.sim.workload.jobs import TimedPod, Workload
+from gpuslice.sim.workload.trace import TraceNode, TracePod
 
 # A pod that has just come says nothing of how long it will run.
 LEAST_RUN_SECONDS = 600

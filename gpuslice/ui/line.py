@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Hashable
 
 from gpuslice.kube.api import Api
-from gpuslice.reports.dry_run import DryRun
-from gpuslice.reports.explanation import Explanation
-from gpuslice.reports.line import in_line, kind_of, waiting_in
-from gpuslice.reports.subjects import explain_unbound
+from gpuslice.reports.explain.dry_run import DryRun
+from gpuslice.reports.explain.explanation import Explanation
+from gpuslice.reports.explain.line import in_line, kind_of, waiting_in
+from gpuslice.reports.explain.subjects import explain_unbound
 from gpuslice.ui.views import Waiting, waiter_view
 
 MOST_LISTED = 2_000

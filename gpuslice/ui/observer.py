@@ -14,9 +14,9 @@ from gpuslice.kube.informer import Store
 from gpuslice.kube.objects import Device, Node, Pod
 from gpuslice.kube.pods import UNFINISHED
 from gpuslice.kube.resources import DEVICES, NODES, PODS
-from gpuslice.reports.metering import read_metering
 from gpuslice.reports.snapshot import needing_device_crd, snapshot_of
-from gpuslice.reports.usage import Selection, usage_of
+from gpuslice.reports.status.cards import Selection, usage_of
+from gpuslice.reports.usage.metering import read_metering
 from gpuslice.runtime.process import run_together
 from gpuslice.ui.board import Board
 from gpuslice.ui.line import Line

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from gpuslice.kube.objects import Pod
 from gpuslice.reports.base import Report, listed
-from gpuslice.reports.explanation import Explanation
-from gpuslice.reports.metering import Metering, SliceUse
+from gpuslice.reports.explain.explanation import Explanation
+from gpuslice.reports.usage.metering import Metering, SliceUse
 
 _MOST_ROWS = 10
 

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.sharing import annotations as nos
-from gpuslice.domain.sharing.config import CONFIG_LABEL
 from gpuslice.domain.sharing.geometry import Piece, Profile
+from gpuslice.formats.sharing_config import CONFIG_LABEL
 from gpuslice.kube.api import connect
-from gpuslice.reports.findings import Severity
-from gpuslice.reports.node_checks import check_audits
+from gpuslice.reports.doctor.findings import Severity
+from gpuslice.reports.doctor.node_checks import check_audits
 from gpuslice.reports.snapshot import read_snapshot
 from gpuslice.runtime.address import Address
 from gpuslice.sim.cluster import ControlPlane, free_port

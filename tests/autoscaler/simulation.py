@@ -8,7 +8,7 @@ from copy import deepcopy
 import yaml
 
 from gpuslice.cli.text.node_template import aws
-from gpuslice.reports.node_template import template_of_type
+from gpuslice.reports.autoscaling.node_template import template_of_type
 from tests.support.cluster import NAMESPACES, NODES
 from tests.support.wait import eventually
 

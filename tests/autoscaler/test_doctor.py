@@ -9,10 +9,10 @@ from gpuslice.cli.text.node_template import karpenter
 from gpuslice.domain import names
 from gpuslice.kube.autoscalers import READY_RESOURCE, STARTED
 from gpuslice.kube.objects import Node
-from gpuslice.reports.autoscaler_checks import check_starting_nodes
-from gpuslice.reports.karpenter_checks import NodeOverlay, NodePool, check_karpenter
-from gpuslice.reports.node_checks import check_agents
-from gpuslice.reports.node_template import template_of_type
+from gpuslice.reports.autoscaling.node_template import template_of_type
+from gpuslice.reports.doctor.autoscaler_checks import check_starting_nodes
+from gpuslice.reports.doctor.karpenter_checks import NodeOverlay, NodePool, check_karpenter
+from gpuslice.reports.doctor.node_checks import check_agents
 from gpuslice.reports.snapshot import snapshot_of
 from tests.autoscaler.test_node_template import pool_part
 from tests.autoscaler.test_scaling import TAINT, start_node

@@ -6,7 +6,7 @@ from gpuslice.domain import names
 from gpuslice.domain.inventory import Inventory
 from gpuslice.kube.devices import device_manifest
 from gpuslice.kube.objects import Device, Node
-from gpuslice.reports.node_checks import check_cards
+from gpuslice.reports.doctor.node_checks import check_cards
 from gpuslice.reports.snapshot import snapshot_of
 from tests.build import decode
 from tests.stack import cards, limits

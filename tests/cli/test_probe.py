@@ -5,7 +5,7 @@ import pytest
 from gpuslice.domain.allocation import Slice
 from gpuslice.domain.inventory import Enforcement, Inventory
 from gpuslice.domain.quantity import GI
-from gpuslice.reports.probe_verdict import Seen, judge
+from gpuslice.reports.doctor.probe_verdict import Seen, judge
 from tests.stack import cards
 
 GOOD = {"nodes": ["/dev/nvidia1"], "cards": ["GPU-n-1"], "allocated_bytes": GI}

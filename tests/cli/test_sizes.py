@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from gpuslice.domain.inventory import Gpu, Share
 from gpuslice.domain.request import GpuRequest
-from gpuslice.reports.sizes import PodSizes
+from gpuslice.reports.status.sizes import PodSizes
 
 FEW = st.integers(0, 3)
 REQUESTS = st.builds(GpuRequest, core=FEW, memory_ratio=st.integers(1, 100)) | st.builds(

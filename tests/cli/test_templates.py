@@ -5,8 +5,8 @@ import json
 import pytest
 
 from gpuslice.domain.errors import UserError
-from gpuslice.reports.manifests import read_manifest
-from gpuslice.reports.rollout import Pace, is_applied, pace_of
+from gpuslice.reports.explain.manifests import read_manifest
+from gpuslice.reports.explain.rollout import Pace, is_applied, pace_of
 
 SPEC = {"containers": [{"name": "main"}]}
 POD = {"template": {"metadata": {"labels": {"a": "b"}}, "spec": SPEC}}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuslice.cli.output import Screen
 from gpuslice.cli.text.doctor import check_lines
 from gpuslice.domain.inventory import Control, Enforcement, Mode
-from gpuslice.reports.findings import Check, fault, warning
+from gpuslice.reports.doctor.findings import Check, fault, warning
 from tests.stack import cards
 from tests.support.cluster import DEVICES, NODES
 

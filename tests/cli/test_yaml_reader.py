@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from gpuslice.domain.sharing.config import parse_config
-from gpuslice.domain.sharing.document import ConfigError
-from gpuslice.domain.yaml_reader import YamlError, load_documents
+from gpuslice.formats.sharing_config import parse_config
+from gpuslice.formats.sharing_document import ConfigError
+from gpuslice.formats.yaml_reader import YamlError, load_documents
 
 HEAD = "apiVersion: v1\nkind: Sample\nmetadata: {name: sample}\n"
 JSON = '{"apiVersion": "v1", "kind": "Sample", "metadata": {"name": "sample"}, "v": %s}'
@@ -122,7 +122,7 @@ def test_a_bad_file_is_refused_with_its_cause(text, cause):
 
 
 def test_the_values_of_json_are_counted_too(monkeypatch):
-    monkeypatch.setattr("gpuslice.domain.yaml_reader.MAX_VALUES", 100)
+    monkeypatch.setattr("gpuslice.formats.yaml_reader.MAX_VALUES", 100)
     with pytest.raises(YamlError, match="more than 100 values"):
         load_documents(json.dumps({"a": [0] * 100}).encode())
 

@@ -1,8 +1,8 @@
 """Our reading of disruption budgets, against the real Eviction API."""
 
+from gpuslice.kube.fit.budgets import Budget, budget_of
 from gpuslice.kube.objects import Pod
 from gpuslice.sim.cluster import AdminError
-from gpuslice_extender.preemption.budgets import Budget, budget_of
 from tests.build import decode
 from tests.stack import pod_manifest
 from tests.support.cluster import PODS

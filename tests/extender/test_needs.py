@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
+from gpuslice.kube.fit.needs import TargetNode, Unsettled, needs_of
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.objects import Node
-from gpuslice_extender.preemption.needs import TargetNode, Unsettled, needs_of
 from tests.build import decode
 from tests.stack import container, pod_manifest
 

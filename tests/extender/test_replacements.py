@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from gpuslice.kube.fit.replacements import why_not_replaced
 from gpuslice.kube.full_pod import FullPod
-from gpuslice_extender.preemption.replacements import why_not_replaced
 from tests.build import decode
 
 

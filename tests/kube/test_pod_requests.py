@@ -1,7 +1,7 @@
 import pytest
 
+from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.full_pod import LivePod
-from gpuslice.kube.node_fit import requests_of
 from gpuslice.kube.pod_requests import pod_requests, thousandths
 from gpuslice.kube.pods import demand_of, footprint_on_node
 from tests.build import decode

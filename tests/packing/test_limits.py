@@ -12,8 +12,8 @@ from gpuslice.domain.request import GpuRequest
 from gpuslice.kube.devices import device_manifest, inventory_of
 from gpuslice.kube.objects import Device, Pod
 from gpuslice.kube.pods import demand_of
-from gpuslice.scheduling.ledger import Ledger
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice_nodeagent.settings.isolation import Overcommit
 from tests.build import book
 from tests.stack import pod_manifest

@@ -1,7 +1,7 @@
 """What kube-scheduler and the watch would do, in one call each."""
 
 from gpuslice.scheduling.actions import Wake
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.state.promise import State
 
 
 def run(scheduler, pod, *nodes, now=0):

@@ -13,11 +13,11 @@ from gpuslice.domain.team_quota import parse_quota
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.scheduling.actions import Announce, Bind, Clear, Dismiss, Move, Release, Wake
-from gpuslice.scheduling.clearance.victims import Budgets
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.replicas import replica_of
+from gpuslice.scheduling.room.victims import Budgets
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.replicas import replica_of
 from tests.build import decode
 from tests.stack import cards, pod_manifest
 

@@ -1,9 +1,9 @@
 """The plans of `defrag` and `drain`."""
 
 from gpuslice.domain.site import Site, site_of
-from gpuslice.scheduling.clearance.victims import Budgets
-from gpuslice.scheduling.moves.consolidation import consolidate, evacuate
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.consolidation import consolidate, evacuate
+from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.scheduling.state.promise import State
 from tests.scheduling.scatter import cluster, one_on_each, put
 from tests.stack import cards
 

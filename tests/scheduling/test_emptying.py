@@ -4,8 +4,8 @@ import pytest
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.footprint import footprint_of
-from gpuslice.scheduling.clearance.victims import Budgets
 from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.room.victims import Budgets
 from gpuslice.scheduling.scaling.emptying import Emptying
 from tests.scheduling.scatter import cluster, put
 

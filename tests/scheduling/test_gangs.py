@@ -7,9 +7,9 @@ from gpuslice.domain import names
 from gpuslice.domain.gang import JOINED, SCHEDULER_PLUGINS, PodGroup
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.actions import Bind, Dismiss, Wake
-from gpuslice.scheduling.clearance.victims import Budgets
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.scheduling.state.promise import State
 from tests.scheduling.play import Play
 from tests.stack import cards
 

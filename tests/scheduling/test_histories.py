@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from gpuslice.domain.inventory import NOTHING
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.state.promise import State
 from tests.scheduling.world import GPUS, World
 
 STEPS = {

@@ -3,8 +3,8 @@ import pytest
 from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scheduler import AlreadyBoundError
+from gpuslice.scheduling.state.promise import State
 from tests.build import book, demand, ledger_with, scheduler_with, unbound
 from tests.stack import cards
 

@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.scheduling.actions import Announce
-from gpuslice.scheduling.moves.relocator import replacement_of
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.relocator import replacement_of
+from gpuslice.scheduling.state.promise import State
 from tests.build import demand
 from tests.scheduling.test_team_histories import STEPS, TeamWorld, assert_nobody_waits_who_fits
 from tests.scheduling.world import Pod

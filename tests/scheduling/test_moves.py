@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.site import Site
-from gpuslice.scheduling.clearance.victims import Budgets
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.promise import State
-from gpuslice.scheduling.replicas import REST_SECONDS, MoveRequest, replica_of
+from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.state.replicas import REST_SECONDS, MoveRequest, replica_of
 from tests.scheduling.play import quota
 from tests.scheduling.scatter import EIGHT, MOVABLE, cards_of, cluster, one_on_each, put
 from tests.stack import cards

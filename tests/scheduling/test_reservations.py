@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain.inventory import Inventory
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.reservations import RESERVATION_SECONDS
+from gpuslice.scheduling.room.reservations import RESERVATION_SECONDS
 from tests.scheduling.play import quota
 from tests.scheduling.scatter import cluster, one_on_each, put
 from tests.stack import cards

@@ -8,7 +8,7 @@ from gpuslice.domain.node_rules import NodeTraits, Taint
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.selectors import Selector
 from gpuslice.scheduling.actions import Preempt, Wake
-from gpuslice.scheduling.waitlist import MAX_DECLINED
+from gpuslice.scheduling.placing.waitlist import MAX_DECLINED
 from tests.build import scheduler_with, unbound
 from tests.scheduling.calls import nominated, run, woken
 from tests.stack import cards

@@ -9,7 +9,6 @@ from gpuslice.domain.demand import ModelSet
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.node_rules import NodeTraits, Taint
 from gpuslice.domain.quantity import GI
-from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scaling.fleet import NEW_SECONDS
 from gpuslice.scheduling.scaling.shortage import (
     IN_VAIN_SECONDS,
@@ -19,6 +18,7 @@ from gpuslice.scheduling.scaling.shortage import (
     Shortage,
 )
 from gpuslice.scheduling.scaling.stacking import Domain
+from gpuslice.scheduling.state.promise import State
 from tests.scheduling.play import Play, quota
 from tests.scheduling.scatter import EIGHT, put
 from tests.stack import cards, container

@@ -15,7 +15,7 @@ from gpuslice.domain.node_rules import NO_RULES
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.scheduling.actions import Bind, Clear, Dismiss, Release, Report
 from gpuslice.scheduling.gangs.planner import Task
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.state.promise import State
 from tests.build import demand
 from tests.scheduling.play import clear, quota
 from tests.scheduling.world import GPUS, World

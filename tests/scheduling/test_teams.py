@@ -4,8 +4,8 @@ import pytest
 
 from gpuslice.domain import names
 from gpuslice.domain.refusal import Cause
-from gpuslice.scheduling.clearance.victims import Budgets
 from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.room.victims import Budgets
 from tests.scheduling.play import Play, quota
 from tests.stack import cards, container
 

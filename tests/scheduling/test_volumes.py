@@ -1,6 +1,6 @@
 import pytest
 
-from gpuslice.scheduling.holds import PROVISIONING_SECONDS, VOLUME_HOLD_SECONDS
+from gpuslice.scheduling.placing.holds import PROVISIONING_SECONDS, VOLUME_HOLD_SECONDS
 from tests.build import scheduler_with, unbound
 from tests.stack import cards
 

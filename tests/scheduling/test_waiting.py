@@ -7,7 +7,7 @@ from gpuslice.domain import names
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.node_rules import NodeTraits, Taint
 from gpuslice.domain.quantity import GI
-from gpuslice.scheduling.waitlist import NOMINATION_SECONDS
+from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS
 from tests.build import scheduler_with, unbound
 from tests.scheduling.calls import nominated, run, wait, woken
 from tests.stack import cards, container

@@ -20,9 +20,9 @@ from gpuslice.scheduling.actions import Preempt, Settle, Wake
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.promise import State
-from gpuslice.scheduling.replicas import replica_of
 from gpuslice.scheduling.scheduler import AlreadyBoundError, Scheduler
+from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.state.replicas import replica_of
 from tests.build import demand
 from tests.stack import cards, container
 

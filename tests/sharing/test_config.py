@@ -12,9 +12,9 @@ from gpuslice.cli import app
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Mode
 from gpuslice.domain.quantity import GI
-from gpuslice.domain.sharing.config import Config, Flags, parse_config
-from gpuslice.domain.sharing.document import ConfigError, Value
 from gpuslice.domain.sharing.geometry import Piece
+from gpuslice.formats.sharing_config import Config, Flags, parse_config
+from gpuslice.formats.sharing_document import ConfigError, Value
 from gpuslice.sim.cluster import ControlPlane
 from gpuslice_nodeagent.handover.choice import HostFacts, Method, choose
 from gpuslice_nodeagent.handover.edits import attach

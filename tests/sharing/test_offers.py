@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from gpuslice.domain.allocation import Slice
 from gpuslice.domain.inventory import Inventory, Mode, Offer, Traits
-from gpuslice.domain.sharing.config import MAX_REPLICAS, parse_config
 from gpuslice.domain.sharing.geometry import Piece
 from gpuslice.domain.sharing.labels import discovery_labels
+from gpuslice.formats.sharing_config import MAX_REPLICAS, parse_config
 from gpuslice_nodeagent.handover.choice import as_asked
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend

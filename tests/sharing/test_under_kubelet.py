@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuslice.domain import names
 from gpuslice.domain.quantity import GI, parse_quantity
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
-from gpuslice.domain.sharing.config import time_slicing_config
+from gpuslice.formats.sharing_config import time_slicing_config
 from gpuslice.sim.cluster import Child
 from tests.stack import Stack
 from tests.support.cluster import DEVICES, EVENTS, NODES, PODS

@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from gpuslice.cli import app
 from gpuslice.domain.errors import UserError
-from gpuslice.sim.packing.comparison import POLICIES, simulate_policy
-from gpuslice.sim.packing.csv_trace import read_trace
-from gpuslice.sim.packing.trace import Trace, TraceNode, TracePod
+from gpuslice.sim.fill.comparison import POLICIES, simulate_policy
+from gpuslice.sim.workload.csv_trace import read_trace
+from gpuslice.sim.workload.trace import Trace, TraceNode, TracePod
 
 TRACES = Path(__file__).parents[3] / "shared" / "traces"
 NODES = [TraceNode(name=name, gpus=2, cpu_millis=8_000, model=name) for name in "AB"]

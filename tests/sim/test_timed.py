@@ -10,13 +10,13 @@ from gpuslice.domain.errors import UserError
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.preemption import RETRY_SECONDS
-from gpuslice.sim.packing.trace import TraceNode, TracePod
 from gpuslice.sim.timed import arrivals, controllers
 from gpuslice.sim.timed.clock import Clock
 from gpuslice.sim.timed.replay import replay
 from gpuslice.sim.timed.scenario import Scenario
 from gpuslice.sim.timed.summary import simulate_timed
-from gpuslice.sim.timed.workload import TimedPod, Workload
+from gpuslice.sim.workload.jobs import TimedPod, Workload
+from gpuslice.sim.workload.trace import TraceNode, TracePod
 from tests.scheduling.play import quota
 
 

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from gpuslice.cli import app
 from gpuslice.domain.errors import UserError
-from gpuslice.sim.packing.csv_trace import read_pods
-from gpuslice.sim.timed.csv_pods import read_timed_pods
-from gpuslice.sim.timed.quota_file import read_quotas
-from gpuslice.sim.timed.synthetic import synthetic_workload
+from gpuslice.sim.workload.csv_pods import read_timed_pods
+from gpuslice.sim.workload.csv_trace import read_pods
+from gpuslice.sim.workload.quota_file import read_quotas
+from gpuslice.sim.workload.synthetic_jobs import synthetic_workload
 
 HEADER = "num_gpu,cpu_milli,memory_mib,creation_time,deletion_time,priority,gang,team,movable\n"
 PODS = HEADER + "1,0,0,0,3600,-5,,Red,TRUE\n2,0,0,600,900,,train,,\n1,0,0,60,90,7,,red,no\n"

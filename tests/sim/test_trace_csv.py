@@ -6,10 +6,10 @@ import pytest
 
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import MI
-from gpuslice.sim.packing import csv_table
-from gpuslice.sim.packing.comparison import simulate_policy
-from gpuslice.sim.packing.csv_trace import read_nodes, read_pods, read_trace
-from gpuslice.sim.packing.trace import TraceNode, TracePod
+from gpuslice.formats import csv_table
+from gpuslice.sim.fill.comparison import simulate_policy
+from gpuslice.sim.workload.csv_trace import read_nodes, read_pods, read_trace
+from gpuslice.sim.workload.trace import TraceNode, TracePod
 
 HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n"
 PODS = HEADER + "a,6000,12288,1,460,T4|P100\nb,500,1024,0,0,\n"

@@ -15,9 +15,9 @@ from gpuslice.kube.api import KubeError
 from gpuslice.kube.devices import device_manifest
 from gpuslice.kube.elastic_quotas import ELASTIC_QUOTAS, QuotaObject, read_quota
 from gpuslice.kube.objects import Device, Node
-from gpuslice.reports.metering import metering_of
 from gpuslice.reports.snapshot import snapshot_of
-from gpuslice.reports.usage import Selection, usage_of
+from gpuslice.reports.status.cards import Selection, usage_of
+from gpuslice.reports.usage.metering import metering_of
 from gpuslice.ui.views import use_view
 from tests.build import decode
 from tests.stack import cards, limits, pod_manifest

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from gpuslice.domain.inventory import Excess, Mode
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.objects import Metadata, Pod
-from gpuslice.reports.explanation import refused
+from gpuslice.reports.explain.explanation import refused
 from gpuslice.sim.cluster import free_port
 from gpuslice.ui.board import Board
 from gpuslice.ui.views import Cluster, Waiting, waiter_view

@@ -13,7 +13,7 @@ import yaml
 
 from benchmarks.list_server import serve_lists
 from gpuslice.kube.api import connect
-from gpuslice.reports.metering import Metering, SliceUse
+from gpuslice.reports.usage.metering import Metering, SliceUse
 from gpuslice.runtime.certificates import self_signed
 from gpuslice.sim.cluster import Child, free_port
 from gpuslice.ui.board import Board

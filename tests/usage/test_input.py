@@ -13,8 +13,8 @@ from gpuslice.cli.text.spreadsheet import csv_of
 from gpuslice.domain.duration import readable_duration
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.prices import parse_prices, price_of
-from gpuslice.reports.metering import UnreadNode
-from gpuslice.reports.period import Period, parse_period
+from gpuslice.reports.usage.metering import UnreadNode
+from gpuslice.reports.usage.period import Period, parse_period
 from gpuslice.sim.cluster import free_port
 
 

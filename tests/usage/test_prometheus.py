@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from gpuslice.domain.quantity import GI
-from gpuslice.reports.period import timestamp
+from gpuslice.reports.usage.period import timestamp
 from tests.install.chart import CHART
 from tests.support.prometheus import prometheus_with, promtool
 from tests.usage import story

@@ -3,9 +3,9 @@
 import pytest
 
 from gpuslice.domain.quantity import GI
-from gpuslice.reports.history import SliceInfo
-from gpuslice.reports.rightsizing import cards_freed, suggestions_of
-from gpuslice.reports.tenures import Tenure
+from gpuslice.reports.usage.rightsizing import cards_freed, suggestions_of
+from gpuslice.reports.usage.tallies import SliceInfo
+from gpuslice.reports.usage.tenures import Tenure
 
 NOW = 100_000
 

@@ -7,18 +7,18 @@ from collections.abc import Callable, Container, Sequence
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.autoscalers import keeps_its_node
 from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.fit.replacements import unfit_moves
 from gpuslice.kube.informer import field_equals, list_all
 from gpuslice.kube.objects import KubeObject, Metadata, Pod
 from gpuslice.kube.pods import UNFINISHED
 from gpuslice.kube.resources import PODS
-from gpuslice.scheduling.clearance.victims import Budgets
-from gpuslice.scheduling.moves.consolidation import Plan
+from gpuslice.scheduling.room.consolidation import Plan
+from gpuslice.scheduling.room.victims import Budgets
 from gpuslice.scheduling.scaling.emptying import Emptying
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.preemption.clearing import MAX_ROUNDS, read_budgets
 from gpuslice_extender.preemption.evictor import Evictor, pods_in
 from gpuslice_extender.preemption.mover import note_move
-from gpuslice_extender.preemption.replacements import unfit_moves
 
 LOOK_SECONDS = 5.0
 

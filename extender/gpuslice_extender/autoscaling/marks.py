@@ -10,7 +10,7 @@ from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.kube.resources import NODES, PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
-from gpuslice.scheduling.ledger import Ledger
+from gpuslice.scheduling.state.ledger import Ledger
 
 LOOK_SECONDS = 1.0
 WORKERS = 4

@@ -9,11 +9,11 @@ from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.feed import metadata_of
 from gpuslice.kube.objects import Metadata
-from gpuslice.scheduling.clearance.search import Clearance
-from gpuslice.scheduling.clearance.victims import Right
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.search import Clearance
+from gpuslice.scheduling.room.victims import Right
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.promise import Promise, State
 from gpuslice_extender import metrics
 from gpuslice_extender.preemption.clearing import Found, find_clearance
 from gpuslice_extender.preemption.evictor import Evictor, pods_in

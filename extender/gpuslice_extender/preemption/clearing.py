@@ -6,16 +6,16 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 
 from gpuslice.kube.api import Api
+from gpuslice.kube.fit.budgets import Budget, budget_of
+from gpuslice.kube.fit.inspection import Inspector
+from gpuslice.kube.fit.replacements import unfit_moves
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.resources import DISRUPTION_BUDGETS
-from gpuslice.scheduling.clearance.search import Clearance, Search
-from gpuslice.scheduling.clearance.victims import Budgets, Right
+from gpuslice.scheduling.room.search import Clearance, Search
+from gpuslice.scheduling.room.victims import Budgets, Right
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice_extender.preemption.budgets import Budget, budget_of
 from gpuslice_extender.preemption.evictor import pods_in
-from gpuslice_extender.preemption.inspection import Inspector
-from gpuslice_extender.preemption.replacements import unfit_moves
 
 # Each round rules out the nodes that the one before found unfit.
 MAX_ROUNDS = 8

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.evictions import evict
+from gpuslice.kube.fit.budgets import Budget, budget_of
 from gpuslice.kube.full_pod import LivePod, find_pod
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.kube.pods import UNFINISHED
-from gpuslice.kube.resources import DISRUPTION_BUDGETS, PODS, is_name
-from gpuslice_extender.preemption.budgets import Budget, budget_of
+from gpuslice.kube.resources import DISRUPTION_BUDGETS, PODS
 
 
 async def pods_in(api: Api, namespaces: Iterable[str]) -> dict[str, LivePod]:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from gpuslice.domain import names
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.fit.replacements import unfit_moves
 from gpuslice.kube.moves import annotate
 from gpuslice.kube.objects import Metadata
 from gpuslice.scheduling.actions import Move
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender import metrics
 from gpuslice_extender.preemption.evictor import Evictor, pods_in
-from gpuslice_extender.preemption.replacements import unfit_moves
 
 
 def note_move(events: EventRecorder, pod: Metadata, node: str, why: str) -> None:

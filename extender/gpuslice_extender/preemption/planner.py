@@ -14,17 +14,17 @@ from functools import partial
 
 from gpuslice.domain.victims import Allowances, Candidate, Eviction, Harm
 from gpuslice.kube.api import Api
+from gpuslice.kube.fit.budgets import Budget, budget_of
+from gpuslice.kube.fit.needs import TargetNode, needs_of
+from gpuslice.kube.fit.survey import Surveyor
+from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.informer import list_all
-from gpuslice.kube.node_fit import requests_of
 from gpuslice.kube.objects import Metadata
 from gpuslice.kube.resources import DISRUPTION_BUDGETS
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice_extender.preemption.budgets import Budget, budget_of
-from gpuslice_extender.preemption.needs import TargetNode, needs_of
-from gpuslice_extender.preemption.survey import Surveyor
+from gpuslice.scheduling.state.promise import Promise, State
 
 # kube-scheduler waits for us, so the reading has a deadline.
 READING_SECONDS = 3.0

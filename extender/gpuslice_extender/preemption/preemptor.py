@@ -11,15 +11,15 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.feed import metadata_of, unbound_pod
 from gpuslice.kube.full_pod import find_pod
 from gpuslice.kube.objects import Metadata
-from gpuslice.kube.resources import is_name
-from gpuslice.scheduling.nodes import SMALLEST_SAMPLE
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.nodes import SMALLEST_SAMPLE
 from gpuslice_extender import metrics
 from gpuslice_extender.preemption.clearer import Clearer
 from gpuslice_extender.preemption.evictor import Evictor

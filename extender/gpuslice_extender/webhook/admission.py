@@ -12,13 +12,14 @@ import msgspec
 from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError
+from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Fields, KubeObject
-from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, RESOURCE_QUOTAS, is_name
+from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, RESOURCE_QUOTAS
 from gpuslice.runtime.http import BadRequestError, decode_json
 from gpuslice_extender.webhook.gang_members import as_made_by
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes

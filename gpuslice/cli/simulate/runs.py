@@ -15,14 +15,14 @@ from rich.table import Table
 from gpuslice.cli.options import Format
 from gpuslice.cli.output import show_data
 from gpuslice.domain.errors import UserError
-from gpuslice.sim.packing import report
-from gpuslice.sim.packing.comparison import POLICIES, simulate_policy
-from gpuslice.sim.packing.replay import Progress
-from gpuslice.sim.packing.trace import Trace
+from gpuslice.sim.fill import report
+from gpuslice.sim.fill.comparison import POLICIES, simulate_policy
+from gpuslice.sim.fill.replay import Progress
 from gpuslice.sim.timed import report as timed_report
 from gpuslice.sim.timed.scenario import Scenario
 from gpuslice.sim.timed.summary import simulate_timed
-from gpuslice.sim.timed.workload import Workload
+from gpuslice.sim.workload.jobs import Workload
+from gpuslice.sim.workload.trace import Trace
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Runs:
         )
         self._show(summaries, report.heading(summaries[0]), [report.comparison_table(summaries)])
         if self.plot:
-            from gpuslice.sim.packing.plot import plot_allocation
+            from gpuslice.sim.fill.plot import plot_allocation
 
             plot_allocation(summaries, self.plot)
 

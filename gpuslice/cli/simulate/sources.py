@@ -6,12 +6,12 @@ from pathlib import Path
 
 from gpuslice.cli.options import ask_cluster
 from gpuslice.domain.errors import UserError
-from gpuslice.sim.packing.csv_trace import pods_for, read_nodes, read_pods
-from gpuslice.sim.packing.synthetic import synthetic_trace
-from gpuslice.sim.packing.trace import Trace
-from gpuslice.sim.timed.csv_pods import read_timed_pods
-from gpuslice.sim.timed.synthetic import synthetic_workload
-from gpuslice.sim.timed.workload import Workload
+from gpuslice.sim.workload.csv_pods import read_timed_pods
+from gpuslice.sim.workload.csv_trace import pods_for, read_nodes, read_pods
+from gpuslice.sim.workload.jobs import Workload
+from gpuslice.sim.workload.synthetic import synthetic_trace
+from gpuslice.sim.workload.synthetic_jobs import synthetic_workload
+from gpuslice.sim.workload.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Sources:
         if self.pods:
             workload = replace(workload, pods=read_timed_pods(self.pods, workload.nodes))
         if self.quotas:
-            from gpuslice.sim.timed.quota_file import read_quotas
+            from gpuslice.sim.workload.quota_file import read_quotas
 
             teams = {pod.team for pod in workload.pods}
             workload = replace(workload, quotas=read_quotas(self.quotas, teams))

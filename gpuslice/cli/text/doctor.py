@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuslice.cli.output import Screen
 from gpuslice.reports.base import counted
-from gpuslice.reports.findings import Check, Severity, count
+from gpuslice.reports.doctor.findings import Check, Severity, count
 
 MAX_FINDINGS_SHOWN = 10
 _LABELS = {Severity.FAULT: ("FAULT", "red"), Severity.WARNING: ("warn", "yellow")}

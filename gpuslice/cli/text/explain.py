@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from gpuslice.cli.output import Screen
 from gpuslice.reports.base import counted, listed
-from gpuslice.reports.explanation import Explanation, Verdict
-from gpuslice.reports.subjects import Answer
+from gpuslice.reports.explain.explanation import Explanation, Verdict
+from gpuslice.reports.explain.subjects import Answer
 
 MAX_ROWS_SHOWN = 10
 # Of the pods that a change leaves without room.

@@ -7,8 +7,8 @@ from gpuslice.cli.text.table import table
 from gpuslice.domain.duration import readable_duration
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.reports.base import counted, listed
-from gpuslice.reports.hours import Hours, HoursRow
-from gpuslice.reports.rightsizing import Suggestion
+from gpuslice.reports.usage.hours import Hours, HoursRow
+from gpuslice.reports.usage.rightsizing import Suggestion
 
 MAX_LISTED = 10
 

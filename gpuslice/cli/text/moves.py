@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpuslice.cli.output import Screen
 from gpuslice.domain import names
 from gpuslice.reports.base import counted, listed
-from gpuslice.reports.moves import Cards, Defrag, Drain, PodOnCards
+from gpuslice.reports.moves.plans import Cards, Defrag, Drain, PodOnCards
 
 
 def defrag_lines(plan: Defrag, screen: Screen) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import yaml
 
 from gpuslice.domain import names
-from gpuslice.reports.node_template import AGENT_SELECTOR, NodeTemplate
+from gpuslice.reports.autoscaling.node_template import AGENT_SELECTOR, NodeTemplate
 
 _TAG_PREFIX = "k8s.io/cluster-autoscaler/node-template"
 _KUBELET = f"""Start the group's kubelets with:

@@ -8,9 +8,7 @@ from gpuslice.cli.output import Screen
 from gpuslice.domain.inventory import Control, Enforcement
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.reports.base import counted
-from gpuslice.reports.reservations import Reservation
-from gpuslice.reports.teams import TeamUse
-from gpuslice.reports.usage import (
+from gpuslice.reports.status.cards import (
     CardUse,
     NodeUse,
     Selection,
@@ -19,6 +17,8 @@ from gpuslice.reports.usage import (
     describe_excess,
     totals_of,
 )
+from gpuslice.reports.status.reservations import Reservation
+from gpuslice.reports.status.teams import TeamUse
 
 MAX_CARDS_IN_DETAIL = 64
 MAX_PROBLEMS_LISTED = 10

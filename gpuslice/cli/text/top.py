@@ -7,7 +7,7 @@ from gpuslice.cli.text.table import table
 from gpuslice.domain.duration import readable_duration
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.reports.base import counted, listed
-from gpuslice.reports.top import Top, TopRow
+from gpuslice.reports.usage.top import Top, TopRow
 
 MAX_REASONS = 10
 

@@ -6,15 +6,15 @@ from math import inf
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Action, Release
-from gpuslice.scheduling.books import Books
 from gpuslice.scheduling.gangs.kept import KeptRoom
 from gpuslice.scheduling.gangs.line import Line
 from gpuslice.scheduling.gangs.planner import GangPlanner
-from gpuslice.scheduling.gangs.roster import Gang
 from gpuslice.scheduling.gangs.turns import Turns
 from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.waitlist import Waitlist
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.roster import Gang
 
 
 class Gangs:

@@ -1,8 +1,8 @@
 """Room that is kept for a gang outside its turn: nominations, and what its gone members left."""
 
-from gpuslice.scheduling.gangs.roster import Gang, Roster, Shortfall
-from gpuslice.scheduling.ledger import Ledger
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.state.roster import Gang, Roster, Shortfall
 
 # The Job controller waits 10 s to replace a failed pod, and twice as long after each failure.
 VACANCY_SECONDS = 60.0

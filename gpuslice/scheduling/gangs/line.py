@@ -7,14 +7,14 @@ from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.names import GANG_MEMBER, SLICE_RESOURCES
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
-from gpuslice.scheduling.books import Books
 from gpuslice.scheduling.gangs.kept import KeptRoom
 from gpuslice.scheduling.gangs.planner import GangPlanner, Plan, Task
-from gpuslice.scheduling.gangs.roster import Gang, Shortfall
 from gpuslice.scheduling.gangs.turns import Turns
+from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.promise import Promise, State
-from gpuslice.scheduling.waitlist import Waitlist
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.promise import Promise, State
+from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 _PLAN_STEPS = 8
 _IN_THE_LEDGER = SLICE_RESOURCES | {"cpu", "memory", "pods", GANG_MEMBER}

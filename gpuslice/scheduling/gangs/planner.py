@@ -9,12 +9,12 @@ from gpuslice.domain.gang import MAX_GANG_SIZE, Membership
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.scheduling.books import Books
-from gpuslice.scheduling.gangs.roster import Shortfall
-from gpuslice.scheduling.nodes import Nodes
+from gpuslice.scheduling.placing.waitlist import NODES_PER_STEP
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.promise import State
-from gpuslice.scheduling.waitlist import NODES_PER_STEP
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.nodes import Nodes
+from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.state.roster import Shortfall
 
 MAX_DOMAINS_TRIED = 16
 # Members beyond the minimum are planned this many at a time.

@@ -13,12 +13,12 @@ from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Action, Bind, Dismiss, Report, Wake
-from gpuslice.scheduling.books import Books
 from gpuslice.scheduling.gangs.planner import GangPlanner, Plan, Task
-from gpuslice.scheduling.gangs.roster import Gang, Shortfall
-from gpuslice.scheduling.nodes import SMALLEST_SAMPLE
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.nodes import SMALLEST_SAMPLE
+from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 # kube-scheduler backs a pod off for up to 10 s.
 STALL_SECONDS = 15.0

@@ -8,7 +8,7 @@ from gpuslice.domain.inventory import Gpu, Share
 from gpuslice.domain.team_quota import Amounts, Measure, Unit, charge, first_over
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scaling.stacking import UNKNOWN_CARD, Need, shares_on
-from gpuslice.scheduling.teams import Team, Teams
+from gpuslice.scheduling.teams.usage import Team, Teams
 
 _SIZED = (Measure.BYTES, Measure.CARDS, Measure.MEMORY_PERCENT)
 _Granted = dict[Team, Amounts]

@@ -5,11 +5,11 @@ from math import inf
 
 from gpuslice.domain.inventory import NOTHING, Mode
 from gpuslice.domain.node_state import NodeState
-from gpuslice.scheduling.books import Books
-from gpuslice.scheduling.clearance.victims import Budgets
-from gpuslice.scheduling.moves.consolidation import Plan, rehouse
-from gpuslice.scheduling.moves.moves import Moves
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.consolidation import Plan, rehouse
+from gpuslice.scheduling.room.moves import Moves
+from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.promise import State
 
 # Of a node's cards, CPU and RAM. cluster-autoscaler draws its line there too.
 NEARLY_EMPTY = 0.5

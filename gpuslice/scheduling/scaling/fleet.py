@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.names import STARTUP_TAINT
 from gpuslice.domain.node_rules import NodeRules, Toleration
-from gpuslice.scheduling.books import Books
+from gpuslice.scheduling.state.books import Books
 
 # Until kube-scheduler has tried the waiting pods on a node that has just come on sale.
 NEW_SECONDS = 30.0

@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
-from gpuslice.scheduling.books import Books
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.planner import Task
-from gpuslice.scheduling.gangs.roster import Gang, Shortfall
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scaling.allowances import Allowances
 from gpuslice.scheduling.scaling.fleet import Fleet
 from gpuslice.scheduling.scaling.stacking import Domain, Need, stacked
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 # Preemption and a second sample of nodes come first.
 WAIT_SECONDS = 5.0

@@ -12,7 +12,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gpuslice.domain.yaml_reader import load_document
+from gpuslice.formats.yaml_reader import load_document
 from gpuslice.sim.cluster.admin import Admin, AdminError
 from gpuslice.sim.cluster.binaries import KUBERNETES_VERSION, ensure_binaries
 from gpuslice.sim.cluster.processes import Child, free_port

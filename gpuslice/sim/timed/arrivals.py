@@ -6,7 +6,7 @@ from enum import Enum, auto
 from math import inf
 from typing import Protocol
 
-from gpuslice.sim.timed.workload import Job
+from gpuslice.sim.workload.jobs import Job
 
 # With demand held, each phase has at least this many jobs, however short the trace.
 LEAST_JOBS = 1_000

@@ -9,10 +9,10 @@ from heapq import heappop, heappush
 from itertools import takewhile
 from math import inf
 
-from gpuslice.scheduling.clearance.agenda import SINGLES_FIRST_SECONDS
 from gpuslice.scheduling.preemption import RETRY_SECONDS
-from gpuslice.scheduling.promise import State
-from gpuslice.scheduling.reservations import RESERVATION_SECONDS
+from gpuslice.scheduling.room.agenda import SINGLES_FIRST_SECONDS
+from gpuslice.scheduling.room.reservations import RESERVATION_SECONDS
+from gpuslice.scheduling.state.promise import State
 from gpuslice.sim.timed.record import Story
 from gpuslice.sim.timed.world import World
 

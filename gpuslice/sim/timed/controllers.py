@@ -8,14 +8,14 @@ from math import inf
 
 from gpuslice.domain.gang import Membership
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.replicas import replica_of
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.sim.packing.hosts import Hosts
+from gpuslice.scheduling.state.replicas import replica_of
+from gpuslice.sim.fill.hosts import Hosts
 from gpuslice.sim.timed.evictions import Reason
 from gpuslice.sim.timed.kube_scheduler import KubeScheduler
 from gpuslice.sim.timed.record import Record, Story
 from gpuslice.sim.timed.scenario import Scenario
-from gpuslice.sim.timed.workload import TimedPod
+from gpuslice.sim.workload.jobs import TimedPod
 
 # Then its controller gives up, so that every run ends.
 MAX_EVICTIONS = 1_000

@@ -5,11 +5,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gpuslice.domain.victims import Candidate, Eviction
-from gpuslice.scheduling.clearance.search import Clearance
-from gpuslice.scheduling.clearance.victims import Budgets, Right
 from gpuslice.scheduling.pods import PendingPod, UnboundPod
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.search import Clearance
+from gpuslice.scheduling.room.victims import Budgets, Right
 from gpuslice.scheduling.scheduler import Scheduler
+from gpuslice.scheduling.state.promise import State
 
 
 class Reason(StrEnum):

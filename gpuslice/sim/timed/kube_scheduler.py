@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.sim.packing.hosts import Hosts
-from gpuslice.sim.packing.kube_scheduler import choose_node
-from gpuslice.sim.packing.trace import TracePod
+from gpuslice.sim.fill.hosts import Hosts
+from gpuslice.sim.fill.kube_scheduler import choose_node
+from gpuslice.sim.workload.trace import TracePod
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from gpuslice.sim.packing.plot import LINES, save, tidy
+from gpuslice.sim.fill.plot import LINES, save, tidy
 from gpuslice.sim.timed.report import duration, heading
 from gpuslice.sim.timed.summary import TimedSummary
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gpuslice.sim.timed.evictions import Reason
-from gpuslice.sim.timed.workload import Job
+from gpuslice.sim.workload.jobs import Job
 
 
 @dataclass(eq=False, slots=True)

@@ -6,15 +6,15 @@ from statistics import fmean
 
 from gpuslice.domain.errors import UserError
 from gpuslice.scheduling.placer import Placer
-from gpuslice.sim.packing.arrivals import shuffled_nodes
-from gpuslice.sim.packing.comparison import MAX_ARRIVALS
-from gpuslice.sim.packing.replay import Progress
+from gpuslice.sim.fill.arrivals import shuffled_nodes
+from gpuslice.sim.fill.comparison import MAX_ARRIVALS
+from gpuslice.sim.fill.replay import Progress
 from gpuslice.sim.timed.arrivals import Arrivals, Held, Phase, Replayed
 from gpuslice.sim.timed.clock import Clock
 from gpuslice.sim.timed.record import Record, Story
 from gpuslice.sim.timed.scenario import Scenario
-from gpuslice.sim.timed.workload import Job, Workload, jobs_of
 from gpuslice.sim.timed.world import World
+from gpuslice.sim.workload.jobs import Job, Workload, jobs_of
 
 
 def replay(

@@ -7,14 +7,14 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from gpuslice.sim.packing.comparison import POLICIES
-from gpuslice.sim.packing.replay import Progress, size_of
+from gpuslice.sim.fill.comparison import POLICIES
+from gpuslice.sim.fill.replay import Progress, size_of
 from gpuslice.sim.timed.evictions import Reason
 from gpuslice.sim.timed.record import Record, Story
 from gpuslice.sim.timed.replay import replay
 from gpuslice.sim.timed.scenario import Scenario
 from gpuslice.sim.timed.timeline import Stretch, stretches
-from gpuslice.sim.timed.workload import TimedPod, Workload
+from gpuslice.sim.workload.jobs import TimedPod, Workload
 
 _STRETCHES = 100
 

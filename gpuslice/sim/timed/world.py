@@ -8,13 +8,13 @@ from gpuslice.scheduling.actions import Action, Bind, Clear, Dismiss, Preempt, R
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.sim.packing.hosts import Hosts
-from gpuslice.sim.packing.trace import TraceNode
+from gpuslice.sim.fill.hosts import Hosts
 from gpuslice.sim.timed.controllers import Controllers
 from gpuslice.sim.timed.evictions import Cleared, Reason, clear, preempt
 from gpuslice.sim.timed.kube_scheduler import KubeScheduler
 from gpuslice.sim.timed.record import Record
 from gpuslice.sim.timed.scenario import Scenario
+from gpuslice.sim.workload.trace import TraceNode
 
 # After this many rounds that change no pod, time moves on, as it would by kube-scheduler's backoff.
 _MAX_IDLE_ROUNDS = 100

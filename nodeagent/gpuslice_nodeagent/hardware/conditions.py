@@ -8,7 +8,7 @@ import structlog
 from msgspec import Meta, Struct
 
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.yaml_reader import YamlError, load_document
+from gpuslice.formats.yaml_reader import YamlError, load_document
 
 _Count = Annotated[int, Meta(ge=0, lt=1 << 50)]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Gpu, Inventory, Mode
 from gpuslice.domain.sharing.annotations import Spec
-from gpuslice.domain.sharing.config import Rule
 from gpuslice.domain.sharing.geometry import count
 from gpuslice.domain.sharing.profiles import MIG_PREFIX, mps_gibibytes, resource_of
+from gpuslice.formats.sharing_config import Rule
 from gpuslice_nodeagent.sharing.modes import CardState, Goal
 
 Cards = Sequence[tuple[Gpu, CardState]]

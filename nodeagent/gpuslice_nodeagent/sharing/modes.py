@@ -16,8 +16,8 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from gpuslice.domain.inventory import Mode
-from gpuslice.domain.sharing.config import Rule
 from gpuslice.domain.sharing.geometry import Layout
+from gpuslice.formats.sharing_config import Rule
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.sharing.units import Unit
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from gpuslice.domain.inventory import Offer
-from gpuslice.domain.sharing.config import Rule
+from gpuslice.formats.sharing_config import Rule
 from gpuslice_nodeagent.sharing.modes import CardState, Goal
 
 

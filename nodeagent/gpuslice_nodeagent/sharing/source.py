@@ -6,8 +6,8 @@ from pathlib import Path
 
 import structlog
 
-from gpuslice.domain.sharing.config import CONFIG_LABEL, DEFAULT_KEY, Config, Flags, parse_config
-from gpuslice.domain.sharing.document import MAX_BYTES, ConfigError, EmptyConfig
+from gpuslice.formats.sharing_config import CONFIG_LABEL, DEFAULT_KEY, Config, Flags, parse_config
+from gpuslice.formats.sharing_document import MAX_BYTES, ConfigError, EmptyConfig
 from gpuslice.kube.api import Api
 from gpuslice.kube.informer import Store, field_equals
 from gpuslice.kube.objects import ConfigMap

@@ -9,9 +9,9 @@ from msgspec import Struct
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.quantity import GI
-from gpuslice.domain.sharing.config import Rule
 from gpuslice.domain.sharing.geometry import Layout, Piece
 from gpuslice.domain.sharing.profiles import mps_gibibytes, resource_of
+from gpuslice.formats.sharing_config import Rule
 from gpuslice_nodeagent.hardware.mig import Instance
 from gpuslice_nodeagent.kubelet.device_ids import device_of
 

@@ -16,8 +16,8 @@ from gpuslice.domain.sharing.planner import SitePlan, Waiting, plan_partitions
 from gpuslice.domain.sharing.profiles import profile_of
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.fit.totals import node_objection
 from gpuslice.kube.informer import Store
-from gpuslice.kube.node_fit import node_objection
 from gpuslice.kube.objects import Node
 from gpuslice.kube.pods import UNFINISHED
 from gpuslice.kube.resources import NODES, PODS

@@ -10,8 +10,8 @@ from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Layout, count
 from gpuslice.domain.sharing.planner import Card, Site, SitePlan, Waiting
 from gpuslice.domain.sharing.profiles import mps_gibibytes, profile_of
+from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.full_pod import FullPod
-from gpuslice.kube.node_fit import requests_of
 from gpuslice.kube.objects import Node, PodStatus
 from gpuslice.kube.pods import containers_of, resources_of
 

@@ -1,0 +1,18 @@
+"""Why a pod is evicted. Events and `gpuslice history` use these names."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    # For a pod of higher priority.
+    PREEMPTED = "Preempted"
+    # From borrowed room, for a team that is under its min.
+    RECLAIMED = "Reclaimed"
+    # With a slice elsewhere kept for its replacement.
+    MOVED = "Moved"
+    # Its gang holds cards below its minimum, and cannot be made whole.
+    RELEASED = "GangReleased"
+    # By `gpuslice drain --force`, with no slice kept.
+    DRAINED = "Drained"
+    # For staying over its memory grant.
+    OVER_GRANT = "GpuEvicted"

@@ -1,0 +1,1 @@
+"""The YAML and CSV files that people write."""

@@ -1,0 +1,1 @@
+"""Check a plan against what the books do not know: ports, affinity, volumes and budgets."""

@@ -1,0 +1,1 @@
+"""What autoscalers know of new nodes, and have been asked for."""

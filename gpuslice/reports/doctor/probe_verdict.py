@@ -1,0 +1,42 @@
+"""What a probe pod's result says of its node."""
+
+from collections.abc import Iterator
+
+from gpuslice.domain.allocation import Slice
+from gpuslice.domain.inventory import Inventory
+from gpuslice.domain.quantity import readable_bytes
+from gpuslice.kube.objects import Fields
+from gpuslice.reports.base import listed
+from gpuslice.reports.doctor.findings import Finding, fault, warning
+
+_HAND_OVER = "Read the agent's log on that node, and try naming the platform with agent.platform."
+
+
+class Seen(Fields):
+    nodes: list[str] = []
+    cards: list[str] = []
+    allocated_bytes: int = 0
+    error: str = ""
+
+
+def judge(node: str, seen: Seen, granted: Slice, inventory: Inventory) -> Iterator[Finding]:
+    pod = f"A pod on {node} that was granted {granted.uuid}"
+    own_nodes = {f"/dev/nvidia{gpu.minor}" for gpu in inventory.gpus if gpu.uuid == granted.uuid}
+    if seen.error:
+        yield fault(f"{pod} could not use CUDA: {seen.error}", _HAND_OVER)
+    elif seen.cards != [granted.uuid]:
+        yield fault(f"{pod} saw {listed(seen.cards, 8) or 'no card'}.", _HAND_OVER)
+    elif others := sorted(set(seen.nodes) - own_nodes):
+        yield fault(f"{pod} also had access to {listed(others, 8)}.", _HAND_OVER)
+    elif not seen.allocated_bytes:
+        yield fault(f"{pod} could allocate no memory.", f"See gpuslice status {node}")
+    elif granted.memory_bytes and seen.allocated_bytes > granted.memory_bytes:
+        problem = (
+            f"A pod on {node} saw exactly its card, but its memory limit did not hold: it took "
+            f"more than its {readable_bytes(granted.memory_bytes)}."
+        )
+        provider = inventory.enforcement.provider
+        if provider == "none":
+            yield warning(problem, "To enforce limits, set the chart's agent.isolation.")
+        else:
+            yield fault(problem, f"Check that this build of {provider} suits the node's driver.")

@@ -1,0 +1,1 @@
+"""`explain`: where a pod or a workload would go, or why it waits."""

@@ -1,0 +1,199 @@
+"""A template's pod as the API server would store it: with its defaults, priority and mutation."""
+
+import copy
+from dataclasses import dataclass
+from typing import TypeVar
+
+import jsonpatch
+import msgspec
+
+from gpuslice.domain import names
+from gpuslice.domain.attachment import common_handler
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.quantity import QuantityError, parse_quantity
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.api import Api, ApiError, Json
+from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota
+from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, pod_group_of
+from gpuslice.kube.informer import list_all
+from gpuslice.kube.limit_ranges import LimitRange
+from gpuslice.kube.objects import KubeObject
+from gpuslice.kube.pods import containers_of, resources_of
+from gpuslice.kube.resources import LIMIT_RANGES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Resource
+from gpuslice.reports.explain.limit_ranges import fill_in, out_of_range
+from gpuslice.reports.explain.manifests import Manifest, title_of
+from gpuslice.reports.explain.pods import ExplainedPod
+from gpuslice.reports.explain.quotas import Quota
+from gpuslice.reports.explain.templates import Template, mapping_at
+from gpuslice.reports.snapshot import Snapshot
+from gpuslice_extender.webhook.admission import Admission
+from gpuslice_extender.webhook.gpu_nodes import summarise
+from gpuslice_extender.webhook.installed import installed_rules
+from gpuslice_extender.webhook.new_pod import NewPod
+from gpuslice_extender.webhook.ray import miscounts_in_template
+
+T = TypeVar("T", bound=KubeObject)
+
+# What another scheduler may share by its own rules, as opposed to whole devices of a plugin.
+_SHARED = ("koordinator.sh/gpu", "kubernetes.io/gpu", "nvidia.com/vgpu-", "nvidia.com/gpumem")
+
+
+class MalformedError(UserError):
+    """An object has a field of the wrong type."""
+
+
+class _PriorityClass(KubeObject):
+    value: int = 0
+    global_default: bool = False
+    preemption_policy: str = ""
+
+
+@dataclass(frozen=True)
+class Admitted:
+    pod: ExplainedPod
+    warnings: list[str]
+    # The scheduler to which the webhook leaves the pod's GPU request, if it is not ours.
+    left_to: str = ""
+
+
+class AdmissionChain:
+    """Objects of the manifest count as if they were applied first."""
+
+    def __init__(self, api: Api, snapshot: Snapshot, manifest: Manifest, namespace: str) -> None:
+        # The resources that we may not list.
+        self.forbidden: set[str] = set()
+        self._api = api
+        self._manifest = manifest
+        self._default_namespace = namespace
+        self._ranges: dict[str, list[LimitRange]] = {}
+        self._classes: list[_PriorityClass] | None = None
+        # Only whether a pod has a RuntimeClass matters here, so the handler's name serves.
+        handler = common_handler(snapshot.attachments.values())
+        inventories = filter(None, (snapshot.state(name).inventory for name in snapshot.devices))
+        self._gpu_nodes = summarise(list(inventories), handler)
+        self._webhook: Admission | None = None
+        self._apply_gangs_and_quotas(snapshot)
+
+    async def quotas(self, namespace: str) -> list[Quota]:
+        return await self._objects(RESOURCE_QUOTAS, "ResourceQuota", Quota, namespace)
+
+    async def admit(
+        self, title: str, template: Template, namespace: str, controller: Json | None = None
+    ) -> Admitted:
+        """Raises RequestError for a pod that would be refused. Quotas are left to the caller."""
+        if namespace not in self._ranges:
+            found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
+            self._ranges[namespace] = found
+        if self._webhook is None:
+            rules = await installed_rules(self._api)
+            self._webhook = Admission(self._api, rules, lambda: self._gpu_nodes)
+        ranges, pod = self._ranges[namespace], copy.deepcopy(template.pod)
+        try:
+            msgspec.convert(pod, ExplainedPod)  # So that the next steps can trust its shape.
+            pod["metadata"] |= {"name": "explained", "namespace": namespace}
+            if controller:
+                pod["metadata"]["ownerReferences"] = [controller | {"controller": True}]
+            fill_in(pod, ranges)
+            self._inherit_opt_in(pod["metadata"], namespace)
+            pod["spec"] |= await self._priority(pod["spec"].get("priorityClassName"))
+            new = msgspec.json.decode(msgspec.json.encode(pod), type=NewPod)
+            mutation = await self._webhook.mutation(new, namespace)
+            pod = jsonpatch.apply_patch(pod, mutation.patch)
+            fill_in(pod, ranges)  # The API server runs its own plugins again after a webhook.
+            admitted = msgspec.convert(pod, ExplainedPod)
+        except msgspec.MsgspecError as error:
+            raise MalformedError(f"{title} is malformed: {str(error)[:300]}") from None
+        _check_quantities(admitted)
+        if reason := next(out_of_range(admitted, ranges), None):
+            raise RequestError(reason)
+        warnings = list(mutation.warnings)
+        if template.ray_start_params is not None and mutation.demand.containers:
+            warnings += miscounts_in_template(new, template.ray_start_params)
+        return Admitted(admitted, warnings, "" if mutation.patch else _left_to(admitted))
+
+    def _apply_gangs_and_quotas(self, snapshot: Snapshot) -> None:
+        quotas = {(it.resource, it.metadata.key): it for it in snapshot.quotas}
+        for document in self._manifest.others:
+            version, kind = document.get("apiVersion"), document["kind"]
+            for resource in (
+                it for it in QUOTA_KINDS if (it.api_version, QUOTA_KINDS[it]) == (version, kind)
+            ):
+                quota = read_quota(resource, self._decoded(document, QuotaObject))
+                if quota.problem:
+                    raise UserError(f"{title_of(document)} is malformed: {quota.problem}")
+                quotas[resource, quota.metadata.key] = quota
+            for api_group, resource in POD_GROUPS.items():
+                if (resource.api_version, "PodGroup") == (version, kind):
+                    group = self._decoded(document, PodGroupObject)
+                    key = group.metadata.key
+                    snapshot.scheduler.gangs.set_pod_group(api_group, key, pod_group_of(group))
+        snapshot.set_quotas(quotas.values())
+
+    def _decoded(self, document: Json, shape: type[T]) -> T:
+        try:
+            decoded = msgspec.json.decode(msgspec.json.encode(document), type=shape)
+        except msgspec.MsgspecError as error:
+            raise UserError(f"{title_of(document)} is malformed: {error}") from None
+        decoded.metadata.namespace = decoded.metadata.namespace or self._default_namespace
+        return decoded
+
+    async def _priority(self, name: str | None) -> Json:
+        if self._classes is None:
+            self._classes = await self._objects(PRIORITY_CLASSES, "PriorityClass", _PriorityClass)
+        matches = [
+            c for c in self._classes if (c.metadata.name == name if name else c.global_default)
+        ]
+        if name and not matches and PRIORITY_CLASSES.plural not in self.forbidden:
+            raise RequestError(f"there is no PriorityClass {name[:253]}")
+        if (chosen := min(matches, key=lambda each: each.value, default=None)) is None:
+            return {}
+        return {
+            "priorityClassName": chosen.metadata.name,
+            "priority": chosen.value,
+            "preemptionPolicy": chosen.preemption_policy,
+        }
+
+    def _inherit_opt_in(self, metadata: Json, namespace: str) -> None:
+        """The webhook's code would look for the label in the cluster, where it is not yet."""
+        for each in self._manifest.of_kind("Namespace"):
+            labels = mapping_at(each, "metadata", "labels")
+            is_own = mapping_at(each, "metadata").get("name") == namespace
+            if is_own and labels.get(names.CONVERT_NVIDIA_GPU) == "true":
+                metadata.setdefault("labels", {}).setdefault(names.CONVERT_NVIDIA_GPU, "true")
+
+    async def _objects(
+        self, resource: Resource, kind: str, shape: type[T], namespace: str = ""
+    ) -> list[T]:
+        try:
+            found = {
+                it.metadata.name: it for it in await list_all(self._api, resource, shape, namespace)
+            }
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            self.forbidden.add(resource.plural)
+            found = {}
+        for document in self._manifest.of_kind(kind):
+            new = self._decoded(document, shape)
+            if namespace in ("", new.metadata.namespace):
+                new.metadata.namespace = namespace
+                found[new.metadata.name] = new
+        return list(found.values())
+
+
+def _check_quantities(pod: ExplainedPod) -> None:
+    for container, _ in containers_of(pod):
+        own = container.resources
+        for resource, amount in (*own.limits.items(), *own.requests.items()):
+            try:
+                parse_quantity(amount)
+            except QuantityError as error:
+                who = f"container {container.name[:63]!r}"
+                raise RequestError(f"{who}: {resource[:80]}: {error}") from None
+
+
+def _left_to(pod: ExplainedPod) -> str:
+    scheduler = pod.spec.scheduler_name
+    asked = (name for container, _ in containers_of(pod) for name in resources_of(container))
+    is_foreign = scheduler not in ("", "default-scheduler", names.SCHEDULER_NAME)
+    return scheduler if is_foreign and any(name.startswith(_SHARED) for name in asked) else ""

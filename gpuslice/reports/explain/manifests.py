@@ -1,0 +1,152 @@
+"""What the objects of a manifest would bring to a cluster."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpuslice.domain.errors import UserError
+from gpuslice.formats.yaml_reader import load_documents
+from gpuslice.kube.api import Json
+from gpuslice.reports.base import listed
+from gpuslice.reports.explain.templates import Template, mapping_at, templates_in
+
+# Where Kubernetes' own kinds keep their pod template. In these, a missing one is a mistake.
+_OWN_KINDS = {
+    "Pod": (),
+    "CronJob": ("spec", "jobTemplate", "spec", "template"),
+    **dict.fromkeys(
+        ("Deployment", "StatefulSet", "ReplicaSet", "ReplicationController", "DaemonSet", "Job"),
+        ("spec", "template"),
+    ),
+}
+_OWN_GROUPS = ("", "apps", "batch", "extensions")
+# Such a kind makes no pod itself: another object refers to it.
+_BLUEPRINTS = ("Template", "Runtime", "Policy", "Config")
+_MAX_NAME_SHOWN = 253
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadObject:
+    """An object that has pod templates."""
+
+    kind: str
+    name: str
+    namespace: str | None
+    title: str
+    document: Json
+    templates: list[Template]
+
+    @property
+    def is_built_in(self) -> bool:
+        return _is_built_in(self.document)
+
+    def title_of(self, template: Template) -> str:
+        named = template.role and not self.is_built_in
+        return f"{self.title} ({template.role[:_MAX_NAME_SHOWN]})" if named else self.title
+
+
+@dataclass(frozen=True)
+class Manifest:
+    workloads: list[WorkloadObject] = field(default_factory=list)
+    # The objects that have no pod template.
+    others: list[Json] = field(default_factory=list)
+    # Why some that seem to have one cannot be read.
+    unreadable: list[str] = field(default_factory=list)
+
+    def add(self, document: Json) -> None:
+        try:
+            if workload := workload_of(document):
+                self.workloads.append(workload)
+            else:
+                self.others.append(document)
+        except UserError as error:
+            if _is_built_in(document):
+                raise
+            self.unreadable.append(str(error))
+
+    def of_kind(self, kind: str) -> list[Json]:
+        return [each for each in self.others if each["kind"] == kind]
+
+
+def read_manifest(files: Mapping[str, bytes]) -> Manifest:
+    """`files` has each one's content by its path, which errors name."""
+    manifest = Manifest()
+    for path, content in files.items():
+        try:
+            for document in load_documents(content):
+                for each in _objects(_without_nulls(document)):
+                    manifest.add(each)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+    if manifest.unreadable and not manifest.workloads:
+        raise UserError(f"{listed(list(files), 3)}: {manifest.unreadable[0]}")
+    if not manifest.workloads:
+        kinds = sorted({repr(each["kind"][:80]) for each in manifest.others})
+        found = f"only {', '.join(kinds[:5])}" if kinds else "it is empty"
+        raise UserError(f"{listed(list(files), 3)} has no Pod and no pod template: {found}")
+    return manifest
+
+
+def workload_of(document: Json) -> WorkloadObject | None:
+    kind, title, metadata = document["kind"], title_of(document), mapping_at(document, "metadata")
+    if _is_built_in(document):
+        _require_template(document, title)
+    try:
+        templates = templates_in(document)
+    except UserError as error:
+        raise UserError(f"{title}: {error}") from None
+    if kind.endswith(_BLUEPRINTS):
+        templates = [replace(each, replicas=0) for each in templates]
+    if not templates:
+        return None
+    return WorkloadObject(
+        kind=kind,
+        name=str(metadata.get("name", "")),
+        namespace=str(metadata["namespace"]) if metadata.get("namespace") else None,
+        title=title,
+        document=document,
+        templates=templates,
+    )
+
+
+def title_of(document: Json) -> str:
+    metadata = mapping_at(document, "metadata")
+    name = str(metadata.get("name") or metadata.get("generateName") or "(unnamed)")
+    return f"{document['kind'][:80].lower()} {name[:_MAX_NAME_SHOWN]}"
+
+
+def _without_nulls(value: Any) -> Any:
+    """A key with nothing after it is as good as absent. The copy shares no part, as aliases do."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def _objects(document: Any) -> Iterator[Json]:
+    if document is None:
+        return
+    if not isinstance(document, dict) or not isinstance(kind := document.get("kind"), str):
+        raise UserError("a document has no kind, so it is not a Kubernetes object")
+    if not isinstance(items := document.get("items"), list):
+        yield document
+        return
+    # The API server leaves the kind out of the items of a PodList and its like.
+    implied = {"kind": kind.removesuffix("List")} if kind != "List" else {}
+    for item in items:
+        yield from _objects(implied | item if isinstance(item, dict) else item)
+
+
+def _is_built_in(document: Json) -> bool:
+    group = str(document.get("apiVersion", "")).rpartition("/")[0]
+    return document["kind"] in _OWN_KINDS and group in _OWN_GROUPS
+
+
+def _require_template(document: Json, title: str) -> None:
+    path = _OWN_KINDS[document["kind"]]
+    if not (template := mapping_at(document, *path)):
+        raise UserError(f"{title} has no {'.'.join(path)}")
+    containers = mapping_at(template, "spec").get("containers")
+    if not containers:
+        raise UserError(f"{title} has no containers")
+    if not (isinstance(containers, list) and all(isinstance(each, dict) for each in containers)):
+        raise UserError(f"{title} is malformed: $.spec.containers is not a list of containers")

@@ -1,0 +1,155 @@
+"""Whether a namespace's ResourceQuotas admit one more pod, as the API server counts."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuslice.domain.quantity import Quantity, QuantityError, exact_bytes, parse_quantity
+from gpuslice.domain.selectors import Requirement
+from gpuslice.kube.fit.totals import requests_of
+from gpuslice.kube.objects import Container, Fields, KubeObject, Resources
+from gpuslice.kube.pods import containers_of
+from gpuslice.reports.explain.pods import ExplainedPod
+
+# Only these can be limited by their bare name, or by `limits.`.
+_STANDARD = ("cpu", "memory", "ephemeral-storage")
+
+
+class _Scope(Fields):
+    scope_name: str = ""
+    operator: str = "Exists"
+    values: tuple[str, ...] = ()
+
+
+class _ScopeSelector(Fields):
+    match_expressions: list[_Scope] = []
+
+
+class _Spec(Fields):
+    hard: dict[str, Quantity] = {}
+    scopes: list[str] = []
+    scope_selector: _ScopeSelector = msgspec.field(default_factory=_ScopeSelector)
+
+
+class _Status(Fields):
+    used: dict[str, Quantity] = {}
+
+
+class Quota(KubeObject):
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+    status: _Status = msgspec.field(default_factory=_Status)
+
+    def covers(self, pod: ExplainedPod) -> bool:
+        scopes = [*map(_Scope, self.spec.scopes), *self.spec.scope_selector.match_expressions]
+        return pod.metadata.namespace == self.metadata.namespace and all(
+            _in_scope(pod, scope) for scope in scopes
+        )
+
+
+@dataclass(frozen=True)
+class QuotaAccount:
+    quota: Quota
+    # In thousandths.
+    used: Counter[str]
+
+    @classmethod
+    def of(cls, quota: Quota, pods: Iterable[ExplainedPod]) -> "QuotaAccount":
+        """A quota that is new has no status yet, so its pods are counted here."""
+        stated = {key: thousandths(amount) for key, amount in quota.status.used.items()}
+        used = Counter[str]()
+        for pod in filter(quota.covers, pods if quota.spec.hard.keys() - stated.keys() else ()):
+            used.update(_usage(pod))
+        return cls(quota, Counter({**used, **stated}))
+
+    def charged(self, pod: ExplainedPod, times: int) -> "QuotaAccount":
+        if not self.quota.covers(pod):
+            return self
+        used = self.used.copy()
+        used.update({key: times * amount for key, amount in _usage(pod).items()})
+        return QuotaAccount(self.quota, used)
+
+    def objection(self, pod: ExplainedPod) -> str | None:
+        if not self.quota.covers(pod):
+            return None
+        usage, name = _usage(pod), self.quota.metadata.name
+        for key, ceiling in self.quota.spec.hard.items():
+            if lacking := _container_without(pod, key):
+                return f"the quota {name} counts {key}, which container {lacking} does not set"
+            left = max(0, thousandths(ceiling) - self.used[key])
+            if usage[key] > left:
+                return (
+                    f"the quota {name} has {_spelled(key, left)} of its {ceiling} of {key} left, "
+                    f"and a pod takes {_spelled(key, usage[key])}"
+                )
+        return None
+
+
+def thousandths(quantity: Quantity) -> int:
+    try:
+        return math.ceil(parse_quantity(quantity) * 1000)
+    except QuantityError:
+        return 1 << 80  # The API server accepts larger exponents than we do.
+
+
+def _spelled(key: str, amount: int) -> str:
+    if amount % 1000:
+        return f"{amount}m"
+    is_size = key.endswith(("memory", "storage")) or "hugepages-" in key
+    return exact_bytes(amount // 1000) if is_size else str(amount // 1000)
+
+
+def _usage(pod: ExplainedPod) -> Counter[str]:
+    usage = Counter({"pods": 1000, "count/pods": 1000})
+    for resource, amount in requests_of(pod).items():
+        usage[f"requests.{resource}"] = amount
+        if resource in _STANDARD or resource.startswith("hugepages-"):
+            usage[resource] = amount
+    # A pod's limits add up by the same rule as its requests.
+    spec = replace(
+        pod.spec,
+        containers=_limits_only(pod.spec.containers),
+        init_containers=_limits_only(pod.spec.init_containers),
+        resources=pod.spec.resources and Resources(requests=pod.spec.resources.limits),
+    )
+    limits = requests_of(replace(pod, spec=spec))
+    usage.update({f"limits.{resource}": limits[resource] for resource in _STANDARD})
+    return usage
+
+
+def _limits_only(containers: Iterable[Container] | None) -> list[Container]:
+    return [
+        replace(each, resources=Resources(limits=each.resources.limits))
+        for each in containers or ()
+    ]
+
+
+def _container_without(pod: ExplainedPod, key: str) -> str | None:
+    """Under a quota on CPU or RAM, every container must state it, unless the pod does."""
+    side, _, resource = key.rpartition(".")
+    if resource not in ("cpu", "memory") or side not in ("", "requests", "limits"):
+        return None
+    if (own := pod.spec.resources) and (own.requests or own.limits):
+        return None
+    for container, _ in containers_of(pod):
+        amounts = container.resources.limits if side == "limits" else container.resources.requests
+        if resource not in amounts:
+            return container.name
+    return None
+
+
+def _in_scope(pod: ExplainedPod, scope: _Scope) -> bool:
+    match scope.scope_name:
+        case "Terminating" | "NotTerminating":
+            ends = pod.spec.active_deadline_seconds is not None
+            return ends == (scope.scope_name == "Terminating")
+        case "BestEffort" | "NotBestEffort":
+            best_effort = not {"cpu", "memory"} & requests_of(pod).keys()
+            return best_effort == (scope.scope_name == "BestEffort")
+        case "PriorityClass":
+            own = {"class": name} if (name := pod.spec.priority_class_name) else {}
+            return Requirement("class", scope.operator, scope.values).matches(own)
+    return False

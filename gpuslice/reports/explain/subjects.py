@@ -1,0 +1,226 @@
+"""What `explain` is asked about: a pod or workload in the cluster, or the objects of a file."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.request import RequestError
+from gpuslice.domain.text import is_name
+from gpuslice.kube import resources
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.autoscalers import is_stand_in
+from gpuslice.kube.gangs import named_membership
+from gpuslice.kube.objects import Pod
+from gpuslice.kube.pod_status import FullStatus
+from gpuslice.reports.autoscaling.stand_ins import autoscaler_advice
+from gpuslice.reports.base import listed
+from gpuslice.reports.explain.change import Change
+from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.explanation import (
+    Explanation,
+    Verdict,
+    held_back,
+    outcome,
+    refused,
+    spots_of,
+)
+from gpuslice.reports.explain.gangs import counts_as_member, try_gang
+from gpuslice.reports.explain.line import waiting_in
+from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_of, workload_of
+from gpuslice.reports.explain.obstacles import with_reasons
+from gpuslice.reports.explain.pods import ExplainedPod, belongs_to, deployment_of
+from gpuslice.reports.explain.what_if import settle
+from gpuslice.reports.explain.workloads import WorkloadExplainer
+from gpuslice.reports.moves.plans import move_advice
+from gpuslice.reports.snapshot import Snapshot, read_snapshot
+
+_POD_NAMES = ("pod", "pods", "po")
+# As kubectl takes them: singular, plural or short, and with or without the group.
+_KINDS = {
+    f"{name}{suffix}": resource
+    for resource, short in (
+        (resources.DEPLOYMENTS, "deploy"),
+        (resources.STATEFUL_SETS, "sts"),
+        (resources.REPLICA_SETS, "rs"),
+        (resources.DAEMON_SETS, "ds"),
+        (resources.JOBS, "job"),
+        (resources.CRON_JOBS, "cj"),
+    )
+    for name in (resource.plural[:-1], resource.plural, short)
+    for suffix in ("", f".{resource.prefix.split('/')[2]}")
+}
+_MAX_SKIPPED_NAMED = 30
+
+
+@dataclass(frozen=True)
+class Answer:
+    explanations: list[Explanation]
+    # Sentences about what was assumed, and what got no explanation.
+    skipped: list[str] = field(default_factory=list)
+
+
+class _BoundPod(Pod):
+    status: FullStatus = msgspec.field(default_factory=FullStatus)
+
+
+async def explain_change(api: Api, change: Change) -> Answer:
+    """A replacement is newer than the pods that wait already, and so comes after its equals."""
+    dry_run = await DryRun.read(api, change)
+    waiting = [it for it in waiting_in(dry_run) if it.metadata.uid not in change.displaced]
+    pods = [*waiting, *(dry_run.pods[uid] for uid in change.displaced)]
+    told = await settle(dry_run, change, pods)
+    untried = [f"{len(pods) - len(told):,} less urgent pods were not tried."] * (
+        len(pods) > len(told)
+    )
+    return Answer(told, [*change.assumptions, *untried])
+
+
+async def _read_changed(api: Api, change: Change, is_subject: Callable[[Pod], bool]) -> DryRun:
+    """The other pods of the nodes that go take their new places first."""
+    dry_run = await DryRun.read(api, change)
+    others = [pod for uid in change.displaced if not is_subject(pod := dry_run.pods[uid])]
+    await settle(dry_run, change, others)
+    for pod in others:
+        dry_run.pods.pop(pod.metadata.uid, None)
+    return dry_run
+
+
+async def explain_manifest(api: Api, manifest: Manifest, namespace: str, change: Change) -> Answer:
+    return await _explain_workloads(api, manifest, namespace, change, live=False)
+
+
+async def _explain_workloads(
+    api: Api, manifest: Manifest, namespace: str, change: Change, *, live: bool
+) -> Answer:
+    def is_subject(pod: Pod) -> bool:
+        owners = (
+            it for it in manifest.workloads if (it.namespace or namespace) == pod.metadata.namespace
+        )
+        return any(belongs_to(pod, it.kind, it.name) for it in owners)
+
+    dry_run = await _read_changed(api, change, is_subject)
+    pods = list(dry_run.snapshot.pods.values())
+    explainer = WorkloadExplainer(api, dry_run, manifest, namespace, live=live)
+    explanations = await explainer.explain(*manifest.workloads)
+    waiting = next((it for it in pods if it.unschedulable and is_subject(it)), None)
+    for told in explanations:
+        if live and waiting and not change and told.verdict is Verdict.DOES_NOT_FIT:
+            told.advice[:0] = await autoscaler_advice(api, waiting, pods)
+    skipped = [f"Skipped: {reason}." for reason in (*manifest.unreadable, *explainer.skipped)]
+    if manifest.others:
+        titles = listed([*map(title_of, manifest.others)], _MAX_SKIPPED_NAMED)
+        skipped.append(f"Skipped, for lack of a pod template: {titles}.")
+    return Answer(explanations, [*change.assumptions, *skipped])
+
+
+async def explain_named(api: Api, reference: str, namespace: str, change: Change) -> Answer:
+    """`reference` is NAME, KIND/NAME or NAMESPACE/NAME."""
+    prefix, _, name = reference.rpartition("/")
+    if not name:
+        raise UserError("the name of the pod is empty")
+    own = namespace if not prefix or prefix.lower() in _POD_NAMES else prefix.lower()
+    resource = _KINDS.get(prefix.lower())
+    # A namespace may well be called "jobs".
+    body = None if resource and "." in prefix else await api.find(resources.PODS, name, own)
+    if body is not None:
+        return Answer([await _explain_pod(api, body, change)], change.assumptions)
+    if resource is None:
+        raise UserError(f"namespace {own} has no pod {name}")
+    workload = await _find_workload(api, resource, name, namespace)
+    if workload is None:
+        raise UserError(f"namespace {namespace} has no {resource.plural[:-1]} {name}")
+    return await _explain_workloads(api, Manifest([workload]), namespace, change, live=True)
+
+
+async def _find_workload(
+    api: Api, resource: resources.Resource, name: str, namespace: str
+) -> WorkloadObject | None:
+    body = await api.find(resource, name, namespace)
+    return None if body is None else workload_of(json.loads(body))
+
+
+async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
+    pod = msgspec.json.decode(body, type=ExplainedPod)
+    subject = f"pod {pod.metadata.key}"
+    if is_stand_in(pod):
+        return refused(subject, "is a stand-in: it asks an autoscaler for a node, and never runs")
+    if pod.spec.node_name and pod.spec.node_name not in change.without:
+        bound = msgspec.json.decode(body, type=_BoundPod)
+        return _about_bound(subject, bound, await read_snapshot(api))
+    dry_run = await _read_changed(api, change, lambda it: it.metadata.uid == pod.metadata.uid)
+    if not change:
+        return await explain_unbound(api, dry_run, pod)
+    if pod.spec.node_name and pod.metadata.uid not in change.displaced:
+        return refused(subject, "would go with its node")
+    return (await settle(dry_run, change, [dry_run.pods.get(pod.metadata.uid, pod)]))[0]
+
+
+async def explain_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
+    """If it fits, it stays in the dry run."""
+    told = await _try_unbound(api, dry_run, pod)
+    if told.verdict is Verdict.DOES_NOT_FIT:
+        told.advice[:0] = await autoscaler_advice(api, pod, dry_run.snapshot.pods.values())
+    return told
+
+
+async def _try_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
+    subject = f"pod {pod.metadata.key}"
+    try:
+        new = Newcomer(subject, pod, exists=True)
+    except RequestError as error:
+        return refused(subject, f"can run nowhere: {error}")
+    if named_membership(pod.metadata) and counts_as_member(pod):
+        gang = await try_gang(dry_run, {pod.metadata.uid: new})
+        own = [gang.placed[uid] for uid in gang.placed.keys() & {pod.metadata.uid}]
+        told = outcome(dry_run.snapshot, new, own, 1, 1)
+        told.evicts = [victim for each in gang.placed.values() for victim in each.victims]
+        return gang.told(replace(told, advice=list(held_back(pod, told))))
+    nodes = list(dry_run.snapshot.nodes)
+    dry_run.release([pod.metadata.uid])
+    placed = await dry_run.place(new, nodes)
+    told = outcome(dry_run.snapshot, new, [placed] if placed else [], 1, 1)
+    told = replace(told, advice=list(held_back(pod, told)))
+    if placed:
+        return told
+    told = with_reasons(told, dry_run, new, nodes)
+    moves = await move_advice(api, dry_run, pod)
+    return replace(told, advice=[*moves, *await _rollout_advice(api, dry_run, pod), *told.advice])
+
+
+async def _rollout_advice(api: Api, dry_run: DryRun, pod: ExplainedPod) -> list[str]:
+    name, namespace = deployment_of(pod), pod.metadata.namespace
+    if not (name and is_name(name)):
+        return []
+    explainer = WorkloadExplainer(api, dry_run, Manifest(), namespace, live=True)
+    try:
+        if workload := await _find_workload(api, resources.DEPLOYMENTS, name, namespace):
+            await explainer.explain(workload)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+    return explainer.ways_out
+
+
+def _about_bound(subject: str, pod: _BoundPod, snapshot: Snapshot) -> Explanation:
+    node, status = pod.spec.node_name, pod.status
+    notes = [f"The kubelet says: {status.message}"] if status.message else []
+    notes += [
+        f"Container {each.name} is waiting: {waiting.reason} {waiting.message}".strip()
+        for each in (*status.init_container_statuses, *status.container_statuses)
+        if (waiting := each.state.waiting)
+    ]
+    footprint = snapshot.ledger.footprints_on(node).get(pod.metadata.uid)
+    if footprint and footprint.fault:
+        cause = footprint.fault.removeprefix(f"pod {pod.metadata.key}: ")
+        notes.append(f"Delete it, because it keeps new GPU pods off its node: {cause}")
+    return Explanation(
+        subject=subject,
+        verdict=Verdict.BOUND,
+        summary=f"is bound to {node} ({status.phase or 'Pending'})",
+        placements=spots_of(snapshot, node, pod.metadata.uid),
+        advice=notes,
+    )

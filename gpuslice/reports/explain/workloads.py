@@ -1,0 +1,288 @@
+"""What would become of a workload's pods, beside those that it has already."""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpuslice.domain.gang import MAX_GANG_SIZE
+from gpuslice.domain.node_rules import Toleration
+from gpuslice.domain.request import RequestError
+from gpuslice.kube.api import Api, Json
+from gpuslice.kube.feed import unbound_pod
+from gpuslice.kube.fit.totals import requests_of
+from gpuslice.kube.gangs import named_membership
+from gpuslice.reports.base import counted, listed
+from gpuslice.reports.explain.admission import AdmissionChain, MalformedError
+from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
+from gpuslice.reports.explain.explanation import (
+    Explanation,
+    Verdict,
+    caveats,
+    held_back,
+    outcome,
+    refused,
+)
+from gpuslice.reports.explain.gangs import GangOutcome, try_gang
+from gpuslice.reports.explain.manifests import Manifest, WorkloadObject
+from gpuslice.reports.explain.obstacles import with_reasons
+from gpuslice.reports.explain.pods import ExplainedPod, belongs_to
+from gpuslice.reports.explain.rollout import ALL_AT_ONCE, Pace, Rollout, pace_of
+from gpuslice.reports.explain.stored import Stored, read_stored
+from gpuslice.reports.explain.templates import Template, mapping_at
+
+MAX_REPLICAS_PLACED = 1000
+# The DaemonSet controller adds these to each pod.
+_DAEMON_TOLERATIONS = tuple(
+    Toleration(key=f"node.kubernetes.io/{key}", operator="Exists")
+    for key in (
+        *("not-ready", "unreachable", "unschedulable"),
+        *("disk-pressure", "memory-pressure", "pid-pressure"),
+    )
+)
+
+
+@dataclass
+class _Group:
+    """The pods of one template."""
+
+    new: Newcomer
+    replicas: int
+    warnings: list[str]
+    notes: list[str]
+    # Those of the cluster's pods that stay as they are.
+    current: list[ExplainedPod] = field(default_factory=list)
+    # Those that would go.
+    old: list[ExplainedPod] = field(default_factory=list)
+
+    @property
+    def bound(self) -> list[Placed]:
+        pods = (pod for pod in self.current if pod.spec.node_name)
+        return [Placed(pod.metadata.uid, pod.spec.node_name) for pod in pods]
+
+    @property
+    def waits_as_gang(self) -> bool:
+        return len(self.bound) < self.replicas and bool(unbound_pod(self.new.pod).membership)
+
+
+class WorkloadExplainer:
+    """Workloads are tried in order, and each takes its room from the next."""
+
+    def __init__(
+        self, api: Api, dry_run: DryRun, manifest: Manifest, namespace: str, *, live: bool
+    ) -> None:
+        """`live` says that the workloads were read from the cluster, and not from a file."""
+        # What got no answer, each with the reason.
+        self.skipped: list[str] = []
+        # What would let each stalled rollout finish.
+        self.ways_out: list[str] = []
+        self._api = api
+        self._dry_run = dry_run
+        self._namespace = namespace
+        self._live = live
+        self._chain = AdmissionChain(api, dry_run.snapshot, manifest, namespace)
+        self._namespaces_seen: set[str] = set()
+
+    async def explain(self, *workloads: WorkloadObject) -> list[Explanation]:
+        """Gangs come last, since their members may be in several workloads."""
+        parts = [part for workload in workloads for part in await self._explain(workload)]
+        gangs: dict[frozenset[str], list[_Group]] = {}
+        for part in parts:
+            if isinstance(part, _Group) and (membership := named_membership(part.new.pod.metadata)):
+                names = self._dry_run.snapshot.scheduler.gangs.roster.names_of(membership)
+                gangs.setdefault(names, []).append(part)
+        told = {id(it): told for each in gangs.values() async for it, told in self._as_gang(each)}
+        return [told[id(part)] if isinstance(part, _Group) else part for part in parts]
+
+    async def _explain(self, workload: WorkloadObject) -> list[Explanation | _Group]:
+        namespace = workload.namespace or self._namespace
+        if namespace not in self._namespaces_seen:
+            self._namespaces_seen.add(namespace)
+            self._dry_run.enforce(await self._chain.quotas(namespace))
+        stored = await read_stored(self._api, workload, namespace, live=self._live)
+        if stored.ended:
+            summary = f"has ended ({stored.ended}), and makes no more pods unless created again"
+            return [Explanation(subject=workload.title, verdict=Verdict.BOUND, summary=summary)]
+        parts = [await self._group(workload, it, namespace, stored) for it in workload.templates]
+        groups = [part for part in parts if isinstance(part, _Group)]
+        spare = self._share_out(self._own_pods(workload, namespace), groups, stored)
+        # Where a part makes no new pods, there is no telling which old ones would go.
+        if len(groups) == len(parts):
+            groups[0].old = spare
+        for group in groups:
+            group.new.siblings = {pod.metadata.uid for it in groups for pod in it.current}
+        return [
+            await self._answer(workload, part)
+            if isinstance(part, _Group) and not part.waits_as_gang
+            else part
+            for part in filter(None, parts)
+        ]
+
+    async def _as_gang(self, groups: list[_Group]) -> AsyncIterator[tuple[_Group, Explanation]]:
+        dry_run, members, refusals = self._dry_run, [], []
+        for group in groups:
+            dry_run.remove(*group.old)
+            new, waiting = group.new, group.current[len(group.bound) :]
+            if group.current:  # Its pods know their controller better than the template does.
+                new.pod.metadata.owner_references = group.current[0].metadata.owner_references
+            own = {pod.metadata.uid: new for pod in waiting}
+            for _ in range(min(group.replicas - len(group.current), MAX_GANG_SIZE)):
+                if reason := dry_run.quota_objection(new):
+                    refusals.append(f"Further pods would be refused: {reason}.")
+                    break
+                dry_run.create(new)
+                own[dry_run.new_uid()] = new
+            members.append(own)
+        everyone = {uid: new for own in members for uid, new in own.items()}
+        gang = await try_gang(dry_run, everyone) if everyone else GangOutcome(summary="has no pod")
+        for group, own in zip(groups, members, strict=True):
+            placed = [*group.bound, *(gang.placed[uid] for uid in own if uid in gang.placed)]
+            told = gang.told(self._outcome(group, placed, len(group.bound) + len(own)))
+            advice = [*refusals, *told.advice, *group.notes, *self._unread()]
+            yield group, replace(told, warnings=group.warnings, advice=advice)
+
+    async def _group(
+        self, workload: WorkloadObject, template: Template, namespace: str, stored: Stored
+    ) -> _Group | Explanation | None:
+        title = workload.title_of(template)
+        try:
+            controller = {"kind": workload.kind, "name": workload.name or "unnamed"}
+            owned = workload.kind != "Pod"
+            admitted = await self._chain.admit(
+                title, template, namespace, controller if owned else None
+            )
+            if admitted.left_to:
+                self.skipped.append(f"{title} is left to the scheduler {admitted.left_to}")
+                return None
+            new = Newcomer(title, admitted.pod)
+        except RequestError as error:
+            verb = "has its new pods" if self._live else "would be"
+            return refused(title, f"{verb} refused: {error}")
+        except MalformedError as error:
+            if workload.is_built_in:
+                raise
+            self.skipped.append(str(error))  # It may only look like a pod template.
+            return None
+        replicas = template.replicas if stored.replicas is None else stored.replicas
+        if workload.kind == "DaemonSet":
+            new.pod.spec.tolerations = (*(new.pod.spec.tolerations or ()), *_DAEMON_TOLERATIONS)
+            replicas = len(self._dry_run.tolerable_nodes(new.pod))
+        notes = [*template.notes, *_on_hold(workload.document)]
+        return _Group(new, replicas, admitted.warnings, notes)
+
+    def _own_pods(self, workload: WorkloadObject, namespace: str) -> list[ExplainedPod]:
+        """Bound ones first, and then the oldest. Terminating ones are taken off the cluster."""
+        pods = [
+            pod
+            for pod in self._dry_run.pods.values()
+            if pod.metadata.namespace == namespace and belongs_to(pod, workload.kind, workload.name)
+        ]
+        self._dry_run.remove(*(pod for pod in pods if pod.metadata.deletion_timestamp))
+        self._dry_run.release(pod.metadata.uid for pod in pods)
+        return sorted(
+            (pod for pod in pods if not pod.metadata.deletion_timestamp),
+            key=lambda pod: (not pod.spec.node_name, pod.metadata.creation_timestamp or ""),
+        )
+
+    def _share_out(
+        self, pods: list[ExplainedPod], groups: list[_Group], stored: Stored
+    ) -> list[ExplainedPod]:
+        """Give each group the pods that would stay as they are, and return the rest."""
+        for group in groups if pods else ():
+            if stored.replica_set is not None:
+                staying = [it for it in pods if belongs_to(it, "ReplicaSet", stored.replica_set)]
+            else:
+                staying = pods if self._live else self._alike(pods, group.new.pod)
+            group.current = staying[: group.replicas]
+            kept = {pod.metadata.uid for pod in group.current}
+            pods = [pod for pod in pods if pod.metadata.uid not in kept]
+        return pods
+
+    def _alike(self, pods: list[ExplainedPod], new: ExplainedPod) -> list[ExplainedPod]:
+        """Even if one of these is made again, the new pod can take its place."""
+        needs, nodes = requests_of(new), {"", *self._dry_run.tolerable_nodes(new)}
+        return [pod for pod in pods if requests_of(pod) == needs and pod.spec.node_name in nodes]
+
+    async def _answer(self, workload: WorkloadObject, group: _Group) -> Explanation:
+        if group.old:
+            group.notes.append(f"It gives up {counted(len(group.old), 'pod')} that it has now.")
+        rolls = workload.kind == "Deployment" and len(group.bound) < group.replicas
+        if not rolls:
+            self._dry_run.remove(*group.old)
+            group.old = []
+        if group.bound and len(group.bound) == group.replicas:
+            told = self._all_bound(group)
+        elif workload.kind == "DaemonSet":
+            told = await self._on_each_node(group)
+        elif group.replicas:
+            pace = pace_of(workload.document, group.replicas) if rolls else ALL_AT_ONCE
+            told = await self._roll_out(group, pace)
+        else:
+            group.replicas = 1
+            with self._dry_run.what_if():
+                told = await self._roll_out(group, ALL_AT_ONCE)
+            told = replace(told, summary=f"makes no pod for now; one {told.summary}")
+        advice = [*told.advice, *group.notes, *self._unread()]
+        return replace(told, warnings=group.warnings, advice=advice)
+
+    def _all_bound(self, group: _Group) -> Explanation:
+        bound = group.bound
+        told = self._outcome(group, bound, len(bound))
+        where = listed(list(dict.fromkeys(each.node for each in bound)), 5)
+        which = f"all {len(bound):,} pods" if bound[1:] else "its pod"
+        if self._live:
+            return replace(told, verdict=Verdict.BOUND, summary=f"has {which} bound, on {where}")
+        return replace(told, summary=f"already has {which} bound, on {where}")
+
+    async def _roll_out(self, group: _Group, pace: Pace) -> Explanation:
+        bound, title = group.bound, group.new.title
+        waiting = group.current[len(bound) :]
+        try:
+            queue = [Newcomer(title, pod, exists=True) for pod in waiting[:1]] * len(waiting)
+        except RequestError as error:
+            return refused(title, f"has pods that can run nowhere: {error}")
+        queue += [group.new] * min(group.replicas - len(group.current), MAX_REPLICAS_PLACED)
+        rollout = Rollout(self._dry_run, queue[:MAX_REPLICAS_PLACED], group.old)
+        await rollout.run(pace)
+        placed = [*bound, *rollout.placed]
+        told = self._outcome(group, placed, len(bound) + len(rollout.queue))
+        told.advice += held_back(waiting[0], told) if waiting else caveats(group.new.pod)
+        if not rollout.blocked:
+            return told
+        if rollout.old:
+            told.summary = (
+                f"stalls in its rollout, with {len(placed):,} of {group.replicas:,} new pods"
+            )
+            if way_out := await rollout.way_out():
+                self.ways_out.append(way_out)
+                told.advice.insert(0, way_out)
+        return with_reasons(
+            told, self._dry_run, rollout.blocked, list(self._dry_run.snapshot.nodes)
+        )
+
+    async def _on_each_node(self, group: _Group) -> Explanation:
+        dry_run, new, placed, full = self._dry_run, group.new, group.bound, []
+        dry_run.remove(*group.current[len(placed) :])
+        unserved = set(dry_run.tolerable_nodes(new.pod)) - {each.node for each in placed}
+        for node in sorted(unserved)[:MAX_REPLICAS_PLACED]:
+            if one := await dry_run.place(new, [node]):
+                placed.append(one)
+            else:
+                full.append(node)
+        told = self._outcome(group, placed, len(placed) + len(full))
+        if told.verdict is Verdict.FITS:
+            return told
+        return with_reasons(told, dry_run, new, full or list(dry_run.snapshot.nodes))
+
+    def _outcome(self, group: _Group, placed: list[Placed], tried: int) -> Explanation:
+        return outcome(self._dry_run.snapshot, group.new, placed, group.replicas, tried)
+
+    def _unread(self) -> Iterator[str]:
+        if forbidden := sorted(self._chain.forbidden):
+            yield f"This answer ignores {listed(forbidden, 3)}, which you may not list."
+
+
+def _on_hold(document: Json) -> Iterator[str]:
+    spec = mapping_at(document, "spec")
+    if spec.get("suspend") or spec.get("paused") or mapping_at(spec, "runPolicy").get("suspend"):
+        yield "It is suspended or paused, so this holds only once it is resumed."

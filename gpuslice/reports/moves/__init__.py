@@ -1,0 +1,1 @@
+"""`defrag` and `drain`: which pods would move, and where."""

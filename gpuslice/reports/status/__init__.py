@@ -1,0 +1,1 @@
+"""`status`: who has what of each card and team."""

@@ -1,0 +1,1 @@
+"""`top` and `usage`: what slices use, now and over a period."""

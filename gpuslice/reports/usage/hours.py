@@ -1,0 +1,113 @@
+"""GPU-hours granted and used over a period, and what they cost."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from gpuslice.domain.demand import names_model
+from gpuslice.domain.duration import HOUR
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.prices import price_of
+from gpuslice.reports.base import Report
+from gpuslice.reports.usage.gaps import Gap, gaps_of
+from gpuslice.reports.usage.period import STEP_SECONDS, timestamp
+from gpuslice.reports.usage.rightsizing import Suggestion, cards_freed, suggestions_of
+from gpuslice.reports.usage.tallies import History, SliceInfo
+from gpuslice.reports.usage.tenures import Tenure, tenures_of
+
+_NAMES: dict[str, Callable[[SliceInfo], str]] = {
+    "namespace": lambda it: it.namespace,
+    "workload": lambda it: f"{it.namespace}/{it.workload}",
+    "model": lambda it: it.model,
+}
+_BY_LABEL = re.compile(r"label:((?:[a-z0-9.-]{1,253}/)?[A-Za-z0-9][A-Za-z0-9_.-]{0,62})")
+
+
+class HoursRow(Report, kw_only=True):
+    # Empty for pods without the label.
+    name: str
+    pods: int
+    granted_gpu_hours: float
+    # Of whole cards' compute, and of whole cards' memory.
+    used_gpu_hours: float
+    memory_gpu_hours: float
+    # Two parts of what was granted. They never overlap.
+    idle_gpu_hours: float
+    unmeasured_gpu_hours: float
+    # Of what was granted, and of its idle part. None without prices.
+    cost: float | None
+    idle_cost: float | None
+
+
+class Hours(Report, kw_only=True):
+    since: str
+    until: str
+    by: str
+    rows: list[HoursRow]
+    total: HoursRow
+    suggestions: list[Suggestion]
+    # By model, if the pods that ran at the period's end took the suggestions.
+    cards_freed: dict[str, int]
+    gaps: list[Gap]
+    warnings: list[str]
+
+
+def label_in(by: str) -> str | None:
+    """The pod label that `by` names, if any."""
+    if match := _BY_LABEL.fullmatch(by):
+        return match[1]
+    if by not in _NAMES:
+        raise UserError(f"--by: {by[:80]!r} is not {', '.join(_NAMES)} or label:KEY")
+    return None
+
+
+def hours_of(
+    history: History, by: str, namespace: str | None, stated: Mapping[str, float]
+) -> Hours:
+    every = tenures_of(history)
+    tenures = [it for it in every if namespace in (None, it.info.namespace)]
+    models = sorted({it.info.model for it in tenures})
+    prices = {model: price_of(model, stated) for model in models if stated}
+    name_of = _NAMES.get(by, lambda it: history.labels.get(it.pod_uid, ""))
+    groups: dict[str, list[Tenure]] = {}
+    for it in tenures:
+        groups.setdefault(name_of(it.info), []).append(it)
+    rows = [_row(name, group, prices) for name, group in groups.items()]
+    running_after = history.period.end - STEP_SECONDS
+    suggestions = suggestions_of(tenures, running_after, prices)
+    running = (it.info for it in tenures if it.end >= running_after)
+    unused = (it for it in stated if it and not any(names_model([it], each) for each in models))
+    return Hours(
+        since=timestamp(history.period.start),
+        until=timestamp(history.period.end),
+        by=by,
+        rows=sorted(rows, key=lambda it: (-it.granted_gpu_hours, it.name)),
+        total=_row("", tenures, prices),
+        suggestions=suggestions,
+        cards_freed=cards_freed(running, suggestions),
+        gaps=gaps_of(history, every),
+        warnings=[
+            *(f"Prometheus warns: {it}" for it in history.warnings),
+            *(f"the price for {it} fits no card that was granted" for it in unused),
+        ],
+    )
+
+
+def _row(name: str, tenures: Sequence[Tenure], prices: Mapping[str, float]) -> HoursRow:
+    def hours(seconds: Callable[[Tenure], float]) -> float:
+        return round(sum(map(seconds, tenures)) / HOUR, 4)
+
+    def cost(seconds: Callable[[Tenure], float]) -> float | None:
+        parts = (seconds(it) * it.info.gpus * prices[it.info.model] for it in tenures)
+        return round(sum(parts) / HOUR, 2) if prices else None
+
+    return HoursRow(
+        name=name,
+        pods=len({it.info.pod_uid for it in tenures}),
+        granted_gpu_hours=hours(lambda it: it.info.gpus * it.seconds),
+        used_gpu_hours=hours(lambda it: it.compute_gpu_seconds),
+        memory_gpu_hours=hours(lambda it: it.memory_gpu_seconds),
+        idle_gpu_hours=hours(lambda it: it.info.gpus * it.idle_seconds),
+        unmeasured_gpu_hours=hours(lambda it: it.info.gpus * (it.seconds - it.measured_seconds)),
+        cost=cost(lambda it: it.seconds),
+        idle_cost=cost(lambda it: it.idle_seconds),
+    )

@@ -1,0 +1,74 @@
+"""Each slice's time within a period, joined across the restarts of its agent."""
+
+from dataclasses import dataclass
+
+from gpuslice.reports.usage.period import STEP_SECONDS
+from gpuslice.reports.usage.tallies import (
+    COMPUTE,
+    HELD,
+    IDLE,
+    MEASURED,
+    MEMORY,
+    PEAK_CORE,
+    PEAK_MEMORY,
+    History,
+    SliceInfo,
+    TallyKey,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tenure:
+    info: SliceInfo
+    # When it was last seen held, since 1970.
+    end: float
+    # The rest of the times are within the period.
+    seconds: float
+    measured_seconds: float
+    idle_seconds: float
+    compute_gpu_seconds: float
+    memory_gpu_seconds: float
+    peak_core: float
+    peak_memory_bytes: int
+
+
+def tenures_of(history: History) -> list[Tenure]:
+    runs: dict[str, list[TallyKey]] = {}
+    for key in sorted(history.infos.keys() & history.after.keys()):
+        runs.setdefault(key[0], []).append(key)
+    # Also from a run that ended just before the period.
+    counted: dict[str, float] = {}
+    for (name, _), amounts in history.before.items():
+        if HELD in amounts:
+            counted[name] = max(counted.get(name, 0), amounts[HELD])
+    tenures = (_tenure(history, keys, counted.get(name)) for name, keys in runs.items())
+    return [it for it in tenures if it.seconds > 0]
+
+
+def _tenure(history: History, runs: list[TallyKey], counted: float | None) -> Tenure:
+    """`counted` is how much of its time the period before this one had, if that is known."""
+
+    def gained(name: str) -> float:
+        return sum(
+            max(0, history.after[it].get(name, 0) - history.before.get(it, {}).get(name, 0))
+            for it in runs
+        )
+
+    start = min(history.infos[it].start for it in runs)
+    end = max(history.infos[it].start + history.after[it].get(HELD, 0) for it in runs)
+    if counted is not None:
+        start += counted
+    elif start < history.period.start - STEP_SECONDS:
+        start = history.period.start
+    measured = min(gained(MEASURED), end - start)
+    return Tenure(
+        info=history.infos[runs[-1]],
+        end=end,
+        seconds=end - start,
+        measured_seconds=measured,
+        idle_seconds=min(gained(IDLE), measured),
+        compute_gpu_seconds=gained(COMPUTE),
+        memory_gpu_seconds=gained(MEMORY),
+        peak_core=max(history.after[it].get(PEAK_CORE, 0) for it in runs),
+        peak_memory_bytes=int(max(history.after[it].get(PEAK_MEMORY, 0) for it in runs)),
+    )

@@ -1,1 +1,0 @@
-"""Clearances: the pods that must leave for a gang, or for a pod of a team."""

@@ -1,1 +1,0 @@
-"""Moves: a pod is evicted, with a slice elsewhere kept for its replacement."""

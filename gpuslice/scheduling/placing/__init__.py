@@ -1,0 +1,1 @@
+"""Give free room to single pods."""

@@ -1,0 +1,113 @@
+"""One attempt of kube-scheduler's at a pod that is in no gang: its filter and prioritize calls."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.scheduling.placer import MAX_SCORE
+from gpuslice.scheduling.placing.holds import Holds
+from gpuslice.scheduling.placing.waitlist import Waitlist
+from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.preemption import Preemption
+from gpuslice.scheduling.state.books import Books
+
+
+class Filtered(NamedTuple):
+    nodes: list[str]
+    refused: dict[Refusal, list[str]]
+
+
+class Attempts:
+    def __init__(
+        self, books: Books, waitlist: Waitlist, holds: Holds, preemption: Preemption
+    ) -> None:
+        self._ledger = books.ledger
+        self._nodes = books.nodes
+        self._pods = books.pods
+        self._fitter = books.fitter
+        self._waitlist = waitlist
+        self._holds = holds
+        self._preemption = preemption
+
+    def begin(self, pod: PendingPod, nodes: Sequence[str], now: float) -> None:
+        if not pod.learned and pod.demand.containers and self._pods.get(pod.uid) is pod:
+            self._ledger.learn(pod.demand)
+        pod.learned, pod.tried, pod.asked_at = True, True, now
+        if pod.declined:
+            pod.declined.difference_update(nodes)
+
+    def filter(
+        self,
+        pod: PendingPod,
+        nodes: Sequence[str],
+        now: float,
+        budget: SearchBudget,
+        *,
+        pick: bool,
+        sampled: bool,
+    ) -> Filtered:
+        spec = pod.spec
+        self._holds.release(pod)
+        with self._holds.own_room_lifted(pod):
+            fitting, refused = self._fitter.filter(pod, nodes, budget)
+            if not fitting and self._holds.lift_less_urgent(pod, nodes):
+                fitting, refused = self._fitter.filter(pod, nodes, budget)
+            scored = self._nodes.scored_by_pods(spec)
+            choosy = self._nodes.has_favourites(spec.rules)
+            if pod.kept and pod.kept.node in fitting:
+                fitting, refused = [pod.kept.node], {}
+            if fitting and pick and not (scored or choosy):
+                fitting, refused = [self._ledger.placer.best(self._fitter.demand(pod), fitting)], {}
+        if pod.uid not in self._pods:
+            return Filtered(fitting, refused)
+        steers = sampled and (pod.kept or (choosy and not scored))
+        if fitting and steers and self._steer(pod, fitting, now, budget):
+            fitting, refused = [], refused | {Refusal(Cause.LESS_PREFERRED): fitting}
+        if not fitting:
+            self._refuse(pod, nodes, refused, sampled, now, budget)
+            return Filtered(fitting, refused)
+        self._waitlist.remove(pod)
+        pod.directed = False
+        if len(fitting) == 1:  # kube-scheduler will skip prioritize.
+            self._holds.hold(pod, fitting[0], now)
+        return Filtered(fitting, refused)
+
+    def prioritize(
+        self, pod: PendingPod, nodes: Sequence[str], now: float, budget: SearchBudget
+    ) -> list[int]:
+        self._holds.release(pod)
+        with self._holds.own_room_lifted(pod):
+            scores = self._ledger.placer.score(self._fitter.demand(pod), nodes, budget)
+            if MAX_SCORE not in scores and self._holds.lift_less_urgent(pod, nodes):
+                scores = self._ledger.placer.score(self._fitter.demand(pod), nodes, budget)
+        if MAX_SCORE in scores and pod.uid in self._pods:
+            self._holds.hold(pod, nodes[scores.index(MAX_SCORE)], now)
+        return scores
+
+    def _steer(self, pod: PendingPod, fitting: list[str], now: float, budget: SearchBudget) -> bool:
+        """Whether the pod should wait for a node that it prefers, outside the sample."""
+        if nomination := self._waitlist.nomination(pod):
+            return pod.steered and nomination.node not in (pod.spec.nominated_node, *fitting)
+        free = not (pod.steered or self._ledger.get(pod.uid))
+        return free and self._waitlist.steer(pod, fitting, now, budget)
+
+    def _refuse(
+        self,
+        pod: PendingPod,
+        nodes: Sequence[str],
+        refused: dict[Refusal, list[str]],
+        sampled: bool,
+        now: float,
+        budget: SearchBudget,
+    ) -> None:
+        pod.offered = None if sampled else tuple(nodes)
+        if not pod.demand.containers:
+            return
+        unsearched = refused.get(Refusal(Cause.NOT_SEARCHED), [])
+        nomination = self._waitlist.nomination(pod)
+        if nomination and not nomination.victims and nomination.node in set(nodes) - {*unsearched}:
+            self._ledger.drop(pod.uid)  # The room is gone after all.
+        self._waitlist.refused(pod, unsearched, now, budget)
+        crowded = [node for why, some in refused.items() if why.eviction_may_help for node in some]
+        self._preemption.consider(pod, crowded + unsearched, now)

@@ -1,0 +1,1 @@
+"""The one way to make room: rules, a search, and plans."""

@@ -1,0 +1,1 @@
+"""The books: nodes, pods, gangs and every promise."""

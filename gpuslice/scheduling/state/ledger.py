@@ -1,0 +1,305 @@
+"""Every promise, summed by node.
+
+Invariant: `grant` never takes a card past its capacity.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuslice.domain.allocation import peak_shares
+from gpuslice.domain.demand import Demand
+from gpuslice.domain.footprint import Footprint, footprint_of
+from gpuslice.domain.inventory import NOTHING, Gpu, Inventory, Share
+from gpuslice.domain.koordinator_record import minor_key
+from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.placement import Placement, SearchBudget
+from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.promise import MOVES, Promise, State
+
+
+@dataclass(slots=True)
+class _Account:
+    inventory: Inventory | None = None
+    device_fault: str = ""
+    allocatable: tuple[int, int] | None = None
+    labelled_isolation: str = ""
+    promises: dict[str, Promise] = field(default_factory=dict)
+    shares: dict[str, Share] = field(default_factory=dict)
+    cpu_millis: int = 0
+    ram_bytes: int = 0
+    faults: dict[str, str] = field(default_factory=dict)
+    occupants: int = 0
+    # The last change to the node, if that was a grant.
+    last_grant: tuple[str, Demand, Placement] | None = None
+
+    def add(self, uid: str, promise: Promise) -> None:
+        self.promises[uid], footprint = promise, promise.footprint
+        self.cpu_millis += footprint.cpu_millis
+        self.ram_bytes += footprint.ram_bytes
+        self.occupants += footprint.occupies_node
+        for card, share in footprint.shares:
+            self.shares[card] = self.shares.get(card, NOTHING) + share
+        if footprint.fault:
+            self.faults[uid] = footprint.fault
+
+    def drop(self, uid: str) -> None:
+        footprint = self.promises.pop(uid).footprint
+        self.cpu_millis -= footprint.cpu_millis
+        self.ram_bytes -= footprint.ram_bytes
+        self.occupants -= footprint.occupies_node
+        for card, share in footprint.shares:
+            self.shares[card] -= share
+            if self.shares[card] == NOTHING:
+                del self.shares[card]
+        self.faults.pop(uid, None)
+
+    def state(self, name: str) -> NodeState:
+        cpu_millis, ram_bytes = self.allocatable or (0, 0)
+        shares, inventory = self.shares, self.inventory
+        # The Device lags behind a pod's end, and knows nothing of a trial.
+        if inventory and (gone := inventory.pods_over_grant.difference(self.promises)):
+            inventory = inventory.without_excess_of(gone)
+        return NodeState(
+            name=name,
+            inventory=inventory,
+            used=tuple(
+                shares.get(gpu.uuid, NOTHING) + shares.get(minor_key(gpu.minor), NOTHING)
+                for gpu in (self.inventory.gpus if self.inventory else ())
+            ),
+            cpu_millis=cpu_millis,
+            ram_bytes=ram_bytes,
+            used_cpu_millis=self.cpu_millis,
+            used_ram_bytes=self.ram_bytes,
+            device_fault=self.device_fault,
+            allocation_fault=next(iter(self.faults.values()), ""),
+            labelled_isolation=self.labelled_isolation,
+        )
+
+
+@dataclass(slots=True)
+class Trial:
+    """The changes made inside one `what_if`."""
+
+    # What each pod that was touched had before.
+    before: dict[str, Promise | None] = field(default_factory=dict)
+    committed: bool = False
+
+    def commit(self) -> None:
+        self.committed = True
+
+
+class Ledger:
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
+        self._accounts: dict[str, _Account] = {}
+        self._by_state: dict[State, dict[str, Promise]] = {state: {} for state in State}
+        # The nodes that may have gained room, oldest first. Whoever offers that room removes them.
+        self.roomier: dict[str, None] = {}
+        # Grows whenever one does.
+        self.room_version = 0
+        # The pods whose promises or cards have changed. Whoever keeps sums of them removes them.
+        self.touched: set[str] = set()
+        self.terminating: set[str] = set()
+        # Bound pods, by their priority and whether they have a slice.
+        self._by_priority = Counter[tuple[int, bool]]()
+        self._stale: set[str] = set()
+        self._trials: list[Trial] = []
+
+    @property
+    def placer(self) -> Placer:
+        """The placer, brought up to date. Ask again after any change."""
+        self.refresh(len(self._stale))
+        return self._placer
+
+    def refresh(self, most: int) -> bool:
+        """Bring this many nodes up to date in the placer. True if that was all of them."""
+        for _ in range(min(most, len(self._stale))):
+            name = self._stale.pop()
+            if self._accounts[name] == _Account():
+                del self._accounts[name]
+                self._placer.remove(name)
+            else:
+                self._placer.update(self._accounts[name].state(name))
+        return not self._stale
+
+    def learn(self, demand: Demand, *, backlog: bool = False) -> None:
+        self._placer.learn(demand, backlog=backlog)
+
+    def get(self, uid: str) -> Promise | None:
+        for promises in self._by_state.values():
+            if uid in promises:
+                return promises[uid]
+        return None
+
+    def may_be_bound(self, uid: str) -> bool:
+        promise = self.get(uid)
+        return promise is not None and promise.state not in (State.NOMINATED, State.HELD)
+
+    def has_room(self, uid: str) -> bool:
+        """Whether the pod has any promise but a reservation, beside which it still looks."""
+        promise = self.get(uid)
+        return promise is not None and not promise.reserved
+
+    def in_state(self, state: State) -> Mapping[str, Promise]:
+        return self._by_state[state]
+
+    def promises_on(self, node: str) -> Mapping[str, Promise]:
+        return self._accounts[node].promises if node in self._accounts else {}
+
+    def is_occupied(self, node: str) -> bool:
+        """By a pod that has slices there, or has been promised some."""
+        return node in self._accounts and self._accounts[node].occupants > 0
+
+    def footprints_on(self, node: str) -> dict[str, Footprint]:
+        return {uid: promise.footprint for uid, promise in self.promises_on(node).items()}
+
+    def leaving(self) -> set[str]:
+        """The bound pods that are terminating, or are being evicted."""
+        victims = (it.victims for it in self._by_state[State.NOMINATED].values())
+        return self.terminating.union(*victims)
+
+    def any_gpu_pod_below(self, priority: int) -> bool:
+        return any(has_slice and other < priority for other, has_slice in +self._by_priority)
+
+    def any_pod_below(self, priority: int) -> bool:
+        return any(other < priority for other, _ in +self._by_priority)
+
+    def gpu(self, node: str, card: str) -> Gpu | None:
+        inventory = self._accounts[node].inventory if node in self._accounts else None
+        gpus = inventory.gpus if inventory else ()
+        return next((it for it in gpus if card == it.uuid or card == minor_key(it.minor)), None)
+
+    def gained_room(self, node: str) -> None:
+        self.roomier[node] = None
+        self.room_version += 1
+
+    def set_inventory(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
+        account = self._accounts.get(node) or _Account()
+        if (account.inventory, account.device_fault) != (inventory, fault):
+            account = self._edit(node)
+            account.inventory, account.device_fault = inventory, fault
+            self.touched.update(account.promises)
+            self.gained_room(node)
+
+    def set_allocatable(self, node: str, cpu_millis_and_ram_bytes: tuple[int, int] | None) -> None:
+        if (self._accounts.get(node) or _Account()).allocatable != cpu_millis_and_ram_bytes:
+            self._edit(node).allocatable = cpu_millis_and_ram_bytes
+            self.gained_room(node)
+
+    def set_labelled_isolation(self, node: str, provider: str) -> None:
+        if (self._accounts.get(node) or _Account()).labelled_isolation != provider:
+            self._edit(node).labelled_isolation = provider
+            self.gained_room(node)
+
+    def grant(
+        self,
+        uid: str,
+        demand: Demand,
+        node: str,
+        state: State,
+        *,
+        budget: SearchBudget | None = None,
+        **details: Any,
+    ) -> Placement | Refusal:
+        """Promise slices to a pod that has no promise, if the node has room for them."""
+        outcome = self.placer.place(demand, node, budget)
+        if not isinstance(outcome, Refusal):
+            footprint = footprint_of(node, demand, peak_shares(outcome))
+            self.put(uid, Promise(state=state, footprint=footprint, **details))
+            self._accounts[node].last_grant = uid, demand, outcome
+        return outcome
+
+    def has_room_for(self, footprint: Footprint) -> bool:
+        """Whether a promise that is in the ledger can be kept, beside all the others."""
+        node, cards = self._accounts[footprint.node].state(footprint.node), dict(footprint.shares)
+        usable = sum(
+            gpu.uuid in cards and gpu.in_service and NOTHING.within(node.free(card))
+            for card, gpu in enumerate(node.gpus)
+        )
+        return usable == len(cards) and not (cards and node.allocation_fault)
+
+    def has_host_for(self, footprint: Footprint) -> bool:
+        """The same of its CPU and RAM."""
+        account = self._accounts[footprint.node]
+        cpu_millis, ram_bytes = account.allocatable or (0, 0)
+        return not (
+            (footprint.cpu_millis and 0 < cpu_millis < account.cpu_millis)
+            or (footprint.ram_bytes and 0 < ram_bytes < account.ram_bytes)
+        )
+
+    def untouched_grant(self, uid: str, demand: Demand, node: str) -> Placement | None:
+        """What `grant` gave this pod, if nothing on the node has changed since."""
+        last = self._accounts[node].last_grant if node in self._accounts else None
+        return last[2] if last and last[:2] == (uid, demand) else None
+
+    def amend(self, uid: str, **changes: object) -> None:
+        promise = self.get(uid)
+        assert promise
+        self.put(uid, replace(promise, **changes))
+
+    def drop(self, uid: str) -> None:
+        if self.get(uid):
+            self.put(uid, None)
+
+    def drop_reservation(self, uid: str) -> None:
+        """Any other promise stays."""
+        if not self.has_room(uid):
+            self.drop(uid)
+
+    def put(self, uid: str, promise: Promise | None) -> None:
+        old = self.get(uid)
+        move = old.state if old else None, promise.state if promise else None
+        assert move[1] in MOVES[move[0]], move
+        self._write(uid, promise)
+        self._record(uid, old)
+
+    @contextmanager
+    def what_if(self) -> Iterator[Trial]:
+        """Every promise made or dropped inside is undone, unless the trial is committed."""
+        trial = Trial()
+        self._trials.append(trial)
+        try:
+            yield trial
+        finally:
+            self._trials.pop()
+            for uid, old in trial.before.items():
+                (self._record if trial.committed else self._write)(uid, old)
+
+    def _record(self, uid: str, old: Promise | None) -> None:
+        if self._trials:
+            self._trials[-1].before.setdefault(uid, old)
+        elif old and ((new := self.get(uid)) is None or new.footprint != old.footprint):
+            self.gained_room(old.node)
+
+    def _write(self, uid: str, promise: Promise | None) -> None:
+        self.touched.add(uid)
+        self.terminating.discard(uid)
+        if old := self.get(uid):
+            del self._by_state[old.state][uid]
+        if old and promise and old.footprint == promise.footprint:
+            self._accounts[old.node].promises[uid] = promise
+        else:
+            if old:
+                self._edit(old.node).drop(uid)
+            if promise:
+                self._edit(promise.node).add(uid, promise)
+        for each, change in ((old, -1), (promise, 1)):
+            if each and each.state is State.BOUND:
+                self._by_priority[each.priority, bool(each.footprint.shares)] += change
+        if promise:
+            self._by_state[promise.state][uid] = promise
+            if promise.terminating:
+                self.terminating.add(uid)
+
+    def _edit(self, node: str) -> _Account:
+        self._stale.add(node)
+        if node not in self._accounts:
+            self._accounts[node] = _Account()
+        self._accounts[node].last_grant = None
+        return self._accounts[node]

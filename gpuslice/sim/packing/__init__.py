@@ -1,1 +1,0 @@
-"""The packing simulator: replays a trace through the placement code that the extender runs."""

@@ -1,0 +1,1 @@
+"""The nodes and pods that a simulation runs on."""
