@@ -28,6 +28,7 @@ extender:
   moveAfter: 300 # Seconds until pods that consent are moved for one. 0 is off.
   movesPerHour: 120
   releaseAfter: 120 # Seconds until a gang that is stuck part-bound is evicted. 0 is off.
+  minRuntime: 0 # Seconds for which a pod that has just started is not evicted.
   autoscaler: false # Has cluster-autoscaler or Karpenter add and remove nodes by cards.
   resources:
     requests: {cpu: 200m, memory: 256Mi}

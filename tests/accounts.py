@@ -13,7 +13,12 @@ ACCOUNTS = {"extender": "scheduler", "scheduler": "scheduler"} | {
     name: name for name in ("webhook", "reconciler", "agent")
 }
 
-_POLICIES = ("gpuslice-agent-own-node", "gpuslice-scheduler-writes", "gpuslice-unbound-stand-ins")
+_POLICIES = (
+    "gpuslice-agent-own-node",
+    "gpuslice-history-writes",
+    "gpuslice-scheduler-writes",
+    "gpuslice-unbound-stand-ins",
+)
 
 
 @cache

@@ -5,13 +5,17 @@ import time
 from collections.abc import Callable, Sequence
 
 from gpuslice.domain import names
+from gpuslice.domain.reasons import Reason
 from gpuslice.domain.site import encode_site
 from gpuslice.kube.api import Api, ApiError
-from gpuslice.kube.evictions import evict
+from gpuslice.kube.events import EventRecorder
+from gpuslice.kube.evictions import Cause, Evictor
 from gpuslice.kube.full_pod import find_pod
 from gpuslice.kube.moves import annotate
-from gpuslice.kube.objects import Metadata
+from gpuslice.kube.objects import Metadata, Pod
+from gpuslice.kube.team_lookup import team_of
 from gpuslice.reports.moves.plans import PodOnCards
+from gpuslice.runtime.logs import configure_logging
 
 _POLL_SECONDS = 0.5
 _GONE = (404, 409, 422)
@@ -25,6 +29,7 @@ async def carry_out(
     api: Api, pods: Sequence[PodOnCards], deadline: float, say: Callable[[str], None]
 ) -> int:
     """Returns how many are still there. One with nowhere to go is only evicted."""
+    configure_logging("warning")  # To standard error, as the plan may be on the other.
     # Each with what to say of it if the time runs out.
     left, failed = {pod.uid: (pod, "") for pod in pods}, 0
     try:
@@ -72,9 +77,18 @@ async def _look_at(api: Api, pod: PodOnCards) -> tuple[bool, str]:
             return True, why or "the request was withdrawn"
         return False, why or "the extender has not answered; run gpuslice doctor"
     try:
-        await evict(api, metadata_of(pod))
+        await _evict(api, live)
     except ApiError as error:
         if error.status not in (*_GONE, 429, 500):  # The last two are about disruption budgets.
             raise
         return False, error.message
     return False, "it is terminating"
+
+
+async def _evict(api: Api, pod: Pod) -> None:
+    cause = Cause(reason=Reason.DRAINED, team=await team_of(api, pod.metadata.namespace) or "")
+    events = EventRecorder(api, "gpuslice-drain")
+    try:
+        await Evictor(api, events).evict([(pod, cause)])
+    finally:
+        await events.flush()

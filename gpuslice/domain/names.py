@@ -25,6 +25,7 @@ NORMAL_RESOURCES = frozenset({GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED
 ALLOCATION = "gpuslice.io/allocation"
 KOORDINATOR_ALLOCATION = "scheduling.koordinator.sh/device-allocated"
 RETRY = "gpuslice.io/retry"
+EVICTING = "gpuslice.io/evicting"
 # A resource, of which a member of a gang that asks for no slice gets 0.
 GANG_MEMBER = "gpuslice.io/gang-member"
 

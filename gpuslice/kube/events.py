@@ -43,11 +43,18 @@ class EventRecorder:
 
     async def run(self) -> None:
         while True:
-            event = await self._queue.get()
-            try:
-                await self._api.create(EVENTS, event, event["metadata"]["namespace"])
-            except KubeError as error:
-                log.warning("event not written", reason=event["reason"], error=str(error))
+            await self._write(await self._queue.get())
+
+    async def flush(self) -> None:
+        """For a command, which ends too soon for `run`."""
+        while not self._queue.empty():
+            await self._write(self._queue.get_nowait())
+
+    async def _write(self, event: Json) -> None:
+        try:
+            await self._api.create(EVENTS, event, event["metadata"]["namespace"])
+        except KubeError as error:
+            log.warning("event not written", reason=event["reason"], error=str(error))
 
     def _record(
         self, level: str, kind: str, api_version: str, about: Metadata, reason: str, message: str

@@ -17,6 +17,7 @@ class OwnerReference(Fields):
     name: str = ""
     uid: str = ""
     controller: bool | None = None
+    api_version: str = ""
 
 
 class Metadata(Fields):

@@ -154,6 +154,11 @@ securityContext: {runAsUser: 0, seccompProfile: {type: RuntimeDefault}}
 - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
 {{- end }}
 
+{{- /* RBAC can name what a server-side apply creates, though not what a POST does. */}}
+{{- define "gpuslice.historyRule" -}}
+{apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-history], verbs: [get, create, patch]}
+{{- end }}
+
 {{- /* Takes the policy's name. */}}
 {{- define "gpuslice.policyBinding" -}}
 apiVersion: admissionregistration.k8s.io/v1

@@ -159,6 +159,11 @@ rules:
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch{{ if $agent.nvidiaPluginLabel }}, delete{{ end }}]}
   - {apiGroups: [""], resources: [events{{ if $agent.evictOverGrant }}, pods/eviction{{ end }}], verbs: [create]}
+  {{- if $agent.evictOverGrant }}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {{ include "gpuslice.historyRule" . }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

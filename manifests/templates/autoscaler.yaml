@@ -31,10 +31,10 @@ spec:
           object.metadata.?finalizers == oldObject.metadata.?finalizers &&
           object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
           [variables.before, variables.after].all(annotations, annotations.all(key,
-            key in ['gpuslice.io/kept', 'karpenter.sh/do-not-disrupt',
+            key in ['gpuslice.io/kept', 'gpuslice.io/kept-room', 'karpenter.sh/do-not-disrupt',
                     'cluster-autoscaler.kubernetes.io/scale-down-disabled'] ||
             variables.before[?key] == variables.after[?key])))
-      message: the gpuslice scheduler may change only the annotations that keep a node from an autoscaler
+      message: the gpuslice scheduler may change only the annotations that keep room on a node, or keep a node from an autoscaler
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-scheduler-writes" }}

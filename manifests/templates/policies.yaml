@@ -12,9 +12,9 @@ spec:
     - {name: bound, expression: "oldObject.spec.?nodeName.orValue('') != ''"}
   validations:
     - expression: >-
-        ['gpuslice.io/allocation', 'scheduling.koordinator.sh/device-allocated'].all(key,
+        ['gpuslice.io/allocation', 'scheduling.koordinator.sh/device-allocated', 'gpuslice.io/protected'].all(key,
           object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
-      message: a bound pod's GPU allocation cannot change; delete the pod to free its slices
+      message: a bound pod's GPU allocation cannot change, nor can its protection; delete the pod to free its slices
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-frozen-allocation" }}
@@ -45,6 +45,9 @@ spec:
     - {name: edits, expression: "request.operation == 'UPDATE' && variables.kind != 'devices'"}
     - {name: before, expression: "oldObject.metadata.?annotations.orValue({})"}
     - {name: after, expression: "object.metadata.?annotations.orValue({})"}
+    # An eviction takes this finalizer off a Job's pod, and puts it back if it is refused.
+    - name: free
+      expression: "{{ if .Values.agent.evictOverGrant }}variables.kind == 'pods' ? 'batch.kubernetes.io/job-tracking' : {{ end }}''"
   validations:
     - expression: >-
         variables.node != '' &&
@@ -55,7 +58,8 @@ spec:
         !variables.edits || (
           object.?spec == oldObject.?spec &&
           object.metadata.?labels == oldObject.metadata.?labels &&
-          object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+          object.metadata.?finalizers.orValue([]).filter(name, name != variables.free) ==
+            oldObject.metadata.?finalizers.orValue([]).filter(name, name != variables.free) &&
           object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
           [variables.before, variables.after].all(annotations, annotations.all(key,
             key.matches('^(gpuslice[.]io/|nos[.]nebuly[.]com/status-)') ||
@@ -64,3 +68,34 @@ spec:
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-agent-own-node" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuslice-history-writes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [configmaps], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - name: from-an-evictor
+      expression: >-
+        request.userInfo.username in [
+          'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-scheduler',
+          'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-agent']
+  variables:
+    - {name: before, expression: "oldObject == null ? dyn({}) : oldObject.metadata"}
+  validations:
+    # Other programs act on a ConfigMap by its labels and annotations.
+    - expression: >-
+        object.metadata.name == 'gpuslice-history' &&
+        !object.?immutable.orValue(false) &&
+        object.metadata.?labels == variables.before.?labels &&
+        object.metadata.?annotations == variables.before.?annotations &&
+        object.metadata.?finalizers == variables.before.?finalizers &&
+        object.metadata.?ownerReferences == variables.before.?ownerReferences
+      message: gpuslice may write only the data of the ConfigMap gpuslice-history
+      reason: Forbidden
+---
+{{ include "gpuslice.policyBinding" "gpuslice-history-writes" }}

@@ -34,6 +34,9 @@ spec:
             - --move-after={{ dig "moveAfter" 300 .Values.extender | int }}
             - --moves-per-hour={{ dig "movesPerHour" 120 .Values.extender | int }}
             - --release-after={{ dig "releaseAfter" 120 .Values.extender | int }}
+            {{- with dig "minRuntime" 0 .Values.extender | int }}
+            - --min-runtime={{ . }}
+            {{- end }}
             {{- if .Values.extender.autoscaler }}
             - --autoscaler
             {{- end }}
@@ -96,7 +99,8 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
+  - {{ include "gpuslice.historyRule" . }}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
   - {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups, podgroups/status], verbs: [patch]}

@@ -72,6 +72,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
+  - {apiGroups: [scheduling.x-k8s.io, nos.nebuly.com], resources: [elasticquotas, compositeelasticquotas], verbs: [list]}
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   {{- if not $certManager.enabled }}

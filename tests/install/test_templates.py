@@ -51,6 +51,22 @@ def test_the_scheduler_follows_the_cluster_and_has_the_printed_config():
     )
 
 
+def test_a_min_runtime_is_passed_on_and_only_an_agent_that_evicts_may_write_history():
+    def flags(objects):
+        arguments = containers_of(objects["Deployment", "gpuslice-scheduler"])[0]["args"]
+        return [it for it in arguments if it.startswith("--min-runtime")]
+
+    def rights(objects):
+        rules = objects["ClusterRole", "gpuslice-agent"]["rules"]
+        policy = str(objects["ValidatingAdmissionPolicy", "gpuslice-agent-own-node"])
+        resources = {resource for rule in rules for resource in rule["resources"]}
+        return resources & {"configmaps", "jobs"}, "job-tracking" in policy
+
+    default, chosen = render(), render("extender.minRuntime=3600000", "agent.evictOverGrant=true")
+    assert (flags(default), flags(chosen)) == ([], ["--min-runtime=3600000"])
+    assert (rights(default), rights(chosen)) == ((set(), False), ({"configmaps", "jobs"}, True))
+
+
 def test_only_the_agent_runs_as_root_and_only_on_real_cards_is_it_privileged():
     containers = (c for each in workloads(render()).values() for c in containers_of(each))
     assert [c["name"] for c in containers if "privileged" in c["securityContext"]] == ["agent"]

@@ -7,10 +7,11 @@ from prometheus_client import Counter
 
 from gpuslice.domain.allocation import Slice
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.domain.reasons import Reason
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
-from gpuslice.kube.evictions import evict
-from gpuslice.kube.objects import Metadata
+from gpuslice.kube.evictions import Cause, Evictor
+from gpuslice.kube.objects import Pod
 from gpuslice_nodeagent.metering.debounce import Debouncer
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
 from gpuslice_nodeagent.node.latest import Latest
@@ -33,6 +34,7 @@ async def watch_overuse(
     api: Api, readings: Latest[Reading], events: EventRecorder, settings: MeterSettings
 ) -> None:
     debouncer = Debouncer[tuple[ContainerKey, Slice]](settings.grace_seconds)
+    evictor = Evictor(api, events)
     told: set[tuple[ContainerKey, Slice]] = set()
     tried: TTLCache[str, bool] = TTLCache(4096, _RETRY_SECONDS)
     async for reading in readings.follow():
@@ -49,15 +51,12 @@ async def watch_overuse(
                 events.warn("Pod", pod, "GpuMemoryOverGrant", message)
             if settings.evict and not pod.deletion_timestamp and pod.uid not in tried:
                 tried[pod.uid] = True
-                await _evict(api, pod, events)
+                await _evict(evictor, container.pod, events)
         told = overusing
 
 
-async def _evict(api: Api, pod: Metadata, events: EventRecorder) -> None:
+async def _evict(evictor: Evictor, pod: Pod, events: EventRecorder) -> None:
     try:
-        await evict(api, pod)
+        await evictor.evict([(pod, Cause(reason=Reason.OVER_GRANT))], lambda _: _EVICTIONS.inc())
     except KubeError as error:
-        events.warn("Pod", pod, "GpuEvictionFailed", f"not evicted yet: {error}")
-    else:
-        _EVICTIONS.inc()
-        events.warn("Pod", pod, "GpuEvicted", "evicted for staying over its GPU memory grant")
+        events.warn("Pod", pod.metadata, "GpuEvictionFailed", f"not evicted yet: {error}")

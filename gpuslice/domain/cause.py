@@ -1,0 +1,46 @@
+"""Why one pod goes, and the sentence in which Events, `history` and `explain` say so."""
+
+from msgspec import Struct
+
+from gpuslice.domain.reasons import Reason
+
+
+class Cause(Struct, frozen=True, kw_only=True):
+    reason: Reason
+    # The victim's.
+    team: str = ""
+    # NAMESPACE/NAME of the pod that it makes room for.
+    for_pod: str = ""
+    for_gang: str = ""
+    for_team: str = ""
+    # Where a slice is kept for its replacement.
+    to_node: str = ""
+    # Such as "on request", or "so that node n can be removed".
+    detail: str = ""
+
+
+def sentence_of(cause: Cause) -> str:
+    """It reads on from "the pod was"."""
+    kept = f"; a slice on node {cause.to_node} is kept for its replacement" if cause.to_node else ""
+    return " ".join(filter(None, ("evicted", _why(cause), cause.detail))) + kept
+
+
+def _why(cause: Cause) -> str:
+    parts = {"pod": cause.for_pod, "gang": cause.for_gang, "team": cause.for_team}
+    claimant = " of ".join(f"{noun} {name}" for noun, name in parts.items() if name)
+    match cause.reason:
+        case Reason.PREEMPTED:
+            return f"to make room for {claimant or 'a pod'}, which has higher priority"
+        case Reason.RECLAIMED:
+            return f"from borrowed GPU room, for {claimant or 'a team'}, which is under its min"
+        case Reason.MOVED:
+            return claimant and f"to make room for {claimant}"
+        case Reason.RELEASED:
+            gang = f"gang {cause.for_gang}" if cause.for_gang else "gang"
+            team = f" of team {cause.for_team}" if cause.for_team else ""
+            stuck = f"because its {gang}{team} has been below its minimum for too long"
+            return f"{stuck}: pod {cause.for_pod} has no room" if cause.for_pod else stuck
+        case Reason.DRAINED:
+            return "by gpuslice drain --force"
+        case Reason.OVER_GRANT:
+            return "for staying over its GPU memory grant"
