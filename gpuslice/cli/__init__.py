@@ -14,6 +14,7 @@ from gpuslice.cli import (
     doctor,
     explain,
     extender,
+    history,
     moves,
     mps_daemon,
     node_template,
@@ -42,6 +43,7 @@ app.command()(top.top)
 app.command()(usage.usage)
 app.command()(ui.ui)
 app.command()(explain.explain)
+app.command()(history.history)
 app.command()(doctor.doctor)
 app.command()(cordon.cordon)
 app.command()(cordon.uncordon)

@@ -31,6 +31,7 @@ class Verdict(StrEnum):
     FITS = "fits"
     DOES_NOT_FIT = "does-not-fit"
     REFUSED = "refused"
+    EVICTED = "evicted"
 
 
 class Spot(Report, kw_only=True):

@@ -35,6 +35,7 @@ from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod, belongs_to, deployment_of
 from gpuslice.reports.explain.what_if import settle
 from gpuslice.reports.explain.workloads import WorkloadExplainer
+from gpuslice.reports.history import last_eviction
 from gpuslice.reports.moves.plans import move_advice
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
 
@@ -129,6 +130,10 @@ async def explain_named(api: Api, reference: str, namespace: str, change: Change
     if body is not None:
         return Answer([await _explain_pod(api, body, change)], change.assumptions)
     if resource is None:
+        if gone := await last_eviction(api, own, name):
+            subject = f"pod {own}/{name}"
+            summary = f"is gone ({gone.reason}): at {gone.time} it was {gone.message}"
+            return Answer([Explanation(subject=subject, verdict=Verdict.EVICTED, summary=summary)])
         raise UserError(f"namespace {own} has no pod {name}")
     workload = await _find_workload(api, resource, name, namespace)
     if workload is None:
