@@ -2,8 +2,9 @@
 
 import asyncio
 import base64
-from collections.abc import Callable
-from http import HTTPStatus
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,14 +14,16 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.text import is_name
-from gpuslice.kube.api import Api, ApiError, KubeError
+from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, RESOURCE_QUOTAS
+from gpuslice.kube.team_lookup import team_of
 from gpuslice.runtime.http import BadRequestError, decode_json
+from gpuslice_extender.webhook import disruption
 from gpuslice_extender.webhook.gang_members import as_made_by
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
 from gpuslice_extender.webhook.mutation import (
@@ -72,7 +75,15 @@ class _Quota(KubeObject):
 
 
 class Admission:
-    def __init__(self, api: Api, rules: Rules, gpu_nodes: Callable[[], GpuNodes]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        rules: Rules,
+        gpu_nodes: Callable[[], GpuNodes],
+        teams: Callable[[str], Awaitable[str | None]] | None = None,
+    ) -> None:
+        """`teams` answers as `team_of` does, for a caller that knows of quotas to come."""
+        self._team_of = teams or partial(team_of, api)
         self._api = api
         self._rules = rules
         self._gpu_nodes = gpu_nodes
@@ -116,12 +127,21 @@ class Admission:
         """Raises RequestError to refuse the pod."""
         if pod.spec.scheduler_name in self._rules.leave_schedulers or is_stand_in(pod):
             return Mutation()
+        mutation = await self._mutation(pod, namespace)
+        protected = disruption.asks_for_protection(pod.metadata.labels)
+        if protected and await self._team_of(namespace) == "":
+            warnings = [disruption.without_a_quota(namespace), *mutation.warnings]
+            return replace(mutation, warnings=warnings[:MAX_WARNINGS])
+        return mutation
+
+    async def _mutation(self, pod: NewPod, namespace: str) -> Mutation:
         if GPU_RESOURCES.isdisjoint(pod.resource_names()):
             labels = await self._namespace_labels(pod, namespace)
             return mutate(pod, self._rules, self._gpu_nodes(), (), labels)
         # These reads go to the API server, since a cache would let pods past a new quota.
         ranges, labels = await asyncio.gather(
-            self._limit_ranges(namespace), self._namespace_labels(pod, namespace)
+            list_all(self._api, LIMIT_RANGES, LimitRange, namespace),
+            self._namespace_labels(pod, namespace),
         )
         mutation = mutate(pod, self._rules, self._gpu_nodes(), ranges, labels)
         if mutation.demand.containers:
@@ -145,19 +165,13 @@ class Admission:
                 break
             else:
                 warnings += mutation.warnings
+                is_gang = mutation.demand.containers and named_membership(pod.metadata)
+                if is_gang and request.kind.group in disruption.JOB_GROUPS:
+                    warnings += disruption.about_a_gang_job(template.group)
                 if request.kind.group == "ray.io" and mutation.demand.containers:
                     parameters = template.group.get("rayStartParams")
                     warnings += miscounts_in_template(template.pod, parameters)
         return list(dict.fromkeys(warnings))[:MAX_WARNINGS]
-
-    async def _limit_ranges(self, namespace: str) -> list[LimitRange]:
-        try:
-            return await list_all(self._api, LIMIT_RANGES, LimitRange, namespace)
-        except ApiError as error:
-            # A role written for 0.1.0 lacks the right. The API server still enforces them.
-            if error.status != HTTPStatus.FORBIDDEN:
-                raise
-            return []
 
     async def _namespace_labels(self, pod: NewPod, namespace: str) -> dict[str, str]:
         """Read only for a pod that they could change."""

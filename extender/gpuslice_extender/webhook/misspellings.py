@@ -11,6 +11,7 @@ from gpuslice_extender.webhook.peer_annotations import PEER_ANNOTATIONS
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES, KOORDINATOR_DEVICES
 
 RESOURCE, LABEL, ANNOTATION = "resource", "label", "annotation"
+_ON_NAMESPACE, _ON_QUOTA = "namespace", "quota"
 # Of each of those, only this many are looked at.
 MAX_KEYS = 200
 _MAX_KEY_LENGTH = 317
@@ -29,22 +30,27 @@ POD_ANNOTATIONS = PEER_ANNOTATIONS | {
     names.GANG_TOPOLOGY,
     names.FRAMEWORKS,
 }
-POD_LABELS = frozenset({names.CONVERT_NVIDIA_GPU, names.ISOLATION_PROVIDER, names.MOVABLE})
+POD_LABELS = frozenset(
+    {names.CONVERT_NVIDIA_GPU, names.ISOLATION_PROVIDER, names.MOVABLE, names.PREEMPTIBLE}
+)
 _PLACES = (
     dict.fromkeys(sorted(GPU_RESOURCES | KOORDINATOR_DEVICES), RESOURCE)
     | dict.fromkeys(sorted(POD_LABELS), LABEL)
     | dict.fromkeys(sorted(POD_ANNOTATIONS), ANNOTATION)
+    | {names.QUOTA_EXEMPT: _ON_NAMESPACE, names.MIN_RUNTIME: _ON_QUOTA}
 )
 _HOMES = {
     RESOURCE: "a container's resources.limits",
     LABEL: "the pod's labels",
     ANNOTATION: "the pod's annotations",
+    _ON_NAMESPACE: "the namespace's labels",
+    _ON_QUOTA: "the annotations of the team's ElasticQuota",
 }
 _DOMAINS = sorted({key.partition("/")[0] for key in _PLACES})
 # What we, the peers and NVIDIA's plugin write themselves.
 _RIGHT_AS_IT_IS = re.compile(
     r"gpuslice\.io/(allocation|enforcement|retry|gang-member|move-to|move-refused|moved-from)"
-    r"|gpuslice\.io/has-slices"
+    r"|gpuslice\.io/(has-slices|protected|evicting)"
     r"|.*/device-allocated|koordinator\.sh/priority|hami\.io/vgpu-(node|time|devices-.*|mig-.*)|nvidia\.com/(mig-.*|gpu\..*|gpu-\d+gb)"
 )
 

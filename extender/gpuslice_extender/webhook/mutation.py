@@ -16,6 +16,7 @@ from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.pods import demand_of, resources_of
 from gpuslice_extender.webhook import gang_members
 from gpuslice_extender.webhook.bypasses import hide_other_cards, refuse_bypasses, unheeded_variables
+from gpuslice_extender.webhook.disruption import unheeded_value
 from gpuslice_extender.webhook.frameworks import frameworks_of, unheeded_sizing
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
 from gpuslice_extender.webhook.limit_range import LimitRanges
@@ -114,6 +115,7 @@ def mutate(
         misspellings(resources, RESOURCE),
         misspellings(metadata.annotations, ANNOTATION),
         misspellings(metadata.labels, LABEL),
+        unheeded_value(metadata.labels),
         respelt.warnings,
     )
     demand = Demand()
@@ -145,7 +147,7 @@ def mutate(
         # Another scheduler may well know what to do with it.
         elif respelt.keeps_nvidia_gpu and pod.spec.scheduler_name in ("", DEFAULT_SCHEDULER):
             warnings = chain(warnings, _how_to_opt_in(pod, nodes.only_slices and choice is None))
-    for key in (names.ALLOCATION, names.KOORDINATOR_ALLOCATION):
+    for key in (names.ALLOCATION, names.KOORDINATOR_ALLOCATION, names.PROTECTED, names.EVICTING):
         if key in metadata.annotations:
             patch += remove(annotation_path(key))
     return Mutation(demand, patch, list(islice(warnings, MAX_WARNINGS)), respelt.converted)
