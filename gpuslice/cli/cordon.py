@@ -54,13 +54,12 @@ async def set_cordon(
 ) -> str:
     import secrets
 
-    import msgspec
-
     from gpuslice.domain.text import printable
     from gpuslice.kube.cordons import MAX_REASON_LENGTH, cordon_patch, cordons_in
     from gpuslice.kube.devices import DeviceError, inventory_of
     from gpuslice.kube.objects import Device, KubeObject
     from gpuslice.kube.resources import DEVICES, NODES
+    from gpuslice.kube.salvage import decode_object
 
     if len(reason) > MAX_REASON_LENGTH:
         raise UserError(f"--reason has at most {MAX_REASON_LENGTH} characters")
@@ -69,12 +68,12 @@ async def set_cordon(
     if (device := await api.find(DEVICES, node)) is None:
         raise UserError(f"node {node} has no Device; is the agent running there?")
     try:
-        inventory = inventory_of(msgspec.json.decode(device, type=Device))
+        inventory = inventory_of(decode_object(device, Device))
     except DeviceError as error:
         raise UserError(f"the Device of node {node} cannot be read: {error}") from None
     if not inventory.served_by_agent:
         raise UserError(f"another program publishes the cards of node {node}, and has no cordon")
-    cordons = cordons_in(msgspec.json.decode(stored, type=KubeObject).metadata.annotations)
+    cordons = cordons_in(decode_object(stored, KubeObject).metadata.annotations)
     # A cordon can outlive its card.
     uuid = card if card in cordons else find_card(inventory.gpus, card, node)
     earlier = cordons[uuid].cleared if uuid in cordons else ""

@@ -8,6 +8,7 @@ from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api
 from gpuslice.kube.objects import Fields, KubeObject, NodeSelector, VolumeClaim
 from gpuslice.kube.resources import VOLUME_CLAIMS, Resource
+from gpuslice.kube.salvage import decode_object
 
 VOLUMES = Resource("/api/v1", "persistentvolumes")
 STORAGE_CLASSES = Resource("/apis/storage.k8s.io/v1", "storageclasses")
@@ -50,16 +51,16 @@ async def rules_of_claim(api: Api, key: str) -> NodeRules:
     namespace, name = key.split("/", 1)
     if (body := await _find(api, VOLUME_CLAIMS, name, namespace)) is None:
         return _NOWHERE
-    spec = msgspec.json.decode(body, type=VolumeClaim).spec
+    spec = decode_object(body, VolumeClaim).spec
     if not spec.volume_name:
         body = await _find(api, STORAGE_CLASSES, spec.storage_class_name or "")
-        storage = msgspec.json.decode(body or b"{}", type=_StorageClass)
+        storage = decode_object(body or b"{}", _StorageClass)
         if storage.volume_binding_mode != "WaitForFirstConsumer":
             return _NOWHERE
         return NodeRules(required=tuple(it.term for it in storage.allowed_topologies) or None)
     if (body := await _find(api, VOLUMES, spec.volume_name)) is None:
         return _NOWHERE
-    affinity = msgspec.json.decode(body, type=_Volume).spec.node_affinity
+    affinity = decode_object(body, _Volume).spec.node_affinity
     required = affinity and affinity.required
     return NodeRules(required=required.node_selector_terms) if required else NO_RULES
 

@@ -21,10 +21,11 @@ from gpuslice.domain.inventory import (
     Offer,
     Traits,
 )
-from gpuslice.domain.quantity import Quantity, QuantityError, exact_bytes, parse_quantity
+from gpuslice.domain.quantity import Quantity, exact_bytes, parse_quantity
 from gpuslice.domain.text import printable
 from gpuslice.kube.api import Json
 from gpuslice.kube.objects import Condition, Device, Fields
+from gpuslice.kube.salvage import UNREADABLE, cause_of
 
 FORMAT_VERSION = 1
 # Marks a Device as our agent's. Its value is the format's version.
@@ -91,6 +92,8 @@ def model_name(product: str) -> str:
 
 def inventory_of(device: Device) -> Inventory:
     labels = device.metadata.labels
+    if device.metadata.unreadable:
+        raise DeviceError(f"it is malformed: {device.metadata.unreadable}")
     if labels.get(AGENT_LABEL, str(FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise DeviceError(f"its format version is {labels[AGENT_LABEL]!r}, not {FORMAT_VERSION}")
     try:
@@ -103,8 +106,10 @@ def inventory_of(device: Device) -> Inventory:
             for card in cards
             if card.type == "gpu"
         )
-    except (msgspec.DecodeError, QuantityError, RecursionError) as error:
-        raise DeviceError(f"it is malformed: {error}") from None
+    except DeviceError:
+        raise
+    except UNREADABLE as error:
+        raise DeviceError(f"it is malformed: {cause_of(error)}") from None
     if len(gpus) > MAX_GPUS_PER_NODE:
         raise DeviceError(f"it lists {len(gpus)} GPUs, and the limit is {MAX_GPUS_PER_NODE}")
     if len({gpu.uuid for gpu in gpus}) < len(gpus):

@@ -10,6 +10,7 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.objects import Affinity, Container, Fields, Pod, PodSpec, Spread
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
+from gpuslice.kube.salvage import decode_object
 from gpuslice.kube.volumes import Disk, Volume
 
 ANY_ADDRESS = "0.0.0.0"
@@ -146,5 +147,5 @@ class LivePod(FullPod):
 async def find_pod(api: Api, namespace: str, name: str, uid: str) -> FullPod | None:
     """This very pod, and never a later one of its name."""
     body = await api.find(PODS, name, namespace)
-    pod = None if body is None else msgspec.json.decode(body, type=FullPod)
+    pod = None if body is None else decode_object(body, FullPod)
     return pod if pod and pod.metadata.uid == uid else None

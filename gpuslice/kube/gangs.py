@@ -1,7 +1,6 @@
 """Read a pod's gang, and the PodGroups of other schedulers."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from gpuslice.domain.request import RequestError
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.objects import Fields, KubeObject, Metadata
 from gpuslice.kube.resources import Resource
+from gpuslice.kube.salvage import UNREADABLE, cause_of
 
 POD_GROUPS = {
     SCHEDULER_PLUGINS: Resource(f"/apis/{SCHEDULER_PLUGINS}/v1alpha1", "podgroups"),
@@ -28,15 +28,18 @@ POD_GROUPS = {
 }
 
 
+class _PodGroupStatus(Fields):
+    phase: str | None = None
+
+
 class PodGroupObject(KubeObject):
     # Decoded later, so that one malformed PodGroup cannot spoil a whole list.
     spec: msgspec.Raw = msgspec.Raw(b"{}")
-    status: Any = None
+    status: _PodGroupStatus | None = None
 
     @property
     def is_pending(self) -> bool:
-        phase = self.status.get("phase") if isinstance(self.status, dict) else None
-        return phase in (None, "", "Pending")
+        return not self.status or self.status.phase in (None, "", "Pending")
 
 
 class _PodGroupSpec(Fields):
@@ -47,12 +50,14 @@ def pod_group_of(group: PodGroupObject) -> PodGroup | str:
     """Text says why it cannot be read."""
     metadata = group.metadata
     try:
+        if metadata.unreadable:
+            raise RequestError(metadata.unreadable)
         minimum = msgspec.json.decode(group.spec, type=_PodGroupSpec).min_member
         if not 0 <= minimum <= MAX_GANG_SIZE:
             raise RequestError(f"minMember is {minimum}, and must be 0 to {MAX_GANG_SIZE:,}")
         return PodGroup(minimum, parse_joined(metadata.key, metadata.annotations))
-    except (msgspec.DecodeError, RequestError) as error:
-        return f"PodGroup {metadata.key} cannot be read: {error}"
+    except (*UNREADABLE, RequestError) as error:
+        return f"PodGroup {metadata.key} cannot be read: {cause_of(error)}"
 
 
 def named_membership(metadata: Metadata) -> Membership | None:

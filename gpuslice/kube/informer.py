@@ -1,4 +1,8 @@
-"""Keep up with one kind of object: list, watch, resume, and relist when the watch is too old."""
+"""Keep up with one kind of object: list, watch, resume, and relist when the watch is too old.
+
+No one object stops a list or a watch. One that cannot be decoded, or for which a handler raises,
+is still reported, with the cause in `metadata.unreadable`. Its reader then takes the safe side.
+"""
 
 import asyncio
 import contextlib
@@ -12,6 +16,7 @@ import structlog
 from gpuslice.kube.api import MAX_RETRY_AFTER_SECONDS, Api, ApiError, KubeError
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import Resource
+from gpuslice.kube.salvage import UNREADABLE, cause_of, decode_object, elements, members
 
 PAGE_SIZE = 500
 WATCH_SECONDS = 60
@@ -43,14 +48,47 @@ class _Status(Fields):
     message: str = ""
 
 
+def decode_page(body: bytes, kind: type[T]) -> _Page[T]:
+    try:
+        return msgspec.json.decode(body, type=_Page[kind])  # type: ignore[valid-type]
+    except UNREADABLE:
+        page = members(body)
+    return _Page(
+        metadata=msgspec.json.decode(page.get("metadata", b""), type=_ListMetadata),
+        items=[decode_object(item, kind) for item in elements(page.get("items", b""))],
+    )
+
+
+def _decode_event(line: bytes) -> _Event:
+    try:
+        return msgspec.json.decode(line, type=_Event)
+    except UNREADABLE:
+        event = members(line)
+    return _Event(
+        type=msgspec.json.decode(event.get("type", b""), type=str),
+        object=msgspec.Raw(event.get("object", b"")),
+    )
+
+
+def deliver(item: T, handler: Callable[[T], object]) -> None:
+    """If `handler` raises, it is given the object once more, as one that cannot be read."""
+    try:
+        handler(item)
+    except Exception as error:
+        log.exception("object not handled", key=item.metadata.key)
+        try:
+            handler(item.as_unreadable(f"{type(error).__name__}: {cause_of(error)[:200]}"))
+        except Exception:
+            log.exception("object passed over", key=item.metadata.key)
+
+
 async def pages(
     api: Api, resource: Resource, kind: type[T], namespace: str = "", field_selector: str = ""
 ) -> AsyncIterator[tuple[list[T], str]]:
     """A consistent list, a page at a time, each with the list's resource version."""
-    decoder = msgspec.json.Decoder(_Page[kind])  # type: ignore[valid-type]
     query = {"limit": str(PAGE_SIZE), "fieldSelector": field_selector}
     while True:
-        page = decoder.decode(await api.list_page(resource, namespace, query))
+        page = decode_page(await api.list_page(resource, namespace, query), kind)
         yield page.items or [], page.metadata.resource_version
         if not page.metadata.continue_:
             return
@@ -162,7 +200,7 @@ class Informer(Generic[T]):
         async for lines in self._api.stream(path, query, timeout=seconds + 5):
             self.error = ""
             for line in filter(None, lines):
-                self._apply(msgspec.json.decode(line, type=_Event))
+                self._apply(_decode_event(line))
                 self._failures = 0
         self._failures = 0
 
@@ -174,7 +212,7 @@ class Informer(Generic[T]):
             metadata = msgspec.json.decode(event.object, type=KubeObject).metadata
             self._version = metadata.resource_version
             return
-        item = msgspec.json.decode(event.object, type=self._kind)
+        item = decode_object(event.object, self._kind)
         if event.type == "DELETED":
             self._delete(item.metadata.key)
         else:
@@ -186,11 +224,16 @@ class Informer(Generic[T]):
         if self._uids.get(key, uid) != uid:
             self._delete(key)
         self._uids[key] = uid
-        self._on_update(item)
+        if cause := item.metadata.unreadable:
+            log.warning("unreadable object", resource=self._resource.plural, key=key, cause=cause)
+        deliver(item, self._on_update)
 
     def _delete(self, key: str) -> None:
         if (uid := self._uids.pop(key, None)) is not None:
-            self._on_delete(key, uid)
+            try:
+                self._on_delete(key, uid)
+            except Exception:
+                log.exception("deletion not handled", resource=self._resource.plural, key=key)
 
     async def _back_off(self, error: Exception) -> None:
         # 410: our version is compacted away. 504: it is ahead of a restored server.

@@ -1,7 +1,10 @@
 """The few fields that we read of Kubernetes' objects."""
 
+from typing import Self
+
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.domain.node_rules import NodeSelectorTerm, PreferredTerm, Taint
 from gpuslice.domain.quantity import Quantity
@@ -30,6 +33,8 @@ class Metadata(Fields):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: list[OwnerReference] = []
+    # Why part of the object is missing. This is ours: the API server sends no such field.
+    unreadable: str = ""
 
     @property
     def key(self) -> str:
@@ -43,6 +48,9 @@ class Metadata(Fields):
 
 class KubeObject(Fields):
     metadata: Metadata = msgspec.field(default_factory=Metadata)
+
+    def as_unreadable(self, cause: str) -> Self:
+        return replace(self, metadata=replace(self.metadata, unreadable=cause))
 
 
 class Condition(Fields):
@@ -111,6 +119,15 @@ class PodStatus(Fields):
 class Pod(KubeObject):
     spec: PodSpec = msgspec.field(default_factory=PodSpec)
     status: PodStatus = msgspec.field(default_factory=PodStatus)
+
+    def as_unreadable(self, cause: str) -> Self:
+        """Without what its owner wrote, so that nothing keeps it from being counted on its node."""
+        pod = type(self)(
+            metadata=replace(self.metadata, labels={}, annotations={}, unreadable=cause)
+        )
+        pod.spec.node_name, pod.spec.priority = self.spec.node_name, self.spec.priority
+        pod.status.phase, pod.status.start_time = self.status.phase, self.status.start_time
+        return pod
 
     @property
     def finished(self) -> bool:

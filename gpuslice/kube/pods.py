@@ -60,6 +60,8 @@ def resources_of(container: Container) -> dict[str, Quantity]:
 
 def demand_of(pod: Pod) -> Demand:
     """Raises RequestError for a pod that could run nowhere."""
+    if pod.metadata.unreadable:
+        raise RequestError(f"the pod cannot be read: {pod.metadata.unreadable}")
     if is_stand_in(pod):
         return Demand()
     annotations = pod.metadata.annotations
@@ -112,6 +114,8 @@ def footprint_on_node(pod: Pod) -> Footprint:
 
 
 def _gpu_shares(pod: Pod) -> dict[str, Share]:
+    if pod.metadata.unreadable:
+        raise RecordError(f"it cannot be read: {pod.metadata.unreadable}")
     asked = {
         name
         for container, _ in containers_of(pod)

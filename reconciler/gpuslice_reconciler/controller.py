@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import msgspec
 import structlog
 from prometheus_client import Counter
 
@@ -19,6 +18,7 @@ from gpuslice.kube.informer import Store, field_equals, list_all
 from gpuslice.kube.objects import ConfigMap, Device, Node, Pod
 from gpuslice.kube.pods import UNFINISHED, footprint_on_node
 from gpuslice.kube.resources import CONFIG_MAPS, DEVICES, NODES, PODS
+from gpuslice.kube.salvage import decode_object
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
 from gpuslice_reconciler.autoscaler_plugin import is_on_sale
@@ -191,7 +191,7 @@ class NodeController:
         body = {"metadata": {"uid": node.metadata.uid, **metadata}, **status}
         reply = await self._api.patch(NODES, name, body, subresource="status" if status else "")
         _WRITES.inc()
-        self._written[name] = msgspec.json.decode(reply, type=Node)
+        self._written[name] = decode_object(reply, Node)
         log.info("node status written" if status else "node labelled", node=name, reason=reason)
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import msgspec
 from msgspec.structs import replace
 
 from gpuslice.domain import names
@@ -14,6 +13,7 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.objects import Device, Node
 from gpuslice.kube.resources import DEVICES, NODES
+from gpuslice.kube.salvage import decode_object
 from gpuslice.reports.autoscaling.new_nodes import fresh_cards, parse_node_type, reconciled
 from gpuslice_nodeagent.hardware.simulated import SimulatedBackend
 
@@ -55,7 +55,7 @@ async def template_of_node(api: Api, name: str) -> NodeTemplate:
     if (device := await api.find(DEVICES, name)) is None:
         raise UserError(f"node {name} has no Device; check that the agent runs there")
     try:
-        inventory = inventory_of(msgspec.json.decode(device, type=Device))
+        inventory = inventory_of(decode_object(device, Device))
     except DeviceError as error:
         raise UserError(f"the Device of node {name} cannot be read: {error}") from None
     # A new node's cards are healthy, but a sharing config would apply to it too.
@@ -63,7 +63,7 @@ async def template_of_node(api: Api, name: str) -> NodeTemplate:
     if not slices:
         raise UserError(f"node {name} has no card that is sold in slices")
     inventory = replace(inventory, gpus=fresh_cards(name, slices, len(slices)), offers=())
-    return _template(inventory, msgspec.json.decode(node, type=Node))
+    return _template(inventory, decode_object(node, Node))
 
 
 def _template(inventory: Inventory, live: Node) -> NodeTemplate:

@@ -62,6 +62,10 @@ class NodeOverlay(KubeObject):
 def check_karpenter(
     snapshot: Snapshot, pools: Sequence[NodePool], overlays: Sequence[NodeOverlay]
 ) -> Iterator[Finding]:
+    for kind, objects in (("NodePool", pools), ("NodeOverlay", overlays)):
+        for metadata in (it.metadata for it in objects if it.metadata.unreadable):
+            problem = f"{kind} {metadata.name} cannot be read: {metadata.unreadable}."
+            yield fault(problem, "Edit or delete it.")
     nodes = (snapshot.nodes[name] for name in snapshot.devices.keys() & snapshot.nodes.keys())
     with_cards = {node.metadata.labels.get(_POOL_LABEL) for node in nodes}
     ours = [

@@ -1,7 +1,8 @@
 """Keeps the node's Device equal to its inventory, and writes only when they differ."""
 
-import json
+from typing import Any
 
+import msgspec
 import structlog
 
 from gpuslice.domain import names
@@ -10,8 +11,9 @@ from gpuslice.kube.cordons import cordons_in
 from gpuslice.kube.devices import AGENT_LABEL, DETAILS_ANNOTATION, device_manifest
 from gpuslice.kube.events import timestamp
 from gpuslice.kube.informer import Informer, field_equals
-from gpuslice.kube.objects import KubeObject
+from gpuslice.kube.objects import KubeObject, Metadata
 from gpuslice.kube.resources import DEVICES
+from gpuslice.kube.salvage import decode_object
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
 from gpuslice_nodeagent.inventory.monitor import Monitor
@@ -19,6 +21,17 @@ from gpuslice_nodeagent.node.latest import follow_any
 from gpuslice_nodeagent.node.own_node import OwnNode
 
 _OUR_LABELS = (AGENT_LABEL, names.VENDOR_LABEL, names.MODEL_LABEL, names.DRIVER_LABEL)
+
+
+class _Metadata(Metadata):
+    owner_references: Any = None
+
+
+class _Published(KubeObject):
+    """What we compare of a Device. A part that cannot be read differs, and so is written anew."""
+
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+    spec: Json = {}
 
 
 def is_ours(device: Json) -> bool:
@@ -107,7 +120,7 @@ class Publisher:
         if found is None:
             await self._api.create(DEVICES, wanted)
             self._log.info("Device created")
-        elif not is_ours(current := json.loads(found)):
+        elif not is_ours(current := msgspec.to_builtins(decode_object(found, _Published))):
             # Two writers would undo each other for ever.
             problem = "another program publishes this Device; stop it and delete the Device"
             self._log.error(problem)

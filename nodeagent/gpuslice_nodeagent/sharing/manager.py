@@ -18,6 +18,7 @@ from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.objects import Device, Metadata
 from gpuslice.kube.resources import DEVICES, NODES
+from gpuslice.kube.salvage import decode_object
 from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.mig import Instance, Mig
@@ -260,7 +261,7 @@ class SharingManager:
         """Whether the extender can know. Its holds and binds are timed from then."""
         found = await self._api.find(DEVICES, self._node.name)
         try:
-            gpus = inventory_of(msgspec.json.decode(found, type=Device)).gpus if found else ()
+            gpus = inventory_of(decode_object(found, Device)).gpus if found else ()
         except DeviceError:
             return False
         return any(gpu.uuid == uuid and gpu.mode is Mode.DRAINING for gpu in gpus)

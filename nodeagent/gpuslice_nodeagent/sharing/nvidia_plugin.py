@@ -2,12 +2,10 @@
 
 import asyncio
 
-import msgspec
-
 from gpuslice.domain.errors import UserError
 from gpuslice.kube.api import Api, ApiError
-from gpuslice.kube.informer import field_equals
-from gpuslice.kube.objects import Fields, Pod
+from gpuslice.kube.informer import decode_page, field_equals
+from gpuslice.kube.objects import Pod
 from gpuslice.kube.resources import PODS
 
 _POLL_SECONDS = 0.5
@@ -17,16 +15,12 @@ class RestartError(UserError):
     """The plugin did not come back."""
 
 
-class _Pods(Fields):
-    items: list[Pod] | None = None
-
-
 async def restart_plugin(api: Api, node: str, label: str, timeout: float) -> None:
     """Delete the node's plugin pod, and wait until its DaemonSet has a new one ready."""
     query = {"fieldSelector": field_equals("spec.nodeName", node), "labelSelector": label}
 
     async def plugin_pods() -> list[Pod]:
-        return msgspec.json.decode(await api.list_page(PODS, "", query), type=_Pods).items or []
+        return decode_page(await api.list_page(PODS, "", query), Pod).items or []
 
     old = [pod.metadata for pod in await plugin_pods()]
     for metadata in old:
