@@ -6,7 +6,6 @@ Volcano itself may serve other namespaces, so this is done only in those that op
 import asyncio
 from collections.abc import Callable
 
-import msgspec
 import structlog
 
 from gpuslice.domain import names
@@ -15,6 +14,7 @@ from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject
 from gpuslice.kube.objects import KubeObject, Metadata
 from gpuslice.kube.resources import NAMESPACES
+from gpuslice.kube.salvage import decode_object
 
 LOOK_SECONDS = 2.0
 
@@ -45,7 +45,7 @@ class Enqueuer:
 
     async def _admit_all(self, namespace: str) -> None:
         body = await self._api.find(NAMESPACES, namespace) or b"{}"
-        if msgspec.json.decode(body, type=KubeObject).metadata.labels.get(names.GANGS) != "true":
+        if decode_object(body, KubeObject).metadata.labels.get(names.GANGS) != "true":
             return
         for group in [it for it in self._pending.values() if it.namespace == namespace]:
             # Only some releases of its CRD have a status subresource.
@@ -57,5 +57,5 @@ class Enqueuer:
                     namespace,
                     subresource=subresource,
                 )
-                if not msgspec.json.decode(body, type=PodGroupObject).is_pending:
+                if not decode_object(body, PodGroupObject).is_pending:
                     break
