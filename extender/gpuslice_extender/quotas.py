@@ -78,7 +78,7 @@ class Quotas:
             dropped = dict.fromkeys(last.keys() - used.keys())
             await patch({"status": {"used": used | dropped}}, subresource="status")
             self._written[metadata.uid] = used, now
-        if metadata.annotations.get(LAST_GOOD) != each.record:
+        if each.record and metadata.annotations.get(LAST_GOOD) != each.record:
             # So that a malformed edit still leaves a limit after every extender has restarted.
             annotations = {LAST_GOOD: each.record}
             await patch({"metadata": {"uid": metadata.uid, "annotations": annotations}})
