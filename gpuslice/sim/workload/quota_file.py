@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from gpuslice.domain.errors import UserError
+from gpuslice.domain.names import LAST_GOOD
 from gpuslice.domain.team_quota import TeamQuota
 from gpuslice.formats.yaml_reader import YamlLimits, load_documents
 from gpuslice.kube.elastic_quotas import QUOTA_KINDS, ElasticQuota, QuotaObject, read_quota, resolve
@@ -24,9 +25,8 @@ def read_quotas(path: Path, teams: Collection[str]) -> list[TeamQuota]:
     except (UserError, msgspec.ValidationError) as error:
         raise UserError(f"{path}: {error}") from None
     for each in quotas:
-        if each.problem:
-            cause = each.problem.rpartition("; ")[0]
-            raise UserError(f"{path}: {each.kind} {each.metadata.key}: {cause}")
+        if each.causes:
+            raise UserError(f"{path}: {each.kind} {each.metadata.key}: {each.causes[0]}")
     if not (in_force := [each.quota for each in quotas if each.quota]):
         raise UserError(f"{path} has no ElasticQuota with a min or max of GPUs")
     if not any(team in teams for quota in in_force for team in quota.namespaces):
@@ -48,5 +48,5 @@ def _quotas_in(documents: list[Any]) -> Iterator[ElasticQuota]:
             stored = msgspec.json.decode(msgspec.json.encode(document), type=QuotaObject)
             stored.metadata.namespace = stored.metadata.namespace or DEFAULT_TEAM
             # Else a malformed spec would be passed over for an earlier one.
-            stored.metadata.annotations = {}
+            stored.metadata.annotations.pop(LAST_GOOD, None)
             yield read_quota(resource, stored)
