@@ -16,7 +16,7 @@ from gpuslice.kube.resources import DEVICES, LEASES, MUTATING_WEBHOOKS, PODS, RU
 from gpuslice.kube.runtime_classes import RuntimeClass, class_for
 from gpuslice.reports.base import listed
 from gpuslice.reports.doctor import node_checks
-from gpuslice.reports.doctor.findings import Finding, fault
+from gpuslice.reports.doctor.findings import Finding, fault, warning
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.runtime.certificates import unexpired
 from gpuslice_extender.webhook.own_certificate import Configuration
@@ -50,6 +50,11 @@ async def if_permitted(check: Awaitable[list[Finding]]) -> list[Finding]:
         return [
             fault(f"This check could not run: {error.message}", "Run doctor with that permission.")
         ]
+
+
+def check_listed(snapshot: Snapshot, plural: str) -> Iterator[Finding]:
+    if plural in snapshot.forbidden:
+        yield warning(f"You may not list {plural}.", "Run doctor with that permission.")
 
 
 async def check_crd(api: Api) -> list[Finding]:

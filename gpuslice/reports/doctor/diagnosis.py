@@ -5,8 +5,9 @@ from gpuslice.reports.doctor import cluster_checks as cluster
 from gpuslice.reports.doctor import node_checks as nodes
 from gpuslice.reports.doctor.autoscaler_checks import check_autoscalers
 from gpuslice.reports.doctor.findings import Check
-from gpuslice.reports.doctor.gang_checks import check_gangs, check_quotas
+from gpuslice.reports.doctor.gang_checks import check_gangs
 from gpuslice.reports.doctor.probe import ProbeOptions, run_probes
+from gpuslice.reports.doctor.quota_checks import check_quotas
 from gpuslice.reports.opt_in import check_requests
 from gpuslice.reports.snapshot import read_gangs, read_snapshot
 from gpuslice_extender.webhook.installed import installed_rules
@@ -27,6 +28,7 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
     hand_over = await cluster.check_hand_over(api, snapshot)
     scales = (await installed_rules(api)).autoscaler
     agents = nodes.check_agents(snapshot, may_be_empty=scales)
+    quotas = check_quotas(snapshot, may_grow=scales)
     found = {
         ("certificate", "The webhook's CA bundle has a valid certificate."): certificate,
         ("webhook", "The webhook answered for a GPU pod sent as a dry run."): webhook,
@@ -48,7 +50,7 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
             snapshot
         ),
         ("gangs", "No gang holds cards below its minimum."): check_gangs(snapshot),
-        ("quotas", "No ElasticQuota is malformed or overruled."): check_quotas(snapshot),
+        ("quotas", "No ElasticQuota is malformed or overruled, and the mins fit."): quotas,
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]
     checks.append(await check_autoscalers(api, snapshot, enabled=scales))

@@ -1,12 +1,11 @@
-"""`doctor`'s checks of gangs and teams."""
+"""`doctor`'s checks of gangs."""
 
 from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from gpuslice.kube.gangs import named_membership
-from gpuslice.reports.base import listed
-from gpuslice.reports.doctor.cluster_checks import older_than_patience
+from gpuslice.reports.doctor.cluster_checks import check_listed, older_than_patience
 from gpuslice.reports.doctor.findings import Finding, fault, warning
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.scheduling.state.roster import Shortfall
@@ -38,24 +37,4 @@ def check_gangs(snapshot: Snapshot) -> Iterator[Finding]:
         # Its Bindings may be on their way.
         lasting = any(older_than_patience(it.creation_timestamp, now) for it in pods)
         yield (fault if lasting else warning)(f"{problem}.", fix)
-    yield from _unread(snapshot, "podgroups")
-
-
-def check_quotas(snapshot: Snapshot) -> Iterator[Finding]:
-    for each in snapshot.quotas:
-        if each.problem:
-            yield fault(f"{each.kind} {each.metadata.key}: {each.problem}.", "Edit or delete it.")
-    gpus = [gpu for name in snapshot.devices for gpu in snapshot.state(name).gpus]
-    for team in snapshot.scheduler.teams if gpus else ():
-        for model in sorted({it.model for it in team.quota.units if not any(map(it.counts, gpus))}):
-            models = listed(sorted({gpu.model for gpu in gpus}), 8)
-            problem = (
-                f"Team {team.quota.name} has a share of {model}, and no card is of that model."
-            )
-            yield warning(problem, f"The cards are {models}.")
-    yield from _unread(snapshot, "elasticquotas")
-
-
-def _unread(snapshot: Snapshot, plural: str) -> Iterator[Finding]:
-    if plural in snapshot.forbidden:
-        yield warning(f"You may not list {plural}.", "Run doctor with that permission.")
+    yield from check_listed(snapshot, "podgroups")

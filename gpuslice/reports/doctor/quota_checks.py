@@ -1,0 +1,54 @@
+"""`doctor`'s checks of teams' quotas."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuslice.domain.guarantees import Overpromise, overpromises
+from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.team_quota import TeamQuota
+from gpuslice.reports.base import listed
+from gpuslice.reports.doctor.cluster_checks import check_listed
+from gpuslice.reports.doctor.findings import Finding, fault, warning
+from gpuslice.reports.snapshot import Snapshot
+
+
+def check_quotas(snapshot: Snapshot, *, may_grow: bool) -> Iterator[Finding]:
+    """`may_grow` says that an autoscaler adds GPU nodes when pods need them."""
+    for each in snapshot.quotas:
+        if each.problem:
+            yield fault(f"{each.kind} {each.metadata.key}: {each.problem}.", "Edit or delete it.")
+    quotas = [each.quota for each in snapshot.quotas if each.quota]
+    gpus = [gpu for name in snapshot.devices for gpu in snapshot.state(name).gpus]
+    yield from _check_models(quotas, gpus)
+    yield from check_mins(quotas, gpus, may_grow=may_grow)
+    yield from check_listed(snapshot, "elasticquotas")
+
+
+def _check_models(quotas: Sequence[TeamQuota], gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for quota in quotas if gpus else ():
+        for model in sorted({it.model for it in quota.units if not any(map(it.counts, gpus))}):
+            models = listed(sorted({gpu.model for gpu in gpus}), 8)
+            problem = f"Team {quota.name} has a share of {model}, and no card is of that model."
+            yield warning(problem, f"The cards are {models}.")
+
+
+def check_mins(
+    quotas: Sequence[TeamQuota], gpus: Sequence[Gpu], *, may_grow: bool
+) -> Iterator[Finding]:
+    for each in overpromises(quotas, [gpu for gpu in gpus if gpu.in_service]):
+        if may_grow:
+            yield warning(_describe(each), "Check that the autoscaler may add the rest.")
+        elif not gpus:
+            # The check of the agents has the fault.
+            yield warning(_describe(each), "No node reports a GPU yet. Run doctor once one does.")
+        else:
+            yield fault(_describe(each), "Lower the mins, or bring more cards into service.")
+
+
+def _describe(each: Overpromise) -> str:
+    say = each.unit.describe
+    largest = sorted(each.mins.items(), key=lambda it: (-it[1], it[0]))
+    teams = listed([f"{team} {say(amount)}" for team, amount in largest], 8)
+    return (
+        f"The mins of {each.unit} add up to {say(each.total)} ({teams}), "
+        f"and the cards in service give {say(each.supply)}."
+    )
