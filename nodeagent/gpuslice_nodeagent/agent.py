@@ -41,7 +41,8 @@ from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.settings.isolation import HAMI_CORE, MPS, VGPU_MANAGER
 from gpuslice_nodeagent.sharing.manager import SharingManager
-from gpuslice_nodeagent.slices.plugin import SlicePlugin
+from gpuslice_nodeagent.slices.device_plugin import SlicePlugin
+from gpuslice_nodeagent.slices.prepare import Preparer
 from gpuslice_nodeagent.tokens.governor import Governor
 from gpuslice_nodeagent.tokens.plugin import TokenPlugin
 
@@ -150,7 +151,8 @@ class _Agent:
         await sharing.start()
         await hand_over.refresh()
         isolation, limits = await self._start_limits(pods, plugins, events)
-        slices = SlicePlugin(settings, paths, monitor, pods, hand_over, isolation)
+        preparer = Preparer(monitor, pods, hand_over, isolation)
+        slices = SlicePlugin(settings, paths, monitor, pods, preparer)
         self._checks += [plugins.why_unregistered, pods.why_stale]
         work = self._work(
             pods.run(),

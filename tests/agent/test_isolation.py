@@ -15,7 +15,7 @@ from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.isolation import vgpu_config
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
 from gpuslice_nodeagent.isolation.hami_core import HamiCore
-from gpuslice_nodeagent.isolation.manager import IsolationManager
+from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
 from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.kubelet.plugin import Refused
@@ -73,7 +73,7 @@ async def test_an_upgrade_leaves_a_running_containers_library_alone(tmp_path: Pa
     with mounted.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         upgraded = isolation(tmp_path, "hami-core", b"two")
         new = await upgraded.container_edits(stored("u2"), GRANT, GPUS)
-        await upgraded.before_start(stored(), GRANT, GPUS, entry(old))
+        await upgraded.before_start(stored(), GRANT, GPUS, provider_of(entry(old)))
         assert mapped[:] == mounted.read_bytes() == b"one"
     assert host_paths(new)["/usr/local/vgpu/libvgpu.so"].read_bytes() == b"two"
 
@@ -122,7 +122,7 @@ async def test_a_pod_opts_out_only_if_allowed(tmp_path: Path, container, blocked
     assert "/etc/ld.so.preload" in host_paths(reply)
     if blocked:
         with pytest.raises(Refused, match="would lift its GPU limits"):
-            await strict.before_start(pod, GRANT, GPUS, entry(reply))
+            await strict.before_start(pod, GRANT, GPUS, provider_of(entry(reply)))
 
     lenient = isolation(tmp_path, "hami-core", allow_opt_out=True)
     assert not (await lenient.container_edits(pod, GRANT, GPUS)).mounts
@@ -135,7 +135,7 @@ async def test_a_restart_empties_scratch_without_following_links(tmp_path: Path)
     cache = host_paths(reply)["/usr/local/vgpu"]
     (cache / "link").symlink_to(tmp_path / "library")
 
-    await hami.before_start(stored(), GRANT, GPUS, entry(reply))
+    await hami.before_start(stored(), GRANT, GPUS, provider_of(entry(reply)))
 
     assert not list(cache.iterdir())
     assert (tmp_path / "library" / "libvgpu.so").exists()

@@ -69,7 +69,7 @@ def _control_plane():
     for module in (
         "gpuslice_extender.webhook.service",
         "gpuslice_reconciler.controller",
-        "gpuslice_nodeagent.slices.plugin",
+        "gpuslice_nodeagent.slices.device_plugin",
     ):
         import_module(module)
     play = Play(a=[80] * 4)

@@ -64,10 +64,10 @@ class IsolationManager:
         return edits
 
     async def before_start(
-        self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu], entry: CheckpointEntry
+        self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu], given: str
     ) -> None:
         """A refusal here leaves the pod waiting. In Allocate, its controller would make another."""
-        if (given := provider_of(entry)) == NONE:
+        if given == NONE:
             return
         target = self._target(pod, grant, gpus)
         provider = self._provider if given == self._settings.provider else None
