@@ -13,7 +13,7 @@ from benchmarks.measure import Targets, openb
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.text import printable
 from gpuslice.sim.fill.comparison import Summary, simulate_policy
-from gpuslice.sim.fill.plot import plot_allocation
+from gpuslice.sim.plots import plot_allocation
 from gpuslice.sim.workload.csv_trace import read_trace
 from gpuslice.sim.workload.synthetic import synthetic_trace
 from gpuslice.sim.workload.trace import Trace

@@ -15,12 +15,11 @@ from rich.table import Table
 from gpuslice.cli.options import Format
 from gpuslice.cli.output import show_data
 from gpuslice.domain.errors import UserError
-from gpuslice.sim.fill import report
-from gpuslice.sim.fill.comparison import POLICIES, simulate_policy
+from gpuslice.sim.fill.comparison import POLICIES, Summary, simulate_policy
 from gpuslice.sim.fill.replay import Progress
-from gpuslice.sim.timed import report as timed_report
+from gpuslice.sim.tables import comparison_table, heading, totals_table, waits_tables
 from gpuslice.sim.timed.scenario import Scenario
-from gpuslice.sim.timed.summary import simulate_timed
+from gpuslice.sim.timed.summary import TimedSummary, simulate_timed
 from gpuslice.sim.workload.jobs import Workload
 from gpuslice.sim.workload.trace import Trace
 
@@ -53,9 +52,9 @@ class Runs:
                 trace, policy, load=load, seeds=self.seeds, turnovers=turnovers, progress=progress
             ),
         )
-        self._show(summaries, report.heading(summaries[0]), [report.comparison_table(summaries)])
+        self._show(summaries, [comparison_table(summaries)])
         if self.plot:
-            from gpuslice.sim.fill.plot import plot_allocation
+            from gpuslice.sim.plots import plot_allocation
 
             plot_allocation(summaries, self.plot)
 
@@ -66,10 +65,9 @@ class Runs:
                 workload, policy, scenario, self.seeds, progress
             ),
         )
-        tables = timed_report.totals_table(summaries), *timed_report.waits_tables(summaries)
-        self._show(summaries, timed_report.heading(summaries[0]), tables)
+        self._show(summaries, [totals_table(summaries), *waits_tables(summaries)])
         if self.plot:
-            from gpuslice.sim.timed.plot import plot_timed
+            from gpuslice.sim.plots import plot_timed
 
             plot_timed(summaries, self.plot)
 
@@ -95,11 +93,11 @@ class Runs:
             )
         return self.policies
 
-    def _show(self, summaries: Sequence[object], heading: str, tables: Iterable[Table]) -> None:
+    def _show(self, summaries: Sequence[Summary | TimedSummary], tables: Iterable[Table]) -> None:
         if self.output is not Format.TEXT:
             show_data(summaries[0] if len(summaries) == 1 else summaries, self.output)
             return
-        typer.echo(heading)
+        typer.echo(heading(summaries[0]))
         for table in tables:
             typer.echo()
             Console().print(table)

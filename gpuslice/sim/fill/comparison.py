@@ -1,6 +1,7 @@
 """Run policies over several seeds, and sum up each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from statistics import fmean
 
 from msgspec import Struct
@@ -40,6 +41,18 @@ class Summary(Struct, frozen=True, kw_only=True):
     allocation_percent_by_load: dict[int, float]
 
 
+def each_seed(
+    trace: Trace, policy: str, seeds: Sequence[int], progress: Progress
+) -> Iterator[tuple[Placer, int, Progress]]:
+    """What each run needs, in either mode. `progress` is told how many runs are done."""
+
+    def report(before: int, done: float) -> None:
+        progress(before + done)
+
+    for before, seed in enumerate(seeds):
+        yield POLICIES[policy](trace), seed, partial(report, before)
+
+
 def simulate_policy(
     trace: Trace,
     policy: str,
@@ -49,24 +62,17 @@ def simulate_policy(
     turnovers: float = 0.0,
     progress: Progress = lambda done: None,
 ) -> Summary:
-    """`progress` is told how many runs are done."""
     expected = 100 * trace.gpus * load * (1 + turnovers) / fmean(pod.volume for pod in trace.pods)
     if expected > MAX_ARRIVALS:
         raise UserError(
             f"this would take about {expected:.0f} pods a run, and the limit is {MAX_ARRIVALS}; "
             "use a lower load, fewer nodes or larger pods"
         )
-    runs: list[Run] = []
-    for seed in seeds:
-        run = replay(
-            trace,
-            POLICIES[policy](trace),
-            load=load,
-            seed=seed,
-            turnovers=turnovers,
-            progress=lambda done: progress(len(runs) + done),
-        )
-        runs.append(run)
+    play = partial(replay, trace, load=load, turnovers=turnovers)
+    runs = [
+        play(placer, seed=seed, progress=report)
+        for placer, seed, report in each_seed(trace, policy, seeds, progress)
+    ]
     sizes = _merged_sizes(trace, runs)
     eights = next((each for each in sizes if each.size == "8 GPUs" and each.arrived), None)
     return Summary(
@@ -76,14 +82,14 @@ def simulate_policy(
         seeds=list(seeds),
         nodes=len(trace.nodes),
         gpus=trace.gpus,
-        gpu_allocation_percent=_mean([run.gpu_allocation_percent for run in runs]),
+        gpu_allocation_percent=mean([run.gpu_allocation_percent for run in runs]),
         gpu_allocation_percent_by_seed=[round(run.gpu_allocation_percent, 3) for run in runs],
         eight_gpu_pods_placed_percent=round(100 * eights.placed / eights.arrived, 3)
         if eights
         else None,
         sizes=sizes,
         allocation_percent_by_load={
-            at: _mean([run.curve[at] for run in runs if at in run.curve])
+            at: mean([run.curve[at] for run in runs if at in run.curve])
             for at in sorted({at for run in runs for at in run.curve})
         },
     )
@@ -98,9 +104,9 @@ def _merged_sizes(trace: Trace, runs: Sequence[Run]) -> list[SizeResult]:
             sum(each.arrived for each in results),
             sum(each.placed for each in results),
         )
-        merged.append(SizeResult(size, arrived, placed, _mean(failures) if failures else None))
+        merged.append(SizeResult(size, arrived, placed, mean(failures) if failures else None))
     return merged
 
 
-def _mean(values: Sequence[float]) -> float:
+def mean(values: Iterable[float]) -> float:
     return round(fmean(values), 3)

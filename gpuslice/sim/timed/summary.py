@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from math import ceil, inf
-from statistics import fmean
 
 from msgspec import Struct
 
-from gpuslice.sim.fill.comparison import POLICIES
+from gpuslice.sim.fill.comparison import each_seed, mean
 from gpuslice.sim.fill.replay import Progress, size_of
 from gpuslice.sim.timed.evictions import Reason
 from gpuslice.sim.timed.record import Record, Story
@@ -69,11 +68,8 @@ def simulate_timed(
     seeds: Sequence[int],
     progress: Progress = lambda done: None,
 ) -> TimedSummary:
-    """`progress` is told how many runs are done."""
-    trace, runs = workload.trace, list[Record]()
-    for seed in seeds:
-        placer = POLICIES[policy](trace)
-        runs.append(replay(workload, placer, scenario, seed, lambda it: progress(len(runs) + it)))
+    starts = each_seed(workload.trace, policy, seeds, progress)
+    runs = [replay(workload, placer, scenario, seed, report) for placer, seed, report in starts]
     return summary_of(runs, workload, policy, scenario, seeds)
 
 
@@ -96,10 +92,10 @@ def summary_of(
         scale=scenario.scale if scenario.hold is None else None,
         hold=scenario.hold,
         measured_hours=round(sum(it.until_hours for it in wholes), 3),
-        gpu_demand_percent=round(fmean(it.gpu_demand_percent for it in wholes), 3),
-        gpu_allocation_percent=round(fmean(it.gpu_allocation_percent for it in wholes), 3),
+        gpu_demand_percent=mean(it.gpu_demand_percent for it in wholes),
+        gpu_allocation_percent=mean(it.gpu_allocation_percent for it in wholes),
         gpu_allocation_percent_by_seed=[it.gpu_allocation_percent for it in wholes],
-        lost_work_percent=round(fmean(it.lost_work_percent for it in wholes), 3),
+        lost_work_percent=mean(it.lost_work_percent for it in wholes),
         lost_gpu_hours=round(sum(run.lost_work for run in runs) / 100 / 3_600, 3),
         pods=sum(len(it.job.pods) for it in stories),
         never_ran=sum(len(it.job.pods) for it in stories if not it.ran),

@@ -1,23 +1,27 @@
-"""Timed summaries side by side."""
+"""Summaries side by side."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from rich import box
 from rich.table import Table
 
+from gpuslice.sim.fill.comparison import Summary
 from gpuslice.sim.timed.summary import TimedSummary, Waits
 
 # The data has them all.
 _MAX_GROUPS_SHOWN = 20
 
 
-def heading(summary: TimedSummary) -> str:
-    seeds = summary.seeds
-    runs = f"seed {seeds[0]}" if len(seeds) == 1 else f"seeds {seeds[0]}-{seeds[-1]}"
-    if summary.hold is not None:
+def heading(summary: Summary | TimedSummary) -> str:
+    seeds, pooled = summary.seeds, "seeds"
+    if isinstance(summary, Summary):
+        pace = f"{summary.load:.0%} load{', steady state' if summary.turnovers else ''}"
+        pooled = "mean of seeds"
+    elif summary.hold is not None:
         pace = f"demand held at {100 * summary.hold:g}%"
     else:
         pace = "the trace's times" if summary.scale == 1 else f"arrivals {summary.scale:g}x as fast"
+    runs = f"seed {seeds[0]}" if len(seeds) == 1 else f"{pooled} {seeds[0]}-{seeds[-1]}"
     return f"{summary.nodes:,} nodes, {summary.gpus:,} GPUs, {pace}, {runs}"
 
 
@@ -28,6 +32,25 @@ def duration(seconds: float | None) -> str:
         if seconds >= least * size:
             return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
     return f"{seconds:.0f} s"
+
+
+def comparison_table(summaries: Sequence[Summary]) -> Table:
+    table = _table([""], [each.policy for each in summaries], narrow=False)
+    allocated = (f"{each.gpu_allocation_percent:.2f}%" for each in summaries)
+    table.add_row("GPU allocated", *allocated, style="bold")
+    if any(each.eight_gpu_pods_placed_percent is not None for each in summaries):
+        eights = (_percent(each.eight_gpu_pods_placed_percent, "-") for each in summaries)
+        table.add_row("8-GPU pods placed", *eights)
+    table.add_row()
+    table.add_row("Load at first failure")
+    for sizes in zip(*(summary.sizes for summary in summaries), strict=True):
+        failures = (_percent(each.first_failure_load_percent, "never") for each in sizes)
+        table.add_row(f"  {sizes[0].size}", *failures)
+    return table
+
+
+def _percent(value: float | None, otherwise: str) -> str:
+    return otherwise if value is None else f"{value:.1f}%"
 
 
 def totals_table(summaries: Sequence[TimedSummary]) -> Table:
@@ -85,8 +108,8 @@ def _waits_table(title: str, by_policy: dict[str, list[Waits]]) -> Table:
     return table
 
 
-def _table(labels: Sequence[str], figures: Sequence[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def _table(labels: Sequence[str], figures: Sequence[str], *, narrow: bool = True) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=narrow)
     for title in labels:
         table.add_column(title)
     for title in figures:
