@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from typing import TypeVar
 
@@ -21,7 +22,7 @@ from gpuslice.kube.elastic_quotas import (
 )
 from gpuslice.kube.feed import feed_bound_pod, feed_device, feed_node
 from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, named_membership, pod_group_of
-from gpuslice.kube.informer import Store, list_all
+from gpuslice.kube.informer import Store, deliver, list_all
 from gpuslice.kube.objects import Device, KubeObject, Node, Pod
 from gpuslice.kube.optional import is_served
 from gpuslice.kube.pods import SUCCEEDED, UNFINISHED, footprint_on_node
@@ -73,12 +74,12 @@ def snapshot_of(
     # Nobody else waits for it, so its searches need no bound.
     scheduler = Scheduler(Placer(), steps_per_call=inf, patience=Patience(reserve_after=0))
     for node in nodes:
-        feed_node(scheduler, node)
+        deliver(node, partial(feed_node, scheduler))
     for device in devices:
-        feed_device(scheduler, device)
+        deliver(device, partial(feed_device, scheduler))
     for pod in pods:
         if pod.spec.node_name:
-            feed_bound_pod(scheduler, pod, footprint_on_node(pod))
+            deliver(pod, lambda it: feed_bound_pod(scheduler, it, footprint_on_node(it)))
     snapshot = Snapshot(
         {node.metadata.name: node for node in nodes},
         {device.metadata.name: device for device in devices},
