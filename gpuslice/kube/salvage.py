@@ -6,6 +6,7 @@ text is cut up here, without recursion, and each field of the shape is decoded a
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -16,9 +17,8 @@ from gpuslice.kube.objects import Fields, KubeObject
 # All that decoding raises for a bad text. Its own errors are ValueErrors.
 UNREADABLE = (ValueError, RecursionError)
 
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_UP_TO_A_MARK = re.compile(rb'(?:[^"\[\]{},]++|%s)*+([\[\]{},])' % _STRING, re.DOTALL)
-_KEY = re.compile(rb"\s*(%s)\s*:" % _STRING, re.DOTALL)
+_KEY = re.compile(rb'("(?:[^"\\]++|\\.)*+")\s*:', re.DOTALL)
+_IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 
 F = TypeVar("F", bound=Fields)
 T = TypeVar("T", bound=KubeObject)
@@ -57,18 +57,25 @@ def elements(text: bytes) -> list[bytes]:
     return list(filter(None, _parts(text, b"[")))
 
 
-def _parts(text: bytes, opening: bytes) -> Iterator[bytes]:
+def _parts(text: bytes, opening: bytes) -> list[bytes]:
+    """Cut at the outermost commas. A loop over a megabyte of brackets would take seconds."""
+    import numpy as np  # Most processes never need it.
+
     text = text.strip()
-    depth, start, at = 1, 1, 1
-    while text.startswith(opening) and (match := _UP_TO_A_MARK.match(text, at)):
-        mark, at = match[1], match.end()
-        depth += (mark in b"[{") - (mark in b"]}")
-        if depth == 0 or (depth == 1 and mark == b","):
-            yield text[start : at - 1].strip()
-            start = at
-        if depth == 0:
-            return
-    raise msgspec.DecodeError(f"{text[:20]!r} does not begin a whole JSON value of its type")
+    unescaped = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    places = np.flatnonzero(np.frombuffer(unescaped.translate(_IS_MARK), bool))
+    marks = np.frombuffer(unescaped, np.uint8)[places]
+    outside_strings = ~np.logical_xor.accumulate(marks == ord('"'))
+    places, marks = places[outside_strings], marks[outside_strings]
+    opens, closes = (
+        (marks == ord("[")) | (marks == ord("{")),
+        (marks == ord("]")) | (marks == ord("}")),
+    )
+    depths = np.cumsum(opens.astype(np.int8) - closes, dtype=np.int32)
+    if not (text.startswith(opening) and places[depths == 0].tolist() == [len(text) - 1]):
+        raise msgspec.DecodeError(f"{text[:20]!r} does not begin a whole JSON value of its type")
+    cuts = [0, *places[(depths == 1) & (marks == ord(","))].tolist(), len(text) - 1]
+    return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
 
 
 def _struct(text: bytes, kind: type[F], path: str, faults: list[str]) -> F:
