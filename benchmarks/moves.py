@@ -12,9 +12,9 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
-from gpuslice.scheduling.room.victims import Budgets, Right
+from gpuslice.scheduling.plan import Budgets, Right
+from gpuslice.scheduling.pods import Replica
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.replicas import Replica
 from tests.build import demand, scheduler_with, unbound
 from tests.stack import cards
 
@@ -64,8 +64,8 @@ def filled_cluster(size: int, sizes: list[int], idle: float, rng: random.Random)
                 Footprint(node=node, shares=((f"GPU-{node}-{at % 8}", share),)),
                 replica=Replica(controller=uid, demand=demands[percent], movable=True),
             )
-            scheduler.ledger.learn(demands[percent])
-    scheduler.ledger.placer.warm_up()
+            scheduler._ledger.learn(demands[percent])
+    scheduler._ledger.placer.warm_up()
     scheduler.tick(0)
     gc.collect()
     gc.freeze()  # As the extender does once it has listed the cluster.
@@ -80,7 +80,7 @@ def _plan(
     for at in range(pods):
         scheduler.pod_pending(replace(unbound(f"job-{at}", gpu=percent), membership=gang), True, 0)
     scheduler.tick(0)
-    search = scheduler.agenda.search("job-0", right, Budgets())
+    search = scheduler.room._agenda.search("job-0", right, Budgets())
 
     def run() -> Iterator[None]:
         found.append((yield from search.run()))
@@ -89,7 +89,9 @@ def _plan(
     while not found:
         yield milliseconds(lambda: next(steps, None))
     if found[0]:
-        yield milliseconds(lambda: found.append(scheduler.agenda.nominate(search, found[0], 0)))
+        yield milliseconds(
+            lambda: found.append(scheduler.room._agenda.nominate(search, found[0], 0))
+        )
         assert found[1]
 
 

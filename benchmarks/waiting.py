@@ -42,7 +42,7 @@ def _cluster(size: int) -> tuple[Scheduler, list[str]]:
         for card in range(8):
             used = f"GPU-{node}-{card}", Share(0, 18 * GI + rng.randint(0, 4_096) * MI, 1)
             scheduler.pod_bound(f"{node}-{card}", Footprint(node=node, shares=(used,)))
-    scheduler.ledger.placer.warm_up()
+    scheduler._ledger.placer.warm_up()
     scheduler.tick(0)
     gc.freeze()  # As the extender does once it has listed the cluster.
     return scheduler, nodes
@@ -62,7 +62,7 @@ def _pod_end_ratio(rounds: int) -> float:
         scheduler.tick(0)
         (node,) = scheduler.filter(pod, nodes, 0, pick=True).nodes
         scheduler.bind(pod, node, 0)
-        scheduler.pod_bound(pod.uid, scheduler.ledger.promises_on(node)[pod.uid].footprint)
+        scheduler.pod_bound(pod.uid, scheduler._ledger.promises_on(node)[pod.uid].footprint)
 
     times = [
         [milliseconds(lambda it=it: turn_over(it)) for it in (quiet, busy)] for _ in range(rounds)
@@ -79,7 +79,7 @@ def _slowest_call(scheduler: Scheduler, nodes: Sequence[str], sizes: Sequence[fl
     for _ in range(5):
         times.append(milliseconds(lambda: scheduler.filter(pod, nodes, 0, pick=True)))
         times += [milliseconds(lambda: scheduler.tick(0)) for _ in range(5)]
-    first_pass = scheduler.preemption.least_harm(scheduler.pods[pod.uid], nodes)
+    first_pass = scheduler.preemption.least_harm(scheduler._pods[pod.uid], nodes)
     times += [milliseconds(lambda: next(first_pass, None)) for _ in range(20)]
     scheduler.pod_gone(pod.uid, 0)
     return max(times)

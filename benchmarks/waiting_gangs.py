@@ -13,9 +13,9 @@ from gpuslice.domain.gang import Membership
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.team_quota import parse_quota
-from gpuslice.scheduling.room.victims import Budgets, Right
+from gpuslice.scheduling.plan import Budgets, Right
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.promise import State
 from tests.build import scheduler_with, unbound
 from tests.stack import cards
 
@@ -48,7 +48,7 @@ def _cluster(size: int, full: int) -> Scheduler:
         node, card = f"n{at // 8}", f"GPU-n{at // 8}-{at % 8}"
         footprint = Footprint(node=node, shares=((card, Share(100, 80 * GI, 1)),))
         scheduler.pod_bound(f"blue-{at}", footprint, namespace="blue")
-    scheduler.ledger.placer.warm_up()
+    scheduler._ledger.placer.warm_up()
     scheduler.tick(0)
     gc.collect()
     gc.freeze()  # As the extender does once it has listed the cluster.
@@ -66,7 +66,7 @@ def _plan(nodes: int, percent: int) -> Iterator[float]:
     scheduler = _cluster(nodes, nodes // 2)
     _add_gang(scheduler, "job", MEMBERS, percent)
     yield milliseconds(lambda: scheduler.tick(0))
-    assert len(scheduler.ledger.in_state(State.HELD)) == MEMBERS
+    assert len(scheduler.view.promises(State.HELD)) == MEMBERS
 
 
 def _clear(nodes: int, percent: int, right: Right) -> Iterator[float]:
@@ -77,7 +77,7 @@ def _clear(nodes: int, percent: int, right: Right) -> Iterator[float]:
         scheduler.tick(0)
     _add_gang(scheduler, "job", MEMBERS, percent, priority=int(right is Right.PRIORITY))
     yield milliseconds(lambda: scheduler.tick(0))
-    search = scheduler.agenda.search("job-0", right, Budgets())
+    search = scheduler.room._agenda.search("job-0", right, Budgets())
 
     def run() -> Iterator[None]:
         found.append((yield from search.run()))
@@ -85,7 +85,7 @@ def _clear(nodes: int, percent: int, right: Right) -> Iterator[float]:
     steps = run()
     while not found:
         yield milliseconds(lambda: next(steps, None))
-    yield milliseconds(lambda: found.append(scheduler.agenda.nominate(search, found[0], 0)))
+    yield milliseconds(lambda: found.append(scheduler.room._agenda.nominate(search, found[0], 0)))
     assert found[1]
 
 

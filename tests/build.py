@@ -11,8 +11,8 @@ from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.promise import State
 from tests.stack import pod_manifest
 
 
@@ -38,10 +38,10 @@ def unbound(name, *containers, age=0, **details):
 def scheduler_with(**gpus_by_node):
     scheduler = Scheduler(Placer())
     for node, gpus in gpus_by_node.items():
-        scheduler.ledger.set_inventory(node, Inventory(gpus=tuple(gpus), served_by_agent=False))
+        scheduler.device_changed(node, Inventory(gpus=tuple(gpus), served_by_agent=False))
         scheduler.node_changed(NodeTraits(name=node, labels={"name": node}), (64_000, 512 * GI))
     return scheduler
 
 
 def ledger_with(**gpus_by_node):
-    return scheduler_with(**gpus_by_node).ledger
+    return scheduler_with(**gpus_by_node)._ledger

@@ -5,7 +5,6 @@ pod's resource version; changing the pod therefore voids it, and only then is th
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -20,6 +19,7 @@ from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import find_pod
 from gpuslice.kube.resources import PODS
+from gpuslice.runtime import clock
 from gpuslice.scheduling.actions import Bind, Dismiss
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import AlreadyBoundError, Scheduler
@@ -56,20 +56,13 @@ class Binder:
         uid = args.pod_uid
         if not (uid and all(map(is_name, (args.pod_namespace, args.pod_name, args.node)))):
             raise BindError("PodName, PodNamespace, PodUID and Node must each be a name")
-        known = self._scheduler.pods.get(uid)
-        named = known and (known.spec.namespace, known.spec.name) == (
-            args.pod_namespace,
-            args.pod_name,
-        )
-        pod = (
-            known.spec
-            if known and named and known.spec.resource_version
-            else await self._read(args)
-        )
+        known = self._scheduler.view.unbound(uid)
+        named = known and (known.namespace, known.name) == (args.pod_namespace, args.pod_name)
+        pod = known if known and named and known.resource_version else await self._read(args)
         if pod.request_error:
             raise BindError(pod.request_error)
         try:
-            placement = self._scheduler.bind(pod, args.node, time.monotonic())
+            placement = self._scheduler.bind(pod, args.node, clock.now())
         except AlreadyBoundError:
             raise BindError("the pod is bound already, or a bind is still being settled") from None
         if placement is None:
@@ -110,7 +103,7 @@ class Binder:
             gone.cancel()
             if self._waiting.get(uid) is answer:
                 del self._waiting[uid]
-                self._scheduler.bind_abandoned(uid, _HUNG_UP, time.monotonic())
+                self._scheduler.bind_abandoned(uid, _HUNG_UP, clock.now())
         if error := answer.result() if answer.done() else _HUNG_UP:
             raise BindError(error)
 
@@ -125,31 +118,39 @@ class Binder:
         except KubeError as error:
             raise BindError(f"the bind's outcome is not known yet: {error}") from None
         finally:
-            self._scheduler.bind_unconfirmed(uid, time.monotonic() + check_after)
+            self._scheduler.bind_unconfirmed(uid, clock.now() + check_after)
 
     async def settle(self, pod: UnboundPod) -> None:
         """Ask the API server about a Binding that the watch has not shown in time."""
         try:
             found = await find_pod(self._api, pod.namespace, pod.name, pod.uid)
             if found is None or found.finished:
-                self._scheduler.pod_gone(pod.uid, time.monotonic())
+                self._scheduler.pod_gone(pod.uid, clock.now())
             elif found.spec.node_name:
-                self._scheduler.bind_unconfirmed(pod.uid, time.monotonic() + RECHECK_SECONDS)
+                self._scheduler.bind_unconfirmed(pod.uid, clock.now() + RECHECK_SECONDS)
             else:
                 await touch(self._api, pod, resourceVersion=found.metadata.resource_version)
                 self._scheduler.bind_failed(pod.uid)
         except KubeError as error:
             log.warning("bind not settled yet", pod=pod.name, error=str(error))
-            self._scheduler.bind_unconfirmed(pod.uid, time.monotonic() + RETRY_SECONDS)
+            self._scheduler.bind_unconfirmed(pod.uid, clock.now() + RETRY_SECONDS)
 
     def _annotations(self, args: BindArgs, placement: Placement) -> dict[str, str]:
-        inventory = self._scheduler.ledger.placer.node(args.node).inventory
+        view = self._scheduler.view
+        inventory = view.node(args.node).inventory
         if not placement or inventory is None:
             return {}
         allocation = Allocation(pod_uid=args.pod_uid, node=args.node, grants=placement)
-        pod = self._scheduler.pods.get(args.pod_uid)
+        pod, moved_from = view.unbound(args.pod_uid), view.moved_from(args.pod_uid)
+        protected = bool(pod and view.protects(pod))
         return {
-            **({names.MOVED_FROM: pod.moved_from} if pod and pod.moved_from else {}),
+            **({names.MOVED_FROM: moved_from} if moved_from else {}),
+            # A pod may have been created with the annotation, which would be its own word.
+            **(
+                {names.PROTECTED: str(protected).lower()}
+                if protected or (pod and pod.marks.admitted)
+                else {}
+            ),
             names.ALLOCATION: encode_allocation(allocation),
             names.KOORDINATOR_ALLOCATION: encode_koordinator_record(
                 peak_shares(placement), inventory

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,23 +13,30 @@ from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.feed import (
+    clashes,
     feed_bound_pod,
     feed_device,
+    feed_job,
     feed_namespace,
     feed_node,
     lacks_room,
     unbound_pod,
 )
+from gpuslice.kube.fit.inquiry import paced
 from gpuslice.kube.full_pod import FullPod, LivePod
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import Informer
+from gpuslice.kube.jobs import Job
 from gpuslice.kube.objects import Device, KubeObject, Metadata, Node, VolumeClaim
+from gpuslice.kube.optional import PatientInformer
 from gpuslice.kube.pods import UNFINISHED, demand_of, footprint_on_node
-from gpuslice.kube.resources import DEVICES, NAMESPACES, NODES, PODS, VOLUME_CLAIMS
+from gpuslice.kube.resources import DEVICES, JOBS, NAMESPACES, NODES, PODS, VOLUME_CLAIMS
+from gpuslice.runtime import clock
 from gpuslice.runtime.process import run_together
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.autoscaling.service import Autoscaling
+from gpuslice_extender.eviction import Executor
 from gpuslice_extender.gang_watch import GangWatch
 from gpuslice_extender.quotas import Quotas
 
@@ -39,8 +45,14 @@ _MAX_SCHEDULER_NAMES = 64
 
 class ClusterView:
     def __init__(
-        self, api: Api, scheduler: Scheduler, events: EventRecorder, autoscaling: Autoscaling
+        self,
+        api: Api,
+        scheduler: Scheduler,
+        events: EventRecorder,
+        autoscaling: Autoscaling,
+        executor: Executor,
     ) -> None:
+        self._evictor = executor.evictor
         self._autoscaling = autoscaling
         self._scheduler = scheduler
         self._events = events
@@ -58,8 +70,8 @@ class ClusterView:
         self._claims = Informer(
             api, VOLUME_CLAIMS, VolumeClaim, self._claim_changed, self._claim_gone
         )
-        # Nor for these, which only give consent to moves.
-        self._namespaces = Informer(
+        self._jobs = PatientInformer(api, JOBS, Job, partial(feed_job, scheduler), self._job_gone)
+        self._namespaces = PatientInformer(
             api, NAMESPACES, KubeObject, partial(feed_namespace, scheduler), self._namespace_gone
         )
         self._quotas = Quotas(api, scheduler, events)
@@ -70,7 +82,7 @@ class ClusterView:
         return stale or (None if self.synced else "still building its tables")
 
     async def run(self, why_closed: Callable[[], str | None]) -> None:
-        watches = self._pods, self._devices, self._nodes, self._claims, self._namespaces
+        watches = self._pods, self._devices, self._nodes, self._claims, self._namespaces, self._jobs
         jobs = self._become_ready(), self._quotas.run(why_closed), self._gangs.run(why_closed)
         await run_together(*jobs, *(each.run() for each in watches))
 
@@ -78,7 +90,9 @@ class ClusterView:
         """Return once the scheduler knows everything written before this call."""
         self._catching_up = True
         try:
-            await asyncio.gather(self._pods.catch_up(), self._devices.catch_up())
+            await asyncio.gather(
+                self._pods.catch_up(), self._devices.catch_up(), self._nodes.catch_up()
+            )
         finally:
             self._catching_up = False
 
@@ -86,37 +100,41 @@ class ClusterView:
         """A pod in a call from kube-scheduler. The watch has mostly read it already."""
         if len(self._our_schedulers) < _MAX_SCHEDULER_NAMES:
             self._our_schedulers.add(pod.spec.scheduler_name)
-        known, version = self._scheduler.pods.get(pod.metadata.uid), pod.metadata.resource_version
-        unchanged = known and version and known.spec.resource_version == version
-        if known and unchanged and (known.spec.membership or not named_membership(pod.metadata)):
-            return known.spec
+        known, version = (
+            self._scheduler.view.unbound(pod.metadata.uid),
+            pod.metadata.resource_version,
+        )
+        unchanged = known and version and known.resource_version == version
+        if known and unchanged and (known.membership or not named_membership(pod.metadata)):
+            return known
         return unbound_pod(pod)
 
     async def _become_ready(self) -> None:
-        for informer in (self._pods, self._devices, self._nodes):
+        for informer in (self._pods, self._devices, self._nodes, self._namespaces, self._jobs):
             await informer.synced.wait()
         # Gangs wait for their PodGroups anyway, but a pod must not slip past its team's max.
         await self._quotas.watch.wait_until_synced()
         # Else the first decision would pay for the tables, and later ones for collecting them.
-        while not self._scheduler.ledger.refresh(100):  # noqa: ASYNC110
-            await asyncio.sleep(0)
-        self._scheduler.ledger.placer.warm_up()
+        await paced(self._scheduler.warm_up())
         gc.collect()
         gc.freeze()
         self.synced = True
 
     def _pod_changed(self, pod: FullPod) -> None:
-        uid, now = pod.metadata.uid, time.monotonic()
+        uid, now = pod.metadata.uid, clock.now()
         if pod.spec.node_name:
             self._pod_bound(pod)
         elif pod.metadata.deletion_timestamp or pod.spec.scheduling_gates:
             self._scheduler.pod_withdrawn(uid, now)
         elif (spec := self._read(pod)).asks_for_gpu or spec.membership:
-            self._scheduler.pod_pending(spec, lacks_room(pod, self._our_schedulers), now)
+            ours = self._our_schedulers
+            self._scheduler.pod_pending(
+                spec, lacks_room(pod, ours), now, clashes=clashes(pod, ours)
+            )
             if spec.priority > 0 and spec.may_preempt and (self._catching_up or not self.synced):
-                # Room may have been made for it, and only another attempt nominates that again.
+                # Only another attempt tells us where kube-scheduler would let it preempt.
                 self._scheduler.wake(uid, now)
-        elif self._scheduler.gangs.roster.gang_of(uid):
+        elif self._scheduler.view.is_in_a_gang(uid):
             self._scheduler.pod_withdrawn(uid, now)
         self._autoscaling.pod_changed(pod, ours=pod.spec.scheduler_name in self._our_schedulers)
 
@@ -127,15 +145,17 @@ class ClusterView:
         return spec if ours or not spec.membership else replace(spec, membership=None)
 
     def _pod_bound(self, pod: FullPod) -> None:
-        uid, footprint, ledger = pod.metadata.uid, footprint_on_node(pod), self._scheduler.ledger
-        if footprint.shares and self._scheduler.is_new(uid):
-            # It was bound before we started, or by another replica.
+        uid, footprint, scheduler = pod.metadata.uid, footprint_on_node(pod), self._scheduler
+        self._evictor.pod_changed(pod)
+        if footprint.shares:  # It may have been bound before we started, or by another replica.
             with suppress(RequestError):
-                ledger.learn(demand_of(pod), backlog=not self._pods.synced.is_set())
-        feed_bound_pod(self._scheduler, pod, footprint, time.monotonic())
+                scheduler.learn(
+                    uid, partial(demand_of, pod), backlog=not self._pods.synced.is_set()
+                )
+        feed_bound_pod(self._scheduler, pod, footprint, clock.now())
         if not footprint.fault:
             return
-        if ledger.promises_on(footprint.node)[uid].footprint.fault:
+        if scheduler.view.promises_on(footprint.node)[uid].footprint.fault:
             outcome = f"node {footprint.node} takes no GPU pod until this pod is gone"
         else:
             outcome = "the allocation that was first seen still counts"
@@ -144,8 +164,9 @@ class ClusterView:
         )
 
     def _pod_gone(self, key: str, uid: str) -> None:
-        self._scheduler.pod_gone(uid, time.monotonic())
+        self._scheduler.pod_gone(uid, clock.now())
         self._autoscaling.pod_gone(key, uid)
+        self._evictor.pod_gone(key)
 
     def _device_changed(self, device: Device) -> None:
         if fault := feed_device(self._scheduler, device):
@@ -155,7 +176,7 @@ class ClusterView:
             )
 
     def _device_gone(self, name: str, uid: str) -> None:
-        self._scheduler.ledger.set_inventory(name, None)
+        self._scheduler.device_changed(name, None)
 
     def _node_changed(self, node: Node) -> None:
         feed_node(self._scheduler, node)
@@ -166,10 +187,13 @@ class ClusterView:
         self._autoscaling.nodes.node_gone(name)
 
     def _namespace_gone(self, name: str, uid: str) -> None:
-        self._scheduler.replicas.set_namespace(name, movable=False)
+        self._scheduler.namespace_changed(name)
+
+    def _job_gone(self, key: str, uid: str) -> None:
+        self._scheduler.job_changed(uid, None)
 
     def _claim_changed(self, claim: VolumeClaim) -> None:
-        self._scheduler.volume_changed(claim.metadata.key, claim.provisioning_on, time.monotonic())
+        self._scheduler.volume_changed(claim.metadata.key, claim.provisioning_on, clock.now())
 
     def _claim_gone(self, key: str, uid: str) -> None:
-        self._scheduler.volume_changed(key, None, time.monotonic())
+        self._scheduler.volume_changed(key, None, clock.now())

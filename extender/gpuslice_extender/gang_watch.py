@@ -20,7 +20,7 @@ from gpuslice_extender.enqueuer import Enqueuer
 class GangWatch:
     def __init__(self, api: Api, scheduler: Scheduler) -> None:
         self._api = api
-        self._gangs = scheduler.gangs
+        self._scheduler = scheduler
         self._enqueuer = Enqueuer(api)
         self._succeeded = Informer(
             api, PODS, KubeObject, self._pod_succeeded, self._pod_gone, field_selector=SUCCEEDED
@@ -38,22 +38,22 @@ class GangWatch:
 
     async def _follow_succeeded(self) -> None:
         # A cluster with no gangs may keep many finished pods, which we then need not list.
-        while not any(self._gangs.roster):  # noqa: ASYNC110
+        while not self._scheduler.view.any_gangs:  # noqa: ASYNC110
             await asyncio.sleep(0.5)
         await self._succeeded.run()
 
     def _changed(self, api_group: str, group: PodGroupObject) -> None:
-        self._gangs.set_pod_group(api_group, group.metadata.key, pod_group_of(group))
+        self._scheduler.pod_group_changed(api_group, group.metadata.key, pod_group_of(group))
         if api_group == VOLCANO:
             self._enqueuer.changed(group.metadata.key, group)
 
     def _gone(self, api_group: str, key: str, uid: str) -> None:
-        self._gangs.set_pod_group(api_group, key, None)
+        self._scheduler.pod_group_changed(api_group, key, None)
         if api_group == VOLCANO:
             self._enqueuer.changed(key, None)
 
     def _pod_succeeded(self, pod: KubeObject) -> None:
-        self._gangs.roster.set_succeeded(pod.metadata.uid, named_membership(pod.metadata))
+        self._scheduler.member_succeeded(pod.metadata.uid, named_membership(pod.metadata))
 
     def _pod_gone(self, key: str, uid: str) -> None:
-        self._gangs.roster.set_succeeded(uid, None)
+        self._scheduler.member_succeeded(uid, None)

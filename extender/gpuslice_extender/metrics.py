@@ -6,6 +6,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.scheduler import Scheduler
 
 _SECONDS = Histogram(
@@ -22,10 +23,15 @@ PREEMPT_SECONDS = _SECONDS.labels("preempt")
 _BINDS = Counter("gpuslice_extender_binds", "Binds, by result.", ["result"])
 BINDS = _BINDS.labels("bound")
 FAILED_BINDS = _BINDS.labels("failed")
-PREEMPTED_PODS = Counter("gpuslice_extender_preempted_pods", "Pods evicted for more urgent ones.")
-RECLAIMED_PODS = Counter("gpuslice_extender_reclaimed_pods", "Pods evicted from borrowed room.")
-RELEASED_PODS = Counter("gpuslice_extender_released_pods", "Pods evicted from part-bound gangs.")
-MOVED_PODS = Counter("gpuslice_extender_moved_pods", "Pods evicted to a slice elsewhere.")
+EVICTED_PODS = {
+    reason: Counter(f"gpuslice_extender_{name}_pods", f"Pods evicted {text}.")
+    for reason, name, text in (
+        (Reason.PREEMPTED, "preempted", "for more urgent ones"),
+        (Reason.RECLAIMED, "reclaimed", "from borrowed room"),
+        (Reason.RELEASED, "released", "from part-bound gangs"),
+        (Reason.MOVED, "moved", "to a slice elsewhere"),
+    )
+}
 STAND_INS = Gauge("gpuslice_extender_stand_ins", "Waiting pods for which new nodes are asked.")
 _TURNS = Counter("gpuslice_extender_gang_turns", "Turns of gangs, by result.", ["result"])
 BOUND_TURNS = _TURNS.labels("bound")
@@ -52,25 +58,25 @@ class SchedulerCollector(Collector):
         self._active = active
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        by_model, closed = self._scheduler.ledger.placer.totals()
+        by_model, closed = self._scheduler.view.totals()
         for name, text in _BY_MODEL.items():
             family = GaugeMetricFamily(f"gpuslice_cluster_{name}", text, labels=["model"])
             for model, totals in by_model.items():
                 family.add_metric([model], getattr(totals, name))
             yield family
         yield from self._teams()
-        gangs = self._scheduler.gangs.roster.waiting
+        counts = self._scheduler.view.counts()
         for name, text, value in (
-            ("extender_waiting_gangs", "Gangs that have unbound members.", len(gangs)),
+            ("extender_waiting_gangs", "Gangs that have unbound members.", counts.waiting_gangs),
             (
                 "extender_part_bound_gangs",
                 "Gangs that hold cards below their minimum, while other members wait.",
-                sum(gang.part_bound_since is not None for gang in gangs),
+                counts.part_bound_gangs,
             ),
             (
                 "extender_reservations",
                 "Pods and gangs for which room is left to drain.",
-                len(self._scheduler.reservations),
+                counts.reservations,
             ),
             ("cluster_closed_nodes", "Nodes whose Device or an allocation is unreadable.", closed),
             (
@@ -87,10 +93,9 @@ class SchedulerCollector(Collector):
             name: GaugeMetricFamily(f"gpuslice_team_{name}", text, labels=["team", "resource"])
             for name, text in _BY_TEAM.items()
         }
-        for team in self._scheduler.teams:
-            quota = team.quota
+        for quota, used in self._scheduler.view.teams():
             for resource, (unit, scale) in quota.resources.items():
-                amounts = team.bound.get(unit, 0), quota.min.get(unit, 0), quota.max.get(unit)
+                amounts = used.get(unit, 0), quota.min.get(unit, 0), quota.max.get(unit)
                 for family, amount in zip(families.values(), amounts, strict=True):
                     if amount is not None:
                         family.add_metric([quota.name, resource], float(amount / scale))

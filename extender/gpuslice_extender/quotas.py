@@ -67,11 +67,11 @@ class Quotas:
 
     async def _write(self, each: ElasticQuota) -> None:
         metadata, now = each.metadata, time.monotonic()
-        team = each.quota and self._scheduler.teams.of(each.quota.namespaces[0])
+        team = each.quota and self._scheduler.view.team(each.quota.name)
         if not (team and team.quota == each.quota):
             return
         patch = partial(self._api.patch, each.resource, metadata.name, namespace=metadata.namespace)
-        used: dict[str, str | None] = {**team.quota.status_used(team.bound)}
+        used: dict[str, str | None] = {**team.quota.status_used(team.used)}
         last, when = self._written.get(metadata.uid, ({}, -REWRITE_SECONDS))
         stale = any(not _same(each.used.get(name), amount) for name, amount in used.items())
         if used != last or (stale and now > when + REWRITE_SECONDS):

@@ -1,20 +1,18 @@
 """The extender's HTTP routes. Each decodes, makes one call and encodes."""
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import structlog
 from fastapi import FastAPI, Request, Response
 
+from gpuslice.runtime import clock
 from gpuslice.runtime.http import decode_json, json_response, read_body
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.nodes import SMALLEST_SAMPLE
 from gpuslice_extender import metrics
 from gpuslice_extender.binder import Binder, BindError
 from gpuslice_extender.cluster_view import ClusterView
-from gpuslice_extender.preemption.preemptor import Preemptor
 from gpuslice_extender.wire import (
     MAX_BODY_BYTES,
     BindArgs,
@@ -23,6 +21,7 @@ from gpuslice_extender.wire import (
     FilterResult,
     HostPriority,
     PreemptArgs,
+    PreemptResult,
     for_an_event,
 )
 
@@ -39,7 +38,6 @@ def add_routes(
     scheduler: Scheduler,
     view: ClusterView,
     binder: Binder,
-    preemptor: Preemptor,
     why_closed: Callable[[], str | None],
 ) -> None:
     # An Error in a 200 reply reaches the pod's events; a status code arrives without its reason.
@@ -62,7 +60,7 @@ def add_routes(
                 return json_response([])
             scores = [0] * len(names)
             if not pod.request_error:
-                scores = scheduler.prioritize(pod, names, time.monotonic())
+                scores = scheduler.prioritize(pod, names, clock.now())
             return json_response(list(map(HostPriority, names, scores)))
 
     async def preempt(request: Request) -> Response:
@@ -70,9 +68,13 @@ def add_routes(
         if reason := why_closed():
             return json_response({"Error": reason}, 503)
         with metrics.PREEMPT_SECONDS.time():
-            return json_response(
-                await preemptor.revise(view.asked_about(args.pod), args.proposals())
-            )
+            proposals = args.proposals()
+            victims = {
+                node: frozenset(it.uid for it in each.pods or ())
+                for node, each in proposals.items()
+            }
+            nodes = scheduler.preempt(view.asked_about(args.pod), victims, clock.now())
+            return json_response(PreemptResult({node: proposals[node] for node in nodes}))
 
     async def bind(request: Request) -> Response:
         args = await _read(request, BindArgs)
@@ -109,8 +111,8 @@ def _filter(
         result = args.passing(names, [])
         result.failed_and_unresolvable_nodes = dict.fromkeys(names, for_an_event(reason))
         return result
-    sampled = SMALLEST_SAMPLE <= len(names) < len(scheduler.nodes)
-    fitting, refused = scheduler.filter(pod, names, time.monotonic(), pick=pick, sampled=sampled)
+    sampled = scheduler.view.may_be_a_sample(names)
+    fitting, refused = scheduler.filter(pod, names, clock.now(), pick=pick, sampled=sampled)
     result = args.passing(names, fitting)
     for refusal, nodes in refused.items():
         failed = (

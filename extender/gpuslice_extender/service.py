@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from gpuslice.domain.errors import UserError
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.feed import metadata_of
+from gpuslice.runtime import clock
 from gpuslice.runtime.address import Address
 from gpuslice.runtime.certificates import MountedCertificate, server_context
 from gpuslice.runtime.http import create_app, serve
@@ -21,11 +22,11 @@ from gpuslice.scheduling.actions import (
     Action,
     Announce,
     Bind,
-    Clear,
     Dismiss,
-    Move,
-    Preempt,
-    Release,
+    Evict,
+    Keep,
+    MakeRoom,
+    RefuseMove,
     Report,
     Settle,
     Wake,
@@ -37,10 +38,8 @@ from gpuslice_extender import metrics
 from gpuslice_extender.autoscaling.service import Autoscaling
 from gpuslice_extender.binder import Binder
 from gpuslice_extender.cluster_view import ClusterView
+from gpuslice_extender.eviction import Executor
 from gpuslice_extender.leadership import Leadership
-from gpuslice_extender.preemption.evictor import Evictor
-from gpuslice_extender.preemption.mover import Mover
-from gpuslice_extender.preemption.preemptor import Preemptor
 from gpuslice_extender.routes import add_routes
 from gpuslice_extender.wakeups import announce, wake
 
@@ -73,18 +72,19 @@ class Extender:
         self._api = api
         self._scheduler = scheduler = Scheduler(placer, patience=settings.patience)
         self._events = events = EventRecorder(api, "gpuslice-extender")
+        self._executor = Executor(api, scheduler, events, self._why_closed)
         self._autoscaling = Autoscaling(
             api,
             scheduler,
             events,
+            self._executor,
             self._why_closed,
             settings.scheduler_lease,
             enabled=settings.autoscaler,
         )
-        self._view = ClusterView(api, scheduler, events, self._autoscaling)
+        self._view = ClusterView(api, scheduler, events, self._autoscaling, self._executor)
         self._binder = Binder(api, scheduler, self._why_closed)
-        self._preemptor = Preemptor(api, scheduler, events, self._why_closed)
-        self._mover = Mover(api, scheduler, events, Evictor(api, self._why_closed))
+        self._tick_due = asyncio.Event()
         self._requests = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
         self._leadership = None
         if settings.scheduler_lease:
@@ -97,11 +97,10 @@ class Extender:
         # A standby is ready too, or a rollout would never finish.
         ready = [self._view.why_stale, *([self._leadership.why_unable] if self._leadership else [])]
         app = create_app(ready)
-        add_routes(
-            app, self._scheduler, self._view, self._binder, self._preemptor, self._why_closed
-        )
+        add_routes(app, self._scheduler, self._view, self._binder, self._why_closed)
         jobs: list[Job] = [self._serve(app), self._events.run(), self._tick()]
         jobs += [self._view.run(self._why_closed), self._autoscaling.run()]
+        jobs.append(self._executor.evictor.run())
         if self._settings.probe_listen:
             jobs.append(serve(create_app(ready), self._settings.probe_listen))
         if self._leadership:
@@ -128,17 +127,27 @@ class Extender:
         try:
             async with asyncio.TaskGroup() as actions:
                 while True:
-                    await asyncio.sleep(TICK_SECONDS)
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(TICK_SECONDS):
+                            await self._tick_due.wait()
+                    self._tick_due.clear()
                     leading = not self._why_closed()
-                    for action in self._scheduler.tick(time.monotonic(), leading=leading):
+                    for action in self._scheduler.tick(clock.now(), leading=leading):
                         actions.create_task(self._carry_out(action))
         finally:
             self._binder.dismiss_all()
 
     async def _carry_out(self, action: Action) -> None:
         match action:
-            case Preempt(pod, nodes):
-                await self._preemptor.evict_for(pod, nodes)
+            case MakeRoom(pod):
+                await self._executor.make_room(pod)
+                self._tick_due.set()  # The next claim need not wait.
+            case Evict(plan):
+                await self._executor.move_on_request(plan)
+            case RefuseMove():
+                await self._executor.refuse(action)
+            case Keep(node):
+                await self._executor.kept_room.write(node)
             case Settle(pod):
                 async with self._requests:
                     await self._binder.settle(pod)
@@ -148,16 +157,10 @@ class Extender:
             case Announce():
                 async with self._requests:
                     await announce(self._api, action)
-            case Move():
-                await self._mover.move(action)
             case Bind():
                 await self._binder.bind_member(action)
             case Dismiss():
                 self._binder.dismiss(action)
-            case Clear(pod):
-                await self._preemptor.clearer.clear_for(pod)
-            case Release(pod, bound):
-                await self._preemptor.clearer.release(pod, bound)
             case Report(pod, bound, ""):
                 metrics.BOUND_TURNS.inc()
                 message = f"binding {bound} member(s) of its gang together"

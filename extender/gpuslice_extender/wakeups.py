@@ -1,7 +1,6 @@
 """Edits of waiting pods. Any edit has kube-scheduler try one again before five minutes are up."""
 
 import secrets
-import time
 
 import structlog
 
@@ -11,6 +10,7 @@ from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.feed import metadata_of
 from gpuslice.kube.moves import show_reservation
 from gpuslice.kube.resources import PODS
+from gpuslice.runtime import clock
 from gpuslice.scheduling.actions import Announce, Wake
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
@@ -37,7 +37,7 @@ async def wake(api: Api, scheduler: Scheduler, action: Wake) -> None:
     except KubeError as error:
         if not (isinstance(error, ApiError) and error.status in (404, 409, 422)):
             log.warning("pod not woken", pod=f"{pod.namespace}/{pod.name}", error=str(error))
-            scheduler.wake(pod.uid, time.monotonic() + RETRY_SECONDS)
+            scheduler.wake(pod.uid, clock.now() + RETRY_SECONDS)
 
 
 async def announce(api: Api, action: Announce) -> None:

@@ -52,6 +52,14 @@ def extender(
             min=0, metavar="SECONDS", help="Evict a gang that is stuck part-bound. 0 is off."
         ),
     ] = 120,
+    min_runtime: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Evict no pod that has run for less. A team can override it.",
+        ),
+    ] = 0,
     autoscaler: Annotated[
         bool,
         typer.Option(
@@ -73,7 +81,7 @@ def extender(
         probe_listen=Address.parse(probe_listen) if probe_listen else None,
         scheduler_lease=parse_reference(scheduler_lease) if scheduler_lease else None,
         scheduler_host=scheduler_host,
-        patience=Patience(reserve_after, release_after, move_after, moves_per_hour),
+        patience=Patience(reserve_after, release_after, move_after, moves_per_hour, min_runtime),
         autoscaler=autoscaler,
     )
     placer = Placer(node_policy, card_policy)

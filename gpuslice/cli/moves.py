@@ -37,7 +37,7 @@ def defrag(
     from gpuslice.reports.moves.plans import plan_defrag, read_for_moves
 
     async def run(api: "Api") -> None:
-        plan = await plan_defrag(api, await read_for_moves(api), max_moves)
+        plan = await plan_defrag(await read_for_moves(api), max_moves)
         show(plan, output, defrag_lines)
         if not apply:
             if plan.moves and output is Format.TEXT:
@@ -79,7 +79,7 @@ def drain(
         """The plan, and whether any pod is there, even a terminating one."""
         state = await read_for_moves(api)
         site = _site(state.snapshot, node, card)
-        return await plan_drain(api, state, site), any(bound_on(state.snapshot, site))
+        return await plan_drain(state, site), any(bound_on(state.snapshot, site))
 
     def require_a_way(plan: Drain, outcome: str) -> None:
         if (stuck := sum(bool(it.objection) for it in plan.pods)) and not force:

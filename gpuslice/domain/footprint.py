@@ -21,6 +21,11 @@ class Footprint(Struct, frozen=True, kw_only=True, gc=False):
     of_a_daemon: bool = False
 
     @property
+    def requests(self) -> dict[str, int]:
+        """As far as it tells them, in thousandths."""
+        return {"cpu": self.cpu_millis, "memory": self.ram_bytes * 1000, "pods": 1000}
+
+    @property
     def occupies_node(self) -> bool:
         """Whether the node has slices that would be missed if it went."""
         return bool(self.shares or self.fault) and not self.of_a_daemon

@@ -37,6 +37,7 @@ class Cause(Enum):
     TOPOLOGY = auto()
     NOT_SEARCHED = auto()
     LESS_PREFERRED = auto()
+    HOST_KEPT = auto()
     TEAM_MAX = auto()
     GANG = auto()
 
@@ -49,6 +50,7 @@ _CROWDING = {
     Cause.SLOTS,
     Cause.CONTAINERS_TOGETHER,
     Cause.TOPOLOGY,
+    Cause.HOST_KEPT,
 }
 
 
@@ -83,6 +85,7 @@ _ABOUT_THE_NODE = {
     Cause.TOPOLOGY: "node(s) had too little GPU room within the pod's requiredTopologyScope",
     Cause.NOT_SEARCHED: "node(s) are still being searched for GPU room for all containers together",
     Cause.LESS_PREFERRED: "node(s) had GPU room, but the pod prefers one that will be tried next",
+    Cause.HOST_KEPT: "node(s) keep the CPU or RAM that it needs for another GPU pod",
     Cause.TEAM_MAX: "node(s) had no GPU room within the pod's ElasticQuota: ",
     Cause.GANG: "node(s) wait for the pod's gang: ",
 }

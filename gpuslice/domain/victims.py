@@ -1,12 +1,7 @@
-"""Which pods must leave a node for another to fit.
+"""Which of some candidates must leave a node for a pod to fit, at the least harm."""
 
-The best set has the lowest top priority, then the fewest pods, then the lowest priorities.
-"""
-
-from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from fractions import Fraction
-from itertools import accumulate, combinations
+from itertools import accumulate, chain, combinations, takewhile
 from math import comb
 
 from msgspec import Struct
@@ -18,35 +13,32 @@ from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import CardCost, Placement, SearchBudget, place
 from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.steps import Steps
 
-# Past this many sets of one size, we settle for a set from which no pod can be spared.
-MAX_SETS_TRIED = 200
+# Past this many sets, we settle for one from which no pod can be spared.
+MAX_SETS_TRIED = 260
 # What one node's choice may take. It tries many sets, so each gets a short search.
 MAX_STEPS = 1_500
 _STEPS_PER_SET = 60
-_NOBODY = -(1 << 70)
 
-
-# The top priority, the number of pods, and the sum of priorities and costs.
-Harm = tuple[int, int, int]
-Allowances = Mapping[Hashable, int | Fraction]
+# One candidate of a higher order is worse than any number of a lower one.
+Order = tuple[int, ...]
+# The cost at each order, the highest order first. The least is the best.
+Harm = tuple[tuple[Order, int], ...]
+Allowances = Mapping[Hashable, float]
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
     """A pod that may be evicted, or a gang that may be evicted whole."""
 
     uid: str
-    priority: int
-    pods: int = 1
-    # Decides between sets of as many pods, where priority does not.
-    cost: int = 0
+    order: Order
+    cost: int = 1
     shares: tuple[tuple[str, Share], ...] = ()
     # What it asks of the node's totals.
-    requests: Mapping[str, int] = {}
+    requests: Mapping[Hashable, int] = {}
     # How much its eviction takes of each allowance, such as a disruption budget.
     draws: Allowances = {}
-    # Already on its way out, so its room costs nothing.
-    leaving: bool = False
     # Must go for a reason besides its resources, such as a host port.
     required: bool = False
 
@@ -54,21 +46,21 @@ class Candidate(Struct, frozen=True, kw_only=True):
 class Eviction(Struct, frozen=True):
     victims: tuple[Candidate, ...]
     placement: Placement
-    # Those on their way out already, whose room the placement may use too.
-    leaving: tuple[Candidate, ...]
 
     @property
     def harm(self) -> Harm:
         return harm_of(self.victims)
 
 
-def harm_of(victims: Sequence[Candidate]) -> Harm:
-    top = max((it.priority for it in victims), default=_NOBODY)
-    return top, sum(it.pods for it in victims), sum(it.priority + it.cost for it in victims)
+def harm_of(victims: Iterable[Candidate]) -> Harm:
+    costs: dict[Order, int] = {}
+    for victim in victims:
+        costs[victim.order] = costs.get(victim.order, 0) + victim.cost
+    return tuple(sorted(costs.items(), reverse=True))
 
 
 def permitted(victims: Iterable[Candidate], allowances: Allowances) -> bool:
-    left = dict[Hashable, int | Fraction]()
+    left = dict[Hashable, float]()
     for victim in victims:
         for key, amount in victim.draws.items():
             left[key] = left.get(key, allowances.get(key, 0)) - amount
@@ -80,28 +72,27 @@ def choose_victims(
     demand: Demand,
     card_cost: CardCost,
     candidates: Sequence[Candidate],
-    shortfall: Mapping[str, int] | None = None,
+    shortfall: Mapping[Hashable, int] | None = None,
     allowances: Allowances | None = None,
     budget: SearchBudget | None = None,
-) -> Eviction | None:
+) -> Steps[Eviction | None]:
     """`shortfall` is what the node's totals lack; `allowances` is what each budget permits."""
     chooser = _Chooser(node, demand, card_cost, candidates, shortfall or {}, allowances or {})
-    eviction = chooser.best()
+    eviction = yield from chooser.best()
     if budget:
         budget.steps -= MAX_STEPS - chooser.budget.steps
     return eviction
 
 
 def least_harm(node: NodeState, demand: Demand, candidates: Sequence[Candidate]) -> Harm:
-    """A quick lower bound on what `choose_victims` finds, where all priorities are 0."""
+    """A quick lower bound on what `choose_victims` finds."""
     needed, roomy = _widest_need(node, demand)
-    lacking = needed - len(roomy) - sum(len(it.shares) for it in candidates if it.leaving)
-    if lacking <= 0:
-        return harm_of([])
-    staying = [it for it in candidates if not it.leaving]
-    covered = accumulate(sorted((len(it.shares) for it in staying), reverse=True))
-    fewest = 1 + sum(cards < lacking for cards in covered)
-    return 0, fewest, sum(sorted(it.cost for it in staying)[:fewest])
+    if needed <= len(roomy) or not candidates:
+        return ()
+    covered = accumulate(sorted((len(it.shares) for it in candidates), reverse=True))
+    fewest = 1 + sum(cards < needed - len(roomy) for cards in covered)
+    cost = sum(sorted(it.cost for it in candidates)[:fewest])
+    return ((min(it.order for it in candidates), cost),)
 
 
 def _widest_need(node: NodeState, demand: Demand) -> tuple[int, set[str]]:
@@ -122,7 +113,7 @@ class _Chooser:
         demand: Demand,
         card_cost: CardCost,
         candidates: Sequence[Candidate],
-        shortfall: Mapping[str, int],
+        shortfall: Mapping[Hashable, int],
         allowances: Allowances,
     ) -> None:
         self.budget = SearchBudget(MAX_STEPS, _STEPS_PER_SET)
@@ -133,36 +124,36 @@ class _Chooser:
         self._shortfall = shortfall
         self._allowances = allowances
         self._cards_needed, self._roomy = _widest_need(node, demand)
-        self._leaving = [each for each in candidates if each.leaving]
-        self._required = [each for each in candidates if each.required and not each.leaving]
+        self._required = [each for each in candidates if each.required]
         self._optional = [
             each
             for each in candidates
-            if not (each.leaving or each.required)
+            if not each.required
             and (each.shares or shortfall.keys() & each.requests.keys())
             and self._permitted([each])
         ]
 
-    def best(self) -> Eviction | None:
-        ceilings = sorted({_NOBODY, *(each.priority for each in self._optional)})
-        lowest = bisect_left(ceilings, True, key=lambda it: self._suffices(self._up_to(it)))
-        for ceiling in ceilings[lowest:]:
-            sets = [
-                chosen
-                for pool in self._pools(ceiling)
-                if (chosen := self._fewest_of(pool)) is not None
-            ]
-            if sets:
-                chosen = min(sets, key=harm_of)
-                placement = self._placement_without(chosen)
+    def best(self) -> Steps[Eviction | None]:
+        ceilings = sorted({(), *(each.order for each in self._optional)})
+        low, high = 0, len(ceilings)
+        while low < high:
+            middle = (low + high) // 2
+            suffices = yield from self._suffices(self._up_to(ceilings[middle]))
+            low, high = (low, middle) if suffices else (middle + 1, high)
+        for ceiling in ceilings[low:]:
+            best: Sequence[Candidate] | None = None
+            for pool in self._pools(ceiling):
+                best = yield from self._better_of(pool, best)
+            if best is not None:
+                placement = self._placement_without(best)
                 assert placement is not None
-                return Eviction((*self._required, *chosen), placement, tuple(self._leaving))
+                return Eviction((*self._required, *best), placement)
         return None
 
-    def _up_to(self, ceiling: int) -> list[Candidate]:
-        return [each for each in self._optional if each.priority <= ceiling]
+    def _up_to(self, ceiling: Order) -> list[Candidate]:
+        return [each for each in self._optional if each.order <= ceiling]
 
-    def _pools(self, ceiling: int) -> list[list[Candidate]]:
+    def _pools(self, ceiling: Order) -> list[list[Candidate]]:
         """Each card's candidates, among which the exact answer is affordable, and then all."""
         pool = self._up_to(ceiling)
         by_card: dict[str, list[Candidate]] = {}
@@ -174,46 +165,54 @@ class _Chooser:
             pool,
         ]
 
-    def _fewest_of(self, pool: list[Candidate]) -> Sequence[Candidate] | None:
-        if self.budget.spent or not self._suffices(pool):
-            return None
-        kept = self._without_spare(pool, sorted(pool, key=_worth_sparing))
+    def _better_of(
+        self, pool: list[Candidate], best: Sequence[Candidate] | None
+    ) -> Steps[Sequence[Candidate] | None]:
+        """A set from the pool that does less harm than `best`, or else that."""
+        if self.budget.spent or not (yield from self._suffices(pool)):
+            return best
+        kept = yield from self._without_spare(pool, sorted(pool, key=_worth_sparing))
         if self.budget.spent:  # Some of them may not have to go.
-            return None
-        fallback = kept if self._permitted(kept) else None
+            return best
+        if self._permitted(kept) and (best is None or harm_of(kept) < harm_of(best)):
+            best = kept
         if not kept or len(kept) == len(pool):
-            return fallback
-        for size in range(1, len(kept if fallback is not None else pool) + 1):
-            if comb(len(pool), size) > MAX_SETS_TRIED:
+            return best
+        sizes = range(1, len(pool))
+        counts = accumulate(comb(len(pool), size) for size in sizes)
+        affordable = takewhile(lambda it: it[1] <= MAX_SETS_TRIED, zip(sizes, counts, strict=True))
+        sets = chain.from_iterable(combinations(pool, size) for size, _ in affordable)
+        for some in sorted(sets, key=harm_of):
+            if self.budget.spent or (best is not None and harm_of(some) >= harm_of(best)):
                 break
-            for some in sorted(combinations(pool, size), key=harm_of):
-                if self.budget.spent:
-                    return fallback
-                if self._permitted(some) and self._suffices(some):
-                    return some
-        return fallback
+            if self._permitted(some) and (yield from self._suffices(some)):
+                return some
+        return best
 
-    def _without_spare(self, chosen: list[Candidate], some: list[Candidate]) -> list[Candidate]:
+    def _without_spare(
+        self, chosen: list[Candidate], some: list[Candidate]
+    ) -> Steps[list[Candidate]]:
         """Spare each of `some` in turn, if the rest suffice. Whole runs are tried at once."""
         if not some or self.budget.spent:
             return chosen
         spared = {each.uid for each in some}
         rest = [each for each in chosen if each.uid not in spared]
-        if self._suffices(rest):
+        if (yield from self._suffices(rest)):
             return rest
-        half = len(some) // 2
-        if not half:
-            return chosen
-        return self._without_spare(self._without_spare(chosen, some[:half]), some[half:])
+        if half := len(some) // 2:
+            chosen = yield from self._without_spare(chosen, some[:half])
+            chosen = yield from self._without_spare(chosen, some[half:])
+        return chosen
 
-    def _suffices(self, chosen: Sequence[Candidate]) -> bool:
+    def _suffices(self, chosen: Sequence[Candidate]) -> Steps[bool]:
+        yield
         return self._placement_without(chosen) is not None
 
     def _permitted(self, chosen: Sequence[Candidate]) -> bool:
         return permitted((*self._required, *chosen), self._allowances)
 
     def _placement_without(self, chosen: Sequence[Candidate]) -> Placement | None:
-        gone = (*self._leaving, *self._required, *chosen)
+        gone = (*self._required, *chosen)
         self.budget.steps -= 1 + len(gone) / 64
         for resource, lacking in self._shortfall.items():
             if sum(each.requests.get(resource, 0) for each in gone) < lacking:
@@ -237,7 +236,7 @@ class _Chooser:
         return None if isinstance(outcome, Refusal) else outcome
 
 
-def _worth_sparing(candidate: Candidate) -> tuple[bool, int, int]:
-    """Pods under a budget first, then small ones, since sparing those costs the least room."""
+def _worth_sparing(candidate: Candidate) -> tuple[list[int], bool, float]:
+    """The highest order first, then pods under a budget, then the dearest for the room it takes."""
     size = sum(share.memory_bytes for _, share in candidate.shares)
-    return not candidate.draws, size, -candidate.priority
+    return [-it for it in candidate.order], not candidate.draws, -candidate.cost / (size or 1)

@@ -15,6 +15,7 @@ from gpuslice.kube.api import Api, ApiError, Json, KubeError
 from gpuslice.kube.jobs import TRACKING_FINALIZER, TrackedPod, job_owner
 from gpuslice.kube.objects import Fields, Metadata
 from gpuslice.kube.resources import PODS
+from gpuslice.kube.salvage import decode_object
 
 _TRIES = 8
 
@@ -60,7 +61,7 @@ def unstamping(pod: Metadata, attempt: str) -> Json | None:
 async def read_pod(api: Api, pod: Metadata) -> TrackedPod | None:
     """This very pod, and never a later one of its name."""
     body = await api.find(PODS, pod.name, pod.namespace)
-    live = None if body is None else msgspec.json.decode(body, type=TrackedPod)
+    live = None if body is None else decode_object(body, TrackedPod)
     return live if live and live.metadata.uid == pod.uid else None
 
 

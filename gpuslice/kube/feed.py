@@ -3,14 +3,13 @@
 import re
 import sys
 from collections.abc import Container
-from contextlib import suppress
-from datetime import datetime
 
 import msgspec
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.footprint import Footprint
-from gpuslice.domain.names import MOVE_TO, MOVED_FROM
+from gpuslice.domain.kept_room import decode_kept
+from gpuslice.domain.names import KEPT_ROOM, MOVE_TO, MOVED_FROM, QUOTA_EXEMPT
 from gpuslice.domain.refusal import quotes_a_refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.selectors import Selector
@@ -20,23 +19,26 @@ from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.gangs import membership_of, named_membership
-from gpuslice.kube.moves import consent_of, replacing_controller, reserved_for
+from gpuslice.kube.jobs import Job
+from gpuslice.kube.marks import ends_by, marks_of, scheduled_since, seconds_of, started_at
+from gpuslice.kube.moves import consent_of, own_consent_of, replacing_controller, reserved_for
 from gpuslice.kube.nodes import host_allocatable, traits_of
 from gpuslice.kube.objects import Device, KubeObject, Metadata, Node, Pod
 from gpuslice.kube.pods import demand_of
-from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.pods import JobTerms, MoveRequest, Replica, UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.replicas import MoveRequest, Replica
 
 # The shortages of a node's totals that the ledger sees end.
 _SHORTAGE = re.compile(
     r"Insufficient (cpu|memory|koordinator\.sh/|kubernetes\.io/gpu)|Too many pods"
 )
+_CLASH = re.compile(r"Insufficient |anti-affinity|free ports|no available disk|ReadWriteOncePod")
 _NEWEST = 1 << 62
 
 
 def feed_node(scheduler: Scheduler, node: Node) -> None:
-    scheduler.node_changed(traits_of(node), host_allocatable(node))
+    kept = decode_kept(node.metadata.annotations.get(KEPT_ROOM))
+    scheduler.node_changed(traits_of(node), host_allocatable(node), kept)
 
 
 def feed_device(scheduler: Scheduler, device: Device) -> str:
@@ -45,11 +47,11 @@ def feed_device(scheduler: Scheduler, device: Device) -> str:
         inventory, fault = inventory_of(device), ""
     except DeviceError as error:
         inventory, fault = None, str(error)
-    scheduler.ledger.set_inventory(device.metadata.name, inventory, fault)
+    scheduler.device_changed(device.metadata.name, inventory, fault)
     return fault
 
 
-def feed_bound_pod(scheduler: Scheduler, pod: Pod, footprint: Footprint, now: float = 0) -> None:
+def feed_bound_pod(scheduler: Scheduler, pod: Pod, footprint: Footprint, now: float) -> None:
     metadata, drawn = pod.metadata, list[Selector]()
     membership, replica = named_membership(metadata), None
     if isinstance(pod, FullPod):
@@ -61,10 +63,12 @@ def feed_bound_pod(scheduler: Scheduler, pod: Pod, footprint: Footprint, now: fl
         metadata.uid,
         footprint,
         priority=pod.spec.priority,
-        terminating=bool(metadata.deletion_timestamp),
+        ends_by=ends_by(metadata, now),
         affinity=drawn,
         namespace=sys.intern(metadata.namespace),
         created=_created(metadata),
+        started=started_at(pod),
+        marks=marks_of(metadata),
         membership=membership,
         replica=replica,
         now=now,
@@ -85,7 +89,7 @@ def _replica_of(pod: FullPod) -> Replica | None:
         demand=demand,
         rules=pod.node_rules,
         volume_claims=pod.volume_claims,
-        movable=consent_of(metadata),
+        movable=own_consent_of(pod),
         moved_from=annotations.get(MOVED_FROM, "")[:253],
         request=None if to is None else MoveRequest(metadata.name, decode_site(to)),
     )
@@ -94,7 +98,12 @@ def _replica_of(pod: FullPod) -> Replica | None:
 
 def feed_namespace(scheduler: Scheduler, namespace: KubeObject) -> None:
     metadata = namespace.metadata
-    scheduler.replicas.set_namespace(metadata.name, movable=bool(consent_of(metadata)))
+    exempt = metadata.labels.get(QUOTA_EXEMPT, "").lower() == "true"
+    scheduler.namespace_changed(metadata.name, movable=bool(consent_of(metadata)), exempt=exempt)
+
+
+def feed_job(scheduler: Scheduler, job: Job) -> None:
+    scheduler.job_changed(job.metadata.uid, JobTerms(job.has_own_terms) if job.is_live else None)
 
 
 def metadata_of(pod: UnboundPod) -> Metadata:
@@ -130,7 +139,7 @@ def unbound_pod(pod: FullPod) -> UnboundPod:
         or pod.spreads("ScheduleAnyway"),
         pod_rules=(metadata.namespace, msgspec.json.encode(hard)) if any(hard) else None,
         volume_claims=pod.volume_claims,
-        requests=requests_of(pod) if demand.containers or membership else {},
+        requests=requests_of(pod),
         nominated_node=pod.status.nominated_node_name,
         membership=membership,
         follows=tuple(
@@ -139,7 +148,9 @@ def unbound_pod(pod: FullPod) -> UnboundPod:
             if term.label_selector
         ),
         controller=controller.uid if (controller := replacing_controller(metadata)) else "",
-        movable=consent_of(metadata),
+        movable=own_consent_of(pod),
+        marks=marks_of(metadata),
+        unschedulable_since=scheduled_since(pod),
         reserved=reserved_for(pod),
     )
 
@@ -155,7 +166,12 @@ def lacks_room(pod: FullPod, our_schedulers: Container[str]) -> bool | None:
     )
 
 
+def clashes(pod: FullPod, our_schedulers: Container[str]) -> bool:
+    """Whether that attempt failed for something else that an eviction can mend."""
+    condition, ours = pod.unschedulable, pod.spec.scheduler_name in our_schedulers
+    return bool(ours and condition and _CLASH.search(condition.message))
+
+
 def _created(metadata: Metadata) -> int:
-    with suppress(ValueError):
-        return int(datetime.fromisoformat(metadata.creation_timestamp or "").timestamp())
-    return _NEWEST
+    seconds = seconds_of(metadata.creation_timestamp)
+    return _NEWEST if seconds is None else int(seconds)

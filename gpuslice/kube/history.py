@@ -6,13 +6,12 @@ A record has a key of its own and is written by merge patch, so writers never un
 from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
 
-import msgspec
-
 from gpuslice.kube.api import Api, unless_gone
 from gpuslice.kube.history_records import Record, changes_to_add, decode_record
 from gpuslice.kube.informer import field_equals, list_all
 from gpuslice.kube.objects import ConfigMap
 from gpuslice.kube.resources import CONFIG_MAPS
+from gpuslice.kube.salvage import decode_object
 
 NAME = "gpuslice-history"
 
@@ -24,7 +23,7 @@ async def add_records(
     api: Api, namespace: str, records: Mapping[str, Record], replacing: Collection[str] = ()
 ) -> None:
     body = await api.find(CONFIG_MAPS, NAME, namespace) or await _create(api, namespace)
-    stored = msgspec.json.decode(body, type=ConfigMap).data
+    stored = decode_object(body, ConfigMap).data
     others = {key: text for key, text in stored.items() if key not in replacing}
     data = dict.fromkeys(replacing) | changes_to_add(others, records, datetime.now(UTC))
     # Binary data is none of ours, and would count against the size limit.
@@ -42,7 +41,7 @@ async def read_records(api: Api, namespace: str | None) -> Records:
         found = await list_all(api, CONFIG_MAPS, ConfigMap, field_selector=selector)
     else:
         body = await api.find(CONFIG_MAPS, NAME, namespace)
-        found = [msgspec.json.decode(body, type=ConfigMap)] if body else []
+        found = [decode_object(body, ConfigMap)] if body else []
     now = datetime.now(UTC)
     return {
         (each.metadata.namespace, key): record

@@ -10,9 +10,11 @@ from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.history import read_records
 from gpuslice.kube.history_records import Record
+from gpuslice.kube.informer import decode_page
 from gpuslice.kube.job_terms import JobSpec, Outcome, backoff_seconds
 from gpuslice.kube.objects import Condition, Fields, KubeObject, Metadata, OwnerReference, Pod
 from gpuslice.kube.resources import JOBS, PODS
+from gpuslice.kube.salvage import decode_object
 
 # The Job controller counts a pod, as failed or as succeeded, only while the pod has this.
 TRACKING_FINALIZER = "batch.kubernetes.io/job-tracking"
@@ -57,10 +59,6 @@ class TrackedPod(Pod):
         return TRACKING_FINALIZER in self.metadata.finalizers
 
 
-class _Pods(Fields):
-    items: list[TrackedPod] | None = None
-
-
 def job_owner(pod: Metadata) -> OwnerReference | None:
     """Volcano has a kind called Job too."""
     owners = (it for it in pod.owner_references if it.controller and it.kind == "Job")
@@ -73,7 +71,7 @@ async def find_job(api: Api, pod: Metadata) -> Job | None:
     if owner is None or not is_name(owner.name):
         return None
     body = await api.find(JOBS, owner.name, pod.namespace)
-    job = None if body is None else msgspec.json.decode(body, type=Job)
+    job = None if body is None else decode_object(body, Job)
     return job if job and job.metadata.uid == owner.uid else None
 
 
@@ -138,7 +136,7 @@ async def _failures_after(
     labels = ",".join(f"{key}={value}" for key, value in job.spec.selector.match_labels.items())
     query = {"labelSelector": labels, "fieldSelector": "status.phase!=Succeeded"}
     body = await api.list_page(PODS, job.metadata.namespace, query)
-    pods = msgspec.json.decode(body, type=_Pods).items or []
+    pods = decode_page(body, TrackedPod).items or []
     # Read after the pods, or one that was counted in between would be in neither.
     later = await find_job(api, pod.metadata) or job
     return failures_after(later, pods, going, others)

@@ -19,6 +19,7 @@ import structlog
 from gpuslice.kube.api import Api, ApiError, Json, KubeError
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import LEASES
+from gpuslice.kube.salvage import decode_object
 
 LEASE_SECONDS = 10
 # A leader that cannot renew stops this long after its last renewal, well before anyone takes over.
@@ -46,7 +47,7 @@ async def read_lease(api: Api, namespace: str, name: str) -> Lease | None:
 
 
 def _decode(body: bytes) -> Lease:
-    return msgspec.json.decode(body, type=Lease)
+    return decode_object(body, Lease)
 
 
 class Election:

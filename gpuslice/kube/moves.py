@@ -5,22 +5,35 @@ from collections.abc import Mapping
 from gpuslice.domain import names
 from gpuslice.domain.site import Site, decode_site, encode_site
 from gpuslice.kube.api import Api
+from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.jobs import job_owner
 from gpuslice.kube.objects import Metadata, OwnerReference, Pod
 from gpuslice.kube.resources import PODS
 
 # Any other controller may well take an eviction for the end of its work.
-_REPLACING_KINDS = ("ReplicaSet", "StatefulSet", "ReplicationController", "Job")
+_REPLACING_KINDS = ("ReplicaSet", "StatefulSet", "ReplicationController")
+# By default such a set makes a whole group again when it loses one pod.
+_IN_A_GROUP = "leaderworkerset.sigs.k8s.io/name"
 
 
 def replacing_controller(pod: Metadata) -> OwnerReference | None:
     owners = (it for it in pod.owner_references if it.controller and it.kind in _REPLACING_KINDS)
-    return next(owners, None)
+    return next(owners, None) or job_owner(pod)
 
 
 def consent_of(metadata: Metadata) -> bool | None:
     """None without the label. Any value but true refuses."""
     value = metadata.labels.get(names.MOVABLE)
     return None if value is None else value.lower() == "true"
+
+
+def own_consent_of(pod: FullPod) -> bool | None:
+    """None leaves it to the namespace, whose consent covers only servers that lose nothing."""
+    metadata, owner = pod.metadata, replacing_controller(pod.metadata)
+    if (consent := consent_of(metadata)) is not None or owner is None:
+        return consent
+    has_scratch = any(volume.is_scratch_disk for volume in pod.spec.volumes or ())
+    return False if owner.kind == "Job" or _IN_A_GROUP in metadata.labels or has_scratch else None
 
 
 async def show_reservation(api: Api, pod: Metadata, site: Site | None) -> None:

@@ -39,14 +39,23 @@ class _RbdImage(Fields):
     read_only: bool = False
 
 
+class _EmptyDir(Fields):
+    medium: str = ""
+
+
 class Volume(Fields):
     name: str = ""
+    empty_dir: _EmptyDir | None = None
     persistent_volume_claim: _ClaimReference | None = None
     ephemeral: Fields | None = None
     gce_persistent_disk: _GceDisk | None = None
     aws_elastic_block_store: _EbsDisk | None = None
     iscsi: _IscsiDisk | None = None
     rbd: _RbdImage | None = None
+
+    @property
+    def is_scratch_disk(self) -> bool:
+        return self.empty_dir is not None and self.empty_dir.medium == ""
 
     @property
     def disks(self) -> list[Disk]:

@@ -70,4 +70,4 @@ def _nodes_with_idle_cards(snapshot: Snapshot, pod: Pod, nodes: Sequence[str]) -
     if len(converted) == len(demand.containers):
         return None
     demand = replace(demand, containers=converted, reaches_agent=True, names_runtime_class=True)
-    return snapshot.ledger.placer.filter(demand, nodes)[0] if nodes else []
+    return snapshot.view.with_cards_for(demand, nodes)

@@ -1,11 +1,11 @@
 """The cluster at one moment, read from the API server into the extender's own scheduler."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from math import inf
 from typing import TypeVar
 
 from gpuslice.domain.attachment import Attachment
@@ -20,18 +20,17 @@ from gpuslice.kube.elastic_quotas import (
     read_quota,
     resolve,
 )
-from gpuslice.kube.feed import feed_bound_pod, feed_device, feed_node
+from gpuslice.kube.feed import feed_bound_pod, feed_device, feed_job, feed_namespace, feed_node
 from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, named_membership, pod_group_of
 from gpuslice.kube.informer import Store, deliver, list_all
+from gpuslice.kube.jobs import Job, job_owner
 from gpuslice.kube.objects import Device, KubeObject, Node, Pod
 from gpuslice.kube.optional import is_served
 from gpuslice.kube.pods import SUCCEEDED, UNFINISHED, footprint_on_node
-from gpuslice.kube.resources import DEVICES, NODES, PODS, Resource
+from gpuslice.kube.resources import DEVICES, JOBS, NAMESPACES, NODES, PODS, Resource
 from gpuslice.runtime.process import run_together
-from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.rehearsal import Rehearsal
+from gpuslice.scheduling.view import View
 
 P = TypeVar("P", bound=Pod)
 T = TypeVar("T", bound=KubeObject)
@@ -43,7 +42,9 @@ class Snapshot:
     devices: dict[str, Device]
     # Unfinished pods, by UID.
     pods: dict[str, Pod]
-    scheduler: Scheduler
+    scheduler: Rehearsal
+    # When it was read, in seconds since 1970.
+    now: float
     quotas: list[ElasticQuota] = field(default_factory=list)
     # The optional kinds of object that the cluster has, and that we may not list.
     forbidden: set[str] = field(default_factory=set)
@@ -53,11 +54,11 @@ class Snapshot:
         self.scheduler.quotas_changed([each.quota for each in self.quotas if each.quota])
 
     @property
-    def ledger(self) -> Ledger:
-        return self.scheduler.ledger
+    def view(self) -> View:
+        return self.scheduler.view
 
     def state(self, node: str) -> NodeState:
-        return self.ledger.placer.node(node)
+        return self.view.node(node)
 
     @property
     def attachments(self) -> dict[str, Attachment]:
@@ -70,21 +71,22 @@ def snapshot_of(
     devices: Collection[Device],
     pods: Collection[Pod],
     quotas: Iterable[ElasticQuota] = (),
+    min_runtime: float = 0.0,
 ) -> Snapshot:
-    # Nobody else waits for it, so its searches need no bound.
-    scheduler = Scheduler(Placer(), steps_per_call=inf, patience=Patience(reserve_after=0))
+    scheduler, now = Rehearsal(min_runtime), time.time()
     for node in nodes:
         deliver(node, partial(feed_node, scheduler))
     for device in devices:
         deliver(device, partial(feed_device, scheduler))
     for pod in pods:
         if pod.spec.node_name:
-            deliver(pod, lambda it: feed_bound_pod(scheduler, it, footprint_on_node(it)))
+            deliver(pod, lambda it: feed_bound_pod(scheduler, it, footprint_on_node(it), now))
     snapshot = Snapshot(
         {node.metadata.name: node for node in nodes},
         {device.metadata.name: device for device in devices},
         {pod.metadata.uid: pod for pod in pods},
         scheduler,
+        now,
     )
     snapshot.set_quotas(quotas)
     return snapshot
@@ -110,6 +112,7 @@ async def read_with_pods(
     api: Api,
     pod_type: type[P],
     edit: Callable[[list[Node], list[Device], list[P]], None] = lambda *_: None,
+    min_runtime: float = 0.0,
 ) -> tuple[Snapshot, list[P]]:
     """`edit` may change the lists, for a cluster that is only imagined."""
     with needing_device_crd():
@@ -118,7 +121,7 @@ async def read_with_pods(
         list_all(api, NODES, Node), list_all(api, PODS, pod_type, field_selector=UNFINISHED)
     )
     edit(nodes, devices, pods)
-    snapshot = snapshot_of(nodes, devices, pods)
+    snapshot = snapshot_of(nodes, devices, pods, min_runtime=min_runtime)
     stored = {it: await list_optional(api, it, QuotaObject, snapshot) for it in QUOTA_KINDS}
     snapshot.set_quotas(read_quota(it, each) for it, some in stored.items() for each in some)
     return snapshot, pods
@@ -126,14 +129,23 @@ async def read_with_pods(
 
 async def read_gangs(api: Api, snapshot: Snapshot) -> None:
     """Add what tells how many members each gang needs."""
-    gangs = snapshot.scheduler.gangs
+    scheduler = snapshot.scheduler
     for api_group, resource in POD_GROUPS.items():
         for group in await list_optional(api, resource, PodGroupObject, snapshot):
-            gangs.set_pod_group(api_group, group.metadata.key, pod_group_of(group))
+            scheduler.pod_group_changed(api_group, group.metadata.key, pod_group_of(group))
     members = (pod.metadata for pod in snapshot.pods.values() if named_membership(pod.metadata))
     for namespace in sorted({metadata.namespace for metadata in members}):
         for pod in await list_all(api, PODS, KubeObject, namespace, SUCCEEDED):
-            gangs.roster.set_succeeded(pod.metadata.uid, named_membership(pod.metadata))
+            scheduler.member_succeeded(pod.metadata.uid, named_membership(pod.metadata))
+
+
+async def read_consents(api: Api, snapshot: Snapshot) -> None:
+    """Add what namespaces and Jobs say about evictions."""
+    for namespace in await list_optional(api, NAMESPACES, KubeObject, snapshot):
+        feed_namespace(snapshot.scheduler, namespace)
+    if any(job_owner(pod.metadata) for pod in snapshot.pods.values()):
+        for job in await list_optional(api, JOBS, Job, snapshot):
+            feed_job(snapshot.scheduler, job)
 
 
 async def list_optional(api: Api, resource: Resource, kind: type[T], snapshot: Snapshot) -> list[T]:

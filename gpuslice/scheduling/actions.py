@@ -1,13 +1,11 @@
 """What the scheduler asks of the world."""
 
-from collections.abc import Mapping, Sequence
-
 from msgspec import Struct
 
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.site import Site
+from gpuslice.scheduling.plan import Plan
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.state.promise import Promise
 
 
 class Wake(Struct, frozen=True):
@@ -22,13 +20,6 @@ class Settle(Struct, frozen=True):
     """Find out whether the pod's Binding landed, and answer as for a bind."""
 
     pod: UnboundPod
-
-
-class Preempt(Struct, frozen=True):
-    """Look for victims on these nodes."""
-
-    pod: UnboundPod
-    nodes: Sequence[str]
 
 
 class Bind(Struct, frozen=True):
@@ -46,20 +37,23 @@ class Dismiss(Struct, frozen=True):
     reason: str
 
 
-class Clear(Struct, frozen=True):
-    """Search for a clearance, and then tell `Agenda.done`."""
+class MakeRoom(Struct, frozen=True):
+    """Search by each of `Room.remedies`, carry out the first plan, and then tell `Room.done`."""
 
     # A pod, or one member of a gang.
     pod: UnboundPod
 
 
-class Release(Struct, frozen=True):
-    """Evict the bound members of a gang that cannot be made whole."""
+class Evict(Struct, frozen=True):
+    """Check a plan that needed no search, and carry it out."""
 
-    # One of those that wait.
-    pod: UnboundPod
-    # By UID.
-    bound: Mapping[str, Promise]
+    plan: Plan
+
+
+class Keep(Struct, frozen=True):
+    """Show `Room.kept_on` in the node's annotation, or tell `Room.not_shown_on`."""
+
+    node: str
 
 
 class Report(Struct, frozen=True):
@@ -77,15 +71,13 @@ class Announce(Struct, frozen=True):
     reserved: Site | None
 
 
-class Move(Struct, frozen=True):
-    """Evict a pod that asked to move, or tell `Moves.cancel`."""
+class RefuseMove(Struct, frozen=True):
+    """End a pod's request to be moved."""
 
     uid: str
     namespace: str
     name: str
-    # Where its new slice is kept. Empty if it was refused, for this reason.
-    node: str = ""
-    refusal: str = ""
+    reason: str
 
 
-Action = Wake | Settle | Preempt | Bind | Dismiss | Clear | Release | Report | Announce | Move
+Action = Wake | Settle | Bind | Dismiss | MakeRoom | Evict | Keep | Report | Announce | RefuseMove

@@ -1,6 +1,8 @@
 """Which nodes a demand fits, and which of them packs it best."""
 
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 import numpy as np
 from cachetools import LRUCache
@@ -44,6 +46,14 @@ class Placer:
         # What the last filter passed, with the table's layout then and the nodes' columns.
         self._last_passed: tuple[int, list[str], Ints] | None = None
         self._failed_searches: FailedSearches = LRUCache(_SHAPES_REMEMBERED)
+
+    def fork(self) -> Self:
+        other = copy(self)
+        other._table = self._table.fork()
+        other._tight = self._tight.fork(other._table)
+        other._last_survey = other._last_passed = None
+        other._failed_searches = LRUCache(_SHAPES_REMEMBERED)
+        return other
 
     def update(self, node: NodeState) -> None:
         self._table.update(node)

@@ -1,4 +1,4 @@
-"""What the scheduler knows of a pod that has no node yet."""
+"""What the scheduler knows of a pod."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.gang import Membership
+from gpuslice.domain.marks import NO_MARKS, Marks
 from gpuslice.domain.node_rules import NO_RULES, NodeRules
 from gpuslice.domain.selectors import Selector
 from gpuslice.domain.site import Site
@@ -43,9 +44,13 @@ class UnboundPod(Struct, frozen=True, kw_only=True, gc=False):
     membership: Membership | None = None
     # The pods that its required affinity selects, each term with its topology key.
     follows: tuple[tuple[Selector, str], ...] = ()
-    # The UID of the controller that would replace it, and what its own label says about moving.
+    # The UID of the controller that would replace it, and whether it consents to be moved.
+    # None leaves that to its namespace.
     controller: str = ""
     movable: bool | None = None
+    marks: Marks = NO_MARKS
+    # Since when its status has said that it could not be scheduled.
+    unschedulable_since: float | None = None
     # The reservation that its status shows.
     reserved: Site | None = None
 
@@ -68,6 +73,13 @@ class PendingPod:
     asked_at: float | None = None
     # The nodes that we refused it then. None if they were a sample, so that any node may suit it.
     offered: tuple[str, ...] | None = ()
+    # The nodes on which kube-scheduler would take it, each with the victims that it asks for there.
+    vouched: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    awaits_proposals_until: float = 0.0
+    # Whether kube-scheduler has asked for victims again, on the node where room was made for it.
+    reopened: bool = False
+    # In a search: whether it has to stay inside its team's min.
+    confined: bool = False
     # The nodes that were kept for it and that kube-scheduler then did not offer.
     declined: set[str] = field(default_factory=set)
     declined_until: float = 0.0
@@ -79,7 +91,8 @@ class PendingPod:
     relieved: bool = False
     # How many of kube-scheduler's samples had no victim for it.
     samples_without_victims: int = 0
-    # Since when it has had no room.
+    # Whether other pods kept it from running at kube-scheduler's last attempt, and since when.
+    crowded: bool = False
     short_since: float | None = None
     # Until when no more pods are moved for it.
     moves_after: float = 0.0
@@ -98,6 +111,44 @@ class PendingPod:
     @property
     def serial(self) -> int:
         return serial_of(*self.rank[1:])
+
+
+class MoveRequest(Struct, frozen=True):
+    pod_name: str
+    # None if the request cannot be read.
+    to: Site | None
+
+
+class Replica(Struct, frozen=True, kw_only=True, gc=False):
+    """A bound pod, as far as its replacement will be the same."""
+
+    controller: str
+    demand: Demand
+    rules: NodeRules = NO_RULES
+    volume_claims: tuple[str, ...] = ()
+    # None leaves it to the namespace.
+    movable: bool | None = None
+    moved_from: str = ""
+    request: MoveRequest | None = None
+
+
+class JobTerms(Struct, frozen=True):
+    """Of a Job that has not finished."""
+
+    # Whether it has its own limit or failure policy, against which an eviction may count.
+    own: bool
+
+
+def replica_of(pod: UnboundPod) -> Replica | None:
+    if not (pod.controller and pod.demand.containers):
+        return None
+    return Replica(
+        controller=pod.controller,
+        demand=pod.demand,
+        rules=pod.rules,
+        volume_claims=pod.volume_claims,
+        movable=pod.movable,
+    )
 
 
 def serial_of(created: int, arrival: int) -> int:

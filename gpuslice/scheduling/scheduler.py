@@ -4,34 +4,40 @@ Once a pod's node is known, its slice there is held: by filter if one node passe
 prioritize. Bind checks again on the node that kube-scheduler really chose.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 
 from msgspec.structs import replace
 
+from gpuslice.domain.demand import Demand
 from gpuslice.domain.footprint import Footprint
-from gpuslice.domain.gang import Membership
+from gpuslice.domain.gang import Membership, PodGroup
+from gpuslice.domain.inventory import Inventory
+from gpuslice.domain.kept_room import Kept
+from gpuslice.domain.marks import NO_MARKS, Marks
 from gpuslice.domain.names import ISOLATION_PROVIDER
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.selectors import Selector
+from gpuslice.domain.steps import Steps
 from gpuslice.domain.team_quota import TeamQuota
 from gpuslice.scheduling.actions import Action, Settle
 from gpuslice.scheduling.gangs.gangs import Gangs
-from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.patience import OVERDUE_SECONDS, Patience
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
 from gpuslice.scheduling.placing.attempts import Attempts, Filtered
 from gpuslice.scheduling.placing.holds import Holds
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
-from gpuslice.scheduling.pods import PendingPod, UnboundPod, serial_of
-from gpuslice.scheduling.preemption import Preemption
-from gpuslice.scheduling.room.agenda import Agenda
+from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, serial_of
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.reservations import Reservations
+from gpuslice.scheduling.room.room import Room
+from gpuslice.scheduling.scaling.emptying import Emptying
+from gpuslice.scheduling.scaling.shortage import Shortage
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import Promise, State
-from gpuslice.scheduling.state.replicas import Replica
+from gpuslice.scheduling.view import View
 
 # A pod that the watch has not shown by then may not exist.
 UNWATCHED_SECONDS = 60.0
@@ -50,18 +56,19 @@ class Scheduler:
         steps_per_call: float = STEPS_PER_CALL,
         patience: Patience | None = None,
     ) -> None:
-        self.books = books = Books(placer)
-        patience = patience or Patience()
-        self.ledger, self.nodes, self.pods = books.ledger, books.nodes, books.pods
-        self.teams, self.fitter, self.replicas = books.teams, books.fitter, books.replicas
-        self._waitlist = Waitlist(books)
-        self._holds = Holds(books, self._waitlist)
-        self.preemption = Preemption(books, self._waitlist)
-        self._attempts = Attempts(books, self._waitlist, self._holds, self.preemption)
-        self.gangs = Gangs(books, self._waitlist, patience)
-        self.moves = Moves(books, patience.moves_per_hour)
-        self.reservations = Reservations(books, self._waitlist, enabled=patience.reserve_after > 0)
-        self.agenda = Agenda(books, self._waitlist, self.gangs, self.moves, self.reservations)
+        self._books = books = Books(placer, patience or Patience())
+        self._ledger, self._nodes, self._pods = books.ledger, books.nodes, books.pods
+        self._teams, self._replicas = books.teams, books.replicas
+        self._waitlist = waitlist = Waitlist(books)
+        self._holds = Holds(books, waitlist)
+        self._attempts = Attempts(books, waitlist, self._holds)
+        self._gangs = Gangs(books, waitlist)
+        self._moves = Moves(books)
+        self._reservations = Reservations(books, waitlist)
+        # The rest of the way in: questions, making room, and what an autoscaler needs.
+        self.view = View(books, self._reservations)
+        self.room = Room(books, waitlist, self._gangs, self._moves, self._reservations)
+        self.shortage, self.emptying = Shortage(books, self._gangs), Emptying(books, self._moves)
         self._steps_per_call = steps_per_call
         self._arrivals = count()
         # The pods that only kube-scheduler has told of, and when.
@@ -72,41 +79,70 @@ class Scheduler:
         """The GPU pods that have no slice yet, whatever keeps them."""
         return sum(
             uid not in self._unwatched and not self._has_slice(uid)
-            for uid, pod in self.pods.items()
+            for uid, pod in self._pods.items()
             if pod.spec.asks_for_gpu
         )
 
     # What the API server shows.
 
-    def node_changed(self, node: NodeTraits, cpu_millis_and_ram_bytes: tuple[int, int]) -> None:
-        self.ledger.set_allocatable(node.name, cpu_millis_and_ram_bytes)
+    def node_changed(
+        self, node: NodeTraits, cpu_millis_and_ram_bytes: tuple[int, int], kept: Sequence[Kept] = ()
+    ) -> None:
+        self._ledger.set_allocatable(node.name, cpu_millis_and_ram_bytes)
         provider = node.labels.get(ISOLATION_PROVIDER, "")
-        self.ledger.set_labelled_isolation(node.name, provider.lower())
-        if self.nodes.set(node.name, node):
-            self.ledger.gained_room(node.name)
+        self._ledger.set_labelled_isolation(node.name, provider.lower())
+        self.room.shown_on(node.name, kept)
+        if self._nodes.set(node.name, node):
+            self._ledger.gained_room(node.name)
 
     def node_gone(self, name: str) -> None:
-        self.ledger.set_allocatable(name, None)
-        self.ledger.set_labelled_isolation(name, "")
-        self.nodes.set(name, None)
+        self._ledger.set_allocatable(name, None)
+        self._ledger.set_labelled_isolation(name, "")
+        self.room.shown_on(name, ())
+        self._nodes.set(name, None)
+
+    def device_changed(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
+        self._ledger.set_inventory(node, inventory, fault)
 
     def quotas_changed(self, quotas: Sequence[TeamQuota]) -> None:
-        if changed := self.teams.set_quotas(quotas):
-            self._waitlist.quotas_changed(changed)
-            self.agenda.reconsider()
-            self.ledger.room_version += 1
+        if self._teams.set_quotas(quotas):
+            self._teams_changed()
 
-    def pod_pending(self, spec: UnboundPod, lacks_room: bool | None, now: float) -> None:
-        """`lacks_room` is whether kube-scheduler's last attempt failed for that, or None."""
+    def namespace_changed(self, name: str, *, movable: bool = False, exempt: bool = False) -> None:
+        self._replicas.set_namespace(name, movable=movable)
+        if self._teams.set_exempt(name, exempt=exempt):
+            self._teams_changed()
+
+    def job_changed(self, uid: str, terms: JobTerms | None) -> None:
+        """None for one that makes no more pods."""
+        self._replicas.set_job(uid, terms)
+
+    def pod_group_changed(self, api_group: str, name: str, group: PodGroup | str | None) -> None:
+        """Text says why it cannot be read."""
+        self._gangs.set_pod_group(api_group, name, group)
+
+    def member_succeeded(self, uid: str, membership: Membership | None) -> None:
+        """None once that pod is deleted."""
+        self._books.roster.set_succeeded(uid, membership)
+
+    def pod_pending(
+        self, spec: UnboundPod, lacks_room: bool | None, now: float, *, clashes: bool = False
+    ) -> None:
+        """`lacks_room` is whether kube-scheduler's last attempt failed for that, or None.
+
+        `clashes` is whether it failed for other pods in some other way, such as their ports.
+        """
         pod = self.track(spec, now)
         self._unwatched.pop(spec.uid, None)
         pod.tried |= lacks_room is not None
+        pod.crowded = bool(lacks_room or clashes)
+        if pod.crowded and pod.short_since is None:
+            pod.short_since = now
         if spec.membership:
             return
         if lacks_room and spec.demand.containers and pod not in self._waitlist:
             self._waitlist.add(pod)
             self._waitlist.search(pod)
-            pod.short_since = now if pod.short_since is None else pod.short_since
         elif lacks_room is False and pod in self._waitlist:
             self._waitlist.remove(pod)
 
@@ -116,77 +152,96 @@ class Scheduler:
         footprint: Footprint,
         *,
         priority: int = 0,
-        terminating: bool = False,
+        ends_by: float | None = None,
         affinity: Iterable[Selector] = (),
         namespace: str = "",
         created: int = 0,
+        started: float | None = None,
+        marks: Marks = NO_MARKS,
         membership: Membership | None = None,
         replica: Replica | None = None,
         now: float = 0.0,
     ) -> None:
-        """The first readable allocation stands, since an edit cannot move a container."""
-        known = self.ledger.in_state(State.BOUND).get(uid)
+        """`ends_by` is the end of a terminating pod's grace period.
+
+        The first readable allocation stands, since an edit cannot move a container.
+        """
+        known, terminating = self._ledger.in_state(State.BOUND).get(uid), ends_by is not None
         if known and not known.footprint.fault:
             footprint = replace(footprint, shares=known.footprint.shares, fault="")
-        seen = known or self.pods.get(uid)
+        seen, leaves_by = known or self._pods.get(uid), known.leaves_by if known else None
+        if started is None:
+            started = known.started if known else now
         bound = Promise(
             state=State.BOUND,
             footprint=footprint,
             priority=priority,
             namespace=namespace,
             serial=seen.serial if seen else serial_of(created, next(self._arrivals)),
+            marks=marks,
+            started=min(started, now),
+            leaves_by=leaves_by if ends_by is None else ends_by + OVERDUE_SECONDS,
             terminating=terminating,
         )
-        self.ledger.put(uid, bound)
-        self.nodes.set_pod_affinity(uid, affinity)
-        if replica and (pod := self.pods.get(uid)) and pod.moved_from:
+        self._ledger.put(uid, bound)
+        self._nodes.set_pod_affinity(uid, affinity)
+        if replica and (pod := self._pods.get(uid)) and pod.moved_from:
             replica = replace(replica, moved_from=pod.moved_from)
-        self.replicas.set_bound(uid, None if terminating else replica, now)
+        self._replicas.set_bound(uid, None if terminating else replica, bound.started)
         self._forget(uid, now, None if terminating else membership)
 
     def pod_gone(self, uid: str, now: float) -> None:
         self._forget(uid, now)
-        self.nodes.set_pod_affinity(uid, ())
-        self.replicas.set_bound(uid, None, now)
-        self.moves.pod_gone(uid, now)
-        if self.ledger.get(uid) and not self.gangs.kept.vacate(uid, now):
-            self.ledger.drop(uid)
-            self.preemption.victim_gone(uid, now)
+        self._nodes.set_pod_affinity(uid, ())
+        self._replicas.set_bound(uid, None)
+        self._moves.pod_gone(uid, now)
+        if self._ledger.get(uid) and not self._gangs.kept.vacate(uid, now):
+            self._ledger.drop(uid)
+            self._waitlist.victim_gone(uid, now)
 
     def pod_withdrawn(self, uid: str, now: float = 0.0) -> None:
         """It is unbound and terminating, or gated. A Binding may have landed all the same."""
-        if not self.ledger.may_be_bound(uid):
+        if not self._ledger.may_be_bound(uid):
             self._forget(uid, now)
-            self.ledger.drop(uid)
+            self._ledger.drop(uid)
 
     def volume_changed(self, claim: str, provisioning_on: str | None, now: float) -> None:
         self._holds.volume_changed(claim, provisioning_on, now)
 
-    def is_new(self, uid: str) -> bool:
-        """Whether the packing policy has yet to learn from this pod."""
-        return not (self.pods[uid].learned if uid in self.pods else self.ledger.get(uid))
+    def learn(self, uid: str, demand: Callable[[], Demand], *, backlog: bool = False) -> None:
+        """Have the packing policy learn from a bound pod, unless it has."""
+        if not (self._pods[uid].learned if uid in self._pods else self._ledger.get(uid)):
+            self._ledger.learn(demand(), backlog=backlog)
+
+    def warm_up(self) -> Steps[None]:
+        """Build now what the first decision would have to."""
+        yield from self._ledger.refreshing()
+        self._ledger.placer.warm_up()
+        self._teams.refresh()
 
     def track(self, spec: UnboundPod, now: float) -> PendingPod:
         """The pod's record, made or brought up to date."""
-        if (pod := self.pods.get(spec.uid)) is None:
+        if (pod := self._pods.get(spec.uid)) is None:
             pod = PendingPod(spec, (-spec.priority, spec.created, next(self._arrivals)))
-            if spec.uid and spec.uid not in self.ledger.in_state(State.BOUND):
-                self.pods[spec.uid], self._unwatched[spec.uid] = pod, now
-                self.gangs.set_member(spec.uid, spec.membership, now)
-                self.replicas.set_controller(spec.uid, spec.controller)
-                self.reservations.observe(spec)
-                self.moves.hand_over(pod, now)
+            if spec.unschedulable_since is not None:  # It has waited under an earlier leader.
+                pod.short_since = min(spec.unschedulable_since, now)
+            if spec.uid and spec.uid not in self._ledger.in_state(State.BOUND):
+                self._pods[spec.uid], self._unwatched[spec.uid] = pod, now
+                self._gangs.set_member(spec.uid, spec.membership, now)
+                self._replicas.set_controller(spec.uid, spec.controller)
+                self._reservations.observe(spec)
+                self._moves.hand_over(pod, now)
             return pod
         old, pod.spec = pod.spec, spec
-        self.reservations.observe(spec, old.reserved)
+        self._reservations.observe(spec, old.reserved)
         if (old.demand, old.rules) != (spec.demand, spec.rules):
             self._waitlist.remove(pod)
-            self.gangs.edited(pod)
+            self._gangs.edited(pod)
         if old.membership != spec.membership:
             self._waitlist.remove(pod)
-            self.gangs.set_member(spec.uid, spec.membership, now)
-            if not self.ledger.may_be_bound(spec.uid):
-                self.ledger.drop(spec.uid)
+            self._gangs.set_member(spec.uid, spec.membership, now)
+            if not self._ledger.may_be_bound(spec.uid):
+                self._ledger.drop(spec.uid)
         return pod
 
     # What kube-scheduler asks.
@@ -208,14 +263,38 @@ class Scheduler:
         pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
         self._offer_room(now, self._steps_per_call / 2)
         self._attempts.begin(pod, nodes, now)
-        if gang := self.gangs.roster.gang_of(pod.uid):
-            return Filtered(*self.gangs.filter(gang, pod, nodes, sampled, now))
-        return self._attempts.filter(pod, nodes, now, budget, pick=pick, sampled=sampled)
+        if gang := self._gangs.roster.gang_of(pod.uid):
+            return Filtered(*self._gangs.filter(gang, pod, nodes, sampled, now))
+        filtered = self._attempts.filter(pod, nodes, now, budget, pick=pick, sampled=sampled)
+        if not filtered.nodes:
+            self.room.refused(pod, nodes, now)
+        return filtered
+
+    def preempt(
+        self, spec: UnboundPod, victims: Mapping[str, frozenset[str]], now: float
+    ) -> list[str]:
+        """It proposes these victims, by node. Returns the nodes on which it may delete them.
+
+        Those are for a pod with no GPU whose victims have none either. Any other waits for a plan.
+        """
+        if spec.request_error or spec.membership:  # A gang evicts for all its members at once.
+            return []
+        plain = [node for node, uids in victims.items() if all(map(self._is_plain, uids))]
+        if plain and not spec.demand.containers:
+            return plain
+        held, roster = self._ledger.in_state(State.HELD), self._books.roster
+        in_bind = [[*filter(roster.gang_of, held.keys() & it)] for it in victims.values()]
+        if in_bind and all(in_bind) and not spec.demand.containers:
+            for uid in in_bind[0]:  # That member's gang stands back.
+                self.bind_abandoned(uid, "a more urgent pod needs its room", now)
+        elif (pod := self.track(spec, now)).uid in self._pods:
+            self.room.proposed(pod, victims, now)
+        return []
 
     def prioritize(self, spec: UnboundPod, nodes: Sequence[str], now: float) -> list[int]:
         pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
-        if self.gangs.roster.gang_of(pod.uid):  # Only a shared kube-scheduler asks this.
-            planned = self.ledger.get(pod.uid)
+        if self._gangs.roster.gang_of(pod.uid):  # Only a shared kube-scheduler asks this.
+            planned = self._ledger.get(pod.uid)
             return [MAX_SCORE * bool(planned and planned.node == node) for node in nodes]
         return self._attempts.prioritize(pod, nodes, now, budget)
 
@@ -225,10 +304,10 @@ class Scheduler:
         None has the pod wait for its gang, until a tick brings its `Bind` or `Dismiss`.
         """
         pod = self.track(spec, now)
-        if pod.uid not in self.pods or self.ledger.may_be_bound(pod.uid):
+        if pod.uid not in self._pods or self._ledger.may_be_bound(pod.uid):
             raise AlreadyBoundError
-        if gang := self.gangs.roster.gang_of(pod.uid):
-            return self.gangs.turns.arrive(gang, pod, node, now)
+        if gang := self._gangs.roster.gang_of(pod.uid):
+            return self._gangs.turns.arrive(gang, pod, node, now)
         outcome = self._holds.grant(pod, node, State.BINDING, now)
         if isinstance(outcome, Refusal):
             self._holds.release(pod)
@@ -236,80 +315,93 @@ class Scheduler:
 
     def bind_abandoned(self, uid: str, reason: str, now: float) -> None:
         """kube-scheduler no longer counts on a member that waits in bind, or wants its room."""
-        gang = self.gangs.roster.gang_of(uid)
-        if gang and uid in self.ledger.in_state(State.HELD):
-            self.gangs.turns.fail(gang, reason, now)
+        gang = self._gangs.roster.gang_of(uid)
+        if gang and uid in self._ledger.in_state(State.HELD):
+            self._gangs.turns.fail(gang, reason, now)
 
     # What came of our own requests.
 
     def bind_failed(self, uid: str) -> None:
         """It is certain that the pod is not bound, and that no Binding can still land."""
-        if uid in self.ledger.in_state(State.BINDING):
-            self.ledger.drop(uid)
-            self._waitlist.search(self.pods[uid])
+        if uid in self._ledger.in_state(State.BINDING):
+            self._ledger.drop(uid)
+            self._waitlist.search(self._pods[uid])
 
     def bind_unconfirmed(self, uid: str, check_at: float) -> None:
         """The pod is bound, or may be."""
-        if uid in self.ledger.in_state(State.BINDING):
-            self.ledger.amend(uid, state=State.UNKNOWN, deadline=check_at)
+        if uid in self._ledger.in_state(State.BINDING):
+            self._ledger.amend(uid, state=State.UNKNOWN, deadline=check_at)
 
     def wake(self, uid: str, at: float) -> None:
         """Wake a waiting pod, as when waking it failed. Its nomination waits for that."""
-        if (pod := self.pods.get(uid)) and pod in self._waitlist:
+        if (pod := self._pods.get(uid)) and pod in self._waitlist:
             self._waitlist.wake(pod, at)
             if nomination := self._waitlist.nomination(pod):
-                self.ledger.amend(uid, deadline=max(nomination.deadline, at + NOMINATION_SECONDS))
+                self._ledger.amend(uid, deadline=max(nomination.deadline, at + NOMINATION_SECONDS))
 
     def tick(self, now: float, *, leading: bool = True) -> list[Action]:
         actions: list[Action] = []
         for uid in self._overdue(State.UNKNOWN, now):
-            self.ledger.amend(uid, state=State.BINDING)
-            actions.append(Settle(self.pods[uid].spec))
+            self._ledger.amend(uid, state=State.BINDING)
+            actions.append(Settle(self._pods[uid].spec))
         if leading:
             self._holds.follow_volumes(now)
         self._expire(now)
         if leading:
             self._waitlist.run_searches(now, self._offer_room(now, self._steps_per_call))
-            actions += [*self._waitlist.take_wakes(now), *self.preemption.take_due(now)]
-            actions += self.agenda.take_due(now)
-        actions += self.moves.tick(now, leading=leading)
-        actions += self.reservations.tick(now, leading=leading)
-        self.teams.refresh()
-        return actions + self.gangs.tick(now, self._holds.is_provisioning, leading=leading)
+            actions += self._waitlist.take_wakes(now)
+        actions += self.room.tick(now, leading=leading)
+        self._teams.refresh()
+        return actions + self._gangs.tick(now, self._holds.is_provisioning, leading=leading)
 
     def _offer_room(self, now: float, steps: float) -> SearchBudget:
         """To single pods, and then to gangs, which take it from those that are behind them."""
-        self.teams.refresh()
-        self.reservations.renew(now)
-        self.gangs.kept.renew_reservation()
+        self._teams.refresh()
+        self.room.take_over(now)
+        self._reservations.renew(now)
+        self._gangs.kept.renew_reservation()
         self._waitlist.offer_freed_room(now, budget := SearchBudget(steps))
-        self.gangs.line.give_turns(now, SearchBudget(steps / 2))
+        self._gangs.line.give_turns(now, SearchBudget(steps / 2))
         return budget
 
     def _expire(self, now: float) -> None:
         for uid in self._overdue(State.HELD, now):
-            self._waitlist.withdraw(self.pods[uid], now)
+            self._waitlist.withdraw(self._pods[uid], now)
         for uid in self._overdue(State.NOMINATED, now):
-            nomination = self.ledger.in_state(State.NOMINATED)[uid]
-            if not self.preemption.victims_are_terminating(nomination):
-                self._waitlist.expire(self.pods[uid], nomination, now)
+            nomination = self._ledger.in_state(State.NOMINATED)[uid]
+            leaving = [self._ledger.is_on_its_way_out(it, now) for it in nomination.victims]
+            if not (leaving and all(leaving)):
+                for member in self.view.claimants(uid) if leaving else ():
+                    self._pods[member].moves_after = 0.0  # The last moves have made no room.
+                self._waitlist.expire(self._pods[uid], nomination, now)
         for uid, since in list(self._unwatched.items()):
-            if since + UNWATCHED_SECONDS <= now and not self.ledger.get(uid):
+            if since + UNWATCHED_SECONDS <= now and not self._ledger.get(uid):
                 self._forget(uid, now)
 
+    def _teams_changed(self) -> None:
+        self._waitlist.quotas_changed()
+        self.room.reconsider()
+        self._ledger.room_version += 1
+
+    def _is_plain(self, uid: str) -> bool:
+        """Whether none of our rules is about the pod."""
+        promise = self._ledger.get(uid)
+        ours = promise and (promise.footprint.shares or self._teams.protects(promise))
+        return not (ours or self._books.roster.gang_of(uid))
+
     def _overdue(self, state: State, now: float) -> list[str]:
-        return [uid for uid, it in self.ledger.in_state(state).items() if it.deadline <= now]
+        return [uid for uid, it in self._ledger.in_state(state).items() if it.deadline <= now]
 
     def _has_slice(self, uid: str) -> bool:
-        return self.ledger.may_be_bound(uid) or uid in self.ledger.in_state(State.HELD)
+        return self._ledger.may_be_bound(uid) or uid in self._ledger.in_state(State.HELD)
 
     def _forget(self, uid: str, now: float, membership: Membership | None = None) -> None:
         """As a pending pod. A bound one keeps its `membership`."""
         self._unwatched.pop(uid, None)
-        if pod := self.pods.pop(uid, None):
+        if pod := self._pods.pop(uid, None):
             self._waitlist.remove(pod)
-            bound = uid in self.ledger.in_state(State.BOUND)
-            self.reservations.forget(pod.spec, bound=bound)
+            bound = uid in self._ledger.in_state(State.BOUND)
+            self._reservations.forget(pod.spec, bound=bound)
             if not bound:
-                self.replicas.set_controller(uid, "")
-        self.gangs.set_member(uid, membership, now)
+                self._replicas.set_controller(uid, "")
+        self._gangs.set_member(uid, membership, now)

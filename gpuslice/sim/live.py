@@ -43,7 +43,7 @@ def _nodes(snapshot: Snapshot) -> Iterator[TraceNode]:
         if not (inventory and gpus) or node.spec.unschedulable:
             continue
         # Pods without a slice are not replayed. They stay where they are.
-        others = [it for it in snapshot.ledger.footprints_on(name).values() if not it.shares]
+        others = [it for it in snapshot.view.footprints_on(name).values() if not it.shares]
         cpu, ram = host_allocatable(node)
         yield TraceNode(
             name=name,
@@ -66,9 +66,9 @@ def _pod(
     spec = unbound_pod(pod)
     if pod.metadata.deletion_timestamp or not spec.demand.containers:
         return None
-    promise = snapshot.ledger.get(spec.uid)
+    promise = snapshot.view.promise(spec.uid)
     held = promise.footprint.shares if promise else ()
-    cards = (snapshot.ledger.gpu(pod.spec.node_name, card) for card, _ in held)
+    cards = (snapshot.view.gpu(pod.spec.node_name, card) for card, _ in held)
     gpus, core, memory = _size(spec.demand, [*(it.memory_bytes for it in cards if it), *sizes])
     consent = consents.get(spec.namespace) if spec.movable is None else spec.movable
     created = min(spec.created, now)

@@ -34,7 +34,7 @@ class Line:
     async def explain_for(self, api: Api, seconds: float) -> bool:
         """List the cluster, and renew the oldest explanations. Returns whether any is left."""
         changes, dry_run = self._changes, await DryRun.read(api)
-        line = in_line(dry_run, waiting_in(dry_run))
+        line = list(in_line(dry_run, waiting_in(dry_run)))
         listed = {gang or pods[0].metadata.uid: (gang, pods) for gang, pods in line[:MOST_LISTED]}
         urgent = list(listed)[:MOST_EXPLAINED]
         self._told = {key: self._told[key] for key in urgent if key in self._told}

@@ -82,9 +82,9 @@ def test_a_daemons_slice_does_not_keep_its_node(owner, occupied):
     manifest["metadata"]["ownerReferences"] = [{"kind": owner}]
     scheduler = scheduler_with(a=TWO.gpus)
     scheduler.pod_bound("p", footprint_on_node(decode(manifest)))
-    assert scheduler.ledger.is_occupied("a") == occupied
+    assert scheduler._ledger.is_occupied("a") == occupied
     scheduler.pod_gone("p", 0)
-    assert not scheduler.ledger.is_occupied("a")
+    assert not scheduler._ledger.is_occupied("a")
 
 
 def test_a_node_is_on_sale_once_both_the_kubelet_and_the_reconciler_count_a_card():

@@ -11,8 +11,9 @@ from gpuslice.kube.api import connect
 from gpuslice.kube.claims import rules_of_claim
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import FullPod
+from gpuslice.scheduling.need import Domain
 from gpuslice.scheduling.scaling.allowances import Allowances
-from gpuslice.scheduling.scaling.stacking import Domain, stacked
+from gpuslice.scheduling.scaling.stacking import stacked
 from gpuslice_extender.autoscaling.stand_in import stand_in
 from tests.autoscaler.simulation import REQUIRED, Simulation
 from tests.build import decode, scheduler_with
@@ -27,7 +28,7 @@ def stand_ins(*containers, count=1, volumes=(), domain=None, **details):
     manifest = pod_manifest("pod", *containers, **details)
     manifest["metadata"] |= {"namespace": "default", "uid": "1"}
     pod = decode(manifest, FullPod)
-    needs = Allowances(scheduler_with().teams, ()).grant([unbound_pod(pod)] * count, 1)
+    needs = Allowances(scheduler_with()._teams, ()).grant([unbound_pod(pod)] * count, 1)
     return [stand_in(replace(it, domain=domain), pod, volumes) for it in stacked(needs)]
 
 

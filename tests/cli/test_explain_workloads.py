@@ -12,6 +12,7 @@ from gpuslice.domain.sharing.geometry import Piece, Shape
 from gpuslice.sim.cluster.admin import AdminError
 from tests.stack import container, pod_manifest
 from tests.support.cluster import NAMESPACES, NODES, PODS
+from tests.support.kinds import priority_class
 from tests.support.wait import eventually
 
 DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
@@ -132,8 +133,9 @@ def test_a_files_own_policies_count_as_applied(pool, explain):
 def test_the_victims_are_those_that_the_scheduler_then_evicts(pool, explain):
     pool.admin.create(CLASSES, URGENT)
     pool.place("alone", "node", 0, memory_gi=12, labels={"app": "low"})
+    dearer = priority_class(pool.admin, "dearer", 1)
     for name in ("one", "two"):
-        pool.place(name, "node", 1, memory_gi=6, labels={"app": "low"})
+        pool.place(name, "node", 1, memory_gi=6, labels={"app": "low"}, spec=dearer)
     pair = workload(fields={"replicas": 2}, spec=IS_URGENT, memory="8Gi")
     (told,) = explain(pair)
     assert (told["verdict"], told["evicts"]) == ("fits", ["default/alone"])

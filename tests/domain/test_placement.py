@@ -8,7 +8,7 @@ from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.inventory import Inventory, Share
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.promise import State
 from tests.build import demand, ledger_with
 from tests.stack import cards, container
 

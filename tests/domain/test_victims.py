@@ -5,6 +5,7 @@ import pytest
 
 from gpuslice.domain import names
 from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.steps import finish
 from gpuslice.domain.victims import Candidate, choose_victims, least_harm
 from tests.build import book, demand, ledger_with
 from tests.stack import cards
@@ -18,16 +19,15 @@ def crowded(*candidates, gpus=2):
         if not isinstance(book(ledger, str(index), wanted, "n"), Refusal):
             shares = ledger.footprints_on("n")[str(index)].shares
             placed.append(
-                Candidate(uid=str(index), priority=priority, shares=shares, **dict(*more))
+                Candidate(uid=str(index), order=(priority,), shares=shares, **dict(*more))
             )
     return ledger, placed
 
 
 def victims(ledger, candidates, percent, **limits):
     wanted, placer = demand(gpu=percent), ledger.placer
-    eviction = choose_victims(
-        placer.node("n"), wanted, placer.card_cost(wanted), candidates, **limits
-    )
+    steps = choose_victims(placer.node("n"), wanted, placer.card_cost(wanted), candidates, **limits)
+    eviction = finish(steps)
     return eviction and sorted(int(victim.uid) for victim in eviction.victims)
 
 
@@ -36,8 +36,9 @@ def test_low_priority_counts_before_few():
     assert victims(*crowded((0, 100, 1), (1, 50, 1), (1, 50, 1)), 100) == [0]
 
 
-def test_a_pod_that_is_leaving_anyway_costs_nothing():
-    assert victims(*crowded((0, 100, 1), (1, 100, 5, {"leaving": True})), 100) == []
+def test_the_least_cost_counts_before_few():
+    cheap, dear = {"cost": 2}, {"cost": 5}
+    assert victims(*crowded((0, 100, 1, dear), (1, 50, 1, cheap), (1, 50, 1, cheap)), 100) == [1, 2]
 
 
 def test_a_budget_counts_all_of_its_victims():
@@ -76,8 +77,7 @@ def test_the_choice_is_as_good_as_trying_every_set(seed):
     percent = rng.choice([60, 80, 100])
 
     def harm(uids):
-        priorities = [draws[uid][2] for uid in uids]
-        return max(priorities, default=0), len(uids), sum(priorities)
+        return sorted((draws[uid][2] for uid in uids), reverse=True)
 
     def makes_room(gone):
         staying = [draws[uid] for uid in present if uid not in gone]
@@ -99,7 +99,7 @@ def test_the_quick_bound_is_never_above_the_harm_and_often_equals_it():
         ]
         ledger, candidates = crowded(*pods, gpus=4)
         wanted, node = demand(gpu=rng.choice([60, 200, 400])), ledger.placer.node("n")
-        eviction = choose_victims(node, wanted, ledger.placer.card_cost(wanted), candidates)
+        eviction = finish(choose_victims(node, wanted, ledger.placer.card_cost(wanted), candidates))
         bound = least_harm(node, wanted, candidates)
         assert bound <= eviction.harm
         exact += bool(eviction.victims) and bound == eviction.harm

@@ -245,7 +245,7 @@ def test_an_urgent_gang_evicts_only_where_its_volume_and_its_spread_let_it_run(s
     }
     try:
         submit(stack, "job", 2, gpu=100, labels={"app": "job"}, spec=spec)
-        runs(stack, 40, job=2, x2=1, y1=1)
+        runs(stack, 40, job=2, x1=1, y1=1)  # Of x1 and x2, the newer has less to lose.
     finally:
         for path in (f"{CLAIMS}/zoned", f"{VOLUMES}/zoned"):
             stack.admin.patch(path, {"metadata": {"finalizers": None}})

@@ -130,18 +130,16 @@ def test_a_proposed_victim_with_a_volume_stays_one_near_the_volume_limit(limit, 
     assert found.must_go == must_go
 
 
-@pytest.mark.parametrize(
-    "details", [{"priority": 10}, {"annotations": {"kubernetes.io/config.mirror": "x"}}]
-)
-def test_nobody_goes_if_a_pod_in_the_way_cannot(details):
-    assert needs({}, pod("o", port(), **details)).may_go == set()
-    assert needs(port(), pod("o", port(), **details)) is None
+def test_nobody_goes_if_a_pod_in_the_way_is_static():
+    static = pod("o", port(), annotations={"kubernetes.io/config.mirror": "x"})
+    assert needs({}, static).must_stay == {"o"}
+    assert needs(port(), static) is None
 
 
 def test_nobody_goes_if_kube_scheduler_has_a_reason_that_we_do_not_know():
-    assert needs({}, pod("o"), proposed=["o"], cpus=3).shortfall == {"cpu": 1000}
+    assert needs({}, pod("o"), proposed=["o"], cpus=3) == (set(), set())
     assert needs({}, pod("o"), proposed=["o"], cpus=4) is None
-    assert needs({}, pod("o"), proposed=["gone"], cpus=4).shortfall == {}
+    assert needs({}, pod("o"), proposed=["gone"], cpus=4) == (set(), set())
 
 
 def test_nobody_goes_from_a_node_that_has_just_been_cordoned():
@@ -151,21 +149,23 @@ def test_nobody_goes_from_a_node_that_has_just_been_cordoned():
 def test_a_pod_that_satisfies_an_affinity_stays():
     near = affinity("podAffinity", {})
     others = pod("partner"), pod("stranger", namespace="x")
-    assert needs(near, *others).may_go == {"stranger"}
-    assert needs({}, *others, arriving=[pod("nominee", near)]).may_go == {"stranger"}
+    assert needs(near, *others).must_stay == {"partner"}
+    assert needs({}, *others, arriving=[pod("nominee", near)]).must_stay == {"partner"}
     both = affinity("podAffinity", {}, {"labelSelector": {"matchLabels": {"tier": "db"}}})
-    assert needs(both, *others).may_go == {"partner", "stranger"}
+    assert needs(both, *others).must_stay == set()
 
 
 def test_nobody_goes_for_a_pod_whose_last_partner_is_leaving():
     near = affinity("podAffinity", {})
     assert needs(near, pod("old", **TERMINATING)) is None
-    assert needs(near, pod("old", **TERMINATING), pod("new")).may_go == {"old"}
+    assert needs(near, pod("old", **TERMINATING), pod("new")).must_stay == {"new"}
 
 
 def test_pods_on_their_way_take_room_and_ports():
-    found = needs({}, arriving=[pod("nominee")], unlisted=[Counter(cpu=500)])
-    assert found.shortfall == {"cpu": 1500}
+    # Only with them is there a reason for kube-scheduler's victim.
+    coming = {"arriving": [pod("nominee")], "unlisted": [Counter(cpu=500)]}
+    assert needs({}, pod("o"), proposed=["o"], cpus=6.4, **coming)
+    assert needs({}, pod("o"), proposed=["o"], cpus=6.5, **coming) is None
     assert needs(port(), arriving=[pod("nominee", port(), nominated="n")]) is None
 
 

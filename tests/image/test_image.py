@@ -25,7 +25,7 @@ HERE = Path(__file__).parent
 SETTINGS = (
     "image.repository=localhost/gpuslice,image.tag=test,image.pullPolicy=Never,"
     "scheduler.image.repository=localhost/kube-scheduler,scheduler.image.tag=test,"
-    "scheduler.replicas=1,webhook.replicas=1,reconciler.replicas=1,agent.simulate=a100-80gb:2"
+    "scheduler._replicas=1,webhook.replicas=1,reconciler.replicas=1,agent.simulate=a100-80gb:2"
 )
 STOCK_SCHEDULER = "{apiVersion: kubescheduler.config.k8s.io/v1, kind: KubeSchedulerConfiguration}"
 

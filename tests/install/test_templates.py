@@ -34,7 +34,7 @@ def workloads(objects):
 
 def test_the_chart_lints_and_its_schema_catches_mistakes():
     helm("lint", "--strict", "--kube-version=1.34.3", CHART)
-    for mistake in ("extender.nodePolicy=pack", "webhook.replica=3", "scheduler.replicas=0"):
+    for mistake in ("extender.nodePolicy=pack", "webhook.replica=3", "scheduler._replicas=0"):
         with pytest.raises(AssertionError, match="schema"):
             render(mistake)
 

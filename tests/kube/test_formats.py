@@ -13,7 +13,7 @@ from gpuslice.domain.quantity import GI
 from gpuslice.kube.devices import DeviceError, device_manifest, inventory_of
 from gpuslice.kube.objects import Device
 from gpuslice.kube.pods import footprint_on_node
-from gpuslice.scheduling.state.promise import Promise, State
+from gpuslice.scheduling.promise import Promise, State
 from tests.build import decode, ledger_with
 from tests.stack import cards, limits, pod_manifest
 

@@ -1,14 +1,14 @@
 """What kube-scheduler and the watch would do, in one call each."""
 
 from gpuslice.scheduling.actions import Wake
-from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.promise import State
 
 
 def run(scheduler, pod, *nodes, now=0):
     """Filter, bind, and see it bound. Returns its node."""
     (node,) = scheduler.filter(pod, nodes, now, pick=True).nodes
     scheduler.bind(pod, node, now)
-    footprint = scheduler.ledger.get(pod.uid).footprint
+    footprint = scheduler.view.promise(pod.uid).footprint
     scheduler.pod_bound(pod.uid, footprint, priority=pod.priority)
     return node
 
@@ -24,4 +24,4 @@ def woken(scheduler, now):
 
 
 def nominated(scheduler):
-    return {uid: it.node for uid, it in scheduler.ledger.in_state(State.NOMINATED).items()}
+    return {uid: it.node for uid, it in scheduler.view.promises(State.NOMINATED).items()}

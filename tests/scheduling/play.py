@@ -6,39 +6,27 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Inventory
+from gpuslice.domain.kept_room import decode_kept, encode_kept
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.team_quota import parse_quota
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import FullPod
-from gpuslice.scheduling.actions import Announce, Bind, Clear, Dismiss, Move, Release, Wake
+from gpuslice.scheduling.actions import Announce, Bind, Dismiss, Evict, MakeRoom, RefuseMove, Wake
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.scheduling.plan import Budgets, Facts, Stale
+from gpuslice.scheduling.pods import replica_of
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.replicas import replica_of
 from tests.build import decode
 from tests.stack import cards, pod_manifest
 
 
-def quota(team, least=None, most=None):
+def quota(team, least=None, most=None, min_runtime=None):
     """Amounts are percentages of a card, or a map of resources."""
     least, most = ({names.GPU: it} if type(it) is int else it or {} for it in (least, most))
-    return parse_quota(team, [team], least, most)
-
-
-def clear(scheduler, uid, now, budgets=None):
-    """What the extender does for a `Clear`. Returns the pods that it would evict."""
-    agenda, pod = scheduler.agenda, scheduler.pods.get(uid)
-    for right in agenda.rights(pod, now) if pod else ():
-        search = agenda.search(uid, right, budgets or Budgets())
-        clearance = search and search.run_to_end()
-        if clearance and agenda.nominate(search, clearance, now):
-            agenda.done(now, cleared=True)
-            return [] if right.name == "RESERVE" else list(clearance.victims)
-    agenda.done(now, cleared=False)
-    return []
+    return replace(parse_quota(team, [team], least, most), min_runtime=min_runtime)
 
 
 class Play:
@@ -49,37 +37,57 @@ class Play:
         self.offers = lambda spec, node: True
         # Whether an evicted pod is replaced at once, by one with a + after its name.
         self.replaces = False
+        # Whether it is for other pods that kube-scheduler offers a pod no node.
+        self.clashes = False
+        # Whether an evicted pod stays terminating.
+        self.hangs = lambda uid: False
+        self.facts = lambda: Facts(budgets=self.budgets)
+        self.reasons, self._started, self._ends_by = {}, {}, {}
         self.budgets, self._queue, self._terminating, self._made = Budgets(), [], [], 0
         for name, sizes in sizes_by_node.items():
             self.add_node(name, cards(name, *sizes))
 
     def fail_over(self):
         """To a scheduler that knows only what the API server shows."""
-        old, self.scheduler = (
-            self.scheduler,
-            Scheduler(Placer(), patience=self.scheduler.gangs.patience),
-        )
-        for name in old.nodes.names:
-            self.add_node(name, old.ledger.placer.node(name).gpus)
+        old = self.scheduler
+        self.scheduler = Scheduler(Placer(), patience=old._books.patience)
+        for name in old.view.node_names:
+            self.add_node(name, old.view.node(name).gpus, **old.view.labels(name))
+            self.scheduler.room.shown_on(name, decode_kept(encode_kept(old.room.kept_on(name))))
+        self.quotas(*(team.quota for team in old.view.teams()))
         for uid, spec in self.specs.items():
             if uid in self.nodes:
-                self.see_bound(uid, old.ledger.get(uid).footprint)
+                self.see_bound(uid, old.view.promise(uid).footprint)
             else:
                 self.scheduler.pod_pending(spec, True, self.now)
+                self._queue.append(uid)
+
+    def exempt(self, namespace="default"):
+        self.scheduler.namespace_changed(namespace, exempt=True)
 
     def add_node(self, name, gpus, cpu=64, **labels):
-        self.scheduler.ledger.set_inventory(name, Inventory(gpus=gpus, served_by_agent=False))
+        self.scheduler.device_changed(name, Inventory(gpus=gpus, served_by_agent=False))
         labels |= {"kubernetes.io/hostname": name}
         self.scheduler.node_changed(NodeTraits(name=name, labels=labels), (cpu * 1000, 512 * GI))
 
     def quotas(self, *quotas):
         self.scheduler.quotas_changed(quotas)
 
-    def submit(self, name, *containers, team="default", priority=0, owner=None, **details):
+    def submit(
+        self,
+        name,
+        *containers,
+        team="default",
+        priority=0,
+        owner=None,
+        kind="ReplicaSet",
+        **details,
+    ):
         manifest, self._made = pod_manifest(name, *containers, **details), self._made + 1
         manifest["metadata"] |= {"uid": name, "namespace": team}
         if owner:
-            reference = {"kind": "Job", "name": owner, "uid": owner, "controller": True}
+            reference = {"kind": kind, "name": owner, "uid": owner, "controller": True}
+            reference["apiVersion"] = "batch/v1" if kind == "Job" else "apps/v1"
             manifest["metadata"]["ownerReferences"] = [reference]
         manifest["spec"]["priority"] = priority
         spec = replace(unbound_pod(decode(manifest, FullPod)), created=self._made)
@@ -104,8 +112,18 @@ class Play:
     def end(self, *uids):
         for uid in uids:
             del self.specs[uid]
-            self.nodes.pop(uid, None)
+            for each in (self.nodes, self._started, self._ends_by):
+                each.pop(uid, None)
             self.scheduler.pod_gone(uid, self.now)
+
+    def mark(self, uid, **marks):
+        """Of a bound pod."""
+        self.specs[uid] = replace(self.specs[uid], marks=replace(self.specs[uid].marks, **marks))
+        self.see_bound(uid, self.scheduler.view.promise(uid).footprint)
+
+    def terminate(self, uid, grace=30):
+        self._ends_by[uid] = self.now + grace
+        self.see_bound(uid, self.scheduler.view.promise(uid).footprint)
 
     def end_all(self, prefix):
         self.end(*(uid for uid in list(self.specs) if uid.startswith(f"{prefix}-")))
@@ -129,16 +147,21 @@ class Play:
                 self._carry_out(action)
         return self.bound()
 
-    def see_bound(self, uid, footprint, terminating=False):
+    def see_bound(self, uid, footprint):
         spec, self.nodes[uid] = self.specs[uid], footprint.node
+        if uid not in self._started:  # As the binder notes it.
+            marks = replace(spec.marks, admitted=self.scheduler.view.protects(spec))
+            spec = self.specs[uid] = replace(spec, marks=marks)
         self.scheduler.pod_bound(
             uid,
             footprint,
             priority=spec.priority,
             namespace=spec.namespace,
+            started=self._started.setdefault(uid, self.now),
+            marks=spec.marks,
             membership=spec.membership,
             replica=replica_of(spec),
-            terminating=terminating,
+            ends_by=self._ends_by.get(uid),
             now=self.now,
         )
 
@@ -146,40 +169,47 @@ class Play:
         spec, scheduler = self.specs.get(uid), self.scheduler
         if spec is None or uid in self.nodes:
             return
-        offered = [node for node in scheduler.nodes.suitable(spec.rules) if self.offers(spec, node)]
+        offered = [
+            node for node in scheduler._nodes.suitable(spec.rules) if self.offers(spec, node)
+        ]
         if not offered:
-            scheduler.pod_pending(spec, False, self.now)
+            scheduler.pod_pending(spec, False, self.now, clashes=self.clashes)
             return
         passed, refused = scheduler.filter(spec, offered, self.now, pick=True)
         self.refusals[uid] = " ".join(map(str, refused))
+        if not passed and spec.unschedulable_since is None:
+            self.specs[uid] = replace(spec, unschedulable_since=self.now)
         if passed and (outcome := scheduler.bind(spec, passed[0], self.now)) is not None:
             assert not isinstance(outcome, Refusal), outcome
-            self.see_bound(uid, scheduler.ledger.get(uid).footprint)
+            self.see_bound(uid, scheduler.view.promise(uid).footprint)
 
     def _carry_out(self, action):
         match action:
             case Wake(pod) | Dismiss(pod):
                 self._queue.append(pod.uid)
             case Bind(pod):
-                self.see_bound(pod.uid, self.scheduler.ledger.get(pod.uid).footprint)
-            case Clear(pod):
-                self._evict(clear(self.scheduler, pod.uid, self.now, self.budgets))
-            case Release(_, bound):
-                self._evict(list(bound))
+                self.see_bound(pod.uid, self.scheduler.view.promise(pod.uid).footprint)
+            case MakeRoom(pod):
+                plan = self.scheduler.room.make(pod.uid, self.now, self.facts())
+                self._evict(plan.victims if plan else ())
+            case Evict(plan):
+                assert not isinstance(self.scheduler.room.commit(plan, self.now), Stale)
+                self._evict(plan.victims)
+            case RefuseMove(uid, reason=reason):
+                self.refusals[uid] = reason
             case Announce(pod, reserved) if pod.uid in self.specs:
                 self.specs[pod.uid] = replace(self.specs[pod.uid], reserved=reserved)
                 if pod.uid not in self.nodes:
                     self.scheduler.pod_pending(self.specs[pod.uid], True, self.now)
-            case Move(uid, refusal=""):
-                self._evict([uid])
-            case Move(uid, refusal=refusal):
-                self.refusals[uid] = refusal
 
-    def _evict(self, uids):
-        for uid in uids:
-            self.see_bound(uid, self.scheduler.ledger.get(uid).footprint, terminating=True)
+    def _evict(self, victims):
+        uids = [victim.uid for victim in victims]
+        for victim in victims:
+            self.reasons[victim.uid] = victim.reason
+            self.terminate(victim.uid)
         self.evicted += uids
-        self._terminating += uids
+        self._terminating += [uid for uid in uids if not self.hangs(uid)]
         for spec in [self.specs[uid] for uid in uids if self.replaces]:
             self._made += 1
-            self.create(replace(spec, uid=f"{spec.uid}+", created=self._made))
+            fresh = {"unschedulable_since": None, "nominated_node": "", "reserved": None}
+            self.create(replace(spec, uid=f"{spec.uid}+", created=self._made, **fresh))

@@ -26,7 +26,7 @@ def put(play, name, node, *minors, gpu=None, labels=MOVABLE, owner=True, **detai
     play.run(0.2)
     spec = play.specs[name]
     play.specs[name] = replace(spec, demand=replace(spec.demand, cards=ANY_CARD))
-    play.see_bound(name, play.scheduler.ledger.get(name).footprint)
+    play.see_bound(name, play.scheduler.view.promise(name).footprint)
 
 
 def one_on_each(patience=None, nodes="abcd", **details):
@@ -38,4 +38,4 @@ def one_on_each(patience=None, nodes="abcd", **details):
 
 
 def cards_of(play, uid):
-    return [card for card, _ in play.scheduler.ledger.get(uid).footprint.shares]
+    return [card for card, _ in play.scheduler.view.promise(uid).footprint.shares]

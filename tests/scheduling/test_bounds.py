@@ -9,7 +9,8 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.scheduling.preemption import FIRST_PASS_STEPS
+from gpuslice.scheduling.plan import Remedy
+from gpuslice.scheduling.room.pricing import FIRST_PASS_STEPS
 from gpuslice.scheduling.scheduler import STEPS_PER_CALL
 from tests.build import scheduler_with, unbound
 from tests.scheduling.calls import nominated, wait
@@ -76,9 +77,9 @@ def test_the_search_goes_on_until_it_finds_the_one_node_with_room():
     assert nominated(scheduler) == {"hard": "n99"}
 
 
-def test_the_first_pass_of_preemption_is_bounded_for_each_node_and_in_all(steps):
+def test_a_search_for_victims_is_bounded_in_each_step_and_in_all(steps):
     scheduler = with_free(18, 21)
     pod = scheduler.track(asking(*[13] * 9, *[10] * 4, 9, 9, 9, spec={"priority": 10}), 0)
-    work = [steps() for _ in scheduler.preemption.least_harm(pod, NODES * 50)]
+    work = [steps() for _ in scheduler.room.find(pod.uid, Remedy.PREEMPT, 0)]
     assert 0 < max(work) <= MOST_STEPS
     assert sum(work) <= FIRST_PASS_STEPS + MOST_STEPS

@@ -44,7 +44,7 @@ def test_nobody_joins_it_and_it_joins_nobody_even_with_overcommit(percent):
 def test_the_record_keeps_it_for_the_named_containers_alone():
     containers = [container(name, memory="1Gi") for name in "abc"]
     wanted = demand(*containers, annotations={names.EXCLUSIVE: "b"})
-    grants = scheduler_with(n=cards("n", 16, 16)).ledger.placer.place(wanted, "n")
+    grants = scheduler_with(n=cards("n", 16, 16))._ledger.placer.place(wanted, "n")
     text = encode_allocation(Allocation(pod_uid="u", node="n", grants=grants))
     assert text.count("exclusive") == 1
     shares = peak_shares(decode_allocation(text).grants).values()
@@ -59,7 +59,7 @@ def test_the_isolation_label_of_a_node_counts_unless_our_agent_knows_better():
     assert "isolation provider" in refusals(scheduler, pod)[0]
     scheduler.node_changed(NodeTraits(name="n", labels=label), (0, 0))
     assert refusals(scheduler, pod) == []
-    scheduler.ledger.set_inventory("n", Inventory(gpus=cards("n", 16), served_by_agent=True))
+    scheduler.device_changed("n", Inventory(gpus=cards("n", 16), served_by_agent=True))
     ours = unbound("q", shared=1, ratio=10, labels=label)
     assert "isolation provider" in refusals(scheduler, ours)[0]
 
@@ -73,8 +73,8 @@ def test_a_hints_selector_chooses_by_the_labels_in_the_device():
     def chosen(**selector):
         hint = {names.ALLOCATE_HINT: json.dumps({"gpu": {"selector": selector}})}
         wanted = demand(gpu=10, annotations=hint)
-        if scheduler.ledger.placer.filter(wanted, ["n"])[0]:
-            return [*peak_shares(scheduler.ledger.placer.place(wanted, "n"))]
+        if scheduler._ledger.placer.filter(wanted, ["n"])[0]:
+            return [*peak_shares(scheduler._ledger.placer.place(wanted, "n"))]
         return []
 
     assert chosen(matchLabels={"pool": "b", "gpuslice.io/model": "A100"}) == ["GPU-n-1"]

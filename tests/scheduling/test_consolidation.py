@@ -1,16 +1,17 @@
 """The plans of `defrag` and `drain`."""
 
 from gpuslice.domain.site import Site, site_of
+from gpuslice.domain.steps import finish
+from gpuslice.scheduling.plan import Budgets
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.consolidation import consolidate, evacuate
-from gpuslice.scheduling.room.victims import Budgets
-from gpuslice.scheduling.state.promise import State
 from tests.scheduling.scatter import cluster, one_on_each, put
 from tests.stack import cards
 
 
 def defrag(play, most=32, budgets=None):
-    plan = consolidate(play.scheduler.books, most, budgets or Budgets())
-    assert not play.scheduler.ledger.in_state(State.AWAITED)
+    plan = finish(consolidate(play.scheduler._books.fork(), most, budgets or Budgets(), 0))
+    assert not play.scheduler.view.promises(State.AWAITED)
     return {uid: site_of(kept.footprint) for uid, kept in plan.items()}
 
 
@@ -49,12 +50,14 @@ def test_a_plan_keeps_to_its_length_and_to_disruption_budgets():
 def test_a_drain_places_the_largest_first_and_each_slice_once():
     play = cluster(a=[80] * 4, b=[80] * 2)
     put(play, "one", "a", 0, labels={}), put(play, "two", "a", 1, 2, labels={})
-    plan = evacuate(play.scheduler.books, Site("a"), ["one", "two"])
+    plan = finish(evacuate(play.scheduler._books.fork(), Site("a"), ["one", "two"], 0))
     assert {uid: kept.node for uid, kept in plan.items()} == {"two": "b"}
 
 
 def test_the_pods_of_a_drained_card_may_stay_on_its_node():
     play = cluster(a=[80] * 2)
     put(play, "one", "a", 0, gpu=30), put(play, "two", "a", 0, gpu=30)
-    plan = evacuate(play.scheduler.books, Site("a", ("GPU-a-0",)), ["one", "two"])
+    plan = finish(
+        evacuate(play.scheduler._books.fork(), Site("a", ("GPU-a-0",)), ["one", "two"], 0)
+    )
     assert [site_of(kept.footprint).cards for kept in plan.values()] == [("GPU-a-1",)] * 2

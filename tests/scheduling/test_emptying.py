@@ -4,24 +4,26 @@ import pytest
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.footprint import footprint_of
+from gpuslice.domain.steps import finish
+from gpuslice.kube.autoscalers import DO_NOT_DISRUPT
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.room.victims import Budgets
-from gpuslice.scheduling.scaling.emptying import Emptying
+from gpuslice.scheduling.plan import Budgets
 from tests.scheduling.scatter import cluster, put
 
 AFTER = 300
 
 
-def emptied(play, staying=(), budgets=None, after=AFTER, waited=AFTER):
+def emptied(play, staying=(), budgets=None, waited=AFTER):
     """The node, and where each of its pods would go."""
-    emptying = Emptying(play.scheduler.books, play.scheduler.moves, after)
-    assert emptying.take_due(play.now, staying) is None
-    node = emptying.take_due(play.now + waited, staying)
-    plan = emptying.plan(node, budgets or Budgets()) if node else {}
-    return {uid: (node, kept.node) for uid, kept in plan.items()}
+    emptying, now = play.scheduler.emptying, play.now + waited
+    assert finish(emptying.take_due(play.now, staying)) is None
+    node = finish(emptying.take_due(now, staying))
+    moves = finish(emptying.plan(node, budgets or Budgets(), now)).destinations if node else {}
+    return {uid: (node, kept.node) for uid, kept in moves.items()}
 
 
 def two_nodes(taken=(60, 40), patience=None, **details):
+    patience = patience or Patience(move_after=AFTER)
     play = cluster(patience, busy=[80] * len(taken), last=[80] * 4, idle=[80] * 4)
     for minor, gpu in enumerate(taken):
         put(play, f"stay{minor}", "busy", minor, gpu=gpu, labels={})
@@ -43,7 +45,9 @@ def test_no_pod_moves_unless_all_of_them_have_a_place():
     assert not emptied(play)
 
 
-@pytest.mark.parametrize("details", [{"labels": {}}, {"owner": None}])
+@pytest.mark.parametrize(
+    "details", [{"labels": {}}, {"owner": None}, {"annotations": {DO_NOT_DISRUPT: "true"}}]
+)
 def test_one_pod_that_may_not_move_keeps_all_the_others_there(details):
     play = two_nodes()
     put(play, "second", "last", 1, gpu=10, **details)
@@ -67,7 +71,7 @@ def test_a_node_that_other_pods_keep_busy_is_left_alone():
 
 def test_time_budgets_the_rate_of_moves_and_an_owners_wish_are_respected():
     assert not emptied(two_nodes(), waited=AFTER - 1)
-    assert not emptied(two_nodes(), after=0)
+    assert not emptied(two_nodes(patience=Patience(move_after=0)))
     assert not emptied(two_nodes(), staying={"last"})
     assert not emptied(two_nodes(), budgets=Budgets({"pod": "pdb"}, {"pdb": 0}))
     assert not emptied(two_nodes(patience=Patience(moves_per_hour=0)))
@@ -76,7 +80,7 @@ def test_time_budgets_the_rate_of_moves_and_an_owners_wish_are_respected():
 def test_no_pod_moves_to_a_node_that_its_last_pods_are_leaving():
     play = two_nodes()
     for uid in ("stay0", "stay1"):
-        play.see_bound(uid, play.scheduler.ledger.get(uid).footprint, terminating=True)
+        play.terminate(uid)
     assert not emptied(play)
 
 
@@ -84,12 +88,12 @@ def test_a_pod_that_was_moved_is_not_moved_again_at_once():
     play = cluster(a=[80] * 4, b=[80] * 4, c=[80] * 4)
     for node, gpu in zip("abc", (10, 20, 30), strict=True):
         put(play, f"on-{node}", node, 0, gpu=gpu)
-    emptying, moves = Emptying(play.scheduler.books, play.scheduler.moves, 1), play.scheduler.moves
-    for _ in range(10):
-        node = emptying.take_due(play.now)
-        for uid, kept in (emptying.plan(node, Budgets()) if node else {}).items():
-            moves.begin(uid, kept, play.now)
-            play._evict([uid])
+    scheduler = play.scheduler
+    for _ in range(20):
+        if node := finish(scheduler.emptying.take_due(play.now)):
+            plan = finish(scheduler.emptying.plan(node, Budgets(), play.now))
+            scheduler.room.commit(plan, play.now)
+            play._evict(plan.victims)
         play.run(5)
     assert play.evicted[0] == "on-a"
     assert not any(uid.endswith("+") for uid in play.evicted)

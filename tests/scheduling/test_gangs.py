@@ -8,8 +8,8 @@ from gpuslice.domain.gang import JOINED, SCHEDULER_PLUGINS, PodGroup
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.actions import Bind, Dismiss, Wake
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.room.victims import Budgets
-from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.plan import Budgets
+from gpuslice.scheduling.promise import State
 from tests.scheduling.play import Play
 from tests.stack import cards
 
@@ -27,7 +27,7 @@ def affinity(kind, labels, key=HOSTNAME):
 
 
 def held(play):
-    ledger = play.scheduler.ledger
+    ledger = play.scheduler._ledger
     return {uid for state in State if state is not State.BOUND for uid in ledger.in_state(state)}
 
 
@@ -216,7 +216,7 @@ def test_no_member_is_bound_if_a_card_fails_while_they_wait():
     play, scheduler = in_bind()
     last = play.specs["job-2"]
     assert scheduler.filter(last, ["a"], 1).nodes == ["a"]
-    ((card, _),) = scheduler.ledger.get("job-0").footprint.shares
+    ((card, _),) = scheduler.view.promise("job-0").footprint.shares
     play.add_node("a", tuple(replace(it, healthy=it.uuid != card) for it in cards("a", *EIGHT)))
     assert scheduler.bind(last, "a", 1) is None
     assert not [it for it in scheduler.tick(1) if type(it) is Bind]
@@ -233,7 +233,7 @@ def test_in_a_large_cluster_each_member_is_nominated_to_its_node():
     play.gang("job", 2, gpu=100)
     scheduler = play.scheduler
     planned = {it.pod.uid: it.nominated_node for it in scheduler.tick(0) if type(it) is Wake}
-    sample = sorted({*scheduler.nodes.names} - {*planned.values()})[:100]
+    sample = sorted({*scheduler.view.node_names} - {*planned.values()})[:100]
     assert scheduler.filter(play.specs["job-0"], sample, 0, sampled=True).nodes == []
     for uid, node in planned.items():
         spec = replace(play.specs[uid], nominated_node=node)
@@ -246,7 +246,7 @@ def test_a_gang_waits_for_its_pod_group_and_follows_its_minimum():
     assert play.run() == {}
     assert "no PodGroup default/job of scheduling.x-k8s.io" in play.refusals["job-0"]
     for minimum, bound in ((3, {}), (2, {"job": 2})):
-        play.scheduler.gangs.set_pod_group(SCHEDULER_PLUGINS, "default/job", PodGroup(minimum))
+        play.scheduler.pod_group_changed(SCHEDULER_PLUGINS, "default/job", PodGroup(minimum))
         assert play.run() == bound
 
 
@@ -281,7 +281,7 @@ def test_members_that_have_succeeded_count_and_leave_their_room_to_anyone():
     for uid in ("job-0", "job-1"):
         membership = play.specs[uid].membership
         play.end(uid)
-        play.scheduler.gangs.roster.set_succeeded(uid, membership)
+        play.scheduler.member_succeeded(uid, membership)
         assert play.run()["other"] == 1
     play.gang("job", 1, size=2, start=2, gpu=100, owner="job")
     assert play.run() == {"job": 1, "other": 1}
@@ -395,7 +395,7 @@ def test_an_urgent_gang_of_slices_evicts_no_more_than_it_needs():
 
 def test_an_urgent_gang_evicts_for_cpu_and_within_one_rack():
     play = racks()
-    for node in play.scheduler.nodes.names:
+    for node in play.scheduler.view.node_names:
         play.pods(f"hog-{node}", 1, cpu=60, gpu=1, spec={"nodeSelector": {HOSTNAME: node}})
     play.gang("job", 3, gpu=60, cpu=10, priority=10, annotations={names.GANG_TOPOLOGY: "rack"})
     assert play.run() == {"hog": 4, "job": 3}

@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 
 from gpuslice.domain.inventory import NOTHING
-from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.actions import MakeRoom
+from gpuslice.scheduling.promise import State
 from tests.scheduling.world import GPUS, World
 
 STEPS = {
@@ -34,21 +35,23 @@ def live(seed):
 def test_no_history_oversells_a_card_leaks_a_promise_or_leaves_a_pod_waiting_that_fits(seed):
     world = live(seed)
     world.calm_down(240)  # Less than kube-scheduler's own five minutes.
-    scheduler, ledger = world.scheduler, world.scheduler.ledger
+    scheduler, ledger = world.scheduler, world.scheduler._ledger
     waiting = {uid: pod for uid, pod in world.pods.items() if not pod.node}
     for uid, pod in waiting.items():
         assert not [name for name in world.feasible(pod) if world.fits(pod, name)], uid
-    assert scheduler.pods.keys() == waiting.keys()
+    assert scheduler._pods.keys() == waiting.keys()
     assert scheduler.waiting_pods == sum(pod.spec.asks_for_gpu for pod in waiting.values())
     promised = {uid: state for state in State for uid in ledger.in_state(state)}
     assert promised == dict.fromkeys(world.pods.keys() - waiting.keys(), State.BOUND)
-    assert scheduler.tick(world.now + 1) == []
+    for action in scheduler.tick(world.now + 1):  # Only a search that has failed is repeated.
+        assert isinstance(action, MakeRoom)
+        assert scheduler.room.make(action.pod.uid, world.now + 1) is None
 
     for uid in list(world.pods):
         world.delete(uid)
     while world.events:
         world.watch()
-    assert not scheduler.pods
+    assert not scheduler._pods
     for name, gpus in GPUS.items():
         node = ledger.placer.node(name)
         assert (node.used, node.used_cpu_millis) == ((NOTHING,) * len(gpus), 0)

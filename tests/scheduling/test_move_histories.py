@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from gpuslice.scheduling.actions import Announce
 from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.relocator import replacement_of
-from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.teams.usage import Total
 from tests.build import demand
 from tests.scheduling.test_team_histories import STEPS, TeamWorld, assert_nobody_waits_who_fits
 from tests.scheduling.world import Pod
@@ -48,15 +49,15 @@ class MoveWorld(TeamWorld):
             pod.spec = replace(pod.spec, reserved=action.reserved)
             self._announce(pod)
 
-    def _evict(self, uids):
-        for pod in filter(None, map(self.pods.get, uids := list(uids))):
-            kept = self.scheduler.ledger.get(replacement_of(pod.spec.uid))
+    def _evict(self, plan):
+        for pod in filter(None, map(self.pods.get, plan.destinations)):
+            kept = self.scheduler.view.promise(replacement_of(pod.spec.uid))
             if kept and not pod.terminating:
                 assert pod.spec.movable
-                assert self.scheduler.ledger.has_room_for(kept.footprint)
+                assert self.scheduler._ledger.has_room_for(kept.footprint)
                 self.seen["moved"] += 1
                 self.in_flight.append(partial(self._replace, pod))
-        super()._evict(uids)
+        super()._evict(plan)
 
     def _replace(self, old):
         spec = replace(old.spec, uid=f"{old.spec.uid}+", nominated_node="", reserved=None)
@@ -84,9 +85,11 @@ def test_no_history_oversells_or_moves_without_a_slice_or_leaves_a_promise_behin
         world.delete(uid)
     world.calm_down(130)
     scheduler = world.scheduler
-    assert not (scheduler.pods or scheduler.replicas.bound or len(scheduler.reservations))
-    assert not [uid for state in State for uid in scheduler.ledger.in_state(state)]
-    assert not any(any(team.promised.values()) or team.charges for team in scheduler.teams)
+    assert not (scheduler._pods or scheduler._replicas.bound or len(scheduler._reservations))
+    assert not [uid for state in State for uid in scheduler.view.promises(state)]
+    assert not any(
+        any(team.sums[Total.PROMISED].values()) or team.charges for team in scheduler._teams
+    )
 
 
 def test_the_histories_have_moves_and_reservations():

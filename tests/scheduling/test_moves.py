@@ -5,17 +5,20 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.site import Site
+from gpuslice.kube.autoscalers import DO_NOT_DISRUPT, SAFE_TO_EVICT
+from gpuslice.scheduling.actions import Wake
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.room.victims import Budgets
-from gpuslice.scheduling.state.promise import State
-from gpuslice.scheduling.state.replicas import REST_SECONDS, MoveRequest, replica_of
+from gpuslice.scheduling.plan import Budgets
+from gpuslice.scheduling.pods import MoveRequest, replica_of
+from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.state.replicas import REST_SECONDS
 from tests.scheduling.play import quota
 from tests.scheduling.scatter import EIGHT, MOVABLE, cards_of, cluster, one_on_each, put
 from tests.stack import cards
 
 
 def kept(play):
-    return [it.node for it in play.scheduler.ledger.in_state(State.AWAITED).values()]
+    return [it.node for it in play.scheduler.view.promises(State.AWAITED).values()]
 
 
 def test_a_blocked_pod_runs_after_one_move_and_not_before_its_time():
@@ -34,6 +37,9 @@ def test_a_blocked_pod_runs_after_one_move_and_not_before_its_time():
         {"labels": {}},
         {"labels": {names.MOVABLE: "false"}},
         {"owner": None},
+        {"annotations": {DO_NOT_DISRUPT: "true"}},
+        {"annotations": {SAFE_TO_EVICT: "false"}},
+        {"patience": Patience(move_after=10, reserve_after=0, min_runtime=500)},
         {"annotations": {names.GANG_SIZE: "1"}},
         {"patience": Patience(move_after=0, reserve_after=0)},
         {"patience": Patience(move_after=10, moves_per_hour=0, reserve_after=0)},
@@ -45,10 +51,26 @@ def test_nothing_moves_without_consent_and_a_controller_or_from_a_gang_or_when_o
     assert (play.run(400), play.evicted) == ({"small": 4}, [])
 
 
-@pytest.mark.parametrize(("labels", "moves"), [({}, 1), ({names.MOVABLE: "false"}, 0)])
-def test_a_namespace_consents_for_the_pods_that_do_not_refuse(labels, moves):
-    play = one_on_each(labels=labels)
-    play.scheduler.replicas.set_namespace("default", movable=True)
+def scratch(**source):
+    return {"volumes": [{"name": "scratch", "emptyDir": source}]}
+
+
+@pytest.mark.parametrize(
+    ("details", "moves"),
+    [
+        ({}, 1),
+        ({"kind": "StatefulSet", "spec": scratch(medium="Memory")}, 1),
+        ({"labels": {names.MOVABLE: "false"}}, 0),
+        ({"annotations": {DO_NOT_DISRUPT: "true"}}, 0),
+        ({"kind": "Job"}, 0),
+        ({"kind": "Job", "labels": MOVABLE}, 1),
+        ({"kind": "StatefulSet", "labels": {"leaderworkerset.sigs.k8s.io/name": "llm"}}, 0),
+        ({"spec": scratch()}, 0),
+    ],
+)
+def test_a_namespace_consents_for_the_servers_that_do_not_refuse(details, moves):
+    play = one_on_each(**{"labels": {}} | details)
+    play.scheduler.namespace_changed("default", movable=True)
     play.submit("big", gpu=800)
     play.run(20)
     assert len(play.evicted) == moves
@@ -150,7 +172,7 @@ def test_pods_move_for_a_gang_only_if_all_of_it_then_fits():
 def test_a_search_that_keeps_failing_comes_more_rarely_and_still_finds_new_room(monkeypatch):
     play = cluster(a=[80] * 2, b=[80] * 2)
     put(play, "small", "a", 0), put(play, "fixed", "b", 0, 1, labels={})
-    agenda, searches = play.scheduler.agenda, []
+    agenda, searches = play.scheduler.room._agenda, []
     done = agenda.done
     monkeypatch.setattr(agenda, "done", lambda now, **how: searches.append(done(now, **how)))
     play.submit("big", gpu=200), play.run(1_500)
@@ -191,13 +213,15 @@ def test_a_replacement_is_sent_to_its_slice_when_that_is_outside_the_sample():
     (node,), spec = kept(play), replace(specs[play.evicted[0]], uid="new")
     sample = sorted({*"abcd"} - {node})
     assert play.scheduler.filter(spec, sample, play.now, sampled=True).nodes == []
-    assert [it.nominated_node for it in play.scheduler.tick(play.now)] == [node]
+    wakes = [it for it in play.scheduler.tick(play.now) if isinstance(it, Wake)]
+    assert [it.nominated_node for it in wakes] == [node]
     assert play.scheduler.filter(spec, [*"abcd"], play.now).nodes == [node]
 
 
 def ask(play, uid, site):
     replica = replace(replica_of(play.specs[uid]), request=MoveRequest(uid, site))
-    play.scheduler.pod_bound(uid, play.scheduler.ledger.get(uid).footprint, replica=replica)
+    bound = play.scheduler.view.promise(uid)
+    play.scheduler.pod_bound(uid, bound.footprint, replica=replica, marks=bound.marks)
     play.run()
 
 
@@ -218,9 +242,23 @@ def test_a_request_that_cannot_be_met_is_refused(site, reason):
     assert (play.evicted, kept(play)) == ([], [])
 
 
+def test_not_even_a_request_moves_a_pod_that_must_not_be_disrupted():
+    play = one_on_each(annotations={SAFE_TO_EVICT: "false"})
+    ask(play, "small-a", Site("c"))
+    assert (play.evicted, play.refusals["small-a"]) == ([], "it is marked as not to be disrupted")
+
+
+def test_another_pod_is_moved_if_the_first_does_not_end():
+    play = one_on_each()
+    play.hangs = lambda uid: len(play.evicted) == 1
+    play.submit("big", gpu=800)
+    assert (play.run(95)["big"], len(play.evicted)) == (0, 1)
+    assert (play.run(20)["big"], len(play.evicted)) == (1, 2)
+
+
 def test_a_shared_card_is_told_where_the_other_replicas_are():
     play = cluster(a=[80] * 4)
     put(play, "web-0", "a", 2, gpu=20, owner="web"), put(play, "db", "a", 1, gpu=20)
     play.submit("web-1", gpu=20, owner="web", labels=MOVABLE)
-    demand = play.scheduler.fitter.demand(play.scheduler.pods["web-1"])
+    demand = play.scheduler._books.fitter.demand(play.scheduler._pods["web-1"])
     assert demand.replica_cards == {("a", "GPU-a-2")}

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from gpuslice.domain.inventory import Excess, Inventory
 from gpuslice.domain.quantity import GI
-from gpuslice.domain.victims import Candidate
 from tests.build import scheduler_with, unbound
 from tests.scheduling.calls import run
 from tests.scheduling.scatter import cluster, put
@@ -26,20 +25,14 @@ def test_the_greedy_pod_alone_is_evicted_and_its_room_is_there_before_the_device
     for name, memory in (("greedy", "20Gi"), ("modest", "6Gi")):
         run(scheduler, unbound(name, memory=memory), "n")
     full = replace(card, unmanaged_bytes=53 * GI, over_grant=(EXCESS,))
-    scheduler.ledger.set_inventory("n", Inventory(gpus=(full,), served_by_agent=False))
+    scheduler.device_changed("n", Inventory(gpus=(full,), served_by_agent=False))
     urgent = unbound("urgent", memory="25Gi", spec={"priority": 10})
     assert scheduler.filter(urgent, ["n"], 0).nodes == []
 
-    greedy, modest = (
-        Candidate(uid=uid, priority=0, shares=footprint.shares)
-        for uid, footprint in scheduler.ledger.footprints_on("n").items()
-    )
-    pod, preemption = scheduler.track(urgent, 0), scheduler.preemption
-    assert preemption.choose(pod, "n", [modest]) is None
-    assert preemption.choose(pod, "n", [modest, greedy]).victims == (greedy,)
+    assert [it.uid for it in scheduler.room.make("urgent", 1).victims] == ["greedy"]
 
     scheduler.pod_gone("greedy", 1)
-    assert scheduler.ledger.placer.node("n").free(0).memory_bytes == 73 * GI
+    assert scheduler.view.node("n").free(0).memory_bytes == (73 - 25) * GI
     assert scheduler.filter(urgent, ["n"], 1).nodes == ["n"]
 
 

@@ -4,8 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain.inventory import Inventory
-from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.room.reservations import RESERVATION_SECONDS
+from gpuslice.scheduling.patience import RESERVATION_SECONDS, Patience
 from tests.scheduling.play import quota
 from tests.scheduling.scatter import cluster, one_on_each, put
 from tests.stack import cards
@@ -105,7 +104,7 @@ def test_a_reservation_ends_with_its_cards_health_or_its_pod():
     play = starving()
     first = reserved(play)["big"]
     broken = tuple(replace(it, healthy=it.minor != 3) for it in cards(first, *[80] * 8))
-    play.scheduler.ledger.set_inventory(first, Inventory(gpus=broken, served_by_agent=False))
+    play.scheduler.device_changed(first, Inventory(gpus=broken, served_by_agent=False))
     play.run(20)
     assert reserved(play)["big"] != first
     play.end("big"), play.pods("more", 27, gpu=100)

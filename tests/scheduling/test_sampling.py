@@ -7,8 +7,9 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.node_rules import NodeTraits, Taint
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.selectors import Selector
-from gpuslice.scheduling.actions import Preempt, Wake
+from gpuslice.scheduling.actions import MakeRoom, Wake
 from gpuslice.scheduling.placing.waitlist import MAX_DECLINED
+from gpuslice.scheduling.room import room
 from tests.build import scheduler_with, unbound
 from tests.scheduling.calls import nominated, run, woken
 from tests.stack import cards
@@ -32,7 +33,7 @@ def test_the_one_node_that_passes_is_the_one_that_scores_best(three):
     run(three, unbound("first", gpu=30), "b")
     assert three.prioritize(unbound("", gpu=30), ["a", "b", "c"], 0)[1] == 10
     assert passed(three, unbound("second", gpu=30)) == ["b"]
-    assert three.ledger.get("second").node == "b"
+    assert three.view.promise("second").node == "b"
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,6 @@ def test_a_pod_whose_sample_has_no_room_is_sent_to_a_node_that_has(three):
         run(three, unbound(f"on-{name}", gpu=60), name)
     pod = unbound("p", gpu=60, spec={"priority": 10})
     assert three.filter(pod, ["a"], 0, sampled=True).nodes == []
-    assert not three.preemption.is_allowed("p")
     assert three.tick(1) == [Wake(pod, "c")]
     assert run(three, pod, "c", now=1) == "c"
 
@@ -110,12 +110,13 @@ def test_a_preferred_node_outside_the_sample_is_tried_once(three, offered_next):
     assert three.filter(directed, offered_next, 1, pick=True, sampled=True).nodes == offered_next
 
 
-def test_an_urgent_pod_gets_more_samples_to_find_victims_in(three):
+def test_an_urgent_pod_gets_more_samples_to_find_victims_in(three, monkeypatch):
+    monkeypatch.setattr(room, "SMALLEST_SAMPLE", 1)
     for name in "abc":
         run(three, unbound(f"on-{name}", gpu=60, spec={"priority": 10 * (name != "c")}), name)
     pod = unbound("p", gpu=60, spec={"priority": 10})
-    for now, expected in ((0, ["p"]), (2, ["p"]), (4, [])):
-        three.filter(pod, ["a"], now, sampled=True)
-        assert three.tick(now + 1) == [Preempt(pod, ["a"])]
-        three.preemption.found_nobody(three.pods["p"], 3, now + 1)
+    for now, node, expected in ((0, "a", ["p"]), (2, "b", ["p"]), (4, "a", ["p"]), (6, "b", [])):
+        three.filter(pod, [node], now, sampled=True)
+        assert three.tick(now + 1) == [MakeRoom(pod)]
+        assert three.room.make("p", now + 1) is None
         assert woken(three, now + 1) == expected

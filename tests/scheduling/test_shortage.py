@@ -9,16 +9,15 @@ from gpuslice.domain.demand import ModelSet
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.node_rules import NodeTraits, Taint
 from gpuslice.domain.quantity import GI
+from gpuslice.scheduling.need import Domain
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scaling.fleet import NEW_SECONDS
 from gpuslice.scheduling.scaling.shortage import (
     IN_VAIN_SECONDS,
     MAX_ALIKE,
     MAX_GANGS,
     WAIT_SECONDS,
-    Shortage,
 )
-from gpuslice.scheduling.scaling.stacking import Domain
-from gpuslice.scheduling.state.promise import State
 from tests.scheduling.play import Play, quota
 from tests.scheduling.scatter import EIGHT, put
 from tests.stack import cards, container
@@ -27,7 +26,7 @@ from tests.stack import cards, container
 class Pool(Play):
     def __init__(self, **sizes_by_node):
         super().__init__(**sizes_by_node)
-        self.shortage = Shortage(self.scheduler.books, self.scheduler.gangs)
+        self.shortage = self.scheduler.shortage
         self.shortage.needs({}, 0)
 
     def add_node(self, name, gpus, **labels):
@@ -44,7 +43,7 @@ class Pool(Play):
         return needs
 
     def promises(self):
-        return {state: dict(self.scheduler.ledger.in_state(state)) for state in State}
+        return {state: dict(self.scheduler.view.promises(state)) for state in State}
 
     def cards_lacking(self):
         return sum(need.percent for need in self.needs()) / 100
@@ -56,7 +55,7 @@ class Pool(Play):
     def start_node(self, name, sizes):
         taint = Taint(key=names.STARTUP_TAINT, effect="NoSchedule")
         inventory = Inventory(gpus=cards(name, *sizes), served_by_agent=False)
-        self.scheduler.ledger.set_inventory(name, inventory)
+        self.scheduler.device_changed(name, inventory)
         self.scheduler.node_changed(NodeTraits(name=name, taints=(taint,)), (64_000, 512 * GI))
 
 
@@ -128,7 +127,7 @@ def test_adding_what_is_asked_for_places_every_pod_and_leaves_no_node_idle(seed)
             pool.many(f"kind{kind}", rng.randint(1, 12), **amounts)
     added = []
     for _ in range(8):
-        needs, ledger = pool.needs(), pool.scheduler.ledger
+        needs, ledger = pool.needs(), pool.scheduler._ledger
         memory = sum(it.pod.requests.get(names.GPU_MEMORY, 0) // 1000 for it in needs)
         nodes = max(-(-sum(it.percent for it in needs) // 400), -(-memory // (320 * GI)))
         for _ in range(nodes - sum(not ledger.is_occupied(it) for it in added)):
@@ -143,7 +142,7 @@ def test_a_size_in_bytes_is_counted_on_the_largest_card_that_was_ever_seen():
     pool = Pool(small=[16], large=[80])
     for node in ("small", "large"):
         pool.scheduler.node_gone(node)
-        pool.scheduler.ledger.set_inventory(node, None)
+        pool.scheduler.device_changed(node, None)
     pool.many("new", 16, memory="10Gi")
     assert pool.cards_lacking() == 2
 
@@ -171,7 +170,7 @@ def test_nothing_is_asked_for_a_pod_that_no_new_node_could_hold(details):
 
 def test_nothing_is_asked_for_a_pod_that_missed_the_webhook():
     pool = Pool(a=[80])
-    pool.scheduler.ledger.set_inventory("a", Inventory(gpus=cards("a", 80)))
+    pool.scheduler.device_changed("a", Inventory(gpus=cards("a", 80)))
     pool.submit("missed", gpu=50)
     assert not pool.needs()
 
@@ -237,7 +236,7 @@ def test_a_pod_that_has_evicted_another_needs_no_node():
     pool = full()
     pool.quotas(quota("red", least=100), quota("default", least=0))
     pool.submit("owed", team="red", gpu=100)
-    pool._evict = pool.evicted.extend
+    pool.hangs = lambda uid: True
     assert not pool.needs()
     assert pool.evicted == ["old-0"]
 

@@ -4,7 +4,6 @@ import os
 import random
 from collections import Counter
 from fractions import Fraction
-from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -13,11 +12,12 @@ from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.gang import Membership
 from gpuslice.domain.node_rules import NO_RULES
 from gpuslice.domain.placement import SearchBudget
-from gpuslice.scheduling.actions import Bind, Clear, Dismiss, Release, Report
+from gpuslice.scheduling.actions import Bind, Dismiss, Report
 from gpuslice.scheduling.gangs.planner import Task
-from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.teams.usage import Total
 from tests.build import demand
-from tests.scheduling.play import clear, quota
+from tests.scheduling.play import quota
 from tests.scheduling.world import GPUS, World
 
 STEPS = {
@@ -111,11 +111,6 @@ class TeamWorld(World):
             case Dismiss(spec):
                 self.seen["dismissed"] += 1
                 self._retry(self.in_bind.pop(spec.uid))
-            case Clear(spec):
-                self.in_flight.append(partial(self._clear, spec.uid))
-            case Release(_, bound):
-                self.seen["released"] += 1
-                self._evict(bound)
             case Report():
                 pass
             case _:
@@ -123,11 +118,6 @@ class TeamWorld(World):
 
     def _wait_for_gang(self, pod):
         self.in_bind[pod.spec.uid] = pod
-
-    def _clear(self, uid):
-        victims = clear(self.scheduler, uid, self.now)
-        self.seen["cleared"] += len(victims)
-        self._evict(victims)
 
 
 def live(seed):
@@ -143,15 +133,17 @@ def assert_nobody_waits_who_fits(world):
     """A fresh look finds no room that the scheduler failed to offer."""
     scheduler = world.scheduler
     for uid, pod in world.pods.items():
-        if not (pod.node or pod.spec.membership or scheduler.ledger.get(uid)):
-            pending = scheduler.pods[uid]
-            fitting, _ = scheduler.fitter.filter(pending, world.feasible(pod), SearchBudget())
+        if not (pod.node or pod.spec.membership or scheduler.view.promise(uid)):
+            pending = scheduler._pods[uid]
+            fitting, _ = scheduler._books.fitter.filter(
+                pending, world.feasible(pod), SearchBudget()
+            )
             assert not fitting, uid
-    for gang in scheduler.gangs.roster.waiting:
-        short = scheduler.gangs.roster.shortfall(gang)
+    for gang in scheduler._gangs.roster.waiting:
+        short = scheduler._gangs.roster.shortfall(gang)
         if not (short.absent or any(world.pods[it.uid].barred_from for it in short.waiting)):
-            with scheduler.ledger.what_if():
-                assert not scheduler.gangs.planner.plan(Task.of(short), SearchBudget()).complete
+            with scheduler._ledger.what_if():
+                assert not scheduler._gangs.planner.plan(Task.of(short), SearchBudget()).complete
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", "10"))))
@@ -169,11 +161,13 @@ def test_no_history_passes_a_max_or_leaves_a_gang_part_bound_or_a_promise_behind
         world.delete(uid)
     world.calm_down(2)
     scheduler = world.scheduler
-    assert not (scheduler.pods or list(scheduler.gangs.roster) or world.in_bind)
-    assert not [uid for state in State for uid in scheduler.ledger.in_state(state)]
-    assert not any(any(team.promised.values()) or team.charges for team in scheduler.teams)
+    assert not (scheduler._pods or list(scheduler._gangs.roster) or world.in_bind)
+    assert not [uid for state in State for uid in scheduler.view.promises(state)]
+    assert not any(
+        any(team.sums[Total.PROMISED].values()) or team.charges for team in scheduler._teams
+    )
 
 
 def test_the_histories_have_every_kind_of_event():
     seen = sum((live(seed).seen for seed in range(4)), Counter())
-    assert min(seen[kind] for kind in ("members", "dismissed", "cleared", "lost")) >= 3
+    assert min(seen[kind] for kind in ("members", "dismissed", "evicted", "lost")) >= 3

@@ -5,7 +5,7 @@ import pytest
 from gpuslice.domain import names
 from gpuslice.domain.refusal import Cause
 from gpuslice.scheduling.patience import Patience
-from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.scheduling.plan import Budgets
 from tests.scheduling.play import Play, quota
 from tests.stack import cards, container
 
@@ -53,7 +53,7 @@ def test_a_pod_goes_to_a_card_that_its_team_can_afford():
         play.pods("red", 3, team="red", memory="8Gi")
         play.pods("blue", 3, team="blue", gpu=50)
         assert play.run() == {"red": 2, "blue": 2}
-        assert play.scheduler.ledger.get("red-0").footprint.shares[0][0] == f"GPU-{large}-1"
+        assert play.scheduler.view.promise("red-0").footprint.shares[0][0] == f"GPU-{large}-1"
 
 
 def test_a_card_that_nobody_else_may_use_is_charged_whole():
@@ -162,9 +162,10 @@ def test_a_disruption_budget_shields_the_newest_borrower():
 
 
 @pytest.mark.parametrize(
-    ("least", "left"), [(400, {"old": 4, "red": 1}), (500, {"old": 4, "gang": 4})]
+    ("least", "left"),
+    [(400, {"old": 4, "red": 1}), (700, {"old": 4, "red": 1}), (800, {"old": 4, "gang": 4})],
 )
-def test_a_borrowing_gang_goes_whole_or_not_at_all(least, left):
+def test_a_gang_that_does_not_fit_wholly_inside_the_min_goes_whole(least, left):
     play = eight_cards(quota("red", 100), quota("blue", least))
     play.pods("old", 4, team="blue", gpu=100)
     play.gang("gang", 4, team="blue", gpu=100)
@@ -184,8 +185,9 @@ def test_a_share_of_a_model_is_taken_back_on_that_model_alone():
     assert (play.nodes_of("red"), play.nodes_of("blue")) == ({"big": 1}, {"big": 1, "small": 2})
 
 
-def test_a_namespace_with_no_quota_is_neither_limited_nor_reclaimed_from():
+def test_an_exempt_namespace_is_neither_limited_nor_reclaimed_from():
     play = eight_cards(quota("red", 400))
+    play.exempt()
     play.pods("free", 8, gpu=100)
     play.submit("red", team="red", gpu=100)
     assert play.run(40) == {"free": 8}
@@ -205,7 +207,7 @@ def test_an_urgent_pod_at_the_max_evicts_a_teammate():
 @pytest.mark.parametrize("first", ["red", "blue"])
 def test_teams_that_wait_share_spare_room_in_proportion_to_their_mins(first):
     play = eight_cards(quota("red", 100), quota("blue", 300), quota("green"))
-    play.pods("filler", 2, gpu=400)
+    play.exempt(), play.pods("filler", 2, gpu=400)
     play.pods("green", 8, team="green", gpu=100)
     for team in sorted(("red", "blue"), key=lambda it: it != first):
         play.pods(team, 8, team=team, gpu=100, priority=0)
@@ -217,7 +219,7 @@ def test_teams_that_wait_share_spare_room_in_proportion_to_their_mins(first):
 
 def test_gangs_of_the_emptiest_team_go_first():
     play = eight_cards(quota("red", 100), quota("blue", 300))
-    play.pods("filler", 2, gpu=400)
+    play.exempt(), play.pods("filler", 2, gpu=400)
     for team in ("red", "blue"):
         for index in range(4):
             play.gang(f"{team}-{index}", 2, team=team, gpu=100)

@@ -83,7 +83,7 @@ def test_a_pod_that_kube_scheduler_has_retried_by_itself_is_not_woken(full):
 def test_room_that_a_pod_cannot_use_does_not_wake_it(full, details):
     other = Inventory(gpus=cards("other", 16, model="T4"), served_by_agent=False)
     wait(full, *(unbound(f"p{number}", **details) for number in range(50)))
-    full.ledger.set_inventory("other", other)
+    full.device_changed("other", other)
     full.node_changed(NodeTraits(name="other"), (64_000, 512 * GI))
     for number in range(10):
         run(full, unbound(f"elsewhere-{number}", gpu=5), "other")
@@ -142,9 +142,9 @@ def test_a_pods_end_tries_only_the_pod_that_gets_the_room(full, monkeypatch):
     wait(full, unbound("fits", memory="4Gi"))
     for now in range(100):
         full.tick(now)
-    tried, grant = [], full.ledger.grant
+    tried, grant = [], full._ledger.grant
     monkeypatch.setattr(
-        full.ledger, "grant", lambda uid, *a, **k: tried.append(uid) or grant(uid, *a, **k)
+        full._ledger, "grant", lambda uid, *a, **k: tried.append(uid) or grant(uid, *a, **k)
     )
     full.pod_gone("running-0", 100)
     assert woken(full, 100) == tried == ["fits"]
@@ -161,4 +161,4 @@ def test_every_gpu_pod_without_a_slice_counts_as_waiting(full):
     full.pod_withdrawn("invalid")
     assert full.waiting_pods == 1
     full.tick(60)
-    assert "does-not-exist" not in full.pods
+    assert "does-not-exist" not in full._pods

@@ -15,14 +15,11 @@ from gpuslice.domain.node_rules import NO_RULES, NodeRules, NodeTraits
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import place
 from gpuslice.domain.refusal import Refusal
-from gpuslice.domain.victims import Candidate
-from gpuslice.scheduling.actions import Preempt, Settle, Wake
+from gpuslice.scheduling.actions import Keep, MakeRoom, Settle, Wake
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
-from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.pods import UnboundPod, replica_of
 from gpuslice.scheduling.scheduler import AlreadyBoundError, Scheduler
-from gpuslice.scheduling.state.promise import State
-from gpuslice.scheduling.state.replicas import replica_of
 from tests.build import demand
 from tests.stack import cards, container
 
@@ -96,12 +93,15 @@ class World:
         self.pods, self.gpus, self.seen = {}, dict(GPUS), Counter()
         # The watch keeps its order. Requests, their replies and actions do not.
         self.events, self.in_flight, self.bindings = deque(), [], []
+        self.kept = {}
         self._start()
 
     def _start(self):
         self.scheduler = Scheduler(Placer(), self.rng.choice([20, 400]), self.patience)
         for name in GPUS:
-            self.scheduler.node_changed(NodeTraits(name=name, labels={"name": name}), (CPU, 0))
+            self.scheduler.node_changed(
+                NodeTraits(name=name, labels={"name": name}), (CPU, 0), self.kept.get(name, ())
+            )
             self._publish(name)
         for pod in self.pods.values():
             self._announce(pod)
@@ -222,7 +222,12 @@ class World:
         assert_not_oversold(placements.values())
 
     def _carry_out(self, action):
-        carry_out = {Wake: self._wake, Settle: self._settle, Preempt: self._preempt}
+        carry_out = {
+            Wake: self._wake,
+            Settle: self._settle,
+            MakeRoom: self._make_room,
+            Keep: self._keep,
+        }
         self.in_flight.append(partial(carry_out[type(action)], action))
 
     def _cpu_on(self, name):
@@ -237,9 +242,7 @@ class World:
         return Inventory(gpus=self.gpus[name], served_by_agent=False)
 
     def _publish(self, name):
-        self.events.append(
-            partial(self.scheduler.ledger.set_inventory, name, self._inventory(name))
-        )
+        self.events.append(partial(self.scheduler.device_changed, name, self._inventory(name)))
 
     def _announce(self, pod):
         pod.version += 1
@@ -248,7 +251,7 @@ class World:
             self.events.append(lambda: scheduler.pod_pending(spec, lacks_room, self.now))
             return
         footprint = footprint_of(pod.node, spec.demand, peak_shares(pod.grants))
-        details = {"priority": spec.priority, "terminating": pod.terminating}
+        details = {"priority": spec.priority, "ends_by": self.now + 30 if pod.terminating else None}
         details |= {"namespace": spec.namespace, "membership": spec.membership, "now": self.now}
         details["replica"] = replica_of(spec)
         self.events.append(partial(scheduler.pod_bound, spec.uid, footprint, **details))
@@ -267,7 +270,7 @@ class World:
 
     def _bind(self, pod):
         uid, node = pod.spec.uid, pod.assumed_on
-        if uid not in self.scheduler.pods and (uid not in self.pods or pod.node):
+        if uid not in self.scheduler._pods and (uid not in self.pods or pod.node):
             return self._retry(pod)
         try:
             grants = self.scheduler.bind(pod.spec, node, self.now)
@@ -322,30 +325,18 @@ class World:
             pod.queued = True
             self._announce(pod)
 
-    def _preempt(self, action):
-        preemption = self.scheduler.preemption
-        if not preemption.is_allowed(action.pod.uid):
-            return
-        pod = self.scheduler.pods[action.pod.uid]
-        for node in [node for node, harm in preemption.least_harm(pod, action.nodes) if harm][:1]:
-            leaving = preemption.leaving(node)
-            candidates = [
-                Candidate(
-                    uid=uid,
-                    priority=it.priority,
-                    shares=it.footprint.shares,
-                    leaving=uid in leaving,
-                )
-                for uid, it in self.scheduler.ledger.promises_on(node).items()
-                if it.state is State.BOUND and it.priority < pod.spec.priority
-                if not self.scheduler.gangs.roster.is_indivisible(uid)
-            ]
-            eviction = preemption.choose(pod, node, candidates)
-            if eviction and preemption.nominate(pod, node, eviction, self.now):
-                self._evict(it.uid for it in eviction.victims)
+    def _make_room(self, action):
+        if plan := self.scheduler.room.make(action.pod.uid, self.now):
+            self._evict(plan)
 
-    def _evict(self, uids):
-        for victim in filter(None, map(self.pods.get, uids)):
+    def _keep(self, action):
+        self.kept[action.node] = self.scheduler.room.kept_on(action.node)
+        self.events.append(
+            partial(self.scheduler.room.shown_on, action.node, self.kept[action.node])
+        )
+
+    def _evict(self, plan):
+        for victim in filter(None, (self.pods.get(it.uid) for it in plan.victims)):
             self.seen["evicted"] += 1
             victim.terminating = True
             self._announce(victim)

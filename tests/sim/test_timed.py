@@ -7,9 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain.errors import UserError
-from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.patience import RETRY_SECONDS, Patience
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.preemption import RETRY_SECONDS
 from gpuslice.sim.timed import arrivals, controllers
 from gpuslice.sim.timed.clock import Clock
 from gpuslice.sim.timed.replay import replay
@@ -121,7 +120,7 @@ def test_an_urgent_pod_evicts_for_cpu_and_where_that_harms_least():
 
 def test_an_urgent_pod_evicts_once_the_end_of_another_lets_it():
     pods = [pod(1, 0, 100, priority=9), pod(1, 0, 5_000), pod(2, 10, 30, priority=5)]
-    assert waits(nodes(2), pods) == [0, 30, 91]
+    assert waits(nodes(2), pods) == [0, 30, 90]
 
 
 def test_a_controller_gives_up_on_a_pod_that_keeps_being_evicted(monkeypatch):
@@ -282,9 +281,9 @@ def scattered(**details):
         (None, {}, 4_800, 0, 0),
         (False, {"movable": True}, 4_800, 0, 0),
         (True, {"patience": Patience(move_after=0)}, 4_800, 0, 0),
-        (True, {}, 304, 1, 60),
-        (None, {"movable": True, "patience": Patience(move_after=30)}, 34, 1, 60),
-        (None, {"movable": True, "move_cost": None}, 304, 1, 503),
+        (True, {}, 300, 1, 60),
+        (None, {"movable": True, "patience": Patience(move_after=30)}, 30, 1, 60),
+        (None, {"movable": True, "move_cost": None}, 300, 1, 499),
     ],
 )
 def test_a_move_lets_a_large_pod_run_and_costs_the_moved_one_work(

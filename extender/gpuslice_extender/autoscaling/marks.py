@@ -10,7 +10,7 @@ from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.kube.resources import NODES, PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
-from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.view import View
 
 LOOK_SECONDS = 1.0
 WORKERS = 4
@@ -61,10 +61,10 @@ class PodMarks:
 
 class NodeMarks:
     def __init__(
-        self, api: Api, ledger: Ledger, why_closed: Callable[[], str | None], *, enabled: bool
+        self, api: Api, view: View, why_closed: Callable[[], str | None], *, enabled: bool
     ) -> None:
         self._api = api
-        self._ledger = ledger
+        self._view = view
         self._why_closed = why_closed
         self._enabled = enabled
         self._queue = WorkQueue(self._write, WORKERS)
@@ -97,7 +97,7 @@ class NodeMarks:
                     self._queue.add(name)
 
     def _is_busy(self, name: str) -> bool:
-        return self._enabled and self._ledger.is_occupied(name)
+        return self._enabled and self._view.is_occupied(name)
 
     async def _write(self, name: str) -> None:
         if self._why_closed() or (node := self._nodes.get(name)) is None:

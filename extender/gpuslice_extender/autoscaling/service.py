@@ -8,11 +8,11 @@ from gpuslice.kube.autoscalers import speaks_for_itself
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.runtime.process import run_together
-from gpuslice.scheduling.scaling.shortage import Shortage
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.autoscaling.emptier import Emptier
 from gpuslice_extender.autoscaling.marks import NodeMarks, PodMarks
 from gpuslice_extender.autoscaling.stand_ins import StandIns
+from gpuslice_extender.eviction import Executor
 
 
 class Autoscaling:
@@ -21,6 +21,7 @@ class Autoscaling:
         api: Api,
         scheduler: Scheduler,
         events: EventRecorder,
+        executor: Executor,
         why_closed: Callable[[], str | None],
         lease: tuple[str, str] | None,
         *,
@@ -28,21 +29,21 @@ class Autoscaling:
     ) -> None:
         self._scheduler = scheduler
         self._enabled = enabled
-        shortage = Shortage(scheduler.books, scheduler.gangs) if enabled else None
-        self._stand_ins = StandIns(api, shortage, events, lease, why_closed)
+        needs = scheduler.shortage.needs if enabled else None
+        self._stand_ins = StandIns(api, needs, events, lease, why_closed)
         self._pods = PodMarks(api, why_closed, enabled=enabled)
-        self.nodes = NodeMarks(api, scheduler.ledger, why_closed, enabled=enabled)
-        self._emptier = Emptier(api, scheduler, events, why_closed)
+        self.nodes = NodeMarks(api, scheduler.view, why_closed, enabled=enabled)
+        self._emptier = Emptier(api, scheduler, events, executor, why_closed)
 
     def pod_changed(self, pod: FullPod, *, ours: bool) -> None:
         """After the scheduler has been told. `ours` is whether its scheduler calls us."""
         uid, scheduler = pod.metadata.uid, self._scheduler
-        promise = scheduler.ledger.get(uid) if self._enabled and pod.spec.node_name else None
+        promise = scheduler.view.promise(uid) if self._enabled and pod.spec.node_name else None
         has_slices = bool(promise and promise.footprint.occupies_node)
-        pending = scheduler.pods.get(uid) if self._enabled else None
+        pending = scheduler.view.unbound(uid) if self._enabled else None
         may_get_stand_in = bool(
             pending
-            and pending.spec.asks_for_gpu
+            and pending.asks_for_gpu
             and (ours or names.HAS_SLICES in pod.metadata.labels)
             and not speaks_for_itself(pod)
         )

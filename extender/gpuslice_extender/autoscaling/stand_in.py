@@ -16,7 +16,7 @@ from gpuslice.kube.devices import label_value
 from gpuslice.kube.full_pod import AffinityTerm, FullPod
 from gpuslice.kube.gangs import kept_apart
 from gpuslice.kube.pods import RESTRICTED
-from gpuslice.scheduling.scaling.stacking import Need
+from gpuslice.scheduling.need import Need
 
 MAX_TERMS = 32
 # cluster-autoscaler tries waiting pods on starting nodes by priority. The real pods must not take

@@ -6,7 +6,7 @@ A stand-in is named after its content. So a new leader adopts those that are sti
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
 from cachetools import TTLCache
@@ -23,8 +23,7 @@ from gpuslice.kube.objects import Metadata
 from gpuslice.kube.resources import LEASES, PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.runtime.workqueue import WorkQueue
-from gpuslice.scheduling.scaling.shortage import Shortage
-from gpuslice.scheduling.scaling.stacking import Need
+from gpuslice.scheduling.need import Need
 from gpuslice_extender import metrics
 from gpuslice_extender.autoscaling.stand_in import stand_in
 
@@ -47,14 +46,14 @@ class StandIns:
     def __init__(
         self,
         api: Api,
-        shortage: Shortage | None,
+        needs: Callable[[Mapping[str, float], float], list[Need]] | None,
         events: EventRecorder,
         lease: tuple[str, str] | None,
         why_closed: Callable[[], str | None],
     ) -> None:
-        """Without a `shortage`, it only removes those that are left over."""
+        """Without `needs` to count, it only removes those that are left over."""
         self._api = api
-        self._shortage = shortage
+        self._needs = needs
         self._events = events
         self._lease = lease
         self._namespace = lease[0] if lease else _DEFAULT_NAMESPACE
@@ -105,7 +104,7 @@ class StandIns:
             metrics.STAND_INS.set(len(self._wanted))
 
     async def _count(self) -> None:
-        needs = self._shortage.needs(self._since, time.monotonic()) if self._shortage else []
+        needs = self._needs(self._since, time.monotonic()) if self._needs else []
         wanted, copies = {}, Counter[str]()
         for index, need in enumerate(needs):
             if (pod := self._waiting.get(need.pod.uid)) and (body := await self._body(need, pod)):

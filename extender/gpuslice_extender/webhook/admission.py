@@ -21,6 +21,7 @@ from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, RESOURCE_QUOTAS
+from gpuslice.kube.salvage import decode_object
 from gpuslice.kube.team_lookup import team_of
 from gpuslice.runtime.http import BadRequestError, decode_json
 from gpuslice_extender.webhook import disruption
@@ -180,5 +181,5 @@ class Admission:
             pod.metadata
         ):
             body = await self._api.find(NAMESPACES, namespace) or b"{}"
-            return msgspec.json.decode(body, type=KubeObject).metadata.labels
+            return decode_object(body, KubeObject).metadata.labels
         return {}

@@ -8,6 +8,7 @@ from gpuslice.domain.tokens import Tariff
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import MUTATING_WEBHOOKS
+from gpuslice.kube.salvage import decode_object
 from gpuslice_extender.webhook.mutation import Rules
 
 # The chart writes it beside the flags, since a tool may not be allowed to read our Deployment.
@@ -21,18 +22,29 @@ class _Stated(Fields):
     token_resource: str
     token_weight: int
     autoscaler: bool = False
+    min_runtime: int = 0
 
 
 async def installed_rules(api: Api) -> Rules:
     """The defaults, where the cluster does not say."""
-    with suppress(ApiError, KeyError, msgspec.DecodeError):
+    if (stated := await _stated(api)) is None:
+        return Rules()
+    return Rules(
+        convert_nvidia_gpu=stated.convert_nvidia_gpu,
+        leave_schedulers=stated.leave_schedulers,
+        tariff=Tariff(resource=stated.token_resource, weight=stated.token_weight),
+        autoscaler=stated.autoscaler,
+    )
+
+
+async def installed_min_runtime(api: Api) -> int:
+    """The extender's flag."""
+    return stated.min_runtime if (stated := await _stated(api)) else 0
+
+
+async def _stated(api: Api) -> _Stated | None:
+    with suppress(ApiError, KeyError, msgspec.DecodeError, RecursionError):
         body = await api.get(MUTATING_WEBHOOKS, "gpuslice")
-        annotations = msgspec.json.decode(body, type=KubeObject).metadata.annotations
-        stated = msgspec.json.decode(annotations[_RULES_ANNOTATION], type=_Stated)
-        return Rules(
-            convert_nvidia_gpu=stated.convert_nvidia_gpu,
-            leave_schedulers=stated.leave_schedulers,
-            tariff=Tariff(resource=stated.token_resource, weight=stated.token_weight),
-            autoscaler=stated.autoscaler,
-        )
-    return Rules()
+        annotations = decode_object(body, KubeObject).metadata.annotations
+        return msgspec.json.decode(annotations[_RULES_ANNOTATION], type=_Stated)
+    return None

@@ -1,7 +1,7 @@
 """What must change on one node for kube-scheduler to accept a pod there.
 
-kube-scheduler has accepted the node as it is, or without the victims that it proposes. We choose
-other victims, so we must know why it chose each of its own, and what has changed since.
+Where kube-scheduler has proposed victims and we choose others, we must also know why it chose each
+of its own, and what has changed since.
 """
 
 from collections import Counter
@@ -20,6 +20,7 @@ from gpuslice.kube.fit.totals import requests_of, shortfall
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.nodes import traits_of
 from gpuslice.kube.objects import Node
+from gpuslice.kube.pod_requests import thousandths
 
 MIRROR = "kubernetes.io/config.mirror"
 
@@ -38,16 +39,15 @@ class TargetNode:
     # Being bound here, or nominated and at least as urgent.
     arriving: Sequence[FullPod] = ()
     unsettled: Sequence[Unsettled] = ()
-    # The urgent pod's claims that are ReadWriteOncePod.
+    # The pod's claims that are ReadWriteOncePod.
     exclusive_claims: frozenset[str] = frozenset()
     # The fewest volumes that any of the node's CSI drivers can attach.
     volume_limit: float = inf
 
 
 class Needs(NamedTuple):
-    shortfall: Counter[str]
     must_go: set[str]
-    may_go: set[str]
+    must_stay: set[str]
 
 
 def needs_of(
@@ -69,32 +69,35 @@ def needs_of(
     partners = [other for other in target.bound if may_depend_on(pod, other)]
     if partners and all(other.metadata.deletion_timestamp for other in partners):
         return None
-    may_go = {other.metadata.uid for other in target.bound if _may_go(other, pod, target)}
+    must_stay = {other.metadata.uid for other in target.bound if _stays(other, pod, target)}
     must_go = {
         uid
         for other in target.bound
         if clashes[uid := other.metadata.uid] >= (Match.MAYBE if uid in proposed else Match.YES)
     }
-    if not must_go <= may_go:
+    if must_go & must_stay:
         return None
 
     wanted = requests_of(pod)
-    requests = {it.metadata.uid: requests_of(it) for it in (*target.bound, *target.arriving)}
+    there = (*target.bound, *target.arriving) if proposed else ()
+    requests = {it.metadata.uid: requests_of(it) for it in there}
     kept = sum((it for uid, it in requests.items() if uid not in proposed), Counter[str]())
     for uid in (requests.keys() & proposed) - must_go:
         # kube-scheduler spares whom it can. So if there is room for this one, it has a reason
         # that we do not know, which may hold for others too.
-        if not shortfall(wanted, target.node, [kept, requests[uid], *unlisted]):
+        if not shortfall(
+            wanted, thousandths(target.node.status.allocatable), [kept, requests[uid], *unlisted]
+        ):
             return None
-    return Needs(shortfall(wanted, target.node, [*requests.values(), *unlisted]), must_go, may_go)
+    return Needs(must_go, must_stay)
 
 
-def _may_go(other: FullPod, pod: FullPod, target: TargetNode) -> bool:
+def _stays(other: FullPod, pod: FullPod, target: TargetNode) -> bool:
     # Evicting a static pod would remove only its mirror.
-    if other.spec.priority >= pod.spec.priority or MIRROR in other.metadata.annotations:
-        return False
+    if MIRROR in other.metadata.annotations:
+        return True
     needed = any(may_depend_on(newcomer, other) for newcomer in (pod, *target.arriving))
-    return not needed or bool(other.metadata.deletion_timestamp)
+    return needed and not other.metadata.deletion_timestamp
 
 
 def _clashes_elsewhere(pod: FullPod, target: TargetNode) -> bool:

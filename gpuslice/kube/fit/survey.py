@@ -1,147 +1,116 @@
-"""Read from the API server what the ledger does not know: labels, ports, volumes and the like."""
+"""Work out the facts of one node, for the pods of a claim that would go there."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Sequence
 from math import inf
 
-import msgspec
-
-from gpuslice.domain.text import is_name
-from gpuslice.kube.api import Api
-from gpuslice.kube.fit.needs import TargetNode, Unsettled
-from gpuslice.kube.full_pod import FullPod, LivePod, find_pod
-from gpuslice.kube.informer import field_equals, list_all
-from gpuslice.kube.objects import Fields, KubeObject, Node
-from gpuslice.kube.pods import UNFINISHED
-from gpuslice.kube.resources import NODES, PODS, VOLUME_CLAIMS, Resource
-from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.scheduler import Scheduler
-
-CSI_NODES = Resource("/apis/storage.k8s.io/v1", "csinodes")
-_NOMINATED = f"spec.nodeName=,status.nominatedNodeName!=,{UNFINISHED}"
-
-
-class _ClaimSpec(Fields):
-    access_modes: list[str] = []
-
-
-class _Claim(KubeObject):
-    spec: _ClaimSpec = msgspec.field(default_factory=_ClaimSpec)
-
-
-class _VolumeCount(Fields):
-    count: int | None = None
-
-
-class _CsiDriver(Fields):
-    allocatable: _VolumeCount = msgspec.field(default_factory=_VolumeCount)
-
-
-class _CsiNodeSpec(Fields):
-    drivers: list[_CsiDriver] | None = None
-
-
-class _CsiNode(KubeObject):
-    spec: _CsiNodeSpec = msgspec.field(default_factory=_CsiNodeSpec)
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What bears on a pod on whichever node."""
-
-    # Those with a nominatedNodeName. kube-scheduler counts them there even if we keep no room.
-    nominees: list[FullPod]
-    # With the name of each one's node.
-    unsettled: list[tuple[Unsettled, str]]
-    exclusive_claims: frozenset[str]
+from gpuslice.kube.fit.needs import TargetNode, Unsettled, needs_of
+from gpuslice.kube.fit.reader import Reader
+from gpuslice.kube.fit.totals import requests_of
+from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.pod_requests import thousandths
+from gpuslice.scheduling.plan import NodeFacts
+from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.view import View
 
 
 class Surveyor:
-    def __init__(self, api: Api, scheduler: Scheduler) -> None:
-        self._api = api
-        self._scheduler = scheduler
-        # Else each of many replicas would read all those before it. By UID and node.
-        self._unsettled: dict[tuple[str, str], Unsettled | None] = {}
+    def __init__(self, reader: Reader, view: View) -> None:
+        self._reader = reader
+        self._view = view
+        # By node: the pods that the books had there before it was read.
+        self._were_bound: dict[str, set[str]] = {}
 
-    async def surroundings(self, pending: PendingPod, pod: FullPod) -> Surroundings:
-        nominees = [
-            other
-            for other in await list_all(self._api, PODS, FullPod, field_selector=_NOMINATED)
-            if other.spec.priority >= pod.spec.priority and other.metadata.uid != pod.metadata.uid
-        ]
-        self._unsettled = {
-            key: self._unsettled.get(key) or await self._read_unsettled(*key)
-            for key in self._scheduler.preemption.unsettled(pending).items()
-        }
-        unsettled = [(other, node) for (_, node), other in self._unsettled.items() if other]
-        claims = await self._exclusive_claims(pod)
-        if claims:
-            # kube-scheduler takes a victim's claim of the same name, in any namespace, for ours.
-            selector = f"spec.nodeName!=,{UNFINISHED}"
-            unsettled += [
-                (Unsettled(other, {}), other.spec.node_name)
-                for other in await list_all(
-                    self._api, PODS, FullPod, pod.metadata.namespace, selector
-                )
-                if claims.intersection(other.volume_claims)
-            ]
-        return Surroundings(nominees, unsettled, claims)
-
-    async def target(
-        self, pending: PendingPod, pod: FullPod, name: str, around: Surroundings
-    ) -> TargetNode | None:
-        node = await self._node(name)
+    async def facts_of(
+        self, name: str, pods: Sequence[FullPod], ignored: Collection[str]
+    ) -> NodeFacts | None:
+        """None if no eviction is sure to let them in. `ignored` have no claim on the node."""
+        reader, before = self._reader, self._view.promises_on(name)
+        bound_now = {uid for uid, it in before.items() if it.state is State.BOUND}
+        were_bound = self._were_bound.setdefault(name, bound_now)
+        priority = min(pod.spec.priority for pod in pods)
+        # Before the list, so that a pod which is bound meanwhile is in at least one of the two.
+        arriving = await self._arriving(name, priority, ignored)
+        node, bound = await reader.node(name), await reader.pods_on(name)
         if node is None:
             return None
-        arriving = {
-            other.metadata.uid: other
-            for other in around.nominees
-            if other.status.nominated_node_name == name
-        }
-        # Before the list, so that a pod which is bound meanwhile is in at least one of the two.
-        for uid in self._scheduler.preemption.ahead_of(pending, name).keys() - arriving:
-            if other := await self._unbound(uid):
-                arriving[uid] = other
-        selector = f"{field_equals('spec.nodeName', name)},{UNFINISHED}"
-        bound = await list_all(self._api, PODS, LivePod, field_selector=selector)
-        for other in bound:
-            arriving.pop(other.metadata.uid, None)
-        return TargetNode(
-            node=node,
-            bound=bound,
-            arriving=list(arriving.values()),
-            unsettled=[other for other, its_node in around.unsettled if its_node != name],
-            exclusive_claims=around.exclusive_claims,
-            volume_limit=await self._volume_limit(name) if pod.volume_claims or pod.disks else inf,
+        listed = {it.metadata.uid: it for it in bound}
+        arriving = {uid: it for uid, it in arriving.items() if uid not in listed}
+        requests = {uid: requests_of(it) for uid, it in (listed | arriving).items()}
+        promises, gone = self._view.promises_on(name).keys(), were_bound - listed.keys()
+        unlisted = [self._requests(uid) for uid in promises - requests.keys() - gone - {*ignored}]
+        must_go, must_stay = set[str](), set[str]()
+        for pod in pods:
+            claims = frozenset([it for it in pod.volume_claims if await reader.is_exclusive(it)])
+            target = TargetNode(
+                node=node,
+                bound=[*bound],
+                arriving=[*arriving.values()],
+                unsettled=await self._unsettled(pod, name, claims, ignored),
+                exclusive_claims=claims,
+                volume_limit=await reader.volume_limit(name)
+                if pod.volume_claims or pod.disks
+                else inf,
+            )
+            proposed = self._view.vouched(pod.metadata.uid).get(name, ())
+            if (needs := needs_of(pod, target, proposed, unlisted)) is None:
+                return None
+            must_go |= needs.must_go
+            must_stay |= needs.must_stay
+        promises, allocatable = (
+            self._view.promises_on(name).keys(),
+            Counter(thousandths(node.status.allocatable)),
+        )
+        for uid in requests.keys() - promises - were_bound:
+            allocatable.subtract(requests[uid])
+        if not must_go <= promises | were_bound:
+            return None
+        return NodeFacts(
+            allocatable=allocatable,
+            requests={uid: it for uid, it in requests.items() if uid in promises},
+            must_go=frozenset(must_go),
+            must_stay=frozenset(must_stay),
+            gone=frozenset(gone),
         )
 
-    async def _node(self, name: str) -> Node | None:
-        body = await self._api.find(NODES, name)
-        return None if body is None else msgspec.json.decode(body, type=Node)
+    async def _arriving(
+        self, name: str, priority: int, ignored: Collection[str]
+    ) -> dict[str, FullPod]:
+        """Those that are being bound there, or are nominated and at least as urgent."""
+        arriving = {
+            it.metadata.uid: it
+            for it in await self._reader.nominees()
+            if it.status.nominated_node_name == name and it.spec.priority >= priority
+        }
+        promises = self._view.promises_on(name).items()
+        specs = (self._view.unbound(uid) for uid, it in promises if not it.reserved)
+        arriving |= await self._reader.unbound([it for it in specs if it and it.uid not in ignored])
+        return {uid: it for uid, it in arriving.items() if uid not in ignored}
 
-    async def _unbound(self, uid: str) -> FullPod | None:
-        pod = self._scheduler.pods.get(uid)
-        if pod is None or not (is_name(pod.spec.namespace) and is_name(pod.spec.name)):
-            return None
-        return await find_pod(self._api, pod.spec.namespace, pod.spec.name, uid)
-
-    async def _read_unsettled(self, uid: str, node_name: str) -> Unsettled | None:
-        pod, node = await self._unbound(uid), await self._node(node_name)
-        return Unsettled(pod, node.metadata.labels) if pod and node else None
-
-    async def _exclusive_claims(self, pod: FullPod) -> frozenset[str]:
-        exclusive = set()
-        for key in pod.volume_claims:
-            namespace, _, name = key.partition("/")
-            body = await self._api.find(VOLUME_CLAIMS, name, namespace) if is_name(name) else None
-            if (
-                body
-                and "ReadWriteOncePod" in msgspec.json.decode(body, type=_Claim).spec.access_modes
+    async def _unsettled(
+        self, pod: FullPod, name: str, exclusive: frozenset[str], ignored: Collection[str]
+    ) -> list[Unsettled]:
+        """The pods of other nodes that could rule the pod out from afar, once they are bound."""
+        view, own = self._view, self._view.unbound(pod.metadata.uid)
+        has_rules, claims = own and own.pod_rules, set(pod.volume_claims)
+        nodes = {
+            spec.uid: (spec, promise.node)
+            for uid, promise in view.promises(State.NOMINATED).items()
+            if promise.priority >= pod.spec.priority and not promise.reserved
+            if promise.node != name and uid not in ignored and (spec := view.unbound(uid))
+            if has_rules or spec.pod_rules or claims.intersection(spec.volume_claims)
+        }
+        others = await self._reader.unbound([spec for spec, _ in nodes.values()])
+        unsettled = [Unsettled(it, view.labels(nodes[uid][1])) for uid, it in others.items()]
+        # kube-scheduler takes a victim's claim of the same name, in any namespace, for ours.
+        for other in await self._reader.pods_in(pod.metadata.namespace) if exclusive else ():
+            if other.spec.node_name not in ("", name) and exclusive.intersection(
+                other.volume_claims
             ):
-                exclusive.add(key)
-        return frozenset(exclusive)
+                unsettled.append(Unsettled(other, {}))
+        return unsettled
 
-    async def _volume_limit(self, node: str) -> float:
-        body = await self._api.find(CSI_NODES, node)
-        drivers = msgspec.json.decode(body, type=_CsiNode).spec.drivers if body else None
-        counts = (driver.allocatable.count for driver in drivers or ())
-        return min((count for count in counts if count is not None), default=inf)
+    def _requests(self, uid: str) -> Counter[str]:
+        promise, spec = self._view.promise(uid), self._view.unbound(uid)
+        assert promise
+        return Counter(promise.footprint.requests) | Counter(spec.requests if spec else ())

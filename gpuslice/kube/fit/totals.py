@@ -4,7 +4,7 @@ Volumes, host ports, pod affinity and spread constraints are not modelled.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.full_pod import FullPod
@@ -23,7 +23,9 @@ def node_objection(
     if objection := pod.node_rules.objection(traits_of(node)):
         return objection
     requests = requests_of(pod)
-    for resource in shortfall(requests, node, map(requests_of, neighbours)):
+    for resource in shortfall(
+        requests, thousandths(node.status.allocatable), map(requests_of, neighbours)
+    ):
         if not ignoring(resource):
             return _lacks(resource, requests[resource])
     return None
@@ -42,9 +44,11 @@ def requests_of(pod: Pod) -> Counter[str]:
     return Counter(pod_requests(pod)) + Counter(pods=1000)
 
 
-def shortfall(requests: Counter[str], node: Node, others: Iterable[Counter[str]]) -> Counter[str]:
-    """How much of each requested resource the node lacks, beside the other requests."""
-    free = Counter(thousandths(node.status.allocatable))
+def shortfall(
+    requests: Counter[str], allocatable: Mapping[str, int], others: Iterable[Mapping[str, int]]
+) -> Counter[str]:
+    """How much of each requested resource a node lacks, beside the other requests."""
+    free = Counter(allocatable)
     for other in others:
         free.subtract(other)
     return +Counter({resource: amount - free[resource] for resource, amount in requests.items()})

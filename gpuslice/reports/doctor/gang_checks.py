@@ -8,11 +8,10 @@ from gpuslice.kube.gangs import named_membership
 from gpuslice.reports.doctor.cluster_checks import check_listed, older_than_patience
 from gpuslice.reports.doctor.findings import Finding, fault, warning
 from gpuslice.reports.snapshot import Snapshot
-from gpuslice.scheduling.state.roster import Shortfall
 
 
 def check_gangs(snapshot: Snapshot) -> Iterator[Finding]:
-    roster, now = snapshot.scheduler.gangs.roster, datetime.now(UTC)
+    now = datetime.now(UTC)
     waiting = [
         (membership.name, pod.metadata)
         for pod in snapshot.pods.values()
@@ -20,15 +19,12 @@ def check_gangs(snapshot: Snapshot) -> Iterator[Finding]:
         if (membership := named_membership(pod.metadata))
     ]
     counts = Counter(name for name, _ in waiting)
-    for gang in sorted(roster, key=str):
-        short = roster.shortfall(gang)
-        if not (isinstance(short, Shortfall) and short.is_part_bound):
-            continue
+    for gang in snapshot.view.part_bound_gangs():
         problem = (
-            f"Gang {gang} is stuck part-bound: it holds cards with {len(short.placed):,} of its "
-            f"{short.minimum:,} members bound"
+            f"Gang {gang.title} is stuck part-bound: it holds cards with {gang.bound:,} of its "
+            f"{gang.minimum:,} members bound"
         )
-        if absent := (short.needs - counts).total():
+        if absent := (Counter(gang.needs) - counts).total():
             fix = "Create the missing pods, or delete the others to free their cards."
             yield fault(f"{problem}, and {absent:,} do not exist.", fix)
             continue

@@ -174,7 +174,7 @@ def check_rivals(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _held(snapshot: Snapshot, name: str, inventory: Inventory) -> dict[str, Share]:
-    return held_by_card(snapshot.ledger.footprints_on(name).values(), inventory)
+    return held_by_card(snapshot.view.footprints_on(name).values(), inventory)
 
 
 def check_totals(snapshot: Snapshot) -> Iterator[Finding]:
@@ -199,7 +199,7 @@ def check_totals(snapshot: Snapshot) -> Iterator[Finding]:
 
 def check_allocations(snapshot: Snapshot) -> Iterator[Finding]:
     for name, _, inventory in _gpu_nodes(snapshot):
-        for footprint in snapshot.ledger.footprints_on(name).values():
+        for footprint in snapshot.view.footprints_on(name).values():
             if footprint.fault:
                 yield fault(f"{name} takes no new GPU pods: {footprint.fault}", "Delete that pod.")
         gpus = {gpu.uuid: gpu for gpu in inventory.gpus}

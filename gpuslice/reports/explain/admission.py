@@ -63,6 +63,7 @@ class AdmissionChain:
         # The resources that we may not list.
         self.forbidden: set[str] = set()
         self._api = api
+        self._snapshot = snapshot
         self._manifest = manifest
         self._default_namespace = namespace
         self._ranges: dict[str, list[LimitRange]] = {}
@@ -86,7 +87,7 @@ class AdmissionChain:
             self._ranges[namespace] = found
         if self._webhook is None:
             rules = await installed_rules(self._api)
-            self._webhook = Admission(self._api, rules, lambda: self._gpu_nodes)
+            self._webhook = Admission(self._api, rules, lambda: self._gpu_nodes, self._team_of)
         ranges, pod = self._ranges[namespace], copy.deepcopy(template.pod)
         try:
             msgspec.convert(pod, ExplainedPod)  # So that the next steps can trust its shape.
@@ -111,6 +112,13 @@ class AdmissionChain:
             warnings += miscounts_in_template(new, template.ray_start_params)
         return Admitted(admitted, warnings, "" if mutation.patch else _left_to(admitted))
 
+    async def _team_of(self, namespace: str) -> str | None:
+        """By the file's quotas too. None if the cluster's may not be listed."""
+        if "elasticquotas" in self._snapshot.forbidden:
+            return None
+        quotas = (team.quota for team in self._snapshot.view.teams())
+        return next((it.name for it in quotas if namespace in it.namespaces), "")
+
     def _apply_gangs_and_quotas(self, snapshot: Snapshot) -> None:
         quotas = {(it.resource, it.metadata.key): it for it in snapshot.quotas}
         for document in self._manifest.others:
@@ -126,7 +134,7 @@ class AdmissionChain:
                 if (resource.api_version, "PodGroup") == (version, kind):
                     group = self._decoded(document, PodGroupObject)
                     key = group.metadata.key
-                    snapshot.scheduler.gangs.set_pod_group(api_group, key, pod_group_of(group))
+                    snapshot.scheduler.pod_group_changed(api_group, key, pod_group_of(group))
         snapshot.set_quotas(quotas.values())
 
     def _decoded(self, document: Json, shape: type[T]) -> T:

@@ -12,12 +12,10 @@ from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import MI, exact_bytes, readable_bytes
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest, normal_form
-from gpuslice.domain.victims import Candidate, choose_victims
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.reports.status.cards import describe_excess
-
-MAX_NODES_SEARCHED = 30
+from gpuslice.scheduling.pods import UnboundPod
 
 
 def describe(request: GpuRequest) -> str:
@@ -114,7 +112,7 @@ def _smaller_request(
     containers = tuple(
         replace(each, request=smaller) if each == container else each for each in demand.containers
     )
-    outcome = snapshot.ledger.placer.place(replace(demand, containers=containers), name)
+    outcome = snapshot.view.place(replace(demand, containers=containers), name)
     if not isinstance(outcome, Refusal):
         limits = [f"{key}: {value}" for key, value in normal_form(smaller).items()]
         yield f"This would fit now: {', '.join(limits[1:] if request.count == 1 else limits)}"
@@ -123,21 +121,12 @@ def _smaller_request(
 def _pods_in_the_way(
     snapshot: Snapshot, demand: Demand, nodes: Sequence[NodeState], siblings: Container[str]
 ) -> Iterator[str]:
-    ledger, found = snapshot.ledger, []
-    quiet_first = sorted(nodes, key=lambda node: sum(share.slots for share in node.used))
-    for node in quiet_first[:MAX_NODES_SEARCHED]:
-        candidates = [
-            Candidate(uid=uid, priority=0, shares=footprint.shares)
-            for uid, footprint in ledger.footprints_on(node.name).items()
-            if uid not in siblings
-        ]
-        if eviction := choose_victims(node, demand, ledger.placer.card_cost(demand), candidates):
-            found.append((len(eviction.victims), node.name, eviction.victims))
-    if found:
-        count, name, victims = min(found, key=lambda each: each[:2])
-        pods = [snapshot.pods[victim.uid].metadata for victim in victims]
+    pod, among = UnboundPod(uid="", demand=demand), [node.name for node in nodes]
+    if plan := snapshot.scheduler.in_the_way(pod, among, siblings, snapshot.now):
+        pods = sorted((snapshot.pods[uid].metadata for uid in plan.awaited), key=lambda it: it.key)
         keys = [pod.key + (" (terminating)" if pod.deletion_timestamp else "") for pod in pods]
-        yield f"It fits on {name} once {listed(keys, 5)} {'ends' if count == 1 else 'end'}."
+        node, ends = plan.placements[pod.uid].node, "end" if keys[1:] else "ends"
+        yield f"It fits on {node} once {listed(keys, 5)} {ends}."
     elif len(demand.containers) > 1 and not siblings:
         yield "Its containers would not fit together even on idle cards; ask for less."
 

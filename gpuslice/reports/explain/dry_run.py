@@ -1,33 +1,37 @@
 """A snapshot on which pods are tried. Each one that fits stays, for the next to work around."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 
 from msgspec.structs import replace
 
+from gpuslice.domain.kept_room import decode_kept
+from gpuslice.domain.names import KEPT_ROOM
+from gpuslice.domain.reasons import Reason
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.feed import unbound_pod
+from gpuslice.kube.fit.inquiry import Found, Inquiry
+from gpuslice.kube.fit.reader import Reader
 from gpuslice.kube.fit.totals import node_objection
 from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.marks import marks_of
 from gpuslice.kube.nodes import traits_of
 from gpuslice.kube.pods import demand_of
-from gpuslice.reports.explain.budgets import with_budgets_spent
 from gpuslice.reports.explain.change import Change
+from gpuslice.reports.explain.imagined import ImaginedReader
 from gpuslice.reports.explain.partitions import Partitions, is_partition, need_of
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import Quota, QuotaAccount
-from gpuslice.reports.snapshot import Snapshot, read_gangs, read_with_pods
+from gpuslice.reports.snapshot import Snapshot, read_consents, read_gangs, read_with_pods
 from gpuslice.reports.status.reservations import reservations_of
+from gpuslice.scheduling.plan import Blocked, Plan, Protection, Remedy, Stale
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.room.reservations import reservation_on
-from gpuslice.scheduling.room.victims import Right
-from gpuslice_extender.preemption.clearing import Found, find_clearance
-from gpuslice_extender.preemption.planner import Planner
+from gpuslice_extender.webhook.installed import installed_min_runtime
 
 
 class Newcomer:
@@ -43,8 +47,8 @@ class Newcomer:
         self.partitions = need_of(pod)
         # The copies of one controller keep off each other's cards.
         self.controller = next((it.uid or title for it in pod.metadata.owner_references), "")
-        # Why it got no victims, though some pods have a lower priority.
-        self.preemption_note = ""
+        # By UID: the pods that it could have evicted, but for this.
+        self.protected: Mapping[str, Protection] = {}
         # The UIDs of its copies that have been placed.
         self.placed: set[str] = set()
         # And those of the cluster's pods that belong to the same workload.
@@ -75,7 +79,7 @@ class DryRun:
         self.partitions = Partitions.of(snapshot.nodes.values())
         self._scheduler = snapshot.scheduler
         self._api = api
-        self._evictions_by_budget = Counter[str | None]()
+        self._evictions_by_budget = Counter[str]()
         self._traits = {name: traits_of(node) for name, node in snapshot.nodes.items()}
         self._quotas: list[QuotaAccount] = []
         self._uids = (f"explained-{number}" for number in count())
@@ -87,20 +91,29 @@ class DryRun:
         for pod in pods:
             by_node.get(pod.spec.node_name, []).append(pod)
             with suppress(RequestError):
-                snapshot.ledger.learn(demand_of(pod))
+                self._scheduler.learn_from(demand_of(pod))
         self.neighbours = {name: tuple(some) for name, some in by_node.items()}
         # By UID.
         self.reservations = reservations_of(snapshot)
-        for uid in self.reservations:
-            spec = replace(unbound_pod(self.pods[uid]), membership=None)
-            if spec.reserved and (kept := reservation_on(snapshot.ledger, spec, spec.reserved)):
-                self._scheduler.track(spec, 0)
-                snapshot.ledger.put(uid, kept)
+        kept = (
+            decode_kept(it.metadata.annotations.get(KEPT_ROOM)) for it in snapshot.nodes.values()
+        )
+        for uid in self.pods.keys() & {
+            *self.reservations,
+            *(it.uid for some in kept for it in some),
+        }:
+            if not (pod := self.pods[uid]).spec.node_name:
+                self._scheduler.keep_room_for(
+                    replace(unbound_pod(pod), membership=None), snapshot.now
+                )
+        self._scheduler.room.take_over(snapshot.now)
 
     @classmethod
     async def read(cls, api: Api, change: Change | None = None) -> "DryRun":
-        snapshot, pods = await read_with_pods(api, ExplainedPod, (change or Change()).apply)
+        edit, least = (change or Change()).apply, await installed_min_runtime(api)
+        snapshot, pods = await read_with_pods(api, ExplainedPod, edit, least)
         await read_gangs(api, snapshot)
+        await read_consents(api, snapshot)
         return cls(api, snapshot, pods)
 
     def new_uid(self) -> str:
@@ -133,8 +146,7 @@ class DryRun:
         placed = (
             self._schedule(new, nodes)
             or self._partition(new, nodes, copies)
-            or await self._preempt(new, nodes)
-            or await self._clear(new, nodes)
+            or await self._evict_for(new, nodes)
         )
         if placed:
             self.seat(new, placed)
@@ -153,59 +165,77 @@ class DryRun:
         self._set_neighbours(placed.node, (*self.neighbours[placed.node], new.pod))
         new.placed.add(placed.uid)
 
-    async def search(self, uid: str, right: Right, pods: Mapping[str, FullPod]) -> Found | None:
-        api = with_budgets_spent(self._api, self._evictions_by_budget)
+    def reader(self, imagined: Mapping[str, FullPod] = {}) -> Reader:
+        return ImaginedReader(
+            self._api, self.snapshot, self.pods, imagined, self._evictions_by_budget
+        )
+
+    def inquiry(self, imagined: Mapping[str, FullPod] = {}) -> Inquiry:
+        return Inquiry(self.reader(imagined), self._scheduler, lambda: self.snapshot.now)
+
+    async def search(
+        self, uid: str, remedy: Remedy, pods: Mapping[str, FullPod], barred: Iterable[str] = ()
+    ) -> Found | Blocked:
+        """As the extender would, for a tracked pod or its gang. `pods` has the members."""
         try:
-            return await find_clearance(api, self._scheduler, uid, right, pods)
+            return await self.inquiry(pods).find(uid, remedy, barred)
         except ApiError as error:
             if error.status != 403:
                 raise
             self.snapshot.forbidden.add("what evictions depend on")
-            return None
+            return Blocked()
 
-    async def clear_for(self, uid: str, pods: Mapping[str, FullPod]) -> dict[str, Placed]:
-        """Evict for a tracked pod or its gang, as the extender would. `pods` has the members."""
-        agenda = self._scheduler.agenda
-        for right in agenda.rights(self._scheduler.pods[uid], 0):
-            found = await self.search(uid, right, pods)
-            if found and self.nominate(found):
-                victims = [self.pods[it] for it in found.clearance.victims if it in self.pods]
-                keys = tuple(sorted(it.metadata.key for it in victims))
-                for victim in victims:
-                    self._vacate(victim)
-                return {
-                    uid: Placed(
-                        uid, it.node, keys * (not index), waits=True, reclaims=bool(found.reclaims)
-                    )
-                    for index, (uid, it) in enumerate(found.clearance.members.items())
-                }
-        return {}
+    async def evict_for(
+        self, uid: str, pods: Mapping[str, FullPod], barred: Collection[str] = ()
+    ) -> tuple[dict[str, Placed], dict[str, Protection]]:
+        """Where each member goes, or else which pods were protected from it."""
+        protected: dict[str, Protection] = {}
+        remedies = self._scheduler.room.remedies(uid, self.snapshot.now)
+        for remedy in (it for it in remedies if it.preempts):
+            found = await self.search(uid, remedy, pods, barred)
+            if isinstance(found, Blocked):
+                protected |= found.protected
+            elif self.commit(found):
+                return self._seats_of(found.plan), {}
+        return {}, protected
 
-    def nominate(self, found: Found) -> bool:
-        if kept := self._scheduler.agenda.nominate(found.search, found.clearance, 0):
-            self._evictions_by_budget.update(map(found.budgets.of.get, found.clearance.victims))
-        return kept
+    def commit(self, found: Found) -> bool:
+        if isinstance(self._scheduler.room.commit(found.plan, self.snapshot.now), Stale):
+            return False
+        self._evictions_by_budget.update(found.budgets.values())
+        return True
+
+    def _seats_of(self, plan: Plan) -> dict[str, Placed]:
+        victims = [self.pods[it.uid] for it in plan.victims if it.uid in self.pods]
+        keys = tuple(sorted(it.metadata.key for it in victims))
+        reclaims = any(it.reason is Reason.RECLAIMED for it in plan.victims)
+        for victim in victims:
+            self._vacate(victim)
+        return {
+            uid: Placed(
+                uid, it.node, keys * (not index), waits=bool(plan.awaited), reclaims=reclaims
+            )
+            for index, (uid, it) in enumerate(plan.placements.items())
+        }
 
     def release(self, uids: Iterable[str]) -> None:
-        """Pods that are about to be tried are not kept out by their own reservations."""
-        for uid in self.reservations.keys() & uids:
-            self.snapshot.ledger.drop_reservation(uid)
+        """Pods that are about to be tried are not kept out by the room that is kept for them."""
+        for uid in uids:
+            self._scheduler.give_up_room(uid)
 
     def remove(self, *pods: ExplainedPod) -> None:
         """Take some of the cluster's pods away."""
         for pod in pods:
-            self.snapshot.ledger.drop(pod.metadata.uid)
+            self._scheduler.remove(pod.metadata.uid)
             self._vacate(pod)
 
     @contextmanager
     def what_if(self) -> Iterator[None]:
         """Whatever is placed or removed inside is undone."""
         saved = dict(self.pods), dict(self.neighbours), self._quotas, self.partitions
-        pending, evictions = set(self._scheduler.pods), self._evictions_by_budget.copy()
-        with self.snapshot.ledger.what_if():
+        evictions = self._evictions_by_budget.copy()
+        with self._scheduler.what_if():
             yield
-            for uid in self._scheduler.pods.keys() - pending:
-                self._scheduler.pod_withdrawn(uid)
         self.pods, self.neighbours, self._quotas, self.partitions = saved
         self._evictions_by_budget = evictions
         self._objections.clear()
@@ -222,17 +252,18 @@ class DryRun:
                 namespace=new.pod.metadata.namespace,
                 priority=new.pod.spec.priority,
                 controller=new.controller,
+                marks=marks_of(new.pod.metadata),
             )
-            self._scheduler.filter(spec, some, 0, pick=True)
-            if hold := self.snapshot.ledger.get(uid):
+            self._scheduler.filter(spec, some, self.snapshot.now, pick=True)
+            if hold := self.snapshot.view.promise(uid):
                 return Placed(uid, hold.node)
-            self._scheduler.pod_gone(uid, 0)
+            self._scheduler.pod_gone(uid, self.snapshot.now)
         return None
 
     def _by_preference(self, pod: ExplainedPod, nodes: list[str]) -> list[list[str]]:
         """kube-scheduler weighs soft affinity and soft taints above packing."""
         rules = pod.node_rules
-        if not self._scheduler.nodes.has_favourites(rules):
+        if not self._scheduler.has_favourites(rules):
             return [nodes] if nodes else []
         tiers: dict[tuple[int, int], list[str]] = {}
         for name in nodes:
@@ -258,59 +289,17 @@ class DryRun:
         self.partitions = self.partitions.with_pod(need, node)
         return Placed(next(self._uids), node, needs_cut=bool(self.objection(new.pod, node)))
 
-    async def _preempt(self, new: Newcomer, nodes: Sequence[str]) -> Placed | None:
-        """As in the extender, a nomination keeps the room, and its victims count as leaving."""
-        pod, uid = new.pod, next(self._uids)
-        spec = new.spec(uid)
-        outranks = any(it.spec.priority < spec.priority for it in self.snapshot.pods.values())
-        if not (new.demand.containers and spec.may_preempt and outranks):
+    async def _evict_for(self, new: Newcomer, nodes: Sequence[str]) -> Placed | None:
+        if not new.demand.containers:
             return None
-        if self._scheduler.teams.has(spec.namespace):
-            return None
-        pending, preemption = self._scheduler.track(spec, 0), self._scheduler.preemption
-        open_nodes = sorted(set(nodes).intersection(self.tolerable_nodes(pod)))
-        try:
-            planner = Planner(
-                with_budgets_spent(self._api, self._evictions_by_budget), self._scheduler
-            )
-            plan = await planner.plan(pending, pod, dict.fromkeys(open_nodes, ()))
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            plan, new.preemption_note = None, f"Preemption is not checked: {error.message}"
-        if plan and all(victim.uid in self.pods for victim in plan.victims):
-            going = {it.uid for it in (*plan.eviction.victims, *plan.eviction.leaving)}
-            staying = [it for it in self.neighbours[plan.node] if it.metadata.uid not in going]
-            # The planner reads the cluster, which lacks the pods that were placed here.
-            fits = not node_objection(pod, self.snapshot.nodes[plan.node], staying)
-            if fits and preemption.nominate(pending, plan.node, plan.eviction, 0):
-                self._evictions_by_budget.update(
-                    str(key) for it in plan.eviction.victims for key in it.draws
-                )
-                for victim in plan.victims:
-                    self._vacate(self.pods[victim.uid])
-                return Placed(uid, plan.node, tuple(it.key for it in plan.victims), waits=True)
-        harms = (harm for _, harm in preemption.least_harm(pending, open_nodes))
-        if not new.preemption_note and any(harm and harm[1] for harm in harms):
-            new.preemption_note = (
-                "It evicts nobody, though pods of lower priority hold GPU room: a disruption "
-                "budget or an affinity keeps them, or they would free too little else."
-            )
-        self._scheduler.pod_gone(uid, 0)
-        return None
-
-    async def _clear(self, new: Newcomer, nodes: Sequence[str]) -> Placed | None:
-        """For a pod of a team, or at the cost of a gang."""
-        scheduler, uid = self._scheduler, next(self._uids)
-        concerned = scheduler.teams.has(new.pod.metadata.namespace) or any(scheduler.gangs.roster)
-        if not (concerned and new.demand.containers):
-            return None
-        scheduler.track(new.spec(uid), 0).declined = self.snapshot.nodes.keys() - nodes
-        if placed := (await self.clear_for(uid, {uid: new.pod})).get(uid):
-            new.preemption_note = ""
-        else:
-            scheduler.pod_gone(uid, 0)
-        return placed
+        uid, scheduler = next(self._uids), self._scheduler
+        scheduler.track(new.spec(uid), self.snapshot.now)
+        scheduler.vouch(uid, nodes)
+        barred = self.snapshot.nodes.keys() - nodes
+        placed, new.protected = await self.evict_for(uid, {uid: new.pod}, barred)
+        if uid not in placed:
+            scheduler.pod_gone(uid, self.snapshot.now)
+        return placed.get(uid)
 
     def _vacate(self, pod: ExplainedPod) -> None:
         if self.pods.pop(pod.metadata.uid, None) is None:

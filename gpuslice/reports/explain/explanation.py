@@ -112,7 +112,7 @@ def outcome(
 
 def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
     minors = {gpu.uuid: gpu.minor for gpu in snapshot.state(node).gpus}
-    promise = snapshot.ledger.promises_on(node).get(uid)
+    promise = snapshot.view.promises_on(node).get(uid)
     return [
         Spot(
             node=node,

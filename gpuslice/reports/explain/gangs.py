@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.gang import Holdup, Wait
-from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.kube.feed import unbound_pod
+from gpuslice.kube.fit.inquiry import Found
 from gpuslice.kube.gangs import named_membership
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.advice import describe
@@ -18,11 +18,8 @@ from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
 from gpuslice.reports.explain.explanation import Explanation, Obstacle, Verdict
 from gpuslice.reports.explain.obstacles import own_reservations, with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
-from gpuslice.scheduling.gangs.planner import Plan, Task
-from gpuslice.scheduling.room.search import lead_of
-from gpuslice.scheduling.room.victims import Right
-from gpuslice.scheduling.state.promise import State
-from gpuslice.scheduling.state.roster import Gang, Shortfall
+from gpuslice.scheduling.plan import Remedy
+from gpuslice.scheduling.rehearsal import GangTrial
 
 _NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -51,99 +48,95 @@ class GangOutcome:
 
 async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome:
     """`members` are by UID, and gain the cluster's other waiting ones. Those placed stay."""
-    scheduler = dry_run.snapshot.scheduler
-    for uid, new in members.items():
-        scheduler.track(replace(unbound_pod(new.pod), uid=uid), 0)
-    gang = scheduler.gangs.roster.gang_of(next(iter(members)))
-    assert gang
-    others = list(_other_members(dry_run, gang, members))
+    scheduler, now = dry_run.snapshot.scheduler, dry_run.snapshot.now
+    specs = [replace(unbound_pod(new.pod), uid=uid) for uid, new in members.items()]
+    assert specs[0].membership
+    others = list(_other_members(dry_run, scheduler.view.gang_names(specs[0].membership), members))
     for pod in filter(counts_as_member, others):
         members[pod.metadata.uid] = Newcomer(f"pod {pod.metadata.key}", pod, exists=True)
-        scheduler.track(unbound_pod(pod), 0)
+        specs.append(unbound_pod(pod))
+    for spec in specs:
+        scheduler.track(spec, now)
     dry_run.release(members)
-    short, waits = scheduler.gangs.roster.shortfall(gang), f"waits for its gang {gang}"
-    if isinstance(short, Holdup):
-        outcome = GangOutcome(summary=f"{waits}: {short}", advice=_about(short, dry_run))
-    elif short.absent:
-        ready = f"{short.minimum - short.absent:,} of {short.minimum:,} members are ready to start"
+    gang = scheduler.try_gang(specs[0].uid)
+    waits = f"waits for its gang {gang.name}"
+    if gang.holdup:
+        outcome = GangOutcome(
+            summary=f"{waits}: {gang.holdup}", advice=_about(gang.holdup, dry_run)
+        )
+    elif gang.absent:
+        ready = f"{gang.minimum - gang.absent:,} of {gang.minimum:,} members are ready to start"
         outcome = GangOutcome(summary=f"{waits}: {ready}", advice=list(_absent(others)))
     else:
-        outcome = await _plan(dry_run, short, members)
+        outcome = await _place(dry_run, gang, members)
         outcome.advice[:0] = [] if outcome.placed else own_reservations(dry_run, members)
-    for uid in members:  # So that no later trial gives the gang a turn.
-        scheduler.gangs.set_member(uid, None, 0)
+    for uid in members:
+        scheduler.leave_gang(uid)
     return outcome
 
 
-async def _plan(dry_run: DryRun, short: Shortfall, members: dict[str, Newcomer]) -> GangOutcome:
-    scheduler, gang = dry_run.snapshot.scheduler, short.gang
-    task, pods = Task.of(short), {uid: new.pod for uid, new in members.items()}
-    plan = scheduler.gangs.planner.plan(task, SearchBudget(), count=True)
-    together = [f"Its gang {gang} binds {short.needs.total():,} members together."] * bool(
-        short.needs.total() > 1
-    )
-    if plan.complete:
-        placed = {pod.uid: Placed(pod.uid, node) for pod, node in plan.nodes.items()}
-        if short.needs:
-            placed |= _extras(dry_run, task, plan)
-    else:
-        placed = await dry_run.clear_for(lead_of(task.pods).uid, pods)
+async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> GangOutcome:
+    pods = {uid: new.pod for uid, new in members.items()}
+    placed = {uid: Placed(uid, node) for uid, node in gang.nodes.items()}
+    if not gang.fits:
+        placed, members[gang.stuck].protected = await dry_run.evict_for(gang.lead, pods)
     for uid, each in placed.items():
         dry_run.seat(members[uid], each)
     if placed:
-        return GangOutcome(placed, advice=together)
-    if plan.at_max:
-        summary = f"waits for its gang {gang}: {Holdup(Wait.TEAM_MAX, plan.at_max.detail)}"
-        return GangOutcome(summary=summary)
-    outcome = _blocked(dry_run, short, task, plan, members)
-    if found := await dry_run.search(task.pods[0].uid, Right.RESERVE, pods):
-        uids = (*found.clearance.victims, *found.clearance.awaited)
-        keys = sorted(dry_run.snapshot.pods[uid].metadata.key for uid in uids)
-        ends = "ends" if len(keys) == 1 else "end"
-        outcome.advice.insert(0, f"The gang fits once {listed(keys, 5)} {ends}.")
-    else:
-        outcome.advice.insert(0, "It would not fit even if all pods up to its priority ended.")
+        together = f"Its gang {gang.name} binds {gang.needed:,} members together."
+        return GangOutcome(placed, advice=[together] * (gang.needed > 1))
+    if gang.at_max:
+        holdup = Holdup(Wait.TEAM_MAX, gang.at_max.detail)
+        return GangOutcome(summary=f"waits for its gang {gang.name}: {holdup}")
+    outcome = _blocked(dry_run, gang, members)
+    outcome.advice.insert(0, await _way_out(dry_run, gang, pods))
     return outcome
 
 
-def _extras(dry_run: DryRun, task: Task, plan: Plan) -> dict[str, Placed]:
-    """Members beyond the minimum, as far as they fit."""
-    rest = [pod for pod in task.pods if pod not in plan.nodes]
-    seated = [(it.spec.membership, node) for it, node in plan.nodes.items() if it.spec.membership]
-    anchors = [*task.anchors, *seated]
-    more = Task(pods=rest, most=len(rest), anchors=anchors, topology_key=task.topology_key)
-    planner = dry_run.snapshot.scheduler.gangs.planner
-    nodes = planner.plan(more, SearchBudget()).nodes if rest else {}
-    return {pod.uid: Placed(pod.uid, node) for pod, node in nodes.items()}
+async def _way_out(dry_run: DryRun, gang: GangTrial, pods: dict[str, ExplainedPod]) -> str:
+    if gang.is_part_bound and gang.topology_key:
+        found = await dry_run.search(gang.lead, Remedy.RELEASE, pods)
+        if isinstance(found, Found):
+            return (
+                f"Its bound members tie it to one {gang.topology_key}. The extender evicts them, "
+                "so that the gang starts afresh on another, where all of it fits."
+            )
+    if isinstance(found := await dry_run.search(gang.lead, Remedy.RESERVE, pods), Found):
+        keys = sorted(dry_run.snapshot.pods[uid].metadata.key for uid in found.plan.awaited)
+        return f"The gang fits once {listed(keys, 5)} {'end' if keys[1:] else 'ends'}."
+    if gang.is_part_bound:
+        return (
+            "The rest would not fit beside its bound members even if all pods up to its priority "
+            "ended. The extender evicts those members after its --release-after."
+        )
+    return "It would not fit even if all pods up to its priority ended."
 
 
-def _blocked(
-    dry_run: DryRun, short: Shortfall, task: Task, plan: Plan, members: dict[str, Newcomer]
-) -> GangOutcome:
+def _blocked(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> GangOutcome:
     """Why the first member that is left over fits nowhere, with the others in their places."""
-    scheduler, lacking = dry_run.snapshot.scheduler, task.least - len(plan.nodes)
-    stuck = members[(plan.stuck or task.pods[0]).uid]
+    scheduler, lacking = dry_run.snapshot.scheduler, (gang.needed or 1) - len(gang.nodes)
+    stuck = members[gang.stuck]
     number = _NUMBERS[lacking] if lacking < len(_NUMBERS) else f"{lacking:,}"
     need = f"needs {_size(stuck)}" if lacking == 1 else f"need {_size(stuck)} each"
-    summary = f"{short.minimum - lacking:,} of {short.minimum:,} members fit; {number} more {need}"
-    if not short.needs:
+    summary = f"{gang.minimum - lacking:,} of {gang.minimum:,} members fit; {number} more {need}"
+    if not gang.needed:
         summary = f"it has its minimum; a further member {need}"
     with dry_run.what_if():
-        for pod, node in plan.nodes.items():
-            scheduler.fitter.grant(pod, node, State.HELD)
-            dry_run.seat(members[pod.uid], Placed(pod.uid, node))
+        for uid, node in gang.nodes.items():
+            scheduler.hold(uid, node)
+            dry_run.seat(members[uid], Placed(uid, node))
         nodes = sorted(dry_run.snapshot.nodes)
-        fitting, _ = scheduler.ledger.placer.filter(stuck.demand, nodes)
+        fitting = scheduler.view.with_cards_for(stuck.demand, nodes)
         roomy = [node for node in fitting if not dry_run.objection(stuck.pod, node)]
         told = Explanation(subject="", verdict=Verdict.DOES_NOT_FIT, summary="")
         if full := sorted({*nodes} - {*roomy}):
             told = with_reasons(told, dry_run, stuck, full, in_a_gang=True)
     if roomy:
         reason = "has room, but the members must keep apart by their host ports or anti-affinity"
-        if task.topology_key:
-            reason = f"has room, but the members must have one value of {task.topology_key}"
+        if gang.topology_key:
+            reason = f"has room, but the members must have one value of {gang.topology_key}"
         told.obstacles.append(Obstacle(reason=reason, about_gpus=False, nodes=roomy))
-    summary = f"waits for its gang {short.gang}: {summary}"
+    summary = f"waits for its gang {gang.name}: {summary}"
     return GangOutcome(summary=summary, obstacles=told.obstacles, advice=told.advice)
 
 
@@ -155,12 +148,12 @@ def _size(member: Newcomer) -> str:
 
 
 def _other_members(
-    dry_run: DryRun, gang: Gang, members: dict[str, Newcomer]
+    dry_run: DryRun, gangs: frozenset[str], members: dict[str, Newcomer]
 ) -> Iterator[ExplainedPod]:
     for uid, pod in dry_run.pods.items():
         if not (uid in members or pod.spec.node_name or pod.metadata.deletion_timestamp):
             membership = named_membership(pod.metadata)
-            if membership and membership.name in gang.names:
+            if membership and membership.name in gangs:
                 yield pod
 
 

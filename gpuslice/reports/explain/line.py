@@ -1,6 +1,6 @@
 """The pods that wait, in the order in which the scheduler would take them."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.gangs import named_membership
@@ -21,15 +21,18 @@ def waiting_in(dry_run: DryRun) -> list[ExplainedPod]:
     return sorted(pods, key=lambda it: (it.metadata.creation_timestamp or "", it.metadata.key))
 
 
-def in_line(dry_run: DryRun, pods: Iterable[ExplainedPod]) -> list[tuple[str, list[ExplainedPod]]]:
-    """Single pods and whole gangs, each with the gang's name. The most urgent is first."""
-    roster = dry_run.snapshot.scheduler.gangs.roster
-    groups: dict[tuple[str, str], list[ExplainedPod]] = {}
+def in_line(
+    dry_run: DryRun, pods: Iterable[ExplainedPod]
+) -> Iterator[tuple[str, list[ExplainedPod]]]:
+    """Single pods and whole gangs, each with the gang's name. Place each before taking the next."""
+    scheduler, groups = dry_run.snapshot.scheduler, dict[tuple[str, str], list[ExplainedPod]]()
     for pod in sorted(pods, key=lambda it: -it.spec.priority):
         membership = named_membership(pod.metadata) if counts_as_member(pod) else None
-        gang = " and ".join(sorted(roster.names_of(membership))) if membership else ""
+        gang = " and ".join(sorted(scheduler.view.gang_names(membership))) if membership else ""
         groups.setdefault((gang, "" if gang else pod.metadata.uid), []).append(pod)
-    return [(gang, members) for (gang, _), members in groups.items()]
+    by_first = {members[0].metadata.uid: (gang, members) for (gang, _), members in groups.items()}
+    firsts = [unbound_pod(members[0]) for members in groups.values()]
+    return (by_first[spec.uid] for spec in scheduler.in_line(firsts))
 
 
 def kind_of(dry_run: DryRun, pod: ExplainedPod) -> Hashable:

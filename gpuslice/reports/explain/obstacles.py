@@ -1,12 +1,11 @@
 """What keeps a pod off each node, and what would help."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.node_rules import STILL_STARTING
-from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
 from gpuslice.domain.sharing.planner import Waiting
@@ -19,7 +18,15 @@ from gpuslice.reports.explain.explanation import NO_ROOM, Explanation, Obstacle,
 from gpuslice.reports.explain.partitions import is_partition
 from gpuslice.reports.opt_in import opt_in_advice
 from gpuslice.reports.snapshot import Snapshot
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.plan import Protection
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.promise import State
+
+_KEPT_FOR = {
+    State.NOMINATED: "the waiting pod",
+    State.AWAITED: "the replacement of a pod that is being moved",
+    State.VACATED: "the replacement of a gang's member",
+}
 
 
 def with_reasons(
@@ -36,22 +43,22 @@ def with_reasons(
             return replace(told, verdict=Verdict.REFUSED, summary=f"would be refused: {reason}")
         return replace(told, advice=[*told.advice, f"Further pods would be refused: {reason}."])
     snapshot, demand, nodes = dry_run.snapshot, new.demand, sorted(nodes)
-    fitter, pending = snapshot.scheduler.fitter, PendingPod(new.spec(""), (0, 0, 0))
-    if at_max := fitter.at_max(pending):
+    pending = new.spec("")
+    if at_max := snapshot.scheduler.at_limit(pending):
         waits = "waits" if told.summary == NO_ROOM else f"{told.summary}; the rest wait"
-        advice = [*told.advice, "It starts when the team's other pods end, or its max is raised."]
+        advice = [*told.advice, "It starts when the team's other pods end, or its quota is raised."]
         return replace(told, summary=f"{waits}: {at_max.detail}", advice=advice)
-    _, by_refusal = fitter.filter(pending, nodes, SearchBudget()) if nodes else ([], {})
+    by_refusal = snapshot.scheduler.refusals(pending, nodes)
     refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
     groups: dict[tuple[str, bool], list[str]] = {}
     only_cards: dict[Refusal, list[str]] = {}
     otherwise_fine, only_gpus = [], []
-    holders = _reserved_room(dry_run, pending, refusals)
+    holders = _kept_room(dry_run, pending, refusals)
     for name in nodes:
         # A full node is also short of GPU totals, but its cards tell the better story.
         other, refusal = _other_objection(dry_run, new, name), refusals.get(name)
         if name in holders and not other:
-            key = f"has room, which is reserved for the waiting pod {holders[name]}", True
+            key = f"has room, which is {holders[name]}", True
         elif other == STILL_STARTING:
             key = other, True
         elif refusal and (refusal.cause is Cause.NO_GPUS or not other):
@@ -77,7 +84,7 @@ def with_reasons(
         *gpu_advice(snapshot, demand, only_cards, _siblings(dry_run, new), alone=not in_a_gang),
         *_other_advice(otherwise_fine),
         *_partition_advice(dry_run, new),
-        *(() if in_a_gang else _preemption_advice(dry_run, new, nodes)),
+        *_eviction_advice(dry_run, new, set(nodes)),
         *_team_advice(snapshot, pending),
     ]
     gpu_less = set(by_refusal.get(Refusal(Cause.NO_GPUS), ()))
@@ -101,20 +108,22 @@ def own_reservations(dry_run: DryRun, uids: Container[str]) -> list[str]:
     return [f"Reserved for it, and left to drain: {listed(places, 5)}.{waits}"] if own else []
 
 
-def _reserved_room(dry_run: DryRun, pod: PendingPod, refused: Container[str]) -> dict[str, str]:
-    """The nodes that would take the pod but for a reservation, each with whose that is."""
-    ledger, fitter = dry_run.snapshot.ledger, dry_run.snapshot.scheduler.fitter
-    standing = {
-        uid: it
-        for uid, it in dry_run.reservations.items()
-        if it.node in refused and (promise := ledger.get(uid)) and promise.reserved
-    }
-    holders = {it.node: it.pod for it in standing.values()}
-    with ledger.what_if():
-        for uid in standing:
-            ledger.drop(uid)
-        fitting = fitter.filter(pod, sorted(holders), SearchBudget())[0] if holders else []
-    return {node: holders[node] for node in fitting}
+def _kept_room(dry_run: DryRun, pod: UnboundPod, refused: Collection[str]) -> dict[str, str]:
+    """The nodes that would take the pod but for room that is kept, each with whose that is."""
+    scheduler, pods = dry_run.snapshot.scheduler, dry_run.snapshot.pods
+    holders, uids = dict[str, str](), list[str]()
+    for state, whom in _KEPT_FOR.items():
+        for uid, promise in scheduler.view.promises(state).items():
+            if promise.node in refused and (state is not State.NOMINATED or uid in dry_run.pods):
+                uids.append(uid)
+                verb = "reserved" if promise.reserved else "kept"
+                name = pods[uid].metadata.key if state is State.NOMINATED else ""
+                holders[promise.node] = f"{verb} for {whom} {name}".strip()
+    with scheduler.what_if():
+        for uid in uids:
+            scheduler.remove(uid)
+        still = {it for nodes in scheduler.refusals(pod, sorted(holders)).values() for it in nodes}
+    return {node: whose for node, whose in holders.items() if node not in still}
 
 
 def _siblings(dry_run: DryRun, new: Newcomer) -> set[str]:
@@ -130,19 +139,17 @@ def _siblings(dry_run: DryRun, new: Newcomer) -> set[str]:
     )
 
 
-def _team_advice(snapshot: Snapshot, pod: PendingPod) -> Iterator[str]:
-    scheduler = snapshot.scheduler
-    if pod.demand.containers and (team := scheduler.teams.of(pod.spec.namespace)):
-        name = team.quota.name
-        if not scheduler.fitter.guaranteed(pod):
+def _team_advice(snapshot: Snapshot, pod: UnboundPod) -> Iterator[str]:
+    if pod.demand.containers and (team := snapshot.scheduler.team_of(pod)):
+        name, is_inside = team
+        if not name:
+            yield "Its namespace has no quota, so it gets only room that no team claims."
+        elif not is_inside:
             yield f"Team {name} would be borrowing, so it takes nothing back from other teams."
-        elif not pod.spec.may_preempt:
+        elif not pod.may_preempt:
             yield f"Team {name} is under its min, but the pod's preemptionPolicy is Never."
         else:
-            yield (
-                f"Team {name} is under its min, but no borrowers can go that would make room: "
-                "each must leave its own team its min, and its disruption budget must allow it."
-            )
+            yield f"Team {name} is under its min, but no borrowers can go that would make room."
     if snapshot.forbidden:
         unread = listed(sorted(snapshot.forbidden), 3)
         yield f"This answer ignores {unread}, which you may not list."
@@ -184,14 +191,19 @@ def _partition_advice(dry_run: DryRun, new: Newcomer) -> Iterator[str]:
         yield f"No node is partitioned on demand. The node label {PARTITIONING_LABEL} turns it on."
 
 
-def _preemption_advice(dry_run: DryRun, new: Newcomer, nodes: Sequence[str]) -> Iterator[str]:
-    spec = new.pod.spec
+def _eviction_advice(dry_run: DryRun, new: Newcomer, nodes: Collection[str]) -> Iterator[str]:
+    snapshot, spec, by_reason = dry_run.snapshot, new.pod.spec, dict[Protection, list[str]]()
+    overdue = dict.fromkeys(snapshot.view.overdue(snapshot.now), Protection.OVERDUE)
+    for uid, why in {**new.protected, **overdue}.items():
+        if uid in snapshot.pods and snapshot.pods[uid].spec.node_name in nodes:
+            by_reason.setdefault(why, []).append(snapshot.pods[uid].metadata.key)
+    for why, keys in sorted(by_reason.items(), key=lambda it: -len(it[1])):
+        who = f"each of {listed(sorted(keys), 3)}" if keys[1:] else keys[0]
+        if why is Protection.OVERDUE:
+            yield f"No plan counts on the room of {who}, which {why.value}."
+        else:
+            yield f"It does not evict {who}, which {why.value}."
     others = (other for name in nodes for other in dry_run.neighbours[name])
-    if new.preemption_note:
-        yield new.preemption_note
-    elif (
-        not new.demand.containers
-        and spec.preemption_policy != "Never"
-        and any(other.spec.priority < spec.priority for other in others)
-    ):
+    may_preempt = not new.demand.containers and spec.preemption_policy != "Never"
+    if may_preempt and any(other.spec.priority < spec.priority for other in others):
         yield "It may evict pods of lower priority, which explain works out only for slices."

@@ -16,6 +16,7 @@ from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus
+from gpuslice.kube.salvage import decode_object
 from gpuslice.reports.autoscaling.stand_ins import autoscaler_advice
 from gpuslice.reports.base import listed
 from gpuslice.reports.explain.change import Change
@@ -149,12 +150,12 @@ async def _find_workload(
 
 
 async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
-    pod = msgspec.json.decode(body, type=ExplainedPod)
+    pod = decode_object(body, ExplainedPod)
     subject = f"pod {pod.metadata.key}"
     if is_stand_in(pod):
         return refused(subject, "is a stand-in: it asks an autoscaler for a node, and never runs")
     if pod.spec.node_name and pod.spec.node_name not in change.without:
-        bound = msgspec.json.decode(body, type=_BoundPod)
+        bound = decode_object(body, _BoundPod)
         return _about_bound(subject, bound, await read_snapshot(api))
     dry_run = await _read_changed(api, change, lambda it: it.metadata.uid == pod.metadata.uid)
     if not change:
@@ -192,7 +193,7 @@ async def _try_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanat
     if placed:
         return told
     told = with_reasons(told, dry_run, new, nodes)
-    moves = await move_advice(api, dry_run, pod)
+    moves = await move_advice(dry_run, pod)
     return replace(told, advice=[*moves, *await _rollout_advice(api, dry_run, pod), *told.advice])
 
 
@@ -218,7 +219,7 @@ def _about_bound(subject: str, pod: _BoundPod, snapshot: Snapshot) -> Explanatio
         for each in (*status.init_container_statuses, *status.container_statuses)
         if (waiting := each.state.waiting)
     ]
-    footprint = snapshot.ledger.footprints_on(node).get(pod.metadata.uid)
+    footprint = snapshot.view.footprints_on(node).get(pod.metadata.uid)
     if footprint and footprint.fault:
         cause = footprint.fault.removeprefix(f"pod {pod.metadata.key}: ")
         notes.append(f"Delete it, because it keeps new GPU pods off its node: {cause}")

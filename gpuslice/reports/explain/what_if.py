@@ -1,6 +1,7 @@
 """On a changed cluster: which waiting pods would run, and which pods would have nowhere to go."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -23,7 +24,7 @@ async def settle(
 ) -> list[Explanation]:
     """Place the pods in line. Each that fits takes its room from the next."""
     told, stuck = list[Explanation](), dict[Hashable, Explanation]()
-    for gang, members in in_line(dry_run, pods)[:MAX_TRIED]:
+    for gang, members in islice(in_line(dry_run, pods), MAX_TRIED):
         dry_run.release(pod.metadata.uid for pod in members)
         some = (
             await _gang(dry_run, members) if gang else [await _single(dry_run, members[0], stuck)]
@@ -42,6 +43,7 @@ async def _single(
         spec.priority,
         spec.demand,
         spec.rules,
+        spec.marks.protected,
         frozenset(requests_of(pod).items()),
     )
     try:

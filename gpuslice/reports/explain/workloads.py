@@ -89,7 +89,7 @@ class WorkloadExplainer:
         gangs: dict[frozenset[str], list[_Group]] = {}
         for part in parts:
             if isinstance(part, _Group) and (membership := named_membership(part.new.pod.metadata)):
-                names = self._dry_run.snapshot.scheduler.gangs.roster.names_of(membership)
+                names = self._dry_run.snapshot.view.gang_names(membership)
                 gangs.setdefault(names, []).append(part)
         told = {id(it): told for each in gangs.values() async for it, told in self._as_gang(each)}
         return [told[id(part)] if isinstance(part, _Group) else part for part in parts]

@@ -174,7 +174,7 @@ def _workload(snapshot: Snapshot) -> tuple[PodSizes, int]:
 
 def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> list[CardUse]:
     pods: dict[str, list[PodUse]] = {}
-    for uid, footprint in snapshot.ledger.footprints_on(node.name).items():
+    for uid, footprint in snapshot.view.footprints_on(node.name).items():
         pod = snapshot.pods[uid].metadata
         for card, share in footprint.shares:
             pods.setdefault(card, []).append(

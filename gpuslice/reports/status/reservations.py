@@ -43,8 +43,8 @@ def _reservation(snapshot: Snapshot, uid: str, site: Site) -> Reservation:
 
 def bound_on(snapshot: Snapshot, site: Site) -> Iterator[str]:
     """The UIDs of the pods that have a slice there."""
-    for uid, footprint in snapshot.ledger.footprints_on(site.node).items():
-        gpus = [snapshot.ledger.gpu(site.node, card) for card, _ in footprint.shares]
+    for uid, footprint in snapshot.view.footprints_on(site.node).items():
+        gpus = [snapshot.view.gpu(site.node, card) for card, _ in footprint.shares]
         there = any(gpu and gpu.uuid in site.cards for gpu in gpus) if site.cards else gpus
         if there and uid in snapshot.pods and snapshot.pods[uid].spec.node_name:
             yield uid

@@ -5,7 +5,7 @@ from fractions import Fraction
 from gpuslice.domain.team_quota import Unit
 from gpuslice.reports.base import Report
 from gpuslice.reports.snapshot import Snapshot
-from gpuslice.scheduling.teams.usage import Team
+from gpuslice.scheduling import view
 
 
 class LimitUse(Report, kw_only=True):
@@ -27,7 +27,7 @@ class TeamUse(Report, kw_only=True):
 
 
 def teams_of(snapshot: Snapshot, namespace: str | None = None) -> list[TeamUse]:
-    teams = sorted(snapshot.scheduler.teams, key=lambda team: team.quota.name)
+    teams = sorted(snapshot.view.teams(), key=lambda team: team.quota.name)
     return [
         TeamUse(
             name=team.quota.name,
@@ -39,9 +39,9 @@ def teams_of(snapshot: Snapshot, namespace: str | None = None) -> list[TeamUse]:
     ]
 
 
-def _limit(team: Team, resource: str, unit: Unit, scale: int) -> LimitUse:
+def _limit(team: view.TeamUse, resource: str, unit: Unit, scale: int) -> LimitUse:
     quota = team.quota
-    used, least = team.bound.get(unit, Fraction()), quota.min.get(unit, Fraction())
+    used, least = team.used.get(unit, Fraction()), quota.min.get(unit, Fraction())
     # A resource with no min borrows nothing, if the team's min is stated in another.
     stated = unit in quota.min or not quota.min
     most, borrowed = quota.max.get(unit), max(used - least, Fraction()) * stated

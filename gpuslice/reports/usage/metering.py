@@ -84,7 +84,7 @@ def metering_of(
             unread.append(UnreadNode(name=node, reason=measured))
             measured = {}
         cards = {gpu.uuid: gpu for gpu in snapshot.state(node).gpus}
-        pods = [snapshot.pods[uid] for uid in snapshot.ledger.footprints_on(node)]
+        pods = [snapshot.pods[uid] for uid in snapshot.view.footprints_on(node)]
         for key, share in _held(pods, measured):
             values = measured.get(key, {})
             # Not an init container that has ended and needed no more than the others.

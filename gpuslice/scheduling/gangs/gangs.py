@@ -1,16 +1,14 @@
 """The scheduler's gangs, assembled. Members come and go here."""
 
 from collections.abc import Callable, Sequence
-from math import inf
 
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.scheduling.actions import Action, Release
+from gpuslice.scheduling.actions import Action
 from gpuslice.scheduling.gangs.kept import KeptRoom
 from gpuslice.scheduling.gangs.line import Line
 from gpuslice.scheduling.gangs.planner import GangPlanner
 from gpuslice.scheduling.gangs.turns import Turns
-from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.state.books import Books
@@ -18,12 +16,11 @@ from gpuslice.scheduling.state.roster import Gang
 
 
 class Gangs:
-    def __init__(self, books: Books, waitlist: Waitlist, patience: Patience) -> None:
-        self.patience = patience
+    def __init__(self, books: Books, waitlist: Waitlist) -> None:
         self.roster = books.roster
         self.planner = GangPlanner(books)
         self.turns = Turns(books, self.planner)
-        self.kept = KeptRoom(books.ledger, books.roster)
+        self.kept = KeptRoom(books)
         self.line = Line(books, waitlist, self.planner, self.turns, self.kept)
         self._pods = books.pods
 
@@ -67,8 +64,7 @@ class Gangs:
             self.turns.end(gang, "this extender no longer leads")
         self.turns.tick(now, is_provisioning)
         actions, self.turns.actions = self.turns.actions, []
-        stuck = (self._release(gang, now) for gang in self.roster.waiting if leading)
-        return [*actions, *filter(None, stuck)]
+        return actions
 
     def _leave(self, gang: Gang, uid: str) -> None:
         turn, pod = self.turns.active.get(gang), gang.unbound.get(uid)
@@ -76,14 +72,3 @@ class Gangs:
             self.turns.end(gang, "a member has left the gang")
         self.kept.member_leaves(gang, uid)
         self.roster.leave(uid)
-
-    def _release(self, gang: Gang, now: float) -> Release | None:
-        """Two gangs that are each part-bound could else wait for each other's cards for ever."""
-        since = gang.part_bound_since
-        has_hope = gang in self.turns.active or (gang.nominees and not gang.reserved)
-        if since is None or has_hope or now < since + (self.patience.release_after or inf):
-            return None
-        short = self.line.ready(gang)
-        stuck = short and short.is_part_bound
-        gang.part_bound_since = now if stuck else None
-        return Release(short.waiting[0].spec, short.placed) if short and stuck else None

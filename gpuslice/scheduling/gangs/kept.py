@@ -1,22 +1,23 @@
 """Room that is kept for a gang outside its turn: nominations, and what its gone members left."""
 
-from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.promise import State
-from gpuslice.scheduling.state.roster import Gang, Roster, Shortfall
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.roster import Gang, Shortfall
 
-# The Job controller waits 10 s to replace a failed pod, and twice as long after each failure.
 VACANCY_SECONDS = 60.0
+# The Job controller waits 10 s to replace a failed pod, and twice as long after each failure.
+LONGEST_JOB_DELAY_SECONDS = 600.0
 
 
 class KeptRoom:
-    def __init__(self, ledger: Ledger, roster: Roster) -> None:
-        self._ledger = ledger
-        self._roster = roster
-        self._nominated = ledger.in_state(State.NOMINATED)
-        self._vacated = ledger.in_state(State.VACATED)
-        # By UID: bound members that a controller will replace, while they terminate and after.
+    def __init__(self, books: Books) -> None:
+        self._ledger = books.ledger
+        self._roster = books.roster
+        self._jobs = books.replicas.jobs
+        self._nominated = books.ledger.in_state(State.NOMINATED)
+        self._vacated = books.ledger.in_state(State.VACATED)
+        # By UID: bound members that a controller will replace, while they terminate.
         self._departing: dict[str, Gang] = {}
-        self._departed: dict[str, Gang] = {}
 
     def member_leaves(self, gang: Gang, uid: str) -> None:
         if gang.members[uid].controller and uid in self._ledger.in_state(State.BOUND):
@@ -32,16 +33,31 @@ class KeptRoom:
         if any(uid in nomination.victims for nomination in self._nominated.values()):
             return False
         deadline = now + VACANCY_SECONDS
-        self._ledger.amend(uid, state=State.VACATED, deadline=deadline, terminating=False)
-        self._departed[uid], gang.planned_at = gang, -1
+        self._ledger.amend(
+            uid, state=State.VACATED, deadline=deadline, leaves_by=None, terminating=False
+        )
+        self._roster.vacancies[uid], gang.planned_at = gang, -1
         return True
 
+    def take_over(self, uid: str, vacancy: Promise) -> bool:
+        """Of an earlier leader. False if no gang of that controller misses a member."""
+        for gang in self._roster:
+            ours = any(it.controller == vacancy.marks.workload for it in gang.stated)
+            if ours and self._misses(gang, uid):
+                self._ledger.put(uid, vacancy)
+                self._roster.vacancies[uid], gang.planned_at = gang, -1
+                return True
+        return False
+
     def any_for(self, gang: Gang) -> bool:
-        return bool(gang.nominees) or gang in self._departed.values()
+        return bool(gang.nominees) or gang in self._roster.vacancies.values()
+
+    def waits_for_victims(self, gang: Gang) -> bool:
+        return any(self._nominated[it].victims for it in gang.nominees if it in self._nominated)
 
     def lift(self, gang: Gang) -> None:
         """Inside a trial: drop all that is kept for the gang."""
-        vacated = [uid for uid in self._vacated if self._departed[uid] is gang]
+        vacated = [uid for uid in self._vacated if self._roster.vacancies[uid] is gang]
         for uid in (*vacated, *(gang.nominees.keys() & self._nominated.keys())):
             self._ledger.drop(uid)
 
@@ -58,12 +74,13 @@ class KeptRoom:
                     self._ledger.put(uid, nomination)
 
     def expire(self, now: float, *, leading: bool) -> None:
-        for uid, gang in list(self._departed.items()):
-            kept = self._vacated.get(uid)
-            if kept and (now >= kept.deadline or not self._misses(gang, uid)):
-                self._ledger.drop(uid)
+        for uid, gang in list(self._roster.vacancies.items()):
+            if kept := self._vacated.get(uid):
+                delay = LONGEST_JOB_DELAY_SECONDS * (kept.marks.workload in self._jobs)
+                if now >= kept.deadline + delay or not self._misses(gang, uid):
+                    self._ledger.drop(uid)
             if uid not in self._vacated:
-                del self._departed[uid]
+                del self._roster.vacancies[uid]
         for gang in self._roster.waiting:
             if gang.reserved_until is None:
                 if not gang.nominees.keys() <= self._nominated.keys():

@@ -8,13 +8,15 @@ from gpuslice.domain.names import GANG_MEMBER, SLICE_RESOURCES
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.gangs.kept import KeptRoom
-from gpuslice.scheduling.gangs.planner import GangPlanner, Plan, Task
+from gpuslice.scheduling.gangs.planner import GangPlanner, Seating, Task
 from gpuslice.scheduling.gangs.turns import Turns
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import Promise, State
 from gpuslice.scheduling.state.roster import Gang, Shortfall
+from gpuslice.scheduling.teams.order import outranks, waiting_order
+from gpuslice.scheduling.teams.usage import Total
 
 _PLAN_STEPS = 8
 _IN_THE_LEDGER = SLICE_RESOURCES | {"cpu", "memory", "pods", GANG_MEMBER}
@@ -63,10 +65,9 @@ class Line:
 
     def _in_order(self, gangs: Sequence[Gang]) -> list[Gang]:
         """The first is last."""
-        by_lead = {next(iter(gang.unbound.values())): gang for gang in gangs}
+        by_lead = {gang.first: gang for gang in gangs}
         leads = sorted(by_lead, key=lambda pod: pod.rank)
-        gpus = self._ledger.placer.kinds() if leads else ()
-        line = map(by_lead.__getitem__, self._books.teams.in_turn(leads, gpus))
+        line = map(by_lead.__getitem__, waiting_order(self._books, leads) if leads else ())
         return sorted(line, key=lambda gang: not gang.may_be_part_bound)[::-1]
 
     def _try(
@@ -75,12 +76,15 @@ class Line:
         budget.steps -= 1
         if (short := self.ready(gang)) is None:
             return False
+        since, gang.clocked = now if gang.clocked else _short_since(short, now), True
         if not short.is_part_bound:
             gang.part_bound_since = None
         elif gang.part_bound_since is None:
-            gang.part_bound_since = now
+            gang.part_bound_since = since
         # Room that cost victims is not kept for long, so such a gang waits for no other.
         has_evicted = gang.nominees and not gang.reserved
+        if has_evicted and gang.failed_turns and self._kept.waits_for_victims(gang):
+            return False  # They may be in its way by something that the ledger does not count.
         if not has_evicted and any(map(_needs_care, self._turns.active)) and _needs_care(gang):
             gang.holdup = Holdup(Wait.TURN)
             return False
@@ -100,12 +104,12 @@ class Line:
             if plan.at_max:
                 hopeless[kind] = Holdup(Wait.TEAM_MAX, plan.at_max.detail)
         gang.holdup, gang.planned_at = hopeless[kind], self._ledger.room_version
-        gang.short_since = now if gang.short_since is None else gang.short_since
+        gang.short_since = since if gang.short_since is None else gang.short_since
         return False
 
-    def _as_nominated(self, short: Shortfall) -> Plan | None:
+    def _as_nominated(self, short: Shortfall) -> Seating | None:
         """Each member where room was made for it, which a fresh plan might not find."""
-        gang, ledger, plan = short.gang, self._ledger, Plan(complete=True)
+        gang, ledger, plan = short.gang, self._ledger, Seating(complete=True)
         nominated = gang.nominees.keys() & ledger.in_state(State.NOMINATED).keys()
         pods = [pod for pod in short.waiting if pod.uid in nominated]
         if not pods or short.needs - Counter(gang.members[pod.uid].name for pod in pods):
@@ -123,7 +127,9 @@ class Line:
             trial.commit()
         return plan
 
-    def _plan(self, short: Shortfall, barred: set[str], now: float, budget: SearchBudget) -> Plan:
+    def _plan(
+        self, short: Shortfall, barred: set[str], now: float, budget: SearchBudget
+    ) -> Seating:
         """In free room, and else also in that which is nominated to pods behind it in line."""
         task, ledger, pods = Task.of(short, barred), self._ledger, self._books.pods
         behind = {
@@ -145,12 +151,12 @@ class Line:
             break
         return plan
 
-    def _put_back(self, lifted: Mapping[str, Promise], plan: Plan) -> list[str]:
+    def _put_back(self, lifted: Mapping[str, Promise], plan: Seating) -> list[str]:
         """Returns those whose node or team's max the plan may have needed."""
         teams, nodes, displaced = self._books.teams, set(plan.nodes.values()), []
-        ours = {teams.of(pod.spec.namespace) for pod in plan.nodes} - {None}
+        ours = {team for pod in plan.nodes if (team := teams.of(pod.spec)) and team.has_quota}
         for uid, nomination in lifted.items():
-            if nomination.node in nodes or teams.of(nomination.namespace) in ours:
+            if nomination.node in nodes or teams.of(nomination) in ours:
                 displaced.append(uid)
             else:
                 self._ledger.put(uid, nomination)
@@ -158,16 +164,21 @@ class Line:
 
     def _goes_before(self, short: Shortfall, other: PendingPod, nomination: Promise) -> bool:
         lead, teams = short.waiting[0], self._books.teams
-        ours, theirs = teams.of(lead.spec.namespace), teams.of(other.spec.namespace)
-        if ours and theirs and ours is not theirs:
-            if nomination.reserved:
-                return bool(self._books.fitter.guaranteed(lead))
+        ours, theirs = teams.of(lead.spec), teams.of(nomination)
+        if ours and theirs and ours is not theirs and not nomination.preempted:
             gpus = self._ledger.placer.node(nomination.node).gpus
-            emptier = ours.fullness(ours.staying, gpus) < theirs.fullness(theirs.staying, gpus)
-            return not nomination.preempted and (emptier or short.is_part_bound)
-        if nomination.preempted or other.spec.priority != lead.spec.priority:
-            return other.spec.priority < lead.spec.priority
-        return short.is_part_bound or lead.rank < other.rank
+            emptier = ours.fullness(Total.STAYING, gpus) < theirs.fullness(Total.STAYING, gpus)
+            return emptier or short.is_part_bound
+        needed = short.waiting[: short.needs.total() or 1]
+        older = short.is_part_bound or lead.rank < other.rank
+        return outranks(self._books, needed, nomination, older=older)
+
+
+def _short_since(short: Shortfall, now: float) -> float:
+    """By its pods alone, as a new leader has to tell."""
+    waits = [now if it.short_since is None else it.short_since for it in short.waiting]
+    complete = sorted(waits)[: short.needs.total() or 1][-1]
+    return min(max([complete, *(it.started for it in short.placed.values())]), now)
 
 
 def _asked_for(task: Task) -> Hashable:

@@ -1,7 +1,7 @@
 """Choose a node for each member that a gang needs: as few nodes as will do."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,11 +9,12 @@ from gpuslice.domain.gang import MAX_GANG_SIZE, Membership
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
+from gpuslice.domain.steps import Steps, finish
 from gpuslice.scheduling.placing.waitlist import NODES_PER_STEP
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.nodes import Nodes
-from gpuslice.scheduling.state.promise import State
 from gpuslice.scheduling.state.roster import Shortfall
 
 MAX_DOMAINS_TRIED = 16
@@ -25,7 +26,7 @@ _MAX_SHAPES_ESTIMATED = 8
 _MAX_NODES_IN_VAIN = 16
 
 # Frees room for a pod on a node that is allowed, and returns the nodes that have gained some.
-MakeRoom = Callable[[PendingPod, Callable[[str], bool]], Collection[str]]
+MakeRoom = Callable[[PendingPod, Callable[[str], bool]], Steps[Collection[str]]]
 Shape = list[PendingPod]
 
 
@@ -45,6 +46,8 @@ class Task:
     # In place of the nodes that some rules allow now.
     suitable: Mapping[NodeRules, Collection[str]] = field(default_factory=dict)
     barred: Collection[str] = ()
+    # Whether a pod could be on a node as it is, by what the ledger does not count.
+    is_clear: Callable[[PendingPod, str], bool] = lambda pod, node: True
 
     @classmethod
     def of(cls, short: Shortfall, barred: Collection[str] = (), most: int = MAX_EXTRAS) -> "Task":
@@ -64,7 +67,9 @@ class Task:
 
 
 @dataclass
-class Plan:
+class Seating:
+    """A node and cards for each member that has room."""
+
     nodes: dict[PendingPod, str] = field(default_factory=dict)
     placements: dict[PendingPod, Placement] = field(default_factory=dict)
     complete: bool = False
@@ -79,16 +84,16 @@ class GangPlanner:
         self._nodes = books.nodes
         self._fitter = books.fitter
 
-    def plan(self, task: Task, budget: SearchBudget, *, count: bool = False) -> Plan:
+    def plan(self, task: Task, budget: SearchBudget, *, count: bool = False) -> Seating:
         """A complete plan is held in the ledger. With `count`, another says which members fit."""
-        best, shapes = Plan(), shapes_of(task)
-        for domain, room in self.domains(task, budget)[:MAX_DOMAINS_TRIED]:
+        best, shapes = Seating(), shapes_of(task)
+        for domain, room in finish(self.domains(task, budget))[:MAX_DOMAINS_TRIED]:
             if room < task.least and not count:
-                best.at_max = best.at_max or self._fitter.at_max(shapes[0][0])
+                best.at_max = best.at_max or self._fitter.at_limit(shapes[0][0])
                 break
             for order in _orders(shapes, lambda: best.stuck):  # noqa: B023
                 with self._ledger.what_if() as trial:
-                    plan = self.fill(task, order, domain, budget)
+                    plan = finish(self.fill(task, order, domain, budget))
                     if plan.complete:
                         trial.commit()
                         return plan
@@ -96,7 +101,7 @@ class GangPlanner:
                     best = plan
         return best
 
-    def domains(self, task: Task, budget: SearchBudget) -> list[tuple[Collection[str], int]]:
+    def domains(self, task: Task, budget: SearchBudget) -> Steps[list[tuple[Collection[str], int]]]:
         """The sets of nodes to choose from, each with at most how many members it has room for.
 
         The smallest that has room for all comes first, and then the roomiest.
@@ -112,8 +117,9 @@ class GangPlanner:
         room = dict.fromkeys(domains if key else [None], unseen)
         spare = Counter[str | None]()
         for shape in shapes[:_MAX_SHAPES_ESTIMATED]:
+            yield
             copies = Counter[str | None]()
-            for node, some in self._copies(shape[0], self._allowed(task, shape[0]), budget).items():
+            for node, some in self._copies(shape[0], self.allowed(task, shape[0]), budget).items():
                 copies[self._nodes.labels(node).get(key) if key else None] += some
             spare = spare or copies
             for value in room:
@@ -132,24 +138,25 @@ class GangPlanner:
         domain: Collection[str],
         budget: SearchBudget,
         make_room: MakeRoom | None = None,
-    ) -> Plan:
+    ) -> Steps[Seating]:
         """Hold a slice for each member that fits, until the task is done."""
         filling = _Filling(self._nodes, task)
         for shape in shapes:
             pod = shape[0]
             queue = shape[: filling.wanted(pod)]
-            nodes = dict.fromkeys(it for it in self._allowed(task, pod) if queue and it in domain)
-            self._spread_over([*nodes], queue, filling, budget)
+            nodes = dict.fromkeys(it for it in self.allowed(task, pod) if queue and it in domain)
+            yield from self._spread_over([*nodes], queue, filling, budget)
             allowed = partial(filling.admits_among, nodes, pod)
-            while queue and make_room and (roomier := make_room(pod, allowed)):
-                self._spread_over(sorted(filter(allowed, roomier)), queue, filling, budget)
+            while queue and make_room and (roomier := (yield from make_room(pod, allowed))):
+                nodes_left = sorted(filter(allowed, roomier))
+                yield from self._spread_over(nodes_left, queue, filling, budget)
             if queue and not filling.plan.stuck:
                 filling.plan.stuck = pod
-                filling.plan.at_max = filling.plan.at_max or self._fitter.at_max(pod)
+                filling.plan.at_max = filling.plan.at_max or self._fitter.at_limit(pod)
         filling.plan.complete = len(filling.plan.nodes) >= task.least
         return filling.plan
 
-    def _allowed(self, task: Task, pod: PendingPod) -> list[str]:
+    def allowed(self, task: Task, pod: PendingPod) -> list[str]:
         nodes = task.only.get(pod.uid, task.suitable.get(pod.spec.rules))
         return [
             node
@@ -167,18 +174,20 @@ class GangPlanner:
 
     def _spread_over(
         self, nodes: Sequence[str], queue: Shape, filling: "_Filling", budget: SearchBudget
-    ) -> None:
+    ) -> Steps[None]:
         """Take from `queue` those that fit."""
         if not (queue and nodes):
             return
         # To try one node takes less than to look at all.
         copies = self._copies(queue[0], nodes, budget) if nodes[1:] else {nodes[0]: len(queue)}
         in_vain = 0
+        yield
         for node in self._in_order(queue, copies, filling) if len(copies) > 1 else copies:
             for placed in range(min(copies[node], len(queue))):
+                yield
                 pod = queue[0]
                 hosted = self._ledger.placer.node(node).hosts(pod.demand)
-                if not (hosted and filling.admits(pod, node)):
+                if not (hosted and filling.admits(pod, node) and filling.is_clear(pod, node)):
                     break
                 outcome = self._fitter.grant(pod, node, State.HELD, budget)
                 if isinstance(outcome, Refusal):
@@ -187,7 +196,7 @@ class GangPlanner:
                     in_vain += not placed
                     break
                 filling.add(queue.pop(0), node, outcome)
-            if not queue or in_vain > _MAX_NODES_IN_VAIN or self._fitter.at_max(queue[0]):
+            if not queue or in_vain > _MAX_NODES_IN_VAIN or self._fitter.at_limit(queue[0]):
                 return
 
     def _in_order(self, queue: Shape, copies: dict[str, int], filling: "_Filling") -> Iterator[str]:
@@ -218,8 +227,9 @@ class _Filling:
     """A plan in the making."""
 
     def __init__(self, nodes: Nodes, task: Task) -> None:
-        self.plan = Plan()
+        self.plan = Seating()
         self.used: set[str] = set()
+        self.is_clear = task.is_clear
         self._nodes = nodes
         self._task = task
         self._needs = task.needs.copy()
@@ -252,6 +262,11 @@ class _Filling:
         for key, rule in membership.apart if membership else ():
             if (value := self._nodes.labels(node).get(key) if key else node) is not None:
                 yield key, rule, value
+
+
+def lead_of(members: Iterable[PendingPod]) -> PendingPod:
+    """The one whose right to evict is the gang's: the least urgent that asks for a GPU."""
+    return min(members, key=lambda pod: (not pod.demand.containers, pod.spec.priority, pod.rank))
 
 
 def shapes_of(task: Task) -> list[Shape]:

@@ -13,11 +13,10 @@ from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Action, Bind, Dismiss, Report, Wake
-from gpuslice.scheduling.gangs.planner import GangPlanner, Plan, Task
+from gpuslice.scheduling.gangs.planner import GangPlanner, Seating, Task
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.nodes import SMALLEST_SAMPLE
-from gpuslice.scheduling.state.promise import State
 from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 # kube-scheduler backs a pod off for up to 10 s.
@@ -27,6 +26,8 @@ MAX_TURN_SECONDS = 240.0
 WAKE_AGAIN_SECONDS = 2.0
 FIRST_REST_SECONDS = 10.0
 LONGEST_REST_SECONDS = 120.0
+# A gang whose turn fails after pods have gone for it costs nobody else for this long.
+IN_VAIN_SECONDS = 600.0
 
 
 @dataclass(eq=False)
@@ -58,11 +59,10 @@ class Turns:
         self._roster = books.roster
         self._planner = planner
 
-    def begin(self, short: Shortfall, plan: Plan, now: float) -> None:
+    def begin(self, short: Shortfall, plan: Seating, now: float) -> None:
         turn = Turn(short.gang, plan.placements, bool(short.needs), now, now, now)
         self.active[short.gang], short.gang.holdup = turn, Holdup(Wait.TURN)
-        large = len(self._nodes) > SMALLEST_SAMPLE
-        self._wake(pod for pod in turn.placements if pod.tried or large)
+        self._wake(pod for pod in turn.placements if pod.tried or self._nodes.are_sampled)
 
     def filter(
         self, gang: Gang, pod: PendingPod, nodes: Sequence[str], sampled: bool, now: float
@@ -131,6 +131,8 @@ class Turns:
             rest = FIRST_REST_SECONDS * 2 ** min(gang.failed_turns, 8)
             gang.rests_until = now + min(rest, LONGEST_REST_SECONDS)
             gang.failed_turns += 1
+            if gang.has_evicted:
+                gang.has_evicted, gang.evicts_after = False, now + IN_VAIN_SECONDS
             gang.holdup = Holdup(Wait.FAILED_TURN, reason)
 
     def end(self, gang: Gang, reason: str) -> None:
@@ -149,9 +151,8 @@ class Turns:
 
     def _wake(self, pods: Iterable[PendingPod]) -> None:
         """A sample may lack the planned node, so in a large cluster that is nominated."""
-        large = len(self._nodes) > SMALLEST_SAMPLE
         for pod in pods:
-            pod.directed = large or bool(pod.spec.nominated_node)
+            pod.directed = self._nodes.are_sampled or bool(pod.spec.nominated_node)
             self.actions.append(Wake(pod.spec, self._node_of(pod) if pod.directed else None))
 
     def _move(self, turn: Turn, pod: PendingPod, offered: Sequence[str]) -> bool:
@@ -198,6 +199,7 @@ class Turns:
                 self.actions.append(Report(pods[0].spec, turn.bound))
             self.end(gang, "")
             gang.declined.clear()
+            gang.has_evicted, gang.evicts_after = False, 0.0
             gang.failed_turns, gang.short_since, gang.part_bound_since = 0, None, None
 
     def _still_fit(self, pods: Sequence[PendingPod]) -> bool:

@@ -1,6 +1,7 @@
 """Which column each node has, looked up for thousands of names at once."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 
@@ -18,6 +19,12 @@ class Columns:
         self._of: dict[str, int] = {}
         self._vacant: list[int] = []
         self._indexed = False
+
+    def fork(self) -> "Columns":
+        self._index()
+        other = copy(self)
+        other.names, other._of, other._vacant = [*self.names], {**self._of}, [*self._vacant]
+        return other
 
     def assign(self, name: str) -> int:
         if name not in self._of:

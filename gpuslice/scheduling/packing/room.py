@@ -4,6 +4,8 @@ No idle card is worth less than the one before it, so small pods take the exact 
 emptier nodes to drain. Any dip in that order sends them to the nodes that were about to be free.
 """
 
+from copy import copy
+
 import numpy as np
 
 from gpuslice.scheduling.packing.levels import Floats, Ints, Mask
@@ -37,6 +39,11 @@ class Room:
         )
         self._row_starts = np.arange(len(cards))[:, None] * beyond.shape[1]
         self.reprice()
+
+    def fork(self, table: NodeTable) -> "Room":
+        other = copy(self)
+        other._table, other._worth = table, self._worth.copy()
+        return other
 
     def reprice(self) -> None:
         table = self._table

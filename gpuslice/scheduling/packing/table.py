@@ -5,6 +5,7 @@ stands for every unknown name.
 """
 
 from collections.abc import Hashable, Set
+from copy import copy
 
 import numpy as np
 
@@ -35,6 +36,16 @@ class NodeTable:
         self.version = 0
         self.layout_version = 0
         self._clear()
+
+    def fork(self) -> "NodeTable":
+        other = copy(self)
+        other.nodes, other.rows = self.nodes.copy(), self.rows.copy()
+        other.columns, other.kinds = self.columns.fork(), self.kinds.copy()
+        other.gates, other._kind_numbers = self.gates.copy(), self._kind_numbers.copy()
+        other.crowd = self.crowd.copy()
+        other._cards, other._hosts = self._cards.copy(), self._hosts.copy()
+        other._make_room(0)
+        return other
 
     def _clear(self) -> None:
         self.columns = Columns()

@@ -3,6 +3,8 @@
 Costs are in GPUs. They come from tables that are learned from the recent workload.
 """
 
+from copy import copy
+
 import numpy as np
 
 from gpuslice.domain.demand import Demand
@@ -45,6 +47,14 @@ class Tight:
         self._scale: tuple[Gpu, int, tuple[int, ...]] | None = None
         self._relearn_at = 0
         self._reprice_at = 0.0
+
+    def fork(self, table: NodeTable) -> "Tight":
+        """For a copy of the table. It keeps what has been learned, and learns no more."""
+        other = copy(self)
+        other._table, other.workload = table, copy(self.workload)
+        if self._scale:
+            other._scarcity, other._room = copy(self._scarcity), self._room.fork(table)
+        return other
 
     def card_prices(self) -> CardPrices:
         self._refresh()

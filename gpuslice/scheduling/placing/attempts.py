@@ -9,7 +9,6 @@ from gpuslice.scheduling.placer import MAX_SCORE
 from gpuslice.scheduling.placing.holds import Holds
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.preemption import Preemption
 from gpuslice.scheduling.state.books import Books
 
 
@@ -19,16 +18,13 @@ class Filtered(NamedTuple):
 
 
 class Attempts:
-    def __init__(
-        self, books: Books, waitlist: Waitlist, holds: Holds, preemption: Preemption
-    ) -> None:
+    def __init__(self, books: Books, waitlist: Waitlist, holds: Holds) -> None:
         self._ledger = books.ledger
         self._nodes = books.nodes
         self._pods = books.pods
         self._fitter = books.fitter
         self._waitlist = waitlist
         self._holds = holds
-        self._preemption = preemption
 
     def begin(self, pod: PendingPod, nodes: Sequence[str], now: float) -> None:
         if not pod.learned and pod.demand.containers and self._pods.get(pod.uid) is pod:
@@ -50,9 +46,9 @@ class Attempts:
         spec = pod.spec
         self._holds.release(pod)
         with self._holds.own_room_lifted(pod):
-            fitting, refused = self._fitter.filter(pod, nodes, budget)
+            fitting, refused = self._fitting(pod, nodes, budget)
             if not fitting and self._holds.lift_less_urgent(pod, nodes):
-                fitting, refused = self._fitter.filter(pod, nodes, budget)
+                fitting, refused = self._fitting(pod, nodes, budget)
             scored = self._nodes.scored_by_pods(spec)
             choosy = self._nodes.has_favourites(spec.rules)
             if pod.kept and pod.kept.node in fitting:
@@ -85,6 +81,18 @@ class Attempts:
             self._holds.hold(pod, nodes[scores.index(MAX_SCORE)], now)
         return scores
 
+    def _fitting(self, pod: PendingPod, nodes: Sequence[str], budget: SearchBudget) -> Filtered:
+        """kube-scheduler does not know of all the CPU and RAM that have cost victims."""
+        fitting, refused = self._fitter.filter(pod, nodes, budget)
+        demand, ledger = pod.demand, self._ledger
+        if fitting and demand.containers and (demand.cpu_millis or demand.ram_bytes):
+            kept = {promise.node for _, promise in ledger.kept()}
+            short = {node for node in kept if not ledger.placer.node(node).hosts(demand)}
+            if short and (lost := [node for node in fitting if node in short]):
+                fitting = [node for node in fitting if node not in short]
+                refused[Refusal(Cause.HOST_KEPT)] = lost
+        return Filtered(fitting, refused)
+
     def _steer(self, pod: PendingPod, fitting: list[str], now: float, budget: SearchBudget) -> bool:
         """Whether the pod should wait for a node that it prefers, outside the sample."""
         if nomination := self._waitlist.nomination(pod):
@@ -109,5 +117,3 @@ class Attempts:
         if nomination and not nomination.victims and nomination.node in set(nodes) - {*unsearched}:
             self._ledger.drop(pod.uid)  # The room is gone after all.
         self._waitlist.refused(pod, unsearched, now, budget)
-        crowded = [node for why, some in refused.items() if why.eviction_may_help for node in some]
-        self._preemption.consider(pod, crowded + unsearched, now)

@@ -12,9 +12,9 @@ from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.ledger import Trial
-from gpuslice.scheduling.state.promise import State
 
 HOLD_SECONDS = 5.0
 # kube-scheduler binds a pod's volumes first. It waits 600 s for one to be provisioned.
@@ -108,10 +108,10 @@ class Holds:
         for uid in lifted:
             self._ledger.drop(uid)
         # Those of its own team take room under the max, on whichever node they are.
-        team = self._teams.of(pod.spec.namespace)
+        team = self._teams.of(pod.spec)
         mates = [uid for uids in by_node.values() for uid in uids if team and uid in team.charges]
         for uid in sorted(mates, key=lambda it: self._pods[it].rank, reverse=True):
-            if not self._fitter.at_max(pod):
+            if not self._fitter.at_limit(pod):
                 break
             self._ledger.drop(uid)
             lifted.append(uid)

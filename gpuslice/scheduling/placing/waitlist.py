@@ -15,8 +15,9 @@ from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Wake
 from gpuslice.scheduling.placing.queue import WaitingQueue
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import Promise, State
+from gpuslice.scheduling.teams.order import outranks, waiting_order
 
 # kube-scheduler backs a pod off for up to 10 s.
 NOMINATION_SECONDS = 15.0
@@ -37,6 +38,7 @@ _ALIKE_AT_ONCE = 16
 
 class Waitlist:
     def __init__(self, books: Books) -> None:
+        self._books = books
         self._ledger = books.ledger
         self._nodes = books.nodes
         self._teams = books.teams
@@ -57,11 +59,11 @@ class Waitlist:
         return iter(self._queue)
 
     def add(self, pod: PendingPod) -> None:
-        self._queue.add(pod, in_a_team=self._teams.has(pod.spec.namespace))
+        self._queue.add(pod, in_a_team=self._teams.has_quota(pod.spec.namespace))
 
-    def quotas_changed(self, namespaces: set[str]) -> None:
-        self._relieved |= namespaces
-        for pod in [pod for pod in self._queue if pod.spec.namespace in namespaces]:
+    def quotas_changed(self) -> None:
+        for pod in list(self._queue):
+            self._relieved.add(pod.spec.namespace)
             self.add(pod)
 
     def remove(self, pod: PendingPod) -> None:
@@ -98,10 +100,7 @@ class Waitlist:
         return promise if promise and not promise.reserved else None
 
     def outranks(self, pod: PendingPod, other: PendingPod, nomination: Promise) -> bool:
-        if self._teams.are_rivals(nomination.namespace, pod.spec.namespace):
-            return nomination.reserved and bool(self._fitter.guaranteed(pod))
-        older = not nomination.preempted and pod.rank < other.rank
-        return older or nomination.priority < pod.spec.priority
+        return outranks(self._books, [pod], nomination, older=pod.rank < other.rank)
 
     def wake(self, pod: PendingPod, at: float) -> None:
         self._wake_at[pod] = min(at, self._wake_at.get(pod, at))
@@ -114,6 +113,8 @@ class Waitlist:
             if nomination and pod.offered is None:
                 node = nomination.node
                 self.wake(pod, now + RESAMPLE_SECONDS)
+            elif nomination and nomination.preempted and pod.vouched.get(nomination.node):
+                node = nomination.node  # Then kube-scheduler keeps the freed CPU and RAM.
             pod.directed = bool(node)
             wakes.append(Wake(pod.spec, node))
         return wakes
@@ -121,8 +122,8 @@ class Waitlist:
     def withdraw(self, pod: PendingPod, now: float, nodes: Sequence[str] | None = None) -> None:
         """Take a hold or nomination back, and search `nodes` for other room."""
         self._ledger.drop(pod.uid)
-        # It may have victims to choose, or have been refused for the sake of this nomination.
-        preempts = pod.spec.may_preempt and self._ledger.any_gpu_pod_below(pod.spec.priority)
+        # It may have victims to propose, or have been refused for the sake of this nomination.
+        preempts = pod.spec.may_preempt and self._ledger.any_pod_below(pod.spec.priority)
         if pod.directed or pod.steered or (preempts and pod in self._queue):
             self.wake(pod, now)
         if pod in self._queue and len(pod.declined) < MAX_DECLINED:
@@ -140,6 +141,16 @@ class Waitlist:
             tried = pod.asked_at is not None and pod.asked_at >= now - NOMINATION_SECONDS
             pod.declined_until = now + REST_SECONDS * tried
         self.withdraw(pod, now, pod.offered)
+
+    def victim_gone(self, victim: str, now: float) -> None:
+        for uid, promise in list(self._ledger.in_state(State.NOMINATED).items()):
+            if promise.victims == {victim}:
+                least = promise.deadline if self._pods[uid].kept else now
+                deadline = max(least, now + NOMINATION_SECONDS)
+                self._ledger.amend(uid, victims=frozenset(), deadline=deadline, charged=True)
+                self.wake(self._pods[uid], now)
+            elif victim in promise.victims:
+                self._ledger.amend(uid, victims=promise.victims - {victim})
 
     def offer_freed_room(self, now: float, budget: SearchBudget) -> None:
         roomier = self._ledger.roomier
@@ -168,7 +179,7 @@ class Waitlist:
         nodes = self._searches.pop(pod)
         if pod not in self._queue or self._ledger.has_room(pod.uid):
             return
-        if self._fitter.at_max(pod):
+        if self._fitter.at_limit(pod):
             budget.steps -= _AT_MAX_STEPS
             return
         nodes = list(self._nodes.suitable(pod.spec.rules) if nodes is None else nodes)
@@ -210,9 +221,11 @@ class Waitlist:
         with self._ledger.what_if():
             for uid in reserved:
                 self._ledger.drop(uid)
-            line = self._line_for(node)
+            line = waiting_order(
+                self._books, self._may_fit(node), self._ledger.placer.node(node).gpus
+            )
         # Those who may not take reserved room must fit beside it.
-        beside = set(self._line_for(node)) if reserved else None
+        beside = set(self._may_fit(node)) if reserved else None
         for pod in line:
             if pod.uid in passed or node in pod.declined:
                 continue
@@ -232,15 +245,16 @@ class Waitlist:
                 self._passed[node] = passed
                 return
 
-    def _line_for(self, node: str) -> Iterable[PendingPod]:
-        """The pods that the node may have room for now, in the order in which they get it."""
+    def _may_fit(self, node: str) -> Iterable[PendingPod]:
+        """The pods that the node may have room for now, by rank."""
         state = self._ledger.placer.node(node)
 
         def allowance(pod: PendingPod) -> Share | None:
             suits = self._nodes.suits(node, pod.spec.rules)
             return self._fitter.allowance(pod, state.gpus) if suits else None
 
-        return self._teams.in_turn(self._queue.may_fit(state, allowance), state.gpus)
+        pods = self._queue.may_fit(state, allowance)
+        return list(pods) if self._teams else pods  # A team's allowance is that of this moment.
 
     def _nominate(
         self,

@@ -1,4 +1,4 @@
-"""Plans to gather scattered pods, or to empty a node or a card.
+"""Moves that gather scattered pods, or empty a node or a card. Each works on a fork of the books.
 
 Each move is into room that is free now, so the moves of a plan can be made in any order.
 """
@@ -9,10 +9,12 @@ from typing import TypeVar
 
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.site import Site
+from gpuslice.domain.steps import Steps
+from gpuslice.scheduling.plan import Budgets
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.relocator import Relocator
-from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.scheduling.room.rules import why_not_moved
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import Promise, State
 
 # Of nodes, and then of cards.
 MAX_TRIED = 1_000
@@ -20,7 +22,7 @@ _STEPS_PER_POD = 3_000
 
 K = TypeVar("K")
 # By the UID of each pod that moves: its replacement's slice.
-Plan = dict[str, Promise]
+Destinations = dict[str, Promise]
 # By node and UUID, for each card in service: the pods that have some of it.
 Tenants = dict[str, dict[str, set[str]]]
 
@@ -37,59 +39,61 @@ def tenants_of(books: Books, *, reservations: bool = True) -> Tenants:
     return tenants
 
 
-def consolidate(books: Books, most: int, budgets: Budgets) -> Plan:
+def consolidate(fork: Books, most: int, budgets: Budgets, now: float) -> Steps[Destinations]:
     """Empty whole nodes and then shared cards, the cheapest first, and start no idle one."""
-    ledger, gathering = books.ledger, _Gathering(books, most, budgets)
-    with ledger.what_if():
-        on_nodes = {node: set[str]().union(*it.values()) for node, it in tenants_of(books).items()}
-        idle = {node for node, uids in on_nodes.items() if not uids}
-        for node in gathering.cheapest_first(on_nodes):
-            received = any(it.node == node for it in gathering.plan.values())
-            if not received and gathering.move(on_nodes[node], idle | {node}):
-                idle.add(node)
-        on_cards = {
-            Site(node, (card,)): uids
-            for node, cards in tenants_of(books).items()
-            for card, uids in cards.items()
-            if node not in idle
-        }
-        for site in [site for site, uids in on_cards.items() if not uids]:
+    gathering = _Gathering(fork, most, budgets, now)
+    on_nodes = {node: set[str]().union(*it.values()) for node, it in tenants_of(fork).items()}
+    idle = {node for node, uids in on_nodes.items() if not uids}
+    for node in gathering.cheapest_first(on_nodes):
+        received = any(it.node == node for it in gathering.moves.values())
+        if not received and (yield from gathering.move(on_nodes[node], idle | {node})):
+            idle.add(node)
+    on_cards = {
+        Site(node, (card,)): uids
+        for node, cards in tenants_of(fork).items()
+        for card, uids in cards.items()
+        if node not in idle
+    }
+    for site in [site for site, uids in on_cards.items() if not uids]:
+        gathering.close(site)
+    for site in gathering.cheapest_first(on_cards):
+        kept = (it.footprint for it in gathering.moves.values() if it.node == site.node)
+        received = any(site.cards[0] in dict(it.shares) for it in kept)
+        if not received and (yield from gathering.move(on_cards[site], idle)):
             gathering.close(site)
-        for site in gathering.cheapest_first(on_cards):
-            kept = (it.footprint for it in gathering.plan.values() if it.node == site.node)
-            received = any(site.cards[0] in dict(it.shares) for it in kept)
-            if not received and gathering.move(on_cards[site], idle):
-                gathering.close(site)
-    return gathering.plan
+    return gathering.moves
 
 
-def evacuate(books: Books, site: Site, uids: Iterable[str]) -> Plan:
+def evacuate(fork: Books, site: Site, uids: Iterable[str], now: float) -> Steps[Destinations]:
     """A place for as many of the pods as can have one, whether they consent or not."""
-    relocator, plan = Relocator(books), Plan()
-    with books.ledger.what_if():
-        relocator.close("the cards that are drained", site.node, site.cards)
-        for uid in _largest_first(books, filter(relocator.can_move, uids)):
-            barred = books.replicas.unfit_nodes(uid).union(() if site.cards else [site.node])
-            if kept := relocator.keep_slice(uid, SearchBudget(_STEPS_PER_POD), barred):
-                plan[uid] = kept
-    return plan
+    relocator, moves = Relocator(fork), Destinations()
+    fork.ledger.close("the cards that are drained", site.node, site.cards)
+    for uid in _largest_first(fork, filter(relocator.can_move, uids)):
+        yield
+        barred = fork.replicas.unfit_nodes(uid).union(() if site.cards else [site.node])
+        may_move = not why_not_moved(fork, uid, now, asked=True)
+        if may_move and (kept := relocator.keep_slice(uid, SearchBudget(_STEPS_PER_POD), barred)):
+            moves[uid] = kept
+    return moves
 
 
-def rehouse(books: Books, uids: Collection[str], barred: Collection[str], budgets: Budgets) -> Plan:
-    """A place for all of the pods, if all consent and can have one."""
-    gathering = _Gathering(books, len(uids), budgets)
-    with books.ledger.what_if():
-        gathering.move(uids, barred)
-    return gathering.plan
+def rehouse(
+    fork: Books, uids: Collection[str], barred: Collection[str], budgets: Budgets, now: float
+) -> Steps[Destinations]:
+    """A place for all of the pods, if all may move and can have one."""
+    gathering = _Gathering(fork, len(uids), budgets, now)
+    yield from gathering.move(uids, barred)
+    return gathering.moves
 
 
 class _Gathering:
-    def __init__(self, books: Books, most: int, budgets: Budgets) -> None:
-        self.plan = Plan()
+    def __init__(self, books: Books, most: int, budgets: Budgets, now: float) -> None:
+        self.moves = Destinations()
         self._books = books
         self._relocator = Relocator(books)
         self._most = most
         self._budgets = budgets
+        self._now = now
 
     def cheapest_first(self, tenants: Mapping[K, Collection[str]]) -> list[K]:
         """Of those that have pods, all of which may move."""
@@ -100,31 +104,30 @@ class _Gathering:
         return able[:MAX_TRIED]
 
     def close(self, site: Site) -> None:
-        self._relocator.close(f"idle {site}", site.node, site.cards)
+        self._books.ledger.close(f"idle {site}", site.node, site.cards)
 
-    def move(self, uids: Collection[str], barred: Collection[str]) -> bool:
+    def move(self, uids: Collection[str], barred: Collection[str]) -> Steps[bool]:
         """All of them, or none."""
-        relocator, plan = self._relocator, Plan()
-        draws = Counter(filter(None, map(self._budgets.of.get, [*self.plan, *uids])))
+        relocator, moves = self._relocator, Destinations()
+        draws = Counter(filter(None, map(self._budgets.of.get, [*self.moves, *uids])))
         within = all(count <= self._budgets.allowed.get(key, 0) for key, count in draws.items())
-        if not within or len(self.plan) + len(uids) > self._most:
+        if not (
+            within and len(self.moves) + len(uids) <= self._most and all(map(self._may_move, uids))
+        ):
             return False
         with self._books.ledger.what_if() as trial:
             for uid in _largest_first(self._books, uids):
-                avoided, budget = (
-                    relocator.barred_nodes(uid).union(barred),
-                    SearchBudget(_STEPS_PER_POD),
-                )
-                kept = self._may_move(uid) and relocator.keep_slice(uid, budget, avoided)
-                if not kept:
+                yield
+                avoided = relocator.barred_nodes(uid).union(barred)
+                if not (kept := relocator.keep_slice(uid, SearchBudget(_STEPS_PER_POD), avoided)):
                     return False
-                plan[uid] = kept
+                moves[uid] = kept
             trial.commit()
-        self.plan |= plan
+        self.moves |= moves
         return True
 
     def _may_move(self, uid: str) -> bool:
-        return self._books.replicas.consents(uid) and self._relocator.can_move(uid)
+        return self._relocator.can_move(uid) and not why_not_moved(self._books, uid, self._now)
 
 
 def _largest_first(books: Books, uids: Iterable[str]) -> list[str]:

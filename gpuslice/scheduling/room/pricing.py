@@ -1,9 +1,12 @@
 """The victims that one member would need on one node, and the cheapest node for each in turn."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from heapq import heapify, heappop, heappush
+from typing import NamedTuple
 
 from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.steps import Steps
 from gpuslice.domain.victims import (
     Allowances,
     Candidate,
@@ -14,70 +17,99 @@ from gpuslice.domain.victims import (
     permitted,
 )
 from gpuslice.scheduling.gangs.planner import Shape
+from gpuslice.scheduling.plan import Remedy
 from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.preemption import FIRST_PASS_STEPS, MAX_NODES
-from gpuslice.scheduling.room.victims import Right, Victims
+from gpuslice.scheduling.promise import Promise
+from gpuslice.scheduling.room.obstacles import Obstacles
+from gpuslice.scheduling.room.victims import Victims, in_total, price_of
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import Promise, State
 
-_STEPS_PER_MEMBER = 1_500
-_STEPS_PER_NODE = 10
+FIRST_PASS_STEPS = 20_000
+# kube-scheduler too stops at 100 nodes that would do.
+_NODES_COMPARED = 100
 # Moves and reservations look at the emptiest nodes first, and so need to compare fewer.
 _EMPTIEST_NODES = 32
-_AFTER_ANY_PRIORITY = 1 << 40
+_STEPS_PER_MEMBER = 1_500
+_STEPS_PER_NODE = 10
+_AFTER_ANY_ORDER = 1 << 40
+
+
+class _Price(NamedTuple):
+    eviction: Eviction | None
+    # The pods that were on the node.
+    beside: frozenset[str]
 
 
 class Prices:
-    def __init__(self, books: Books, right: Right) -> None:
+    def __init__(
+        self, books: Books, remedy: Remedy, victims: Victims, obstacles: Obstacles
+    ) -> None:
         self._books = books
-        self._right = right
+        self._remedy = remedy
+        self._victims = victims
+        self._obstacles = obstacles
         # By the first member of a shape, and node.
-        self.known: dict[PendingPod, dict[str, Eviction | None]] = {}
+        self._known: dict[PendingPod, dict[str, _Price]] = {}
 
-    def first_pass(
-        self, shapes: Sequence[Shape], nodes: Sequence[str], victims: Victims
-    ) -> Iterator[None]:
-        """Price nodes in their order, until enough would do. It pauses after each."""
-        ledger, members = self._books.ledger, {pod.uid for shape in shapes for pod in shape}
-        allowances, leaving = victims.allowances(), ledger.leaving()
-        enough = MAX_NODES if self._right.preempts else _EMPTIEST_NODES
+    def known(self, pod: PendingPod) -> dict[str, Eviction | None]:
+        return {node: price.eviction for node, price in self._known.get(pod, {}).items()}
+
+    def first_pass(self, shapes: Sequence[Shape], nodes: Sequence[str]) -> Steps[None]:
+        """Price nodes in their order, until enough would do."""
+        ledger, allowances = self._books.ledger, self._victims.allowances
+        enough = _NODES_COMPARED if self._remedy.preempts else _EMPTIEST_NODES
         # A move or a gang may need the next best too.
-        only_the_best = self._right is Right.RESERVE and len(members) == 1
+        only_the_best = self._remedy is Remedy.RESERVE and sum(map(len, shapes)) == 1
         for shape in shapes:
-            pod, found = shape[0], 0
+            pod, found, best = shape[0], 0, None
             budget = SearchBudget(FIRST_PASS_STEPS / len(shapes) + _STEPS_PER_MEMBER * len(shape))
-            known, best = self.known.setdefault(pod, {}), None
             for node in filter(self._books.nodes.suitable(pod.spec.rules).__contains__, nodes):
-                candidates = victims.on(node, leaving)
+                yield
                 budget.steps -= _STEPS_PER_NODE
-                state = ledger.placer.node(node)
-                if best and (least_harm(state, pod.demand, candidates), node) > best:
+                state, sets = (
+                    ledger.placer.node(node),
+                    (yield from self._victims.on(node, allowances)),
+                )
+                if best and all((least_harm(state, pod.demand, it), node) > best for it in sets):
                     found += 1
                 else:
-                    with ledger.what_if():
-                        for uid in members & ledger.promises_on(node).keys():
-                            ledger.drop_reservation(uid)  # Its own is not in its way.
-                        known[node] = it = self.choose(pod, node, candidates, allowances, budget)
+                    it = yield from self._choose(pod, node, sets, allowances, budget)
+                    beside = frozenset(ledger.promises_on(node))
+                    self._known.setdefault(pod, {})[node] = _Price(it, beside)
                     found += bool(it)
                     if it and it.victims and only_the_best:
                         best = min(best or (it.harm, node), (it.harm, node))
-                yield
                 if budget.spent or found >= enough + len(shape):
                     break
 
-    def choose(
+    def price(
+        self, pod: PendingPod, node: str, allowances: Allowances, budget: SearchBudget
+    ) -> Steps[Eviction | None]:
+        """The first pass's answer serves while nothing on the node has changed."""
+        known, beside = self._known.get(pod, {}).get(node, (None, frozenset()))
+        unchanged = beside == self._books.ledger.promises_on(node).keys()
+        if known and unchanged and permitted(known.victims, allowances):
+            return known
+        sets = yield from self._victims.on(node, allowances)
+        return (yield from self._choose(pod, node, sets, allowances, budget))
+
+    def _choose(
         self,
         pod: PendingPod,
         node: str,
-        candidates: Sequence[Candidate],
+        sets: Sequence[Sequence[Candidate]],
         allowances: Allowances,
         budget: SearchBudget,
-    ) -> Eviction | None:
-        fitter, placer = self._books.fitter, self._books.ledger.placer
-        demand = (self._right is Right.RECLAIM and fitter.guaranteed(pod)) or fitter.demand(pod)
-        state, cost = placer.node(node), placer.card_cost(demand)
-        shortfall = state.host_shortfall(demand)
-        return choose_victims(state, demand, cost, candidates, shortfall, allowances, budget)
+    ) -> Steps[Eviction | None]:
+        demand, placer = self._books.fitter.demand(pod), self._books.ledger.placer
+        state, cost, found = placer.node(node), placer.card_cost(demand), []
+        shortfall = dict[Hashable, int](state.host_shortfall(demand).items())
+        shortfall |= {in_total(it): n for it, n in self._obstacles.lacking(node, [pod]).items()}
+        for some in sets:
+            choice = choose_victims(state, demand, cost, some, shortfall, allowances, budget)
+            if eviction := (yield from choice):
+                found.append(eviction)
+        return min(found, key=lambda it: it.harm, default=None)
 
 
 class Evictions:
@@ -88,83 +120,80 @@ class Evictions:
         books: Books,
         prices: Prices,
         victims: Victims,
-        lowest: Mapping[str, int],
+        nodes: Sequence[str],
+        teammates: Sequence[str],
         budget: SearchBudget,
     ) -> None:
-        """`lowest` is from `Victims.lowest_by_node`."""
+        """`nodes` and `teammates` come cheapest first."""
         self.taken: list[tuple[Candidate, Mapping[str, Promise]]] = []
         self._books = books
         self._prices = prices
         self._victims = victims
-        self._lowest = lowest
+        self._nodes = nodes
+        self._teammates = teammates
         self._budget = budget
-        self._allowances = victims.allowances()
+        self._allowances = ChainMap[Hashable, float]({}, victims.allowances)
         # For each shape, its nodes by a lower bound on the harm there.
         self._queues: dict[PendingPod, list[tuple[Harm, str]]] = {}
 
-    def make_room(self, pod: PendingPod, allowed: Callable[[str], bool]) -> Collection[str]:
-        if self._books.fitter.at_max(pod):
-            return self._books.nodes.names if self._evict_a_teammate(pod) else ()
+    def make_room(self, pod: PendingPod, allowed: Callable[[str], bool]) -> Steps[Collection[str]]:
+        if self._books.fitter.at_limit(pod):
+            return self._books.nodes.names if (yield from self._evict_a_teammate()) else ()
         queue = self._queue_of(pod)
         while queue and not self._budget.spent:
             bound, node = heappop(queue)
-            eviction = self._price(pod, node) if allowed(node) else None
+            if not allowed(node):
+                continue
+            yield
+            eviction = yield from self._prices.price(pod, node, self._allowances, self._budget)
             if eviction is None or not eviction.victims:
                 continue
             is_cheapest = not queue or eviction.harm <= max(bound, queue[0][0])
-            if is_cheapest and not self._provide_for(pod, node, eviction):
+            if is_cheapest and not (yield from self._provide_for(pod, node, eviction)):
                 continue
             heappush(queue, (eviction.harm, node))
             if is_cheapest:
                 return {node for victim in eviction.victims for node in self._evict(victim)}
         return ()
 
-    def _provide_for(self, pod: PendingPod, node: str, eviction: Eviction) -> bool:
+    def _provide_for(self, pod: PendingPod, node: str, eviction: Eviction) -> Steps[bool]:
         """Whether the victims have what they are owed. Those of a preemption are owed nothing."""
+        yield from ()
         return True
-
-    def _price(self, pod: PendingPod, node: str) -> Eviction | None:
-        """The first pass's answer serves while nothing on the node has changed."""
-        known = self._prices.known.get(pod, {}).pop(node, None)
-        promises, candidates = self._books.ledger.promises_on(node), self._victims.on(node)
-        if known and not known.leaving and all(it.state is State.BOUND for it in promises.values()):
-            chosen = [it for it in candidates if it in known.victims]
-            if len(chosen) == len(known.victims) and permitted(chosen, self._allowances):
-                return known
-        return self._prices.choose(pod, node, candidates, self._allowances, self._budget)
 
     def _queue_of(self, pod: PendingPod) -> list[tuple[Harm, str]]:
         if pod not in self._queues:
-            known, queue = self._prices.known.get(pod, {}), list[tuple[Harm, str]]()
-            for node, order in self._lowest.items():
+            known, queue = self._prices.known(pod), list[tuple[Harm, str]]()
+            for place, node in enumerate(self._nodes):
                 # The nodes that were not priced come next, and last those with nothing to offer.
-                last = _AFTER_ANY_PRIORITY, node in known, order
+                last = (((_AFTER_ANY_ORDER, node in known), place),)
                 queue.append((it.harm if (it := known.get(node)) else last, node))
             heapify(queue)
             self._queues[pod] = queue
         return self._queues[pod]
 
-    def _evict_a_teammate(self, pod: PendingPod) -> bool:
-        """The least urgent, and then the newest, wherever it runs."""
-        team, bound = (
-            self._books.teams.of(pod.spec.namespace),
-            self._books.ledger.in_state(State.BOUND),
-        )
-        uids = bound.keys() & team.charges if team else ()
-        for uid in sorted(uids, key=lambda it: (bound[it].priority, -bound[it].serial)):
-            if self._budget.spent or self._victims.order_of(uid, bound[uid]) is None:
-                break
+    def _evict_a_teammate(self) -> Steps[bool]:
+        """Wherever it runs, for the room that it takes under the team's limit."""
+        best, allowances = None, self._allowances
+        self._teammates = [uid for uid in self._teammates if self._books.ledger.get(uid)]
+        for uid in self._teammates:
+            yield
             self._budget.steps -= 1
-            victim = self._victims.whole(uid, uid)
-            if victim and permitted([victim], self._allowances):
-                return bool(self._evict(victim))
-        return False
+            alone = self._victims.alone(uid)
+            # With its gang a pod costs more than alone, so the rest are dearer still.
+            if self._budget.spent or (best and alone and price_of(best) <= price_of(alone)):
+                break
+            if (victim := self._victims.anywhere(uid, allowances)) and permitted(
+                [victim], allowances
+            ):
+                best = min(best or victim, victim, key=price_of)
+        return bool(best and self._evict(best))
 
     def _evict(self, victim: Candidate) -> set[str]:
-        pods = self._victims.pods_of(victim.uid)
+        pods = self._victims.pods_of(victim)
         self.taken.append((victim, pods))
         for key, amount in victim.draws.items():
-            self._allowances[key] -= amount
+            self._allowances[key] = self._allowances.get(key, 0) - amount
         for uid in pods:
             self._books.ledger.drop(uid)
         return {promise.node for promise in pods.values()}

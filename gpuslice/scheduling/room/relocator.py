@@ -1,21 +1,20 @@
 """Find a slice for the replacement of a bound pod, in room that is free while that runs."""
 
-from collections.abc import Collection, Container
+from collections.abc import Container
 from itertools import compress
 
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.site import Site
 from gpuslice.scheduling.placing.waitlist import NODES_PER_STEP
 from gpuslice.scheduling.pods import PendingPod, UnboundPod
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.fitter import only_on
-from gpuslice.scheduling.state.promise import Promise, State
 
 _STEPS = 10
 _OWN_CARDS = "the cards that the pod leaves"
@@ -38,14 +37,13 @@ class Relocator:
     def can_move(self, uid: str) -> bool:
         """Whether a controller would replace it alone, and it is not on its way already."""
         in_a_gang, moving = self._books.roster.gang_of(uid), self._ledger.get(replacement_of(uid))
-        return uid in self._replicas.bound and not (in_a_gang or moving)
+        return uid in self._replicas.bound and not (
+            in_a_gang or moving or uid in self._ledger.leaving
+        )
 
-    def may_be_moved(self, uid: str, budget: SearchBudget) -> bool:
-        """For another pod's sake. It consents, is rested, and could have room if it went alone."""
-        replicas = self._replicas
-        if not (replicas.consents(uid) and self.can_move(uid)) or replicas.rests(uid):
-            return False
-        replica, old = replicas.bound[uid], self._ledger.in_state(State.BOUND)[uid]
+    def has_room_elsewhere(self, uid: str, budget: SearchBudget) -> bool:
+        """If it went alone."""
+        replica, old = self._replicas.bound[uid], self._ledger.in_state(State.BOUND)[uid]
         if (kind := (replica.demand, replica.rules)) not in self._roomy:
             self._roomy[kind] = [] if budget.spent else self._with_room(*kind, (), budget)
         barred = self.barred_nodes(uid)
@@ -77,7 +75,7 @@ class Relocator:
         with ledger.what_if() as trial:
             # Its team's max must hold for what it has afterwards.
             ledger.amend(uid, charged=False)
-            self.close(_OWN_CARDS, old.node, [card for card, _ in old.footprint.shares])
+            ledger.close(_OWN_CARDS, old.node, [card for card, _ in old.footprint.shares])
             node = self._admitting(pod, to.node) if to else self._best_node(pod, barred, budget)
             if not node or isinstance(fitter.grant(pod, node, State.AWAITED, budget), Refusal):
                 return None
@@ -86,12 +84,6 @@ class Relocator:
             ledger.put(uid, old)
             trial.commit()
         return ledger.get(spec.uid)
-
-    def close(self, key: str, node: str, cards: Collection[str]) -> None:
-        """Inside a trial: let nothing be placed on these cards, until `key` is dropped."""
-        gpus = filter(None, (self._ledger.gpu(node, card) for card in cards))
-        footprint = Footprint(node=node, shares=tuple((it.uuid, it.capacity) for it in gpus))
-        self._ledger.put(key, Promise(state=State.AWAITED, footprint=footprint, charged=False))
 
     def _admitting(self, pod: PendingPod, node: str) -> str | None:
         suits = self._books.nodes.suits(node, pod.spec.rules)

@@ -15,15 +15,14 @@ from gpuslice.domain.placement import SearchBudget, place
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.site import Site, site_of
 from gpuslice.scheduling.actions import Announce
+from gpuslice.scheduling.patience import RESERVATION_SECONDS
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod, UnboundPod
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.fitter import only_on
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.promise import Promise, State
 
-# A reservation is given up when nothing has left it for this long. A gang's lasts this long in all.
-RESERVATION_SECONDS = 3_600.0
 # Reserved room stands idle, so there are few: one for every so many nodes, up to a limit.
 MAX_RESERVATIONS = 4
 NODES_PER_RESERVATION = 8
@@ -52,6 +51,7 @@ def reservation_on(ledger: Ledger, pod: UnboundPod, site: Site) -> Promise | Non
         footprint=footprint_of(site.node, demand, peak_shares(placement)),
         priority=pod.priority,
         namespace=pod.namespace,
+        marks=pod.marks,
         preempted=True,
         reserved=True,
         charged=bool(pod.membership),
@@ -59,8 +59,8 @@ def reservation_on(ledger: Ledger, pod: UnboundPod, site: Site) -> Promise | Non
 
 
 class Reservations:
-    def __init__(self, books: Books, waitlist: Waitlist, *, enabled: bool) -> None:
-        self._enabled = enabled
+    def __init__(self, books: Books, waitlist: Waitlist) -> None:
+        self._enabled = books.patience.reserve_after > 0
         self._books = books
         self._ledger = books.ledger
         self._pods = books.pods
@@ -81,7 +81,7 @@ class Reservations:
     def may_reserve(self, pod: PendingPod) -> bool:
         if self._books.roster.gang_of(pod.uid):  # A gang's can be large, so one at a time.
             return not any(gang.reserved for gang in self._books.roster.waiting)
-        if pod.uid in self._singles or self._books.fitter.at_max(pod):
+        if pod.uid in self._singles or self._books.fitter.at_limit(pod):
             return False
         priorities = (it.promise.priority for it in self._singles.values())
         return sum(it >= pod.spec.priority for it in priorities) < self._limit

@@ -1,257 +1,273 @@
-"""Find the pods whose leaving lets a whole task fit, or find that none would.
+"""Find the pods whose leaving lets a whole claim fit, or find that none would.
 
-Nodes are first priced one by one, so that the caller can attend to other things between them. The
-members are then placed in one trial, which evicts on the cheapest node whenever one finds no room.
+The search has a fork of the books to itself, and pauses after each pod and node:
+
+1. It takes off the claimant's own room, the room that it outranks, and the pods that are leaving.
+2. Its rules judge the pods, and the most promising nodes are priced.
+3. The members are placed, and the cheapest node is cleared whenever one finds no room.
+4. Every pod that was taken off is put back if it can be, the dearest first.
+5. The rules accept the plan, or the search starts again with no pod inside a min as a candidate.
 """
 
-from collections.abc import Collection, Generator, Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from gpuslice.domain.demand import Role
+from msgspec.structs import replace
+
+from gpuslice.domain.demand import ContainerDemand, Role
 from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.request import GpuRequest
+from gpuslice.domain.steps import Steps
+from gpuslice.domain.team_quota import Amounts
 from gpuslice.domain.victims import Harm, harm_of
-from gpuslice.scheduling.gangs.gangs import Gangs
-from gpuslice.scheduling.gangs.planner import Task, shapes_of
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.gangs.kept import KeptRoom
+from gpuslice.scheduling.gangs.planner import GangPlanner, Task, lead_of, shapes_of
+from gpuslice.scheduling.plan import Blocked, Facts, Plan, Remedy, Victim
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.obstacles import Obstacles
 from gpuslice.scheduling.room.pricing import Evictions, Prices
-from gpuslice.scheduling.room.relocations import Rehousing, Relocations
-from gpuslice.scheduling.room.relocator import Relocator, replacement_of
-from gpuslice.scheduling.room.victims import Budgets, Right, Victims
+from gpuslice.scheduling.room.relocations import Relocations
+from gpuslice.scheduling.room.relocator import replacement_of
+from gpuslice.scheduling.room.rules import Case, rules_for
+from gpuslice.scheduling.room.sparing import Sparing
+from gpuslice.scheduling.room.victims import Victims
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import Promise, State
-from gpuslice.scheduling.teams.usage import Maxes
+from gpuslice.scheduling.teams.usage import Total
 
 MAX_DOMAINS_TRIED = 64
 MAX_DOMAINS_COMPARED = 8
-# What the one trial may spend on pricing nodes again, and for each member besides.
-_TRIAL_STEPS = 1_500
-_STEPS_PER_MEMBER = 60
-# For seeing which kinds of pod have room elsewhere.
-_STEPS_FOR_LOOKS = 30_000
+# What one trial may spend on pricing nodes again, and for each member besides.
+_TRIAL_STEPS, _STEPS_PER_MEMBER = 1_500, 60
+# And on finding room for the pods that are moved.
+_MOVE_STEPS, _MOVE_STEPS_PER_MEMBER = 4_000, 2_000
 
 
-def lead_of(members: Iterable[PendingPod]) -> PendingPod:
-    """The one whose right to evict is the gang's: the least urgent that asks for a GPU."""
-    return min(members, key=lambda pod: (not pod.demand.containers, pod.spec.priority, pod.rank))
-
-
-@dataclass(frozen=True)
-class Clearance:
-    lead: PendingPod
-    right: Right
-    # By UID: where each member goes, whom that evicts, and who is leaving anyway.
-    members: Mapping[str, Promise]
-    victims: Mapping[str, Promise]
-    awaited: Mapping[str, Promise]
-    # The other pods whose nominations are in the way.
-    displaced: Collection[str]
+class _Found(NamedTuple):
     harm: Harm
-    # For a move, by each victim's UID: the slice for its replacement.
-    replacements: Mapping[str, Promise]
+    plan: Plan
 
 
-class Search:
-    def __init__(
-        self, books: Books, gangs: Gangs, task: Task, right: Right, budgets: Budgets
-    ) -> None:
-        self._ledger = books.ledger
-        self._books = books
-        self._teams = books.teams
-        self._fitter = books.fitter
-        self._gangs = gangs
-        self._task = task
-        self._right = right
-        self._budgets = budgets
-        self._lead = lead_of(task.pods)
-        self._gang = gangs.roster.gang_of(self._lead.uid)
-        self._prices = Prices(books, right)
-        self._rehousing = Rehousing(books, self._prices)
-        self._relocator, self._looks = Relocator(books), SearchBudget(_STEPS_FOR_LOOKS)
+def find_room(
+    fork: Books, task: Task, remedy: Remedy, facts: Facts, now: float
+) -> Steps[Plan | Blocked]:
+    """The task's barred nodes are those that kube-scheduler has declined."""
+    search = _Search(fork, task, remedy, facts, now)
+    yield from search.lift_leaving()
+    if remedy.preempts:
+        yield from search.lift_outranked()
+    outcome = yield from search.run()
+    # A move or a reservation takes another's reserved room only if nothing else will do.
+    if (
+        isinstance(outcome, Blocked)
+        and not remedy.preempts
+        and (yield from search.lift_outranked())
+    ):
+        outcome = yield from search.run()
+    if isinstance(outcome, Blocked) and search.was_overruled:
+        search.case.strict = True
+        outcome = yield from search.run()
+    return outcome
 
-    def run(self) -> Generator[None, None, Clearance | None]:
-        if self._right is Right.MOVE and not self._has_compute_in_all():
-            return None
-        lowest = self._victims().lowest_by_node()
-        best, found = None, 0
-        for domain, nodes in self._domains(lowest)[:MAX_DOMAINS_TRIED]:
+
+def lift_own_room(books: Books, uid: str) -> None:
+    if gang := books.roster.gang_of(uid):
+        KeptRoom(books).lift(gang)
+    elif uid in books.ledger.in_state(State.NOMINATED):
+        books.ledger.drop(uid)
+
+
+class _Search:
+    def __init__(self, books: Books, task: Task, remedy: Remedy, facts: Facts, now: float) -> None:
+        self._books, self._ledger, self._remedy = books, books.ledger, remedy
+        self._confined = remedy is Remedy.RECLAIM
+        self._pods = {it.uid: dataclasses.replace(it, confined=self._confined) for it in task.pods}
+        self.case = Case(books, lead_of(self._pods.values()), facts, now)
+        self.was_overruled = False
+        self._rules = rules_for(remedy, books)
+        self._obstacles = obstacles = Obstacles(books, facts)
+        self._planner = GangPlanner(books)
+        self._gang = books.roster.gang_of(self.case.lead.uid)
+        lift_own_room(books, self.case.lead.uid)
+        barred = {it for it in task.barred if not obstacles.explains(it, task.pods[: task.least])}
+        barred |= facts.barred | (
+            books.nodes.names - facts.nodes.keys() if facts.known_only else set()
+        )
+        self._task = dataclasses.replace(
+            task, pods=[*self._pods.values()], barred=barred, is_clear=obstacles.is_clear
+        )
+        self._leaving: dict[str, Promise] = {}
+        self._behind: dict[str, Promise] = {}
+
+    def lift_leaving(self) -> Steps[None]:
+        ledger, case = self._ledger, self.case
+        gone = {uid for it in case.facts.nodes.values() for uid in it.gone}
+        going = [uid for uid in ledger.leaving if ledger.is_on_its_way_out(uid, case.now)]
+        for uid in (*going, *gone):
             yield
-            yield from self._prices.first_pass(shapes_of(self._task), nodes, self._victims())
-            if self._right is Right.MOVE:
-                yield from self._rehousing.weed_out(shapes_of(self._task))
-            if clearance := self._settle(domain, {node: lowest[node] for node in nodes}):
-                best = clearance if best is None or clearance.harm < best.harm else best
-                found += 1
-            if found == MAX_DOMAINS_COMPARED:
-                break
-        return best
-
-    def run_to_end(self) -> Clearance | None:
-        """For a caller that has nothing else to do between the steps."""
-        steps = self.run()
-        try:
-            while True:
-                next(steps)
-        except StopIteration as stop:
-            clearance: Clearance | None = stop.value
-            return clearance
-
-    def still_holds(self, clearance: Clearance) -> bool:
-        ledger, victims = self._ledger, self._victims()
-        if not self._can_rehouse(clearance):
-            return False
-        with ledger.what_if():
-            self._lift(clearance.displaced)
-            for uid, promise in clearance.replacements.items():
-                ledger.put(replacement_of(uid), promise)
-            allowances = victims.allowances()
-            going = {uid: it for uid in clearance.victims if (it := ledger.get(uid))}
-            whole = all(victims.pods_of(uid).keys() <= going.keys() for uid in going)
-            draws = victims.draws(going)
-            if not whole or draws is None or any(allowances.get(it, 0) < draws[it] for it in draws):
-                return False
-            for uid in going:
+            if promise := ledger.get(uid):
+                self._leaving[uid] = promise
                 ledger.drop(uid)
-            if any(map(ledger.get, clearance.members)):
-                return False
-            for uid, promise in clearance.members.items():
-                ledger.put(uid, promise)
-            members = clearance.members.values()
-            maxes = self._teams.drawn_on([*members, *clearance.replacements.values()])
-            return self._fits(members, maxes)
+        yield from ledger.refreshing()
+
+    def lift_outranked(self) -> Steps[bool]:
+        ledger = self._ledger
+        for uid, nomination in list(ledger.in_state(State.NOMINATED).items()):
+            yield
+            if self._outranks(nomination):
+                self._behind[uid] = nomination
+        for uid in self._behind:
+            yield
+            ledger.drop(uid)
+        yield from ledger.refreshing()
+        return bool(self._behind)
+
+    def run(self) -> Steps[Plan | Blocked]:
+        if self._remedy is Remedy.MOVE and not self._has_compute_in_all():
+            return Blocked()
+        for rule in self._rules:
+            yield from rule.prepare(self.case)
+        self._victims = victims = Victims(self.case, self._rules, self._obstacles)
+        self._prices = Prices(self._books, self._remedy, victims, self._obstacles)
+        ranked, self._teammates = yield from self._prospects()
+        found: list[_Found] = []
+        for domain, nodes in (yield from self._domains(ranked))[:MAX_DOMAINS_TRIED]:
+            yield from self._prices.first_pass(shapes_of(self._task), nodes)
+            with self._ledger.what_if():
+                found += filter(None, [(yield from self._try(domain, nodes))])
+            yield from self._ledger.refreshing()
+            if len(found) == MAX_DOMAINS_COMPARED:
+                break
+        if found:
+            return min(found, key=lambda it: it.harm).plan
+        nodes_of_use = {
+            it for pod in self._task.pods[:8] for it in self._planner.allowed(self._task, pod)
+        }
+        bound = self._ledger.in_state(State.BOUND)
+        protected = victims.protected.items()
+        return Blocked({uid: why for uid, why in protected if bound[uid].node in nodes_of_use})
+
+    def _outranks(self, nomination: Promise) -> bool:
+        books, lead = self._books, self.case.lead
+        rivals = books.teams.are_rivals(lead.spec, nomination)
+        below = nomination.priority < lead.spec.priority and not rivals
+        if not self._remedy.preempts:
+            return nomination.reserved and below
+        if self._confined and rivals:
+            team, gpus = books.teams.of(nomination), books.teams.gpus_of(nomination.footprint)
+            borrows = team is not None and bool(gpus) and team.fullness(Total.CLAIMED, gpus) > 1
+            return nomination.reserved or borrows
+        return below or (self._confined and nomination.reserved)
 
     def _has_compute_in_all(self) -> bool:
         """Moves make no room, they only gather it. On a full cluster this spares most searches."""
-        with self._ledger.what_if():
-            nominations = self._ledger.in_state(State.NOMINATED).items()
-            self._lift([uid for uid, it in nominations if self._outranks(uid, it)])
-            totals = self._ledger.placer.totals().by_model.values()
         needs = sorted(
             sum(it.request.count * it.request.core for it in containers if it.role is not Role.INIT)
             for containers in (pod.demand.containers for pod in self._task.pods)
         )
+        totals = self._ledger.placer.totals().by_model.values()
         free = sum(it.core_percent - it.granted_core_percent for it in totals)
         return sum(needs[: self._task.least]) <= free
 
-    def _can_rehouse(self, clearance: Clearance) -> bool:
-        """Still, and while the victims run."""
-        replicas, kept = self._books.replicas, clearance.replacements
-        if not all(replicas.consents(uid) and self._relocator.can_move(uid) for uid in kept):
-            return False
-        with self._ledger.what_if():
-            self._lift_own()
-            for uid, promise in kept.items():
-                self._ledger.put(replacement_of(uid), promise)
-            return self._fits(kept.values(), set())
+    def _prospects(self) -> Steps[tuple[list[str], list[str]]]:
+        """The nodes that may have victims, and the team's own pods that may go: the best first."""
+        team, bound = self.case.team, self._ledger.in_state(State.BOUND)
+        own = list(team.charges) if team and team.has_quota else []
+        if self._remedy.preempts:
+            uids = yield from self._victims.cheapest_first(list(bound))
+            nodes = list(dict.fromkeys(bound[uid].node for uid in uids))
+            return nodes, list(filter(set(own).__contains__, uids))
+        # Where priority does not decide, the emptiest nodes are looked at first.
+        tenth = ContainerDemand("", Role.APP, GpuRequest(memory_ratio=10))
+        probe = replace(self.case.lead.demand, containers=(tenth,), cpu_millis=0, ram_bytes=0)
+        nodes = list(self._books.nodes.names)
+        tenths = self._ledger.placer.copies(probe, nodes) if nodes else []
+        emptiest = sorted(zip((-it for it in tenths), nodes, strict=True))
+        waits = self._remedy is Remedy.RESERVE and self._gang
+        teammates = yield from self._victims.cheapest_first(own if waits else [])
+        return [node for _, node in emptiest], teammates
 
-    def _victims(self) -> Victims:
-        may_be_moved = partial(self._relocator.may_be_moved, budget=self._looks)
-        return Victims(self._books, self._lead, self._right, self._budgets, may_be_moved)
+    def _domains(self, ranked: Sequence[str]) -> Steps[list[tuple[Collection[str], list[str]]]]:
+        """Each with its nodes that may have victims. The one with the best such node is first."""
+        domains = yield from self._planner.domains(self._task, SearchBudget())
+        only = self._task.only.get(self.case.lead.uid, self._books.nodes.names)
+        places = {
+            it: at for at, it in enumerate(ranked) if it in only and it not in self._task.barred
+        }
+        lifted = {it.node for it in (*self._leaving.values(), *self._behind.values())}
+        some = [
+            (domain, nodes)
+            for domain, room in domains
+            if (nodes := sorted(places.keys() & domain, key=places.__getitem__))
+            or room >= self._task.least
+            or not lifted.isdisjoint(domain)
+            or self._teammates
+        ]
+        return sorted(some, key=lambda it: [places[node] for node in it[1][:1]])
 
-    def _domains(self, lowest: Mapping[str, int]) -> list[tuple[Collection[str], list[str]]]:
-        """Those where a pod is leaving or could be made to, each with its victims' nodes."""
-        leaving = {it.node for it in map(self._ledger.get, self._ledger.leaving()) if it}
-        domains = []
-        for domain, _ in self._gangs.planner.domains(self._task, SearchBudget()):
-            nodes = [it for it in domain if it in lowest and it not in self._task.barred]
-            if nodes or not leaving.isdisjoint(domain):
-                domains.append((domain, sorted(nodes, key=lambda it: (lowest[it], it))))
-        return sorted(domains, key=lambda it: [lowest[node] for node in it[1][:1]])
-
-    def _settle(self, domain: Collection[str], lowest: Mapping[str, int]) -> Clearance | None:
-        ledger, task = self._ledger, self._task
-        if any(ledger.may_be_bound(pod.uid) for pod in task.pods):
+    def _try(self, domain: Collection[str], nodes: Sequence[str]) -> Steps[_Found | None]:
+        task, ledger, evictions = self._task, self._ledger, self._evictions(nodes)
+        seating = yield from self._planner.fill(
+            task, shapes_of(task), domain, SearchBudget(), evictions.make_room
+        )
+        if not seating.complete:
             return None
-        with ledger.what_if():
-            nominations = dict(ledger.in_state(State.NOMINATED))
-            behind = {uid: it for uid, it in nominations.items() if self._outranks(uid, it)}
-            leaving = self._lift(behind)
-            if any(ledger.get(pod.uid) for pod in task.pods):
+        members = {pod.uid: ledger.in_state(State.HELD)[pod.uid] for pod in seating.nodes}
+        limits = self._books.teams.drawn_on(members.values(), confined=self._confined)
+        sparing = Sparing(self._books, self._obstacles, self._pods, members, limits)
+        needed = yield from sparing.victims(evictions.taken, self._victims)
+        awaited, displaced = (
+            (yield from sparing.each(self._leaving)),
+            (yield from sparing.each(self._behind)),
+        )
+        gone = {uid: it for _, pods in needed for uid, it in pods.items()}
+        going = {uid: it for uid, it in gone.items() if it.state is State.BOUND}
+        for uid in members:
+            ledger.amend(uid, state=State.BOUND, started=self.case.now)
+        for rule in self._rules:
+            if not (yield from rule.accepts(self.case, going)):
+                self.was_overruled = True
                 return None
-            budget = SearchBudget(_TRIAL_STEPS + _STEPS_PER_MEMBER * task.least)
-            means = self._books, self._prices, self._victims(), lowest, budget
-            moves = self._right is Right.MOVE
-            evictions = (
-                Relocations(*means, self._rehousing, leaving | behind)
-                if moves
-                else Evictions(*means)
-            )
-            plan = self._gangs.planner.fill(
-                task, shapes_of(task), domain, SearchBudget(), evictions.make_room
-            )
-            if not plan.complete:
-                return None
-            members = {pod.uid: ledger.in_state(State.HELD)[pod.uid] for pod in plan.nodes}
-            # The most harmful is spared first.
-            taken = sorted(evictions.taken, key=lambda it: harm_of([it[0]]), reverse=True)
-            spare = partial(self._spare, members, self._teams.drawn_on(members.values()))
-            needed = [(it, pods) for it, pods in taken if not spare(pods)]
-            awaited = {uid: it for uid, it in leaving.items() if not spare({uid: it})}
-            displaced = [uid for uid, it in behind.items() if not spare({uid: it})]
-            victims = {uid: it for _, pods in needed for uid, it in pods.items()}
-            if not (victims or awaited) or not self._is_entitled(members, victims):
-                return None
-            kept = ledger.in_state(State.AWAITED)
-            replacements = {uid: kept[replacement_of(uid)] for uid in victims if moves}
-        harm = harm_of([candidate for candidate, _ in needed])
-        return Clearance(
-            self._lead, self._right, members, victims, awaited, displaced, harm, replacements
+        victims = tuple(filter(None, map(self._victim, going, going.values())))
+        plan = Plan(
+            remedy=self._remedy,
+            claimant=self.case.lead.spec,
+            gang=str(self._gang or ""),
+            team=self._books.teams.name_of(self.case.lead.spec),
+            placements=members,
+            victims=victims,
+            awaited=awaited | ({} if victims else going),
+            displaced=(*displaced, *(gone.keys() - going.keys())),
+            floors=self._floors(victims),
+        )
+        return _Found(harm_of(candidate for candidate, _ in needed), plan)
+
+    def _evictions(self, nodes: Sequence[str]) -> Evictions:
+        means, members = (self._books, self._prices, self._victims), self._task.least
+        budget = SearchBudget(_TRIAL_STEPS + _STEPS_PER_MEMBER * members)
+        if self._remedy is not Remedy.MOVE:
+            return Evictions(*means, nodes, self._teammates, budget)
+        budget.steps += _MOVE_STEPS + _MOVE_STEPS_PER_MEMBER * members
+        priced = {
+            node
+            for shape in shapes_of(self._task)
+            for node, it in self._prices.known(shape[0]).items()
+            if it
+        }
+        return Relocations(
+            *means, [it for it in nodes if it in priced], self._leaving | self._behind, budget
         )
 
-    def _lift(self, nominees: Collection[str]) -> dict[str, Promise]:
-        """Drop the task's own room, these nominations, and the leaving pods, which it returns."""
-        leaving = {uid: it for uid in self._ledger.leaving() if (it := self._ledger.get(uid))}
-        self._lift_own()
-        for uid in (*leaving, *(self._ledger.in_state(State.NOMINATED).keys() & nominees)):
-            self._ledger.drop(uid)
-        return leaving
+    def _victim(self, uid: str, promise: Promise) -> Victim | None:
+        reason, kept = self._victims.reason_of(uid), self._ledger.get(replacement_of(uid))
+        team = self._books.teams.name_of(promise)
+        return Victim(uid, promise, reason, team, kept) if reason else None
 
-    def _lift_own(self) -> None:
-        if self._gang:
-            self._gangs.kept.lift(self._gang)
-        else:
-            self._ledger.drop_reservation(self._lead.uid)
-
-    def _outranks(self, uid: str, nomination: Promise) -> bool:
-        spec, team = self._lead.spec, self._teams.of(nomination.namespace)
-        if uid == self._lead.uid or (self._gang and uid in self._gang.members):
-            return False
-        if not self._right.preempts:
-            return nomination.reserved and nomination.priority < spec.priority
-        if not (team and self._teams.are_rivals(spec.namespace, nomination.namespace)):
-            return nomination.priority < spec.priority
-        gpus = self._ledger.placer.node(nomination.node).gpus
-        return self._right is Right.RECLAIM and team.fullness(team.promised, gpus) > 1
-
-    def _spare(
-        self, members: Mapping[str, Promise], maxes: Maxes, pods: Mapping[str, Promise]
-    ) -> bool:
-        """Put the pods back, if the members fit all the same."""
-        nodes = {it.node for it in pods.values()}
-        with self._ledger.what_if() as trial:
-            for uid, promise in pods.items():
-                self._ledger.put(uid, promise)
-            if self._fits([it for it in members.values() if it.node in nodes], maxes):
-                trial.commit()
-        return trial.committed
-
-    def _fits(self, members: Collection[Promise], maxes: Maxes) -> bool:
-        ledger = self._ledger
-        return self._teams.are_within(maxes) and all(
-            ledger.has_room_for(it.footprint) and ledger.has_host_for(it.footprint)
-            for it in members
-        )
-
-    def _is_entitled(self, members: Mapping[str, Promise], victims: Mapping[str, Promise]) -> bool:
-        """To evict another team's pod, all the members must be within their own team's min."""
-        namespace = self._lead.spec.namespace
-        rivals = (self._teams.are_rivals(namespace, it.namespace) for it in victims.values())
-        if not self._right.preempts or not any(rivals):
-            return True
-        return all(
-            (team := self._teams.of(promise.namespace))
-            and (gpu := self._ledger.gpu(promise.node, card))
-            and self._fitter.is_within_min(team, gpu, {})
-            for promise in members.values()
-            for card, _ in promise.footprint.shares
-        )
+    def _floors(self, victims: Sequence[Victim]) -> dict[str, Amounts]:
+        """Each other team keeps its min, or what this plan leaves it if that is less."""
+        teams = {self._books.teams.of(it.promise): it.uid for it in victims if not it.destination}
+        return {
+            uid: {it: min(n, team.used(Total.STAYING, it)) for it, n in team.quota.min.items()}
+            for team, uid in teams.items()
+            if team and team is not self.case.team
+        }

@@ -1,198 +1,267 @@
-"""Whom a pod or a gang may evict, and what each eviction draws on."""
+"""The candidates of a search: the pods that its rules let go, and what each would cost.
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from fractions import Fraction
+The cheapest go first. In order of weight, a search spares: the pods of a Job that has its own
+terms, a node on which a victim is overdue, what its rule ranks higher, whole gangs, leaders, and
+the work that would be lost.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from heapq import merge
 
 from msgspec.structs import replace
 
-from gpuslice.domain.demand import ContainerDemand, Role
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.quantity import MI
-from gpuslice.domain.request import GpuRequest
-from gpuslice.domain.victims import Allowances, Candidate
-from gpuslice.scheduling.pods import PendingPod
-from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import Promise, State
-from gpuslice.scheduling.teams.usage import Team
+from gpuslice.domain.reasons import Reason
+from gpuslice.domain.steps import Steps, batches
+from gpuslice.domain.victims import Allowances, Candidate, Order
+from gpuslice.scheduling.plan import Protection
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.obstacles import Obstacles
+from gpuslice.scheduling.room.rules import Case, Ground, Rule
+from gpuslice.scheduling.state.roster import Gang
+from gpuslice.scheduling.teams.standing import is_leader
 
-# Below every priority, and so far that the age of a pod fits under it.
-_BORROWER = -(1 << 33)
-# Above the cost of any amount of memory.
-_MORE_URGENT = 1 << 32
-# The key of the allowance that each move draws on. No disruption budget has this name.
-MOVES = "moves"
+# What any restart costs, in seconds of a whole card's work.
+_RESTART_SECONDS = 60
+# Costs are sums of parts, each of which outweighs all of those after it.
+_WORK, _SERIALS = 1 << 80, 1 << 61
+_ONE_POD, _MORE_URGENT = 1 << 48, 1 << 32
+_PODS_PER_STEP = 200
 
 
-class Right(Enum):
-    # To evict lower priorities, except those of another team.
-    PRIORITY = auto()
-    # That, and first to evict other teams' borrowers of any priority.
-    RECLAIM = auto()
-    # To wait for pods, and keep others from their place. A gang waits for none more urgent.
-    RESERVE = auto()
-    # To evict pods that consent, with room kept for their replacements.
-    MOVE = auto()
-
-    @property
-    def preempts(self) -> bool:
-        return self in (Right.PRIORITY, Right.RECLAIM)
+class Grade(IntEnum):
+    WORKER = 0
+    LEADER = 1
+    WHOLE_GANG = 2
 
 
 @dataclass(frozen=True)
-class Budgets:
-    # The key of the disruption budget that each pod's eviction would draw on, by its UID.
-    of: Mapping[str, str] = field(default_factory=dict)
-    allowed: Mapping[str, int] = field(default_factory=dict)
+class _Members:
+    """A gang as the search found it."""
+
+    placed: Mapping[str, Promise]
+    # By UID: the allowance that a member draws on if it goes alone.
+    spare_of: Mapping[str, Hashable]
 
 
 class Victims:
-    """Valid while the teams' sums are those of when it was made, less the leaving pods."""
+    def __init__(self, case: Case, rules: Sequence[Rule], obstacles: Obstacles) -> None:
+        self.protected: dict[str, Protection] = {}
+        # What each budget allows, each team has borrowed, and each gang has beyond its minimum.
+        self.allowances = dict[Hashable, float](case.facts.budgets.allowed.items())
+        for team, standing in case.standings.items():
+            self.allowances |= {(team, *key): it for key, it in standing.borrowed.items()}
+        self._case = case
+        self._rules = rules
+        self._obstacles = obstacles
+        self._ledger, self._roster = case.books.ledger, case.books.roster
+        self._own_gang = self._roster.gang_of(case.lead.uid)
+        self._stuck = {promise.node for promise in self._ledger.leaving.values()}
+        self._alone: dict[str, Candidate | None] = {}
+        self._reasons: dict[str, Reason | None] = {}
+        self._members: dict[Gang, _Members] = {}
+        self._whole: dict[Gang, Candidate | None] = {}
 
-    def __init__(
-        self,
-        books: Books,
-        lead: PendingPod,
-        right: Right,
-        budgets: Budgets,
-        may_be_moved: Callable[[str], bool],
-    ) -> None:
-        self._may_be_moved = may_be_moved
-        self._nodes = books.nodes
-        self._ledger = books.ledger
-        self._teams = books.teams
-        self._roster = books.roster
-        self._lead = lead
-        self._right = right
-        self._budgets = budgets
-        self._gang = books.roster.gang_of(lead.uid)
-        # By gang: what evicting all of it comes to, or None if some member may not go.
-        self._whole: dict[Hashable, Candidate | None] = {}
+    def reason_of(self, uid: str) -> Reason | None:
+        return self._reasons.get(uid)
 
-    @property
-    def _evicts(self) -> bool:
-        return self._right is not Right.RESERVE
+    def cheapest_first(self, uids: Sequence[str]) -> Steps[list[str]]:
+        """Those of the pods that may go, with no regard to their gangs."""
+        runs, merged = list[list[Candidate]](), list[str]()
+        for some in batches(uids, _PODS_PER_STEP):
+            yield
+            runs.append(sorted(filter(None, map(self.alone, some)), key=price_of))
+        for candidates in batches(merge(*runs, key=price_of), 10 * _PODS_PER_STEP):
+            yield
+            merged += (candidate.uid for candidate in candidates)
+        return merged
 
-    def allowances(self) -> dict[Hashable, int | Fraction]:
-        """What each budget allows, and what each team has beyond its min."""
-        surplus = {
-            (team, unit): team.surplus(unit) for team in self._teams for unit in team.quota.min
-        }
-        return dict[Hashable, int | Fraction]([*self._budgets.allowed.items(), *surplus.items()])
+    def on(self, node: str, allowances: Allowances) -> Steps[list[list[Candidate]]]:
+        """The sets to choose from. A gang that can spare only some of its members here is in two.
 
-    def order_of(self, uid: str, promise: Promise) -> int | None:
-        """The lowest goes first. None for a pod that must stay."""
-        spec = self._lead.spec
-        if promise.state is not State.BOUND or (self._gang and uid in self._gang.members):
-            return None
-        if self._right is Right.RESERVE:
-            return None if self._gang and promise.priority > spec.priority else 0
-        if self._right is Right.MOVE:
-            return 0 if self._may_be_moved(uid) else None
-        if not self._teams.are_rivals(spec.namespace, promise.namespace):
-            return promise.priority if promise.priority < spec.priority else None
-        return _BORROWER - promise.serial if self._right is Right.RECLAIM else None
-
-    def lowest_by_node(self) -> dict[str, int]:
-        """For each node that has a possible victim, a bound on the order of any."""
-        if not self._right.preempts:
-            return self._by_free_room()
-        bound, lowest = self._ledger.in_state(State.BOUND), dict[str, int]()
-        priority, gpus = self._lead.spec.priority, self._ledger.placer.kinds()
-        uids: list[str] = [uid for uid, it in bound.items() if it.priority < priority]
-        if self._right is Right.RECLAIM:
-            borrowers = (team for team in self._teams if any(map(team.borrows_on, gpus)))
-            uids += (uid for team in borrowers for uid in team.charges if uid in bound)
-        for uid in uids:
-            if (order := self.order_of(uid, promise := bound[uid])) is not None:
-                lowest[promise.node] = min(order, lowest.get(promise.node, order))
-        return lowest
-
-    def _by_free_room(self) -> dict[str, int]:
-        """Where priority does not decide, the emptiest nodes are looked at first."""
-        tenth = ContainerDemand("", Role.APP, GpuRequest(memory_ratio=10))
-        probe = replace(self._lead.demand, containers=(tenth,), cpu_millis=0, ram_bytes=0)
-        nodes = list(self._nodes.names)
-        tenths = self._ledger.placer.copies(probe, nodes) if nodes else []
-        return {node: -free for node, free in zip(nodes, tenths, strict=True)}
-
-    def on(self, node: str, leaving: Iterable[str] = ()) -> list[Candidate]:
-        """A gang is one candidate, with what all its members have on the node."""
-        promises, groups = self._ledger.promises_on(node), dict[Hashable, list[str]]()
-        going = promises.keys() & leaving
-        for uid in promises.keys() - going:
-            gang = self._evicts and self._roster.is_indivisible(uid)
-            groups.setdefault(self._roster.gang_of(uid) if gang else uid, []).append(uid)
-        candidates = [
-            _here(Candidate(uid=uid, priority=0, leaving=True), [promises[uid]]) for uid in going
+        A set is left out if it lacks a pod that must go.
+        """
+        groups: dict[Gang | None, list[str]] = {}
+        for uid in list(self._ledger.promises_on(node)):
+            if uid not in self._alone:
+                yield
+                self.alone(uid)
+            groups.setdefault(self._gang_of(uid), []).append(uid)
+        shrinking = [(it, [it.uid]) for it in map(self.alone, groups.pop(None, ())) if it]
+        ending = shrinking.copy()
+        for gang, uids in groups.items():
+            assert gang
+            yield
+            alone = [(it, [it.uid]) for uid in uids if (it := self._member(gang, uid, allowances))]
+            drawn = Counter(self._members_of(gang).spare_of[it.uid] for it, _ in alone)
+            if len(alone) == len(uids) and all(allowances[it] >= n for it, n in drawn.items()):
+                together = alone
+            else:
+                whole = self._whole_of(gang)
+                going = self._rest_of(gang) if whole else {}
+                together = [(whole, [it for it in uids if it in going])] if whole else alone
+            shrinking += alone or together
+            ending += together
+        must_go = self._obstacles.in_the_way(node)
+        return [
+            [self._here(candidate, uids, must_go) for candidate, uids in some]
+            for some in ([shrinking] if shrinking == ending else [shrinking, ending])
+            if must_go.issubset(uid for _, uids in some for uid in uids)
         ]
-        for key, uids in groups.items():
-            if whole := self.whole(min(uids), key):
-                candidates.append(_here(whole, [promises[uid] for uid in uids]))
-        return sorted(candidates, key=lambda it: it.uid)
 
-    def pods_of(self, uid: str) -> Mapping[str, Promise]:
-        """The pod and those that go with it."""
-        gang, promise = self._roster.gang_of(uid), self._ledger.get(uid)
-        if gang and self._evicts and self._roster.is_indivisible(uid):
-            return self._roster.placed(gang)
-        return {uid: promise} if promise else {}
+    def anywhere(self, uid: str, allowances: Allowances) -> Candidate | None:
+        """The least that goes with the pod."""
+        if gang := self._gang_of(uid):
+            return self._member(gang, uid, allowances) or self._whole_of(gang)
+        return self.alone(uid)
 
-    def whole(self, uid: str, key: Hashable) -> Candidate | None:
-        if key not in self._whole:
-            self._whole[key] = self._candidate(uid)
-        return self._whole[key]
+    def pods_of(self, candidate: Candidate) -> Mapping[str, Promise]:
+        """With a whole gang goes the room that is kept for its missing members."""
+        if gang := self.whole_gang(candidate):
+            return self._rest_of(gang)
+        promise = self._ledger.get(candidate.uid)
+        return {candidate.uid: promise} if promise else {}
 
-    def draws(self, pods: Mapping[str, Promise]) -> Allowances | None:
-        """None if they are another team's, and borrow nothing."""
-        draws: dict[Hashable, int | Fraction] = {}
-        rivals = borrows = False
-        for uid, promise in pods.items() if self._evicts else ():
-            if budget := self._budgets.of.get(uid):
-                draws[budget] = draws.get(budget, 0) + 1
-            if self._right is Right.MOVE:  # A team loses nothing by it.
-                draws[MOVES] = draws.get(MOVES, 0) + 1
-                continue
-            team = self._teams.of(promise.namespace)
-            if team and self._teams.are_rivals(self._lead.spec.namespace, promise.namespace):
-                rivals, borrows = True, borrows or bool(promise.footprint.shares)
-                if (floors := self._floors(team, promise)) is None:
-                    return None
-                for key, amount in floors.items():
-                    draws[key] = draws.get(key, 0) + amount
-        return None if rivals and not borrows else draws
+    def whole_gang(self, candidate: Candidate) -> Gang | None:
+        is_whole = candidate.order[-1] == Grade.WHOLE_GANG
+        return self._roster.gang_of(candidate.uid) if is_whole else None
 
-    def _floors(self, team: Team, promise: Promise) -> Allowances | None:
-        gpus = [self._ledger.gpu(promise.node, card) for card, _ in promise.footprint.shares]
-        if None in gpus:
+    def _gang_of(self, uid: str) -> Gang | None:
+        """Unless the pod is only waited for, or its gang has no minimum to speak of."""
+        gang = self._roster.gang_of(uid) or self._roster.vacancies.get(uid)
+        waited_for = uid in self._reasons and self._reasons[uid] is None
+        if gang is None or gang is self._own_gang or waited_for:
             return None
-        cost = self._teams.charge_of(team, promise.footprint)
-        units = {unit for gpu in gpus if gpu and (unit := team.floor_on(gpu))}
-        # A pod that takes nothing of the min that its team is over borrows nothing.
-        return {(team, unit): cost[unit] for unit in units} if units <= cost.keys() else None
+        alone = self._members_of(gang).placed.keys() == {uid}
+        return None if alone and gang not in self._roster.vacancies.values() else gang
 
-    def _candidate(self, uid: str) -> Candidate | None:
-        pods = self.pods_of(uid)
-        orders = [order for it in pods.items() if (order := self.order_of(*it)) is not None]
-        draws = self.draws(pods) if pods and len(orders) == len(pods) else None
-        if draws is None:
+    def alone(self, uid: str) -> Candidate | None:
+        """With no regard to its gang."""
+        if uid not in self._alone:
+            self._alone[uid] = self._judge(uid)
+        return self._alone[uid]
+
+    def _judge(self, uid: str) -> Candidate | None:
+        case, promise = self._case, self._ledger.in_state(State.BOUND).get(uid)
+        if promise is None or (self._own_gang and self._roster.gang_of(uid) is self._own_gang):
             return None
-        cost = 0 if self._right.preempts else self._cost_of(pods[uid])
-        return Candidate(uid=uid, priority=max(orders), pods=len(pods), cost=cost, draws=draws)
+        verdicts = (rule.judge(case, uid, promise) for rule in self._rules)
+        verdict = next((it for it in verdicts if it is not None), None)
+        budget, facts = case.facts.budgets.of.get(uid), case.facts.nodes.get(promise.node)
+        if isinstance(verdict, Ground) and verdict.reason:
+            if facts and uid in facts.must_stay:
+                verdict = Protection.NEEDED
+            elif budget and self.allowances.get(budget, 0) < 1:
+                verdict = Protection.BUDGET
+            elif budget:
+                verdict = verdict._replace(draws={**verdict.draws, budget: 1})
+        if isinstance(verdict, Protection):
+            self.protected[uid] = verdict
+        if not isinstance(verdict, Ground):
+            return None
+        self._reasons[uid] = verdict.reason
+        order, cost = self._price(uid, promise, verdict)
+        return Candidate(uid=uid, order=order, cost=cost, draws=verdict.draws)
 
-    def _cost_of(self, promise: Promise) -> int:
-        """The less memory a pod has filled, the sooner it runs again."""
-        size = sum(share.memory_bytes for _, share in promise.footprint.shares) // MI
-        return size + _MORE_URGENT * (promise.priority > self._lead.spec.priority)
+    def _price(self, uid: str, promise: Promise, ground: Ground) -> tuple[Order, int]:
+        job = self._case.books.replicas.jobs.get(promise.marks.workload)
+        own_terms = bool(ground.reason and job and job.own)
+        if ground.reason in (None, Reason.MOVED):
+            # The fewest, and the less memory a pod has filled, the sooner it runs again.
+            size = sum(share.memory_bytes for _, share in promise.footprint.shares) // MI
+            more_urgent = promise.priority > self._case.lead.spec.priority
+            return (own_terms, *ground.order, 0), _ONE_POD + _MORE_URGENT * more_urgent + size
+        leads = is_leader(promise) if self._roster.gang_of(uid) else promise.marks.leader
+        order = own_terms, promise.node in self._stuck, *ground.order, Grade(leads)
+        seconds = max(self._case.now - promise.started, 0)
+        work = int(self._percent_of(promise) * seconds) + 100 * _RESTART_SECONDS
+        return order, work * _WORK + _SERIALS - promise.serial
+
+    def _percent_of(self, promise: Promise) -> float:
+        cards = ((self._ledger.gpu(promise.node, it), s) for it, s in promise.footprint.shares)
+        return sum(
+            max(share.core, 100 * share.memory_bytes / gpu.memory_bytes)
+            if gpu and gpu.memory_bytes
+            else 100
+            for gpu, share in cards
+        )
+
+    def _members_of(self, gang: Gang) -> _Members:
+        if gang not in self._members:
+            placed = self._roster.placed(gang)
+            spare = self._roster.beyond_minimum(gang, placed)
+            spare_of = {uid: (gang, gang.members[uid].name) for uid in placed}
+            self.allowances |= {key: spare[key[1]] for key in spare_of.values()}
+            self._members[gang] = _Members(placed, spare_of)
+        return self._members[gang]
+
+    def _member(self, gang: Gang, uid: str, allowances: Allowances) -> Candidate | None:
+        """As one that the gang can spare. Another team's borrows nothing without a slice."""
+        members, candidate = self._members_of(gang), self.alone(uid)
+        if candidate is None or uid not in members.placed or allowances[members.spare_of[uid]] < 1:
+            return None
+        if self._reasons[uid] is Reason.RECLAIMED and not members.placed[uid].footprint.shares:
+            return None
+        return replace(candidate, draws={**candidate.draws, members.spare_of[uid]: 1})
+
+    def _rest_of(self, gang: Gang) -> dict[str, Promise]:
+        """A label on one member must not keep what the others have borrowed."""
+        placed = self._members_of(gang).placed
+        reclaimed = any(self._reasons.get(uid) is Reason.RECLAIMED for uid in placed)
+        staying = {it for it in placed if reclaimed and self.protected.get(it) is Protection.LABEL}
+        vacated = (uid for uid, its in self._roster.vacancies.items() if its is gang)
+        uids = (uid for uid in (*placed, *vacated) if uid not in staying)
+        return {uid: promise for uid in uids if (promise := self._ledger.get(uid))}
+
+    def _whole_of(self, gang: Gang) -> Candidate | None:
+        placed = self._members_of(gang).placed
+        untouched = all(map(self._ledger.get, placed))
+        if untouched and gang in self._whole:
+            return self._whole[gang]
+        singles = {uid: self.alone(uid) for uid in placed}
+        parts = [singles[uid] for uid in self._rest_of(gang) if uid in singles]
+        whole, some = None, [it for it in parts if it]
+        if some and len(some) == len(parts):
+            order = (*max(it.order[:-1] for it in some), Grade.WHOLE_GANG)
+            draws = _summed(it.draws for it in some)
+            whole = replace(some[0], order=order, cost=sum(it.cost for it in some), draws=draws)
+        else:
+            self.protected |= dict.fromkeys((it.uid for it in some), Protection.GANG)
+        if untouched:
+            self._whole[gang] = whole
+        return whole
+
+    def _here(self, candidate: Candidate, uids: Sequence[str], must_go: set[str]) -> Candidate:
+        """With what those of its pods take that are on one node."""
+        shares, requests = dict[str, Share](), Counter[Hashable]()
+        for uid in uids:
+            promise = self._ledger.get(uid)
+            assert promise
+            for card, share in promise.footprint.shares:
+                shares[card] = shares.get(card, NOTHING) + share
+            requests["cpu"] += promise.footprint.cpu_millis
+            requests["memory"] += promise.footprint.ram_bytes
+            totals = self._obstacles.requests_of(uid, promise).items()
+            requests.update({in_total(resource): amount for resource, amount in totals})
+        required = not must_go.isdisjoint(uids)
+        return replace(candidate, shares=(*shares.items(),), requests=requests, required=required)
 
 
-def _here(candidate: Candidate, promises: list[Promise]) -> Candidate:
-    footprints, shares = [promise.footprint for promise in promises], dict[str, Share]()
-    for card, share in (each for footprint in footprints for each in footprint.shares):
-        shares[card] = shares.get(card, NOTHING) + share
-    requests = {
-        "cpu": sum(it.cpu_millis for it in footprints),
-        "memory": sum(it.ram_bytes for it in footprints),
-    }
-    return replace(candidate, shares=tuple(shares.items()), requests=requests)
+def price_of(candidate: Candidate) -> tuple[Order, int]:
+    return candidate.order, candidate.cost
+
+
+def in_total(resource: str) -> Hashable:
+    """The key of a resource as kube-scheduler counts it, apart from the books' own figures."""
+    return "total", resource
+
+
+def _summed(draws: Iterable[Allowances]) -> Allowances:
+    total: dict[Hashable, float] = {}
+    for key, amount in (each for some in draws for each in some.items()):
+        total[key] = total.get(key, 0) + amount
+    return total

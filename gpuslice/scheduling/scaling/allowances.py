@@ -6,9 +6,10 @@ from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.demand import ANY_MODEL, CardFilter, Demand, ModelSet
 from gpuslice.domain.inventory import Gpu, Share
 from gpuslice.domain.team_quota import Amounts, Measure, Unit, charge, first_over
+from gpuslice.scheduling.need import Need
 from gpuslice.scheduling.pods import UnboundPod
-from gpuslice.scheduling.scaling.stacking import UNKNOWN_CARD, Need, shares_on
-from gpuslice.scheduling.teams.usage import Team, Teams
+from gpuslice.scheduling.scaling.stacking import UNKNOWN_CARD, shares_on
+from gpuslice.scheduling.teams.usage import Team, Teams, Total
 
 _SIZED = (Measure.BYTES, Measure.CARDS, Measure.MEMORY_PERCENT)
 _Granted = dict[Team, Amounts]
@@ -34,7 +35,7 @@ class Allowances:
             return []
         self._granted = granted
         for need in needs:
-            team = self._teams.of(need.pod.namespace)
+            team = self._teams.of(need.pod)
             if team and need.card is UNKNOWN_CARD and _unknowable(team, need.pod.demand):
                 self._in_doubt.add((team, need.pod.demand.containers))
         return needs
@@ -50,7 +51,7 @@ class Allowances:
         return [need for pod in pods if (need := self._grant(pod, idle, granted))], granted
 
     def _grant(self, pod: UnboundPod, idle: Collection[Gpu], granted: _Granted) -> Need | None:
-        demand, team = pod.demand, self._teams.of(pod.namespace)
+        demand, team = pod.demand, self._teams.of(pod)
         models = self._accepted(demand.cards)
         in_doubt = (team, demand.containers) in self._in_doubt
         if demand.cards.include_uuids or models == ModelSet() or in_doubt:
@@ -89,7 +90,10 @@ class Allowances:
 
 def _is_over(team: Team | None, granted: _Granted, cost: Amounts) -> bool:
     return bool(
-        team and first_over(team.quota.max, team.promised, _after(granted.get(team, {}), cost))
+        team
+        and first_over(
+            team.quota.max, team.sums[Total.PROMISED], _after(granted.get(team, {}), cost)
+        )
     )
 
 

@@ -5,53 +5,68 @@ from math import inf
 
 from gpuslice.domain.inventory import NOTHING, Mode
 from gpuslice.domain.node_state import NodeState
-from gpuslice.scheduling.room.consolidation import Plan, rehouse
-from gpuslice.scheduling.room.moves import Moves
-from gpuslice.scheduling.room.victims import Budgets
+from gpuslice.domain.steps import Steps, batches
+from gpuslice.scheduling.plan import Budgets, Plan
+from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.consolidation import rehouse
+from gpuslice.scheduling.room.moves import Moves, plan_of
+from gpuslice.scheduling.room.rules import why_not_moved
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import State
 
 # Of a node's cards, CPU and RAM. cluster-autoscaler draws its line there too.
 NEARLY_EMPTY = 0.5
+_NODES_PER_STEP = 250
 
 
 class Emptying:
-    def __init__(self, books: Books, moves: Moves, after: float) -> None:
-        """A node is tried each time that it has been nearly empty for `after` seconds, if not 0."""
+    def __init__(self, books: Books, moves: Moves) -> None:
+        """A node is tried each time that it has been nearly empty for as long as a move waits."""
         self._books = books
         self._ledger = books.ledger
         self._moves = moves
-        self._after = after
+        self._after = books.patience.move_after
         self._due_at: dict[str, float] = {}
         self._parts: dict[str, tuple[NodeState, float]] = {}
 
-    def take_due(self, now: float, staying: Container[str] = ()) -> str | None:
+    def take_due(self, now: float, staying: Container[str] = ()) -> Steps[str | None]:
         """The emptiest of the nodes whose pods may all move now. One is emptied at a time."""
         names = self._books.nodes.names if self._after and self._books.replicas.any_consent else ()
-        parts = {it: self._part_in_use(it) for it in names if self._ledger.is_occupied(it)}
+        parts: dict[str, float] = {}
+        for some in batches(list(names), _NODES_PER_STEP):
+            yield
+            parts |= {it: self._part_in_use(it) for it in some if self._ledger.is_occupied(it)}
         self._parts = {it: self._parts[it] for it in parts}
         self._due_at = {
             node: self._due_at.get(node, now + self._after)
             for node, part in parts.items()
             if part < NEARLY_EMPTY and node not in staying
         }
-        due = [it for it, at in self._due_at.items() if at <= now and not len(self._moves)]
-        node = min(filter(self._tenants, due), key=lambda it: (parts[it], it), default=None)
-        if node:
-            self._due_at[node] = now + self._after
-        return node
+        due = [it for it, at in self._due_at.items() if at <= now and not self._moves.departures]
+        for node in sorted(due, key=lambda it: (parts[it], it)):
+            yield
+            if self._tenants(node, now):
+                self._due_at[node] = now + self._after
+                return node
+        return None
 
-    def plan(self, node: str, budgets: Budgets) -> Plan:
+    def plan(self, node: str, budgets: Budgets, now: float) -> Steps[Plan]:
         """Into nodes that stay in use. Empty unless every slice has a place."""
-        others = self._books.nodes.names
-        barred = {node, *(it for it in others if not self._stays_in_use(it))}
-        return rehouse(self._books, self._tenants(node), barred, budgets)
+        fork, uids, barred = self._books.fork(), self._tenants(node, now), {node}
+        for some in batches(fork.nodes.names, _NODES_PER_STEP):
+            yield
+            barred.update(it for it in some if not self._stays_in_use(it))
+        moves = yield from rehouse(fork, uids, barred, budgets, now)
+        return plan_of(fork, moves, f"so that node {node} can be removed")
 
-    def _tenants(self, node: str) -> list[str]:
+    def _tenants(self, node: str, now: float) -> list[str]:
         """None, unless all of them may move."""
         replicas, promises = self._books.replicas, self._ledger.promises_on(node).items()
         uids = [uid for uid, it in promises if it.footprint.occupies_node]
-        willing = all(replicas.consents(uid) and not replicas.rests(uid) for uid in uids)
+        willing = all(
+            uid in replicas.bound
+            and not (replicas.rests(uid) or why_not_moved(self._books, uid, now))
+            for uid in uids
+        )
         return uids if willing and len(uids) <= self._moves.allowance else []
 
     def _stays_in_use(self, node: str) -> bool:

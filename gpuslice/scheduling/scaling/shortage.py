@@ -14,12 +14,13 @@ from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.planner import Task
+from gpuslice.scheduling.need import Domain, Need
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scaling.allowances import Allowances
 from gpuslice.scheduling.scaling.fleet import Fleet
-from gpuslice.scheduling.scaling.stacking import Domain, Need, stacked
+from gpuslice.scheduling.scaling.stacking import stacked
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.promise import State
 from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 # Preemption and a second sample of nodes come first.

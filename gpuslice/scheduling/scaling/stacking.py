@@ -8,42 +8,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.domain.allocation import peak_shares
-from gpuslice.domain.demand import ANY_MODEL, ContainerDemand, Demand, ModelSet, Scope
+from gpuslice.domain.demand import ContainerDemand, Demand, Scope
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, NOTHING, Gpu, Inventory, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import place
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.need import Need
 from gpuslice.scheduling.packing.levels import TIGHTEST
-from gpuslice.scheduling.pods import UnboundPod
 
 # Larger than any real one, so that a count made on it is never too high.
 UNKNOWN_CARD = Gpu(uuid="", minor=0, memory_bytes=1 << 50)
-
-
-class Domain(Struct, frozen=True):
-    """Where all of a gang has to be."""
-
-    topology_key: str
-    # None leaves the choice to the autoscaler.
-    value: str | None
-    gang: str
-
-
-class Need(Struct, frozen=True, kw_only=True):
-    """What a waiting pod needs of a new node."""
-
-    pod: UnboundPod
-    # The card that the pod is counted on, and its share of each, largest first.
-    card: Gpu
-    shares: tuple[Share, ...]
-    models: ModelSet = ANY_MODEL
-    domain: Domain | None = None
-    # Of koordinator.sh/gpu.
-    percent: int = 0
 
 
 @dataclass(slots=True)

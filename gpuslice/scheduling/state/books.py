@@ -1,5 +1,10 @@
 """What every part of the scheduler reads."""
 
+from copy import copy
+
+from cachetools import LRUCache
+
+from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.state.fitter import Fitter
@@ -9,9 +14,12 @@ from gpuslice.scheduling.state.replicas import Replicas
 from gpuslice.scheduling.state.roster import Roster
 from gpuslice.scheduling.teams.usage import Teams
 
+_WORKLOADS_REMEMBERED = 65_536
+
 
 class Books:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, patience: Patience) -> None:
+        self.patience = patience
         self.ledger = Ledger(placer)
         self.nodes = Nodes()
         # By UID.
@@ -20,3 +28,16 @@ class Books:
         self.teams = Teams(self.ledger)
         self.replicas = Replicas(self.ledger)
         self.fitter = Fitter(self.ledger, self.teams, self.replicas)
+        # The workloads that have lost a pod, or the room that was made for one, to another.
+        self.evicted: LRUCache[str, bool] = LRUCache(_WORKLOADS_REMEMBERED)
+
+    def fork(self) -> "Books":
+        """A copy in which a search may change promises, and pause while the cluster goes on."""
+        self.teams.refresh()
+        other = copy(self)
+        other.ledger = ledger = self.ledger.fork()
+        other.nodes, other.pods = self.nodes.fork(), self.pods.copy()
+        other.roster, other.teams = self.roster.fork(ledger), self.teams.fork(ledger)
+        other.replicas = self.replicas.fork(ledger)
+        other.fitter = Fitter(ledger, other.teams, other.replicas)
+        return other

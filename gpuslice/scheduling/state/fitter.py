@@ -1,9 +1,10 @@
-"""Fit a pod onto cards, within its team's max.
+"""Fit a pod onto cards, within its team's limits.
 
-Invariant: `grant` never takes a team past its max.
+Invariant: `grant` never takes a team past its max, nor its protected pods past its min.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -16,12 +17,12 @@ from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.inventory import NOTHING, UNLIMITED, Gpu, Share
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.domain.team_quota import Amounts, Unit, charge, first_over
+from gpuslice.domain.team_quota import Amounts, charge
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.promise import State
 from gpuslice.scheduling.state.replicas import Replicas
-from gpuslice.scheduling.teams.usage import Team, Teams
+from gpuslice.scheduling.teams.usage import Limit, Team, Teams, Total
 
 # What a pod of several containers costs depends on their cards, so each node has to be tried.
 _MAX_NODES_TRIED = 50
@@ -34,14 +35,14 @@ class Fitter:
         self._replicas = replicas
 
     def demand(self, pod: PendingPod) -> Demand:
-        """Without the kinds of card on which the pod would pass the max."""
-        return _without(self._beside_replicas(pod), self._over_max(pod))
+        """Without the kinds of card on which the pod would pass a limit."""
+        return _without(self._beside_replicas(pod), self._over_limit(pod))
 
-    def at_max(self, pod: PendingPod) -> Refusal | None:
-        """The refusal, if the pod would pass the max on every card that could serve it."""
-        team, over = self._team(pod), self._over_max(pod)
+    def at_limit(self, pod: PendingPod) -> Refusal | None:
+        """The refusal, if the pod would pass a limit on every card that could serve it."""
+        team, over = self._team(pod), self._over_limit(pod)
         if team and over and len(over) == len(dict(self._least_charges(pod, team))):
-            return _refusal(team, over.values())
+            return _refusal(over.values())
         return None
 
     def allowance(self, pod: PendingPod, gpus: Sequence[Gpu]) -> Share:
@@ -49,50 +50,50 @@ class Fitter:
         team, most = self._team(pod), UNLIMITED
         for unit, limit in team.quota.max.items() if team else ():
             if team and all(map(unit.counts, gpus)):
-                left = max(limit - team.promised.get(unit, 0), Fraction())
+                left = max(limit - team.used(Total.PROMISED, unit), Fraction())
                 most = most.least(unit.at_most(left, gpus))
                 if not sum((it.capacity for it in gpus), NOTHING).within(most):
-                    team.note_refusal(unit)
+                    Limit(team, Total.PROMISED, unit).note_refusal()
         return most
 
-    def guaranteed(self, pod: PendingPod) -> Demand | None:
-        """Without the kinds of card on which the pod would be borrowing. None if it is on all."""
-        team = self._team(pod)
-        within = {
-            gpu: self.is_within_min(team, gpu, cost)
-            for gpu, cost in (self._least_charges(pod, team) if team else ())
-            if team
-        }
-        over = [gpu for gpu, inside in within.items() if not inside]
-        return _without(pod.demand, over) if any(within.values()) else None
-
-    @staticmethod
-    def is_within_min(team: Team, gpu: Gpu, more: Amounts) -> bool:
-        units, least = team.quota.guarantees(gpu), team.quota.min
-        return any(least[unit] for unit in units) and all(
-            team.promised.get(unit, 0) + more.get(unit, 0) <= least[unit] for unit in units
-        )
+    def is_inside_min(self, pods: Sequence[PendingPod]) -> bool:
+        """Whether all of them together would be, on some kind of card."""
+        pods = [pod for pod in pods if pod.demand.containers]
+        if not (pods and (team := self._team(pods[0])) and team.quota.min):
+            return False
+        # What is kept for them already must not count twice.
+        own = (team.charges[pod.uid] for pod in pods if pod.uid in team.charges)
+        kept = [(-1, cost) for cost, totals in own if Total.CLAIMED in totals]
+        examples, counts = {it.demand: it for it in pods}, Counter(it.demand for it in pods)
+        costs = {key: dict(self._least_charges(pod, team)) for key, pod in examples.items()}
+        for gpu in set.intersection(*map(set, costs.values())):
+            parts = [*kept, *((counts[key], it[gpu]) for key, it in costs.items())]
+            units = team.floors_on(gpu)
+            more = {u: Fraction(sum(n * it.get(u, 0) for n, it in parts)) for u in units}
+            if units and not any(Limit(team, Total.CLAIMED, it).is_passed_by(more) for it in units):
+                return True
+        return False
 
     def filter(
         self, pod: PendingPod, nodes: Sequence[str], budget: SearchBudget
     ) -> tuple[list[str], dict[Refusal, list[str]]]:
         placer, team = self._ledger.placer, self._team(pod)
-        if team and (refusal := self.at_max(pod)):
+        if team and (refusal := self.at_limit(pod)):
             return [], {refusal: list(nodes)}
         demand = self._beside_replicas(pod)
         fitting, refused = placer.filter(demand, nodes, budget)
         if team is None:
             return fitting, refused
-        over, passed = self._over_max(pod), fitting
-        demand, units = _without(demand, over), [*over.values()]
+        over, passed = self._over_limit(pod), fitting
+        demand, limits = _without(demand, over), [*over.values()]
         if over and fitting:
             passed, _ = placer.filter(demand, fitting, budget)
-        if doubtful := self._may_pass_max(pod, team):
-            units.append(doubtful)
+        if doubtful := self._may_pass_limit(pod, team):
+            limits.append(doubtful)
             tried = ((it, placer.place(demand, it, budget)) for it in passed[:_MAX_NODES_TRIED])
-            passed = [node for node, it in tried if not self._objection(team, demand, node, it)]
-        if units and (lost := sorted({*fitting} - {*passed})):
-            refused[_refusal(team, units)] = lost
+            passed = [node for node, it in tried if not self._objection(pod, team, node, it)]
+        if limits and (lost := sorted({*fitting} - {*passed})):
+            refused[_refusal(limits)] = lost
         return passed, refused
 
     def grant(
@@ -110,12 +111,14 @@ class Fitter:
                 demand = there
         if team:
             placement = self._ledger.placer.place(demand, node, budget)
-            if refusal := self._objection(team, demand, node, placement):
-                # For the refusal to name the max, if that is what ruled the node's cards out.
-                by_max = refusal.cause is Cause.FILTERED_OUT and self._over_max(pod)
-                return _refusal(team, by_max.values()) if by_max else refusal
-        details |= {"priority": spec.priority, "namespace": spec.namespace, "serial": pod.serial}
-        return self._ledger.grant(pod.uid, demand, node, state, budget=budget, **details)
+            if refusal := self._objection(pod, team, node, placement):
+                # For the refusal to name the limit, if that is what ruled the node's cards out.
+                by_limit = refusal.cause is Cause.FILTERED_OUT and self._over_limit(pod)
+                return _refusal(by_limit.values()) if by_limit else refusal
+        details |= {"priority": spec.priority, "namespace": spec.namespace, "marks": spec.marks}
+        return self._ledger.grant(
+            pod.uid, demand, node, state, budget=budget, serial=pod.serial, **details
+        )
 
     def untouched_grant(self, pod: PendingPod, node: str) -> Placement | None:
         """A team's pod is always fitted again, since its max may have been lowered."""
@@ -134,31 +137,39 @@ class Fitter:
         return replace(demand, replica_cards=self._replicas.cards_of_siblings(spec))
 
     def _team(self, pod: PendingPod) -> Team | None:
-        return self._teams.of(pod.spec.namespace) if pod.demand.containers else None
+        """Unless it sets the pod no limit."""
+        limited = pod.demand.containers and self._teams.has_quota(pod.spec.namespace)
+        return self._teams.of(pod.spec) if limited else None
+
+    def _passed(
+        self, pod: PendingPod, team: Team, gpus: Iterable[Gpu], cost: Amounts
+    ) -> Limit | None:
+        limits = team.limits(gpus, self._teams.inside_min(pod.spec, confined=pod.confined))
+        return next((limit for limit in limits if limit.is_passed_by(cost)), None)
 
     def _objection(
-        self, team: Team, demand: Demand, node: str, placement: Placement | Refusal
+        self, pod: PendingPod, team: Team, node: str, placement: Placement | Refusal
     ) -> Refusal | None:
         if isinstance(placement, Refusal):
             return placement
-        cost = self._teams.charge_of(team, footprint_of(node, demand, peak_shares(placement)))
-        unit = first_over(team.quota.max, team.promised, cost)
-        return _refusal(team, [unit]) if unit else None
+        teams, footprint = self._teams, footprint_of(node, pod.demand, peak_shares(placement))
+        limit = self._passed(pod, team, teams.gpus_of(footprint), teams.charge_of(team, footprint))
+        return _refusal([limit]) if limit else None
 
-    def _over_max(self, pod: PendingPod) -> dict[Gpu, Unit]:
+    def _over_limit(self, pod: PendingPod) -> dict[Gpu, Limit]:
         team = self._team(pod)
         return {
-            gpu: unit
+            gpu: limit
             for gpu, cost in (self._least_charges(pod, team) if team else ())
-            if team and (unit := first_over(team.quota.max, team.promised, cost))
+            if team and (limit := self._passed(pod, team, [gpu], cost))
         }
 
-    def _may_pass_max(self, pod: PendingPod, team: Team) -> Unit | None:
+    def _may_pass_limit(self, pod: PendingPod, team: Team) -> Limit | None:
         """Whether it would, if no two of its containers had a card in common."""
         for gpu in self._ledger.placer.kinds() if pod.demand.containers[1:] else ():
             shares = [(gpu, share) for _, some in _shares(pod.demand, gpu) for share in some]
-            if unit := first_over(team.quota.max, team.promised, charge(team.quota.max, shares)):
-                return unit
+            if limit := self._passed(pod, team, [gpu], charge(team.quota.units, shares)):
+                return limit
         return None
 
     def _least_charges(self, pod: PendingPod, team: Team) -> Iterator[tuple[Gpu, Amounts]]:
@@ -194,10 +205,13 @@ def _without(demand: Demand, gpus: Iterable[Gpu]) -> Demand:
     return replace(demand, cards=replace(demand.cards, exclude_kinds=kinds)) if kinds else demand
 
 
-def _refusal(team: Team, units: Iterable[Unit]) -> Refusal:
-    limits = {}
-    for unit in units:
-        limits[unit] = f"{unit}: {unit.describe(team.quota.max[unit])}"
-        team.note_refusal(unit)
-    detail = f"team {team.quota.name} is at its max ({'; '.join(limits.values())})"
+def _refusal(limits: Collection[Limit]) -> Refusal:
+    for limit in limits:
+        limit.note_refusal()
+    first = next(iter(limits))
+    amounts = "; ".join(dict.fromkeys(str(it) for it in limits if it.is_max == first.is_max))
+    name = first.team.quota.name
+    detail = f"team {name} is at its max ({amounts})"
+    if not first.is_max:
+        detail = f"a pod that is not preemptible must fit inside team {name}'s min ({amounts})"
     return Refusal(Cause.TEAM_MAX, detail=detail)

@@ -4,9 +4,11 @@ Invariant: `grant` never takes a card past its capacity.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,8 +21,11 @@ from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.steps import Steps
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.state.promise import MOVES, Promise, State
+from gpuslice.scheduling.promise import MOVES, Promise, State
+
+_NODES_PER_STEP = 50
 
 
 @dataclass(slots=True)
@@ -37,6 +42,12 @@ class _Account:
     occupants: int = 0
     # The last change to the node, if that was a grant.
     last_grant: tuple[str, Demand, Placement] | None = None
+
+    def copy(self) -> "_Account":
+        other = copy(self)
+        other.promises, other.shares = self.promises.copy(), self.shares.copy()
+        other.faults = self.faults.copy()
+        return other
 
     def add(self, uid: str, promise: Promise) -> None:
         self.promises[uid], footprint = promise, promise.footprint
@@ -98,6 +109,8 @@ class Ledger:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
         self._accounts: dict[str, _Account] = {}
+        # The accounts that no fork shares. Any other is copied before it is changed.
+        self._own: set[str] = set()
         self._by_state: dict[State, dict[str, Promise]] = {state: {} for state in State}
         # The nodes that may have gained room, oldest first. Whoever offers that room removes them.
         self.roomier: dict[str, None] = {}
@@ -105,11 +118,20 @@ class Ledger:
         self.room_version = 0
         # The pods whose promises or cards have changed. Whoever keeps sums of them removes them.
         self.touched: set[str] = set()
-        self.terminating: set[str] = set()
-        # Bound pods, by their priority and whether they have a slice.
-        self._by_priority = Counter[tuple[int, bool]]()
+        # The bound pods that are terminating, or are about to be evicted.
+        self.leaving: dict[str, Promise] = {}
+        # Of the bound pods.
+        self._by_priority = Counter[int]()
         self._stale: set[str] = set()
         self._trials: list[Trial] = []
+
+    def fork(self) -> "Ledger":
+        """A copy for a search, which the cluster's changes do not reach."""
+        other = Ledger(self.placer.fork())
+        other._accounts, self._own = self._accounts.copy(), set()
+        other._by_state = {state: it.copy() for state, it in self._by_state.items()}
+        other.leaving, other._by_priority = self.leaving.copy(), self._by_priority.copy()
+        return other
 
     @property
     def placer(self) -> Placer:
@@ -123,10 +145,15 @@ class Ledger:
             name = self._stale.pop()
             if self._accounts[name] == _Account():
                 del self._accounts[name]
+                self._own.discard(name)
                 self._placer.remove(name)
             else:
                 self._placer.update(self._accounts[name].state(name))
         return not self._stale
+
+    def refreshing(self) -> Steps[None]:
+        while not self.refresh(_NODES_PER_STEP):
+            yield
 
     def learn(self, demand: Demand, *, backlog: bool = False) -> None:
         self._placer.learn(demand, backlog=backlog)
@@ -149,6 +176,13 @@ class Ledger:
     def in_state(self, state: State) -> Mapping[str, Promise]:
         return self._by_state[state]
 
+    def kept(self) -> Iterator[tuple[str, Promise]]:
+        """The promises of room that pods were evicted from, or that wait for a replacement."""
+        for state in (State.NOMINATED, State.AWAITED, State.VACATED):
+            for uid, promise in self._by_state[state].items():
+                if state is not State.NOMINATED or (promise.preempted and not promise.reserved):
+                    yield uid, promise
+
     def promises_on(self, node: str) -> Mapping[str, Promise]:
         return self._accounts[node].promises if node in self._accounts else {}
 
@@ -159,16 +193,18 @@ class Ledger:
     def footprints_on(self, node: str) -> dict[str, Footprint]:
         return {uid: promise.footprint for uid, promise in self.promises_on(node).items()}
 
-    def leaving(self) -> set[str]:
-        """The bound pods that are terminating, or are being evicted."""
-        victims = (it.victims for it in self._by_state[State.NOMINATED].values())
-        return self.terminating.union(*victims)
-
-    def any_gpu_pod_below(self, priority: int) -> bool:
-        return any(has_slice and other < priority for other, has_slice in +self._by_priority)
+    def is_on_its_way_out(self, uid: str, now: float) -> bool:
+        """Whether a plan may count on its going. One that is overdue keeps its room."""
+        promise = self.leaving.get(uid)
+        return promise is not None and now < (promise.leaves_by or now)
 
     def any_pod_below(self, priority: int) -> bool:
-        return any(other < priority for other, _ in +self._by_priority)
+        return self.lowest_priority < priority
+
+    @property
+    def lowest_priority(self) -> float:
+        """Of the bound pods."""
+        return min(+self._by_priority, default=inf)
 
     def gpu(self, node: str, card: str) -> Gpu | None:
         inventory = self._accounts[node].inventory if node in self._accounts else None
@@ -212,7 +248,7 @@ class Ledger:
         if not isinstance(outcome, Refusal):
             footprint = footprint_of(node, demand, peak_shares(outcome))
             self.put(uid, Promise(state=state, footprint=footprint, **details))
-            self._accounts[node].last_grant = uid, demand, outcome
+            self._owned(node).last_grant = uid, demand, outcome
         return outcome
 
     def has_room_for(self, footprint: Footprint) -> bool:
@@ -242,6 +278,12 @@ class Ledger:
         promise = self.get(uid)
         assert promise
         self.put(uid, replace(promise, **changes))
+
+    def close(self, key: str, node: str, cards: Iterable[str]) -> None:
+        """In a trial: let nothing be placed on these cards, until `key` is dropped."""
+        gpus = filter(None, (self.gpu(node, card) for card in cards))
+        footprint = Footprint(node=node, shares=tuple((it.uuid, it.capacity) for it in gpus))
+        self.put(key, Promise(state=State.CLOSED, footprint=footprint, charged=False))
 
     def drop(self, uid: str) -> None:
         if self.get(uid):
@@ -279,11 +321,11 @@ class Ledger:
 
     def _write(self, uid: str, promise: Promise | None) -> None:
         self.touched.add(uid)
-        self.terminating.discard(uid)
+        self.leaving.pop(uid, None)
         if old := self.get(uid):
             del self._by_state[old.state][uid]
         if old and promise and old.footprint == promise.footprint:
-            self._accounts[old.node].promises[uid] = promise
+            self._owned(old.node).promises[uid] = promise
         else:
             if old:
                 self._edit(old.node).drop(uid)
@@ -291,15 +333,21 @@ class Ledger:
                 self._edit(promise.node).add(uid, promise)
         for each, change in ((old, -1), (promise, 1)):
             if each and each.state is State.BOUND:
-                self._by_priority[each.priority, bool(each.footprint.shares)] += change
+                self._by_priority[each.priority] += change
         if promise:
             self._by_state[promise.state][uid] = promise
-            if promise.terminating:
-                self.terminating.add(uid)
+            if promise.leaves_by is not None:
+                self.leaving[uid] = promise
 
     def _edit(self, node: str) -> _Account:
         self._stale.add(node)
-        if node not in self._accounts:
-            self._accounts[node] = _Account()
-        self._accounts[node].last_grant = None
+        account = self._owned(node)
+        account.last_grant = None
+        return account
+
+    def _owned(self, node: str) -> _Account:
+        if node not in self._own:
+            self._own.add(node)
+            shared = self._accounts.get(node)
+            self._accounts[node] = shared.copy() if shared else _Account()
         return self._accounts[node]

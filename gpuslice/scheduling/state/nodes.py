@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy
 
 from cachetools import LRUCache
 
@@ -26,8 +27,19 @@ class Nodes:
         self._labels_watched_by: dict[str, list[tuple[str, str]]] = {}
         self._watched_labels = Counter[tuple[str, str]]()
 
+    def fork(self) -> "Nodes":
+        """The two share what they work out, until a node changes."""
+        other = copy(self)
+        other._traits = self._traits.copy()
+        return other
+
     def __len__(self) -> int:
         return len(self._traits)
+
+    @property
+    def are_sampled(self) -> bool:
+        """Whether there are so many that kube-scheduler may look at only some."""
+        return len(self._traits) > SMALLEST_SAMPLE
 
     @property
     def names(self) -> Collection[str]:
@@ -40,7 +52,7 @@ class Nodes:
             return False
         self._soft_taints -= _soft_taints(old)
         self._soft_taints += _soft_taints(node)
-        self._suitable.clear()
+        self._suitable = LRUCache(_RULES_REMEMBERED)
         if node:
             self._traits[name] = node
         else:

@@ -1,15 +1,14 @@
 """The GPU pods that a controller would replace, and which of them consent to be moved."""
 
 from collections.abc import Collection, Mapping
+from copy import copy
 from functools import lru_cache
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.node_rules import NO_RULES, NodeRules
-from gpuslice.domain.site import Site
-from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.domain.node_rules import NodeRules
+from gpuslice.scheduling.pods import JobTerms, MoveRequest, Replica, UnboundPod
 from gpuslice.scheduling.state.ledger import Ledger
 
 # A pod that has been moved is then left alone for this long.
@@ -18,37 +17,6 @@ REST_SECONDS = 1_800.0
 UNFIT_SECONDS = 600.0
 # With more replicas than this, the loss of one card matters little.
 _MAX_KEPT_APART = 256
-
-
-class MoveRequest(Struct, frozen=True):
-    pod_name: str
-    # None if the request cannot be read.
-    to: Site | None
-
-
-class Replica(Struct, frozen=True, kw_only=True, gc=False):
-    """A bound pod, as far as its replacement will be the same."""
-
-    controller: str
-    demand: Demand
-    rules: NodeRules = NO_RULES
-    volume_claims: tuple[str, ...] = ()
-    # None leaves it to the namespace.
-    movable: bool | None = None
-    moved_from: str = ""
-    request: MoveRequest | None = None
-
-
-def replica_of(pod: UnboundPod) -> Replica | None:
-    if not (pod.controller and pod.demand.containers):
-        return None
-    return Replica(
-        controller=pod.controller,
-        demand=pod.demand,
-        rules=pod.rules,
-        volume_claims=pod.volume_claims,
-        movable=pod.movable,
-    )
 
 
 @lru_cache(maxsize=4_096)
@@ -70,6 +38,14 @@ class Replicas:
         # The pods of each controller, pending ones too.
         self._siblings: dict[str, set[str]] = {}
         self._movable_namespaces: set[str] = set()
+        # By UID.
+        self.jobs: dict[str, JobTerms] = {}
+
+    def fork(self, ledger: Ledger) -> "Replicas":
+        """A search changes none of this, and needs only the pods to hold still."""
+        other = copy(self)
+        other._ledger, other._bound = ledger, self._bound.copy()
+        return other
 
     @property
     def bound(self) -> Mapping[str, Replica]:
@@ -82,6 +58,12 @@ class Replicas:
     def set_namespace(self, name: str, *, movable: bool) -> None:
         (self._movable_namespaces.add if movable else self._movable_namespaces.discard)(name)
 
+    def set_job(self, uid: str, terms: JobTerms | None) -> None:
+        if terms:
+            self.jobs[uid] = terms
+        else:
+            self.jobs.pop(uid, None)
+
     def set_controller(self, uid: str, controller: str) -> None:
         if (old := self._controller_of.pop(uid, None)) is not None:
             self._siblings[old].remove(uid)
@@ -91,7 +73,7 @@ class Replicas:
             self._controller_of[uid] = controller
             self._siblings.setdefault(controller, set()).add(uid)
 
-    def set_bound(self, uid: str, replica: Replica | None, now: float) -> None:
+    def set_bound(self, uid: str, replica: Replica | None, started: float = 0.0) -> None:
         """None for a pod that is gone or going, or that nothing would replace."""
         old = self._bound.pop(uid, None)
         self.set_controller(uid, replica.controller if replica else "")
@@ -107,7 +89,7 @@ class Replicas:
         if replica.request:
             self.requests[uid] = replica.request
         if moved_from and not old:
-            self._rests_until[uid] = now + REST_SECONDS
+            self._rests_until[uid] = started + REST_SECONDS
 
     def consents(self, uid: str) -> bool:
         if (replica := self._bound.get(uid)) is None or not (promise := self._ledger.get(uid)):
@@ -124,9 +106,12 @@ class Replicas:
     def unfit_nodes(self, uid: str) -> frozenset[str]:
         return self._unfit[uid][0] if uid in self._unfit else frozenset()
 
-    def expire(self, now: float) -> None:
+    def expire(self, now: float) -> bool:
+        """Whether any pod may be moved again."""
+        resting = len(self._rests_until)
         self._rests_until = {uid: at for uid, at in self._rests_until.items() if now < at}
         self._unfit = {uid: it for uid, it in self._unfit.items() if now < it[1]}
+        return len(self._rests_until) < resting
 
     def cards_of_siblings(self, pod: UnboundPod) -> frozenset[tuple[str, str]]:
         """Each with its node."""

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import Promise
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.promise import Promise
 
 
 @dataclass(eq=False)
@@ -27,17 +29,25 @@ class Gang:
     # Since when it has had its members and no room.
     short_since: float | None = None
     part_bound_since: float | None = None
+    # Whether those two have been set before. The first time, they go back to what its pods show.
+    clocked: bool = False
     # The nodes on which a member was planned, and that kube-scheduler then did not offer.
     declined: set[str] = field(default_factory=set)
     # By UID: the room that is kept for members while other pods leave it.
     nominees: dict[str, Promise] = field(default_factory=dict)
     # If those pods are left to end by themselves: until when.
     reserved_until: float | None = None
-    # Until when it evicts nobody, since it did so in vain.
+    # Whether pods have gone for its next turn, and until when no more do, since that was in vain.
+    has_evicted: bool = False
     evicts_after: float = 0.0
 
     def __str__(self) -> str:
         return " and ".join(sorted(self.names))
+
+    @property
+    def first(self) -> PendingPod:
+        """The unbound member by which it stands in line."""
+        return next(iter(self.unbound.values()))
 
     @property
     def may_be_part_bound(self) -> bool:
@@ -65,7 +75,7 @@ class Shortfall:
     minimum: int
     # By rank.
     waiting: list[PendingPod]
-    # Those that are bound, or being bound.
+    # Those that are bound or being bound, and not about to be evicted.
     placed: dict[str, Promise]
 
     @property
@@ -90,11 +100,20 @@ class Roster:
         self._gang_of: dict[str, Gang] = {}
         # Those that have unbound members.
         self.waiting: dict[Gang, None] = {}
+        # By the UID of a member that is gone, and whose room is kept for its replacement.
+        self.vacancies: dict[str, Gang] = {}
         # By API group, and NAMESPACE/NAME.
         self._pod_groups: dict[tuple[str, str], PodGroup | str] = {}
         # They count towards the minimum, or a Job's last pods would never start.
         self._succeeded: dict[str, tuple[str, str]] = {}
         self._succeeded_by_controller = Counter[tuple[str, str]]()
+
+    def fork(self, ledger: Ledger) -> "Roster":
+        """The gangs themselves are shared, so read a gang's members within one step."""
+        other = copy(self)
+        other._ledger, other._gang_of = ledger, self._gang_of.copy()
+        other.vacancies = self.vacancies.copy()
+        return other
 
     def __iter__(self) -> Iterator[Gang]:
         return iter(self._gangs.values())
@@ -193,13 +212,17 @@ class Roster:
         return Shortfall(gang, needs, sum(minimums.values()), waiting, placed)
 
     def placed(self, gang: Gang) -> dict[str, Promise]:
-        uids = filter(self._ledger.may_be_bound, gang.members)
+        staying = filterfalse(self._ledger.leaving.__contains__, gang.members)
+        uids = filter(self._ledger.may_be_bound, staying)
         return {uid: promise for uid in uids if (promise := self._ledger.get(uid))}
 
-    def is_indivisible(self, uid: str) -> bool:
-        """Whether the pod is evicted only together with its gang."""
-        minimums = self.minimums(self._gang_of[uid]) if uid in self._gang_of else {}
-        return isinstance(minimums, Holdup) or sum(minimums.values()) > 1
+    def beyond_minimum(self, gang: Gang, placed: Iterable[str]) -> Counter[str]:
+        """How many of these members it can lose, by the name of the gang or of each joined one."""
+        minimums = self.minimums(gang)
+        if isinstance(minimums, Holdup):
+            return Counter()
+        has = Counter(gang.members[uid].name for uid in placed)
+        return has & (has + self._done(gang, running=True) - Counter(minimums))
 
     def _done(self, gang: Gang, *, running: bool) -> Counter[str]:
         """Pods with no controller may be left from an earlier run of the same name."""

@@ -1,59 +1,115 @@
-"""What each team has, beside its min and max. A namespace with no quota is in no team."""
+"""What each team has, beside its min and max.
 
-from collections.abc import Iterable, Iterator, Sequence
+Once any quota exists, the namespaces with none are one team with a min of 0. Their system-critical
+pods are in no team, and nor is a namespace that is exempt.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from fractions import Fraction
-from heapq import merge
-from itertools import chain
+from itertools import product
 from math import inf
+from typing import NamedTuple
 
 from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.marks import SYSTEM_CRITICAL
 from gpuslice.domain.team_quota import Amounts, TeamQuota, Unit, charge
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.promise import Promise, State
+
+# No namespace can have this name.
+THE_REST = TeamQuota(name="(no quota)", namespaces=(), min={}, max={}, resources={})
+
+
+class Total(Enum):
+    # Every promise. This is what the max bounds.
+    PROMISED = auto()
+    # The same without reservations, which spend no min.
+    CLAIMED = auto()
+    # Of those, the pods that are not preemptible.
+    PROTECTED = auto()
+    BOUND = auto()
+    # Bound, not leaving, and on cards that we know. Only this is ever taken back.
+    STAYING = auto()
 
 
 @dataclass(eq=False)
 class Team:
     quota: TeamQuota
-    # Every promise. This is what the max bounds.
-    promised: Amounts = field(default_factory=dict)
-    bound: Amounts = field(default_factory=dict)
-    # Bound, not terminating, and on cards that we know. Only this is ever taken back.
-    staying: Amounts = field(default_factory=dict)
+    sums: dict[Total, Amounts] = field(default_factory=lambda: {it: {} for it in Total})
     # By pod: its charge, and the sums that have it.
-    charges: dict[str, tuple[Amounts, tuple[Amounts, ...]]] = field(default_factory=dict)
-    # The most that was promised when a pod was last refused for the max.
-    refused_at: Amounts = field(default_factory=dict)
+    charges: dict[str, tuple[Amounts, tuple[Total, ...]]] = field(default_factory=dict)
+    # The most that a sum was when a pod was last refused for it.
+    refused_at: dict[tuple[Total, Unit], Fraction] = field(default_factory=dict)
 
-    def fullness(self, used: Amounts, gpus: Iterable[Gpu]) -> Fraction | float:
+    @property
+    def has_quota(self) -> bool:
+        return self.quota is not THE_REST
+
+    def used(self, total: Total, unit: Unit) -> Fraction:
+        return self.sums[total].get(unit) or Fraction()
+
+    def fullness(self, total: Total, gpus: Iterable[Gpu]) -> Fraction | float:
         """Its use as a part of its min on these cards. The emptiest team is served first."""
         least = self.quota.min
         units = {unit for gpu in gpus for unit in self.quota.guarantees(gpu) if least[unit]}
-        return max((used.get(unit, Fraction()) / least[unit] for unit in units), default=inf)
+        return max((self.used(total, unit) / least[unit] for unit in units), default=inf)
 
-    def note_refusal(self, unit: Unit) -> None:
-        sums = self.refused_at, self.promised
-        self.refused_at[unit] = max(each.get(unit, Fraction()) for each in sums)
-
-    def surplus(self, unit: Unit) -> Fraction:
-        return self.staying.get(unit, Fraction()) - self.quota.min[unit]
-
-    def floor_on(self, gpu: Gpu) -> Unit | None:
-        """The min that bounds what can be taken back on a card: the one that it is most over."""
+    def floors_on(self, gpu: Gpu) -> list[Unit]:
+        """The mins that a pod on this card must fit inside. With none, all is borrowed there."""
         units = self.quota.guarantees(gpu)
-        return max(
-            units, key=lambda unit: self.surplus(unit) / (self.quota.min[unit] or 1), default=None
-        )
+        return units if any(self.quota.min[unit] for unit in units) else []
 
     def borrows_on(self, gpu: Gpu) -> bool:
-        floor = self.floor_on(gpu)
-        return self.surplus(floor) > 0 if floor else bool(self.charges)
+        units, least = self.floors_on(gpu), self.quota.min
+        over = (self.used(Total.STAYING, unit) > least[unit] for unit in units)
+        return any(over) if units else bool(self.charges)
+
+    def limits(self, gpus: Iterable[Gpu], inside_min: Iterable[Total] = ()) -> list["Limit"]:
+        """Its max, and its min on these cards for each sum that has to stay inside that."""
+        limits = [Limit(self, Total.PROMISED, unit) for unit in self.quota.max]
+        for gpu, total in product(gpus, inside_min):
+            floors = [Limit(self, total, unit) for unit in self.floors_on(gpu)]
+            limits += floors or [Limit(self, total, None)]
+        return limits
 
 
-Maxes = set[tuple[Team, Unit]]
+class Limit(NamedTuple):
+    team: Team
+    total: Total
+    # None is the lack of any min on a card.
+    unit: Unit | None
+
+    @property
+    def is_max(self) -> bool:
+        return self.total is Total.PROMISED
+
+    def is_passed_by(self, more: Amounts) -> bool:
+        """A max that `more` does not draw on is no obstacle."""
+        if self.unit is None:
+            return True
+        quota, used = self.team.quota, self.team.used(self.total, self.unit)
+        if self.is_max:
+            return self.unit in more and used + more[self.unit] > quota.max[self.unit]
+        return used + more.get(self.unit, 0) > quota.min[self.unit]
+
+    @property
+    def holds(self) -> bool:
+        return not (self.unit is None or self.is_passed_by({self.unit: Fraction()}))
+
+    def note_refusal(self) -> None:
+        if self.unit:
+            key, refused_at = (self.total, self.unit), self.team.refused_at
+            refused_at[key] = max(refused_at.get(key, Fraction()), self.team.used(*key))
+
+    def __str__(self) -> str:
+        if self.unit is None:
+            return "none on these cards"
+        amounts = self.team.quota.max if self.is_max else self.team.quota.min
+        return f"{self.unit}: {self.unit.describe(amounts[self.unit])}"
 
 
 class Teams:
@@ -61,7 +117,22 @@ class Teams:
         self._ledger = ledger
         self._teams: list[Team] = []
         self._by_namespace: dict[str, Team] = {}
-        self._charged_to: dict[str, Team] = {}
+        self._rest: Team | None = None
+        self._exempt: frozenset[str] = frozenset()
+        # By UID: the name of the team.
+        self._charged_to: dict[str, str] = {}
+        self._by_name: dict[str, Team] = {}
+
+    def fork(self, ledger: Ledger) -> "Teams":
+        other = Teams(ledger)
+        other._exempt, other._charged_to = self._exempt, self._charged_to.copy()
+        other._set(
+            [
+                Team(it.quota, {key: sums.copy() for key, sums in it.sums.items()}, {**it.charges})
+                for it in self._teams
+            ]
+        )
+        return other
 
     def __bool__(self) -> bool:
         return bool(self._teams)
@@ -70,98 +141,140 @@ class Teams:
         self.refresh()
         return iter(self._teams)
 
-    def set_quotas(self, quotas: Sequence[TeamQuota]) -> set[str]:
-        """No two may have a namespace in common. Returns the namespaces whose quota changed."""
-        old = self._by_namespace
-        self._teams = [
-            team if (team := old.get(it.namespaces[0])) and team.quota == it else Team(it)
-            for it in quotas
+    def set_quotas(self, quotas: Sequence[TeamQuota]) -> bool:
+        """No two may have a namespace in common. False if nothing changed."""
+        self.refresh()
+        old, quotas = self._by_name, [*quotas, THE_REST] if quotas else []
+        teams = [
+            team if (team := old.get(it.name)) and team.quota == it else Team(it) for it in quotas
         ]
-        self._by_namespace = {it: team for team in self._teams for it in team.quota.namespaces}
-        changed = {
-            it
-            for it in {*old, *self._by_namespace}
-            if old.get(it) is not self._by_namespace.get(it)
-        }
-        for state in State if changed else ():
-            promises = self._ledger.in_state(state).items()
-            self._ledger.touched.update(uid for uid, it in promises if it.namespace in changed)
+        changed, had_teams = {*teams} ^ {*self._teams}, bool(self._teams)
+        for team in changed.intersection(self._teams):
+            for uid in team.charges:
+                del self._charged_to[uid]
+        self._set(teams)
+        namespaces = {namespace for team in changed for namespace in team.quota.namespaces}
+        self._recharge(namespaces if had_teams else None)
+        return bool(changed)
+
+    def set_exempt(self, namespace: str, *, exempt: bool) -> bool:
+        """False if nothing changed."""
+        if changed := exempt != (namespace in self._exempt):
+            self._exempt ^= {namespace}
+            self._recharge({namespace})
         return changed
 
-    def has(self, namespace: str) -> bool:
-        return namespace in self._by_namespace
-
-    def of(self, namespace: str) -> Team | None:
+    def of(self, pod: UnboundPod | Promise) -> Team | None:
         """Ask again after any change."""
-        if team := self._by_namespace.get(namespace):
+        if team := self._team_of(pod):
             self.refresh()
         return team
+
+    def named(self, name: str) -> Team | None:
+        self.refresh()
+        return self._by_name.get(name)
+
+    def are_rivals(self, one: UnboundPod | Promise, other: UnboundPod | Promise) -> bool:
+        """Whether they are in different teams, between which priority counts for nothing."""
+        ours, theirs = self._team_of(one), self._team_of(other)
+        return bool(ours and theirs and ours is not theirs)
+
+    def protects(self, pod: UnboundPod | Promise) -> bool:
+        """Whether it is not preemptible. Without a quota, the label does nothing."""
+        return pod.marks.protected and pod.namespace in self._by_namespace
+
+    def name_of(self, pod: UnboundPod | Promise) -> str:
+        """Empty unless a quota names its team."""
+        team = self._by_namespace.get(pod.namespace)
+        return team.quota.name if team else ""
+
+    def has_quota(self, namespace: str) -> bool:
+        return namespace in self._by_namespace
 
     def take_relieved(self) -> set[str]:
         """The namespaces of the teams that have less now than when a pod was refused."""
         relieved = set[str]()
         for team in self:
-            if any(team.promised.get(unit, 0) < then for unit, then in team.refused_at.items()):
+            if any(team.used(*key) < then for key, then in team.refused_at.items()):
                 team.refused_at.clear()
                 relieved.update(team.quota.namespaces)
         return relieved
-
-    def are_rivals(self, one: str, other: str) -> bool:
-        """Whether they are in different teams, between which priority counts for nothing."""
-        ours, theirs = self._by_namespace.get(one), self._by_namespace.get(other)
-        return bool(ours and theirs and ours is not theirs)
 
     def charge_of(self, team: Team, footprint: Footprint) -> Amounts:
         shares = ((self._ledger.gpu(footprint.node, card), it) for card, it in footprint.shares)
         return charge(team.quota.units, shares)
 
-    def drawn_on(self, promises: Iterable[Promise]) -> Maxes:
-        return {
-            (team, unit)
-            for promise in promises
-            if (team := self._by_namespace.get(promise.namespace))
-            for unit in self.charge_of(team, promise.footprint).keys() & team.quota.max
-        }
+    def gpus_of(self, footprint: Footprint) -> list[Gpu]:
+        return [
+            it for card, _ in footprint.shares if (it := self._ledger.gpu(footprint.node, card))
+        ]
 
-    def are_within(self, maxes: Maxes) -> bool:
-        self.refresh()
-        return all(team.promised.get(unit, 0) <= team.quota.max[unit] for team, unit in maxes)
+    def inside_min(self, pod: UnboundPod | Promise, *, confined: bool = False) -> list[Total]:
+        """The sums that must stay inside the min when the pod starts."""
+        return [Total.PROTECTED] * self.protects(pod) + [Total.CLAIMED] * confined
 
-    def in_turn(self, pods: Iterable[PendingPod], gpus: Sequence[Gpu]) -> Iterable[PendingPod]:
-        """Pods that come by rank, with those of the emptiest team before other teams'."""
-        if not self._teams:
-            return pods
+    def drawn_on(self, promises: Iterable[Promise], *, confined: bool = False) -> set[Limit]:
+        limits = set[Limit]()
+        for promise in promises:
+            if team := self._team_of(promise):
+                cost, totals = (
+                    self.charge_of(team, promise.footprint),
+                    self.inside_min(promise, confined=confined),
+                )
+                some = team.limits(self.gpus_of(promise.footprint), totals)
+                limits.update(it for it in some if it.unit in cost or not it.is_max)
+        return limits
+
+    def are_within(self, limits: Iterable[Limit]) -> bool:
         self.refresh()
-        lines: dict[Team | None, list[PendingPod]] = {}
-        for pod in pods:
-            lines.setdefault(self._by_namespace.get(pod.spec.namespace), []).append(pod)
-        teams = sorted(filter(None, lines), key=lambda it: it.fullness(it.promised, gpus))
-        in_teams = chain.from_iterable(lines[team] for team in teams)
-        return merge(lines.get(None, ()), in_teams, key=lambda pod: pod.rank)
+        return all(limit.holds for limit in limits)
 
     def refresh(self) -> None:
-        for uid in self._ledger.touched if self._teams or self._charged_to else ():
-            if old := self._charged_to.pop(uid, None):
-                _add(*old.charges.pop(uid), -1)
+        for uid in self._ledger.touched if self._teams else ():
+            if (name := self._charged_to.pop(uid, None)) is not None:
+                _add(self._by_name[name], *self._by_name[name].charges.pop(uid), -1)
             promise = self._ledger.get(uid)
             counts = promise and promise.charged and promise.footprint.shares
-            if promise and counts and (team := self._by_namespace.get(promise.namespace)):
-                self._charged_to[uid] = team
-                entry = self.charge_of(team, promise.footprint), self._sums(team, promise)
+            if promise and counts and (team := self._team_of(promise)):
+                self._charged_to[uid] = team.quota.name
+                entry = self.charge_of(team, promise.footprint), self._totals(promise)
                 team.charges[uid] = entry
-                _add(*entry, 1)
+                _add(team, *entry, 1)
         self._ledger.touched.clear()
 
-    def _sums(self, team: Team, promise: Promise) -> tuple[Amounts, ...]:
-        if promise.state is not State.BOUND:
-            return (team.promised,)
-        known = all(self._ledger.gpu(promise.node, card) for card, _ in promise.footprint.shares)
-        if promise.terminating or not known:
-            return team.promised, team.bound
-        return team.promised, team.bound, team.staying
+    def _set(self, teams: list[Team]) -> None:
+        self._teams, self._by_name = teams, {team.quota.name: team for team in teams}
+        self._by_namespace = {it: team for team in teams for it in team.quota.namespaces}
+        self._rest = self._by_name.get(THE_REST.name)
+
+    def _recharge(self, namespaces: Collection[str] | None) -> None:
+        for state in State if self._teams and (namespaces is None or namespaces) else ():
+            self._ledger.touched.update(
+                uid
+                for uid, it in self._ledger.in_state(state).items()
+                if namespaces is None or it.namespace in namespaces
+            )
+
+    def _team_of(self, pod: UnboundPod | Promise) -> Team | None:
+        if team := self._by_namespace.get(pod.namespace):
+            return team
+        outside = pod.priority >= SYSTEM_CRITICAL or pod.namespace in self._exempt
+        return None if outside else self._rest
+
+    def _totals(self, promise: Promise) -> tuple[Total, ...]:
+        bound, footprint = promise.state is State.BOUND, promise.footprint
+        known = bound and len(self.gpus_of(footprint)) == len(footprint.shares)
+        counted = {
+            Total.PROMISED: True,
+            Total.CLAIMED: not promise.reserved,
+            Total.PROTECTED: not promise.reserved and self.protects(promise),
+            Total.BOUND: bound,
+            Total.STAYING: known and promise.leaves_by is None,
+        }
+        return tuple(total for total, counts in counted.items() if counts)
 
 
-def _add(amounts: Amounts, sums: Iterable[Amounts], sign: int) -> None:
-    for total in sums:
+def _add(team: Team, amounts: Amounts, totals: Iterable[Total], sign: int) -> None:
+    for sums in map(team.sums.__getitem__, totals):
         for unit, amount in amounts.items():
-            total[unit] = total.get(unit, 0) + sign * amount
+            sums[unit] = sums.get(unit, 0) + sign * amount

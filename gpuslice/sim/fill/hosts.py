@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuslice.domain.node_rules import NodeRules
-from gpuslice.scheduling.packing.levels import Mask
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice.sim.workload.trace import TraceNode, TracePod
+
+Mask = NDArray[np.bool_]
 
 
 class Hosts:
@@ -21,7 +23,7 @@ class Hosts:
         self._ram = np.array([node.ram_bytes or np.inf for node in nodes], np.float64)
         self._suitable: dict[tuple[frozenset[str], NodeRules], Mask] = {}
         for node in nodes:
-            scheduler.ledger.set_inventory(node.name, node.inventory)
+            scheduler.device_changed(node.name, node.inventory)
             scheduler.node_changed(node.traits, (node.cpu_millis, node.ram_bytes))
 
     def offered(self, pod: TracePod) -> list[str]:
@@ -43,10 +45,10 @@ class Hosts:
 
     def volume(self, uid: str, pod: TracePod) -> float:
         """Of a bound pod. A request in bytes is more of a small card than of a large one."""
-        ledger = self._scheduler.ledger
-        if not (pod.live and (promise := ledger.get(uid))):
+        view = self._scheduler.view
+        if not (pod.live and (promise := view.promise(uid))):
             return pod.volume
-        held = ((ledger.gpu(promise.node, card), it) for card, it in promise.footprint.shares)
+        held = ((view.gpu(promise.node, card), it) for card, it in promise.footprint.shares)
         return sum(
             (share.core + (100 * share.memory_bytes / gpu.memory_bytes)) / 2
             if gpu and gpu.memory_bytes
@@ -59,7 +61,7 @@ class Hosts:
 
     def _suit(self, pod: TracePod) -> Mask:
         if (key := (pod.models, pod.rules)) not in self._suitable:
-            allowed = self._scheduler.nodes.suitable(pod.rules)
+            allowed = self._scheduler.view.suitable(pod.rules)
             self._suitable[key] = np.array(
                 [
                     node.name in allowed and (not pod.models or node.model in pod.models)

@@ -17,7 +17,7 @@ def choose_node(
     fitting, _ = scheduler.filter(spec, offered, now, pick=True)
     if len(fitting) < 2:
         return fitting[0] if fitting else None
-    liking = scheduler.nodes.suitable(spec.rules)
+    liking = scheduler.view.suitable(spec.rules)
     scores = dict(zip(fitting, scheduler.prioritize(spec, fitting, now), strict=True))
     return max(fitting, key=lambda node: (liking[node], scores[node]))
 
@@ -38,7 +38,7 @@ class SimulatedKubeScheduler:
             return None
         if isinstance(refusal := scheduler.bind(spec, node, 0), Refusal):
             raise AssertionError(f"filter passed {node}, which then refused: {refusal}")
-        scheduler.pod_bound(uid, scheduler.ledger.promises_on(node)[uid].footprint)
+        scheduler.pod_bound(uid, scheduler.view.promises_on(node)[uid].footprint)
         self._hosts.take(node, pod)
         self._running[uid] = node, pod
         return node

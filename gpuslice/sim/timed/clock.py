@@ -9,21 +9,19 @@ from heapq import heappop, heappush
 from itertools import takewhile
 from math import inf
 
-from gpuslice.scheduling.preemption import RETRY_SECONDS
-from gpuslice.scheduling.room.agenda import SINGLES_FIRST_SECONDS
-from gpuslice.scheduling.room.reservations import RESERVATION_SECONDS
-from gpuslice.scheduling.state.promise import State
+from gpuslice.scheduling.patience import RESERVATION_SECONDS, RETRY_SECONDS
+from gpuslice.scheduling.promise import State
 from gpuslice.sim.timed.record import Story
 from gpuslice.sim.timed.world import World
 
 _EXPIRING = State.NOMINATED, State.HELD, State.VACATED
 # After a change: once the core has seen it, when a first search is due, and when a second is.
-_FIRST_TICKS = 1.0, 1 + SINGLES_FIRST_SECONDS, 1 + RETRY_SECONDS
+_FIRST_TICKS = 1.0, 4.0, 1 + RETRY_SECONDS
 
 
 class Clock:
     def __init__(self, world: World) -> None:
-        patience = world.scheduler.gangs.patience
+        patience = world.patience
         self._world = world
         self._of_a_pod = {patience.move_after, patience.reserve_after} - {0}
         self._of_a_gang = {*self._of_a_pod, patience.release_after} - {0}
@@ -37,7 +35,7 @@ class Clock:
 
     def next_tick(self, now: float) -> float:
         """To be asked once the world has settled at each instant."""
-        controllers, ledger = self._world.controllers, self._world.scheduler.ledger
+        controllers, view = self._world.controllers, self._world.scheduler.view
         if self._changes != controllers.changes:
             self._changes, self.changed_at, self._stirred_at = controllers.changes, now, now
             self._set_alarms(now)
@@ -47,7 +45,7 @@ class Clock:
                 self._stirred_at = now
         if not controllers.waiting:
             return inf
-        deadlines = [it.deadline for state in _EXPIRING for it in ledger.in_state(state).values()]
+        deadlines = [it.deadline for state in _EXPIRING for it in view.promises(state).values()]
         due = min([at for at in deadlines if at > now], default=inf)
         return min(due, alarms[0][0] if alarms else inf, now + _pause(now - self._stirred_at))
 

@@ -1,17 +1,16 @@
 """The controllers and kubelets: they create a job's pods, replace the evicted, and end them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
 
 from gpuslice.domain.gang import Membership
-from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.domain.marks import Marks
+from gpuslice.scheduling.pods import UnboundPod, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
-from gpuslice.scheduling.state.replicas import replica_of
 from gpuslice.sim.fill.hosts import Hosts
-from gpuslice.sim.timed.evictions import Reason
 from gpuslice.sim.timed.kube_scheduler import KubeScheduler
 from gpuslice.sim.timed.record import Record, Story
 from gpuslice.sim.timed.scenario import Scenario
@@ -102,7 +101,7 @@ class Controllers:
         for controller in dict.fromkeys(self._of_pod.values()):
             self._end(controller, now)
 
-    def evict(self, victims: Mapping[str, Reason], now: float) -> None:
+    def evict(self, victims: Iterable[str], now: float) -> None:
         """They go at once, and are replaced at once."""
         by_controller: dict[_Controller, list[str]] = {}
         for uid in victims:
@@ -141,14 +140,14 @@ class Controllers:
         record.lost_work += (lost - unspent) * story.job.volume * record.measuring
 
     def _end(self, controller: _Controller, now: float) -> None:
-        roster, pods = self._scheduler.gangs.roster, dict(controller.pods)
+        scheduler, pods = self._scheduler, dict(controller.pods)
         # Else the room of the first member to go would be kept for a replacement.
         for uid, (_, spec) in pods.items():
-            roster.set_succeeded(uid, spec.membership)
+            scheduler.member_succeeded(uid, spec.membership)
         for uid in pods:
             self._delete_pod(controller, uid, now)
         for uid in pods:
-            roster.set_succeeded(uid, None)
+            scheduler.member_succeeded(uid, None)
         self.demand -= controller.story.job.volume
         self.waiting.pop(controller.story, None)
 
@@ -170,6 +169,7 @@ class Controllers:
             created=int(now),
             membership=membership if size > 1 else None,
             controller=name,
+            marks=Marks(workload=name),
             movable=self._is_movable(pod),
         )
         controller.pods[uid], self._of_pod[uid] = (pod, spec), controller
@@ -183,15 +183,16 @@ class Controllers:
         self._kube.delete(uid, now)
 
     def _show_bound(self, spec: UnboundPod, now: float, *, terminating: bool = False) -> None:
-        promise = self._scheduler.ledger.get(spec.uid)
+        promise = self._scheduler.view.promise(spec.uid)
         assert promise
         self._scheduler.pod_bound(
             spec.uid,
             promise.footprint,
             priority=spec.priority,
-            terminating=terminating,
+            ends_by=now if terminating else None,
             namespace=spec.namespace,
             created=spec.created,
+            marks=spec.marks,
             membership=spec.membership,
             replica=replica_of(spec),
             now=now,

@@ -1,6 +1,6 @@
 """kube-scheduler with its queue: it tries a pod when that is new or woken, or room may help."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -33,12 +33,10 @@ class KubeScheduler:
         scheduler: Scheduler,
         hosts: Hosts,
         on_bound: Callable[[UnboundPod, float], None],
-        propose_victims: Callable[[UnboundPod, Sequence[str], float], None],
     ) -> None:
         self._scheduler = scheduler
         self._hosts = hosts
         self._on_bound = on_bound
-        self._propose_victims = propose_victims
         self._pods: dict[str, _Pod] = {}
         self._created = 0
         self._queue: dict[str, _Pod] = {}
@@ -59,7 +57,7 @@ class KubeScheduler:
         self._scheduler.pod_gone(uid, now)
 
     def wake(self, uid: str, nominated_node: str | None) -> None:
-        if (pod := self._pods.get(uid)) and uid in self._scheduler.pods:
+        if (pod := self._pods.get(uid)) and self._scheduler.view.unbound(uid):
             if nominated_node is not None:
                 pod.spec = replace(pod.spec, nominated_node=nominated_node)
             if not pod.node:
@@ -88,15 +86,15 @@ class KubeScheduler:
 
     def _queue_those_not_woken(self) -> None:
         """The core wakes a GPU pod that fits, but not one that could now evict, nor any other."""
-        ledger = self._scheduler.ledger
+        view = self._scheduler.view
         for alike in self._refused.values():
             spec = next(iter(alike.values())).spec
-            if not spec.asks_for_gpu or (spec.may_preempt and ledger.any_pod_below(spec.priority)):
+            if not spec.asks_for_gpu or (spec.may_preempt and view.any_pod_below(spec.priority)):
                 first = next((it for it in alike.values() if not self._has_room(it)), None)
                 self._queue |= {first.spec.uid: first} if first else {}
 
     def _has_room(self, pod: _Pod) -> bool:
-        return self._scheduler.ledger.has_room(pod.spec.uid)
+        return self._scheduler.view.has_room(pod.spec.uid)
 
     def _attempt(self, pod: _Pod, now: float) -> None:
         scheduler, spec, offered = self._scheduler, pod.spec, self._hosts.offered(pod.request)
@@ -110,8 +108,9 @@ class KubeScheduler:
             scheduler.pod_pending(spec, bool(offered or too_full), now)
             if not spec.membership:
                 self._refused.setdefault(pod.kind, {})[spec.uid] = pod
-            if too_full and spec.asks_for_gpu:
-                self._propose_victims(spec, too_full, now)
+            may_preempt = spec.may_preempt and scheduler.view.any_pod_below(spec.priority)
+            if too_full and spec.asks_for_gpu and may_preempt:  # Filter never sees those nodes.
+                scheduler.preempt(spec, dict.fromkeys(too_full, frozenset()), now)
             return
         outcome = scheduler.bind(spec, node, now)
         if isinstance(outcome, Refusal):

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gpuslice.sim.timed.evictions import Reason
+from gpuslice.domain.reasons import Reason
 from gpuslice.sim.workload.jobs import Job
 
 

@@ -6,9 +6,9 @@ from math import ceil, inf
 
 from msgspec import Struct
 
+from gpuslice.domain.reasons import Reason
 from gpuslice.sim.fill.comparison import each_seed, mean
 from gpuslice.sim.fill.replay import Progress, size_of
-from gpuslice.sim.timed.evictions import Reason
 from gpuslice.sim.timed.record import Record, Story
 from gpuslice.sim.timed.replay import replay
 from gpuslice.sim.timed.scenario import Scenario
@@ -102,7 +102,10 @@ def summary_of(
         never_fit=sum(len(it.job.pods) for it in stories if not it.fits),
         moves=evictions[Reason.MOVED],
         reservations=sum(run.reservations for run in runs),
-        evictions={it.value: evictions[it] for it in Reason if it is not Reason.MOVED},
+        evictions={
+            it.name.lower(): evictions[it]
+            for it in (Reason.PREEMPTED, Reason.RECLAIMED, Reason.RELEASED)
+        },
         waits_by_size=waits_by(stories, _size),
         waits_by_priority=waits_by(stories, lambda pod, _: (-pod.priority, str(pod.priority))),
         waits_by_team=waits_by(stories, lambda pod, _: (0, pod.team)),

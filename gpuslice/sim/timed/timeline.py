@@ -2,8 +2,8 @@
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
-from gpuslice.scheduling.packing.levels import Floats
 from gpuslice.sim.timed.record import Record
 
 
@@ -43,11 +43,15 @@ def stretches(record: Record, gpus: int, count: int) -> list[Stretch]:
     ]
 
 
-def _means(times: Floats, values: Floats, edges: Floats) -> Floats:
+def _means(
+    times: NDArray[np.float64], values: NDArray[np.float64], edges: NDArray[np.float64]
+) -> NDArray[np.float64]:
     """Between each two edges, of a value that stands from its time until the next."""
     at = np.searchsorted(times, edges, side="right") - 1
     if edges[0] == edges[-1]:
         return values[at[:1]]
     areas = np.concatenate([[0.0], (values[:-1] * np.diff(times)).cumsum()])
-    means: Floats = np.diff(areas[at] + values[at] * (edges - times[at])) / np.diff(edges)
+    means: NDArray[np.float64] = np.diff(areas[at] + values[at] * (edges - times[at])) / np.diff(
+        edges
+    )
     return means

@@ -6,6 +6,7 @@ from math import inf
 from msgspec import Struct
 
 from gpuslice.domain.footprint import Footprint
+from gpuslice.domain.marks import NO_MARKS, Marks
 
 
 class State(Enum):
@@ -23,11 +24,13 @@ class State(Enum):
     VACATED = auto()
     # Kept for the replacement of a pod that is being moved. That does not exist yet.
     AWAITED = auto()
+    # No pod's. In a trial it keeps pods off some cards.
+    CLOSED = auto()
 
 
 # None is the lack of a promise. From BINDING on, it takes proof that the pod is not on the node.
 MOVES: dict[State | None, set[State | None]] = {
-    None: {State.NOMINATED, State.HELD, State.BINDING, State.BOUND, State.AWAITED},
+    None: {it for it in State if it is not State.UNKNOWN},
     State.NOMINATED: {None, State.NOMINATED, State.BOUND},
     State.HELD: {None, State.HELD, State.BINDING, State.BOUND},
     State.BINDING: {None, State.UNKNOWN, State.BOUND},
@@ -35,6 +38,7 @@ MOVES: dict[State | None, set[State | None]] = {
     State.BOUND: {None, State.BOUND, State.VACATED},
     State.VACATED: {None, State.BOUND},
     State.AWAITED: {None, State.AWAITED},
+    State.CLOSED: {None},
 }
 
 
@@ -45,6 +49,9 @@ class Promise(Struct, frozen=True, kw_only=True, gc=False):
     namespace: str = ""
     # The newer pod has the larger one.
     serial: int = 0
+    marks: Marks = NO_MARKS
+    # When it was bound.
+    started: float = 0.0
     # When a nomination or hold ends, or an unknown Binding is asked about.
     deadline: float = inf
     # The pods that a nomination waits for.
@@ -55,6 +62,8 @@ class Promise(Struct, frozen=True, kw_only=True, gc=False):
     reserved: bool = False
     # Whether it counts against its team's max.
     charged: bool = True
+    # For a pod that is terminating, or about to be evicted: until when plans count on its going.
+    leaves_by: float | None = None
     terminating: bool = False
 
     @property

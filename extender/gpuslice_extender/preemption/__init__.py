@@ -1,1 +1,0 @@
-"""Making room for an urgent pod, and keeping that room for it."""

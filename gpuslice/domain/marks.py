@@ -1,0 +1,22 @@
+"""What a pod's metadata says about evicting it."""
+
+from msgspec import Struct
+
+# Kubernetes keeps the priorities from here on for system-cluster-critical and its like.
+SYSTEM_CRITICAL = 2_000_000_000
+
+
+class Marks(Struct, frozen=True, kw_only=True, gc=False):
+    # The same for the pod and its replacements.
+    workload: str = ""
+    # It is labelled as not preemptible.
+    protected: bool = False
+    # It had that label when it was bound, inside its team's min. Anyone can add the label later.
+    admitted: bool = False
+    # It has an autoscaler's do-not-disrupt mark.
+    pinned: bool = False
+    # The other pods of its job depend on it.
+    leader: bool = False
+
+
+NO_MARKS = Marks()

@@ -1,0 +1,205 @@
+"""Check a plan against the live books, and keep its room while its pods leave."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from gpuslice.domain.reasons import Reason
+from gpuslice.scheduling.gangs.gangs import Gangs
+from gpuslice.scheduling.gangs.turns import IN_VAIN_SECONDS
+from gpuslice.scheduling.patience import EVICTION_SECONDS, RESERVATION_SECONDS
+from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
+from gpuslice.scheduling.plan import Plan, Remedy, Victim
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.moves import Moves
+from gpuslice.scheduling.room.relocator import Relocator, replacement_of
+from gpuslice.scheduling.room.reservations import Reservations
+from gpuslice.scheduling.room.rules import protection, why_not_moved
+from gpuslice.scheduling.room.search import lift_own_room
+from gpuslice.scheduling.room.sparing import have_room
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.teams.usage import Total
+
+_EVICTIONS_A_SECOND = 10
+
+
+def still_holds(books: Books, plan: Plan, now: float) -> bool:
+    ledger, teams, bound = books.ledger, books.teams, books.ledger.in_state(State.BOUND)
+    going = [it for it in plan.victims if it.uid in bound and it.uid not in ledger.leaving]
+    # A move is made for a replacement, and a pod that has ended by itself may have none.
+    if plan.destinations and len(going) < len(plan.victims):
+        return False
+    if not (all(_may_go(books, plan, it, now) for it in going) and _keeps_gangs(books, going)):
+        return False
+    with ledger.what_if():
+        if plan.claimant and plan.placements:
+            lift_own_room(books, plan.claimant.uid)
+        for uid, kept in plan.destinations.items():
+            ledger.put(replacement_of(uid), kept)
+        if not have_room(books, plan.destinations.values(), ()):
+            return False
+        displaced = [it for it in plan.displaced if not _is_under_way(ledger.get(it))]
+        for uid in (*displaced, *plan.awaited, *(it.uid for it in plan.victims)):
+            ledger.drop(uid)
+        if any(map(ledger.get, plan.placements)):
+            return False
+        for uid, promise in plan.placements.items():
+            ledger.put(uid, promise)
+        members, confined = plan.placements.values(), plan.remedy is Remedy.RECLAIM
+        limits = teams.drawn_on(members, confined=confined)
+        limits |= teams.drawn_on(plan.destinations.values())
+        floors = ((teams.of(it.promise), plan.floors.get(it.uid, {})) for it in plan.victims)
+        return have_room(books, members, limits) and all(
+            team.used(Total.STAYING, unit) >= least
+            for team, amounts in floors
+            for unit, least in amounts.items()
+            if team
+        )
+
+
+def _is_under_way(promise: Promise | None) -> bool:
+    return promise is not None and promise.state not in (State.NOMINATED, State.VACATED)
+
+
+def _may_go(books: Books, plan: Plan, victim: Victim, now: float) -> bool:
+    uid, promise = victim.uid, books.ledger.in_state(State.BOUND)[victim.uid]
+    if victim.destination:
+        asked = plan.request is not None and books.replicas.requests.get(uid) == plan.request
+        return Relocator(books).can_move(uid) and not why_not_moved(books, uid, now, asked=asked)
+    # The search has judged a label that the pod had then.
+    borrowed = victim.reason is Reason.RECLAIMED and victim.promise.marks.protected
+    return not protection(books, uid, promise, now, borrowed=borrowed)
+
+
+def _keeps_gangs(books: Books, going: Collection[Victim]) -> bool:
+    """Each gang keeps its minimum, or only the members that are protected."""
+    roster, uids = books.roster, {it.uid for it in going}
+    for gang in filter(None, {roster.gang_of(uid) for uid in uids}):
+        placed = roster.placed(gang)
+        losses = Counter(gang.members[uid].name for uid in uids & placed.keys())
+        ends = all(uid in uids or books.teams.protects(it) for uid, it in placed.items())
+        if not (ends or losses <= roster.beyond_minimum(gang, placed)):
+            return False
+    return True
+
+
+class Commits:
+    def __init__(
+        self,
+        books: Books,
+        waitlist: Waitlist,
+        gangs: Gangs,
+        moves: Moves,
+        reservations: Reservations,
+    ) -> None:
+        self._books = books
+        self._ledger = books.ledger
+        self._pods = books.pods
+        self._waitlist = waitlist
+        self._gangs = gangs
+        self._moves = moves
+        self._reservations = reservations
+
+    def commit(self, plan: Plan, now: float) -> None:
+        """Of a plan that still holds."""
+        ledger, deadline = (
+            self._ledger,
+            now + EVICTION_SECONDS + len(plan.victims) / _EVICTIONS_A_SECOND,
+        )
+        for uid in plan.displaced:
+            if nomination := ledger.in_state(State.NOMINATED).get(uid):
+                self._note_loss(nomination)
+                self._reservations.end(uid)
+                self._waitlist.withdraw(self._pods[uid], now)
+            elif uid in ledger.in_state(State.VACATED):
+                ledger.drop(uid)
+        for victim in plan.victims:
+            if victim.destination:
+                self._moves.begin(victim, victim.destination, now, asked=bool(plan.request))
+            else:
+                self._note_loss(victim.promise)
+            if ledger.get(victim.uid) and victim.uid not in ledger.leaving:
+                self._set_leaving(victim.uid, deadline)
+        for uid in plan.placements if plan.destinations else ():
+            self._pods[uid].moves_after = now + IN_VAIN_SECONDS
+        if plan.remedy is Remedy.RESERVE:
+            self._reserve(plan.placements, now)
+        elif plan.placements:
+            uids = (*plan.awaited, *(it.uid for it in plan.victims))
+            self.nominate(plan.placements, frozenset(filter(ledger.get, uids)), deadline, now)
+
+    def nominate(
+        self, places: Mapping[str, Promise], victims: frozenset[str], deadline: float, now: float
+    ) -> None:
+        """For a pod, or for members of one gang."""
+        nominations = {
+            uid: replace(it, state=State.NOMINATED, preempted=True) for uid, it in places.items()
+        }
+        first = self._pods[next(iter(places))]
+        if gang := self._books.roster.gang_of(first.uid):
+            self._gangs.kept.drop_nominations(gang)
+            gang.nominees, gang.has_evicted, gang.rests_until, gang.planned_at = (
+                nominations,
+                True,
+                now,
+                -1,
+            )
+            gang.declined -= {it.node for it in places.values()}
+        else:
+            self._reservations.end(first.uid)
+            first.declined.discard(places[first.uid].node)
+        for uid, nomination in nominations.items():
+            self._ledger.put(uid, nomination)
+        # The first stands for all: a gang drops its other nominations when one has gone.
+        deadline = deadline if victims else now + NOMINATION_SECONDS
+        self._ledger.amend(first.uid, victims=victims, deadline=deadline)
+        if not gang:
+            first.directed |= bool(first.spec.nominated_node)
+            if not victims or first.directed or first.vouched.get(places[first.uid].node):
+                self._waitlist.wake(first, now)
+
+    def failed(self, plan: Plan, evicted: Collection[str]) -> None:
+        """An eviction was refused."""
+        for victim in plan.victims:
+            if victim.uid not in evicted:
+                self._moves.cancel(victim.uid)
+                self._reprieve(victim.uid)
+        for uid in self._pods.keys() & plan.placements if not evicted else ():
+            self._pods[uid].moves_after = 0.0
+        for uid in self._ledger.in_state(State.NOMINATED).keys() & plan.placements:
+            self._ledger.drop(uid)
+
+    def expire(self, now: float) -> None:
+        """A victim that has not begun to terminate in time is staying after all."""
+        for uid in list(self._ledger.leaving):
+            if not self._ledger.is_on_its_way_out(uid, now):
+                self._reprieve(uid)
+
+    def _note_loss(self, promise: Promise) -> None:
+        if promise.marks.workload and not promise.reserved:
+            self._books.evicted[promise.marks.workload] = True
+
+    def _reprieve(self, uid: str) -> None:
+        if (promise := self._ledger.leaving.get(uid)) and not promise.terminating:
+            self._set_leaving(uid, None)
+
+    def _set_leaving(self, uid: str, by: float | None) -> None:
+        self._ledger.amend(uid, leaves_by=by)
+        if gang := self._books.roster.gang_of(uid):
+            self._gangs.turns.end(gang, "a member of the gang is being evicted")
+            gang.planned_at = -1
+
+    def _reserve(self, places: Mapping[str, Promise], now: float) -> None:
+        reserved = {
+            uid: replace(it, state=State.NOMINATED, preempted=True, reserved=True)
+            for uid, it in places.items()
+        }
+        if gang := self._books.roster.gang_of(next(iter(places))):
+            self._gangs.kept.drop_nominations(gang)
+            gang.nominees, gang.reserved_until = reserved, now + RESERVATION_SECONDS
+        for uid, reservation in reserved.items():
+            if gang:
+                self._ledger.put(uid, reservation)
+            else:
+                self._reservations.make(uid, reservation, now)

@@ -1,0 +1,153 @@
+"""Which of a team's pods fit inside its min. All the others are borrowed.
+
+Pods fill the min in one order: those that are not preemptible, then by priority, and then the one
+that has run the longest. One that does not fit wholly is passed over. A gang's minimum counts as
+one pod, and each member beyond it as another.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gpuslice.domain.steps import Steps, batches
+from gpuslice.domain.team_quota import Unit
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.roster import Gang
+from gpuslice.scheduling.teams.usage import Team, Total
+
+# Whether the pods are protected, and their priority.
+Level = tuple[bool, int]
+# Amounts are floats here, since fractions would take too long. This much more still fits.
+_SLACK = 1 + 1e-9
+_PODS_PER_STEP = 500
+
+
+@dataclass
+class Standing:
+    # By UID.
+    level_of: dict[str, Level] = field(default_factory=dict)
+    inside: set[str] = field(default_factory=set)
+    # What each pod takes of the mins that apply to its cards.
+    cost_of: dict[str, dict[Unit, float]] = field(default_factory=dict)
+    # By level and unit.
+    guaranteed: dict[tuple[Level, Unit], float] = field(default_factory=dict)
+    borrowed: dict[tuple[Level, Unit], float] = field(default_factory=dict)
+    # For each level that has a borrower: how many such levels are below it.
+    rank_of: dict[Level, int] = field(default_factory=dict)
+
+    def is_as_good_as(self, other: "Standing") -> bool:
+        """Whether as much is inside the min, with the higher levels counting first."""
+        keys = self.guaranteed.keys() | other.guaranteed.keys()
+        for key in sorted(keys, key=lambda it: (it[0], str(it[1])), reverse=True):
+            ours, theirs = self.guaranteed.get(key, 0.0), other.guaranteed.get(key, 0.0)
+            if max(ours, theirs) > min(ours, theirs) * _SLACK:
+                return ours > theirs
+        return True
+
+
+def standing_of(books: Books, team: Team) -> Steps[Standing]:
+    filling = _Filling(books, team)
+    for level, firsts in (yield from filling.line_up()):
+        for some in batches(sorted(firsts, key=firsts.__getitem__), _PODS_PER_STEP):
+            yield
+            for uid in some:
+                filling.add(level, uid)
+    standing = filling.standing
+    standing.rank_of = {level: rank for rank, level in enumerate(sorted(filling.borrowing))}
+    standing.borrowed = {key: amount * _SLACK for key, amount in standing.borrowed.items()}
+    return standing
+
+
+class _Filling:
+    def __init__(self, books: Books, team: Team) -> None:
+        self.standing = Standing()
+        self.borrowing: set[Level] = set()
+        self._books = books
+        self._team = team
+        self._bound = books.ledger.in_state(State.BOUND)
+        self._left = {unit: float(amount) * _SLACK for unit, amount in team.quota.min.items()}
+        self._floors: dict[str, list[Unit]] = {}
+        # By its first member: a gang's minimum. By each member beyond that: that first one.
+        self._together: dict[str, list[str]] = {}
+        self._follows: dict[str, str] = {}
+
+    def line_up(self) -> Steps[list[tuple[Level, dict[str, float]]]]:
+        """Each level, the highest first, with when each of its pods started."""
+        levels, gangs = dict[Level, dict[str, float]](), set[Gang]()
+        self._books.teams.refresh()
+        for some in batches(list(self._team.charges), _PODS_PER_STEP):
+            yield
+            for uid in filter(self._is_staying, some):
+                if (gang := self._books.roster.gang_of(uid)) is None:
+                    level, started = self._level([uid]), self._bound[uid].started
+                    levels.setdefault(level, {})[uid] = started
+                elif gang not in gangs:
+                    gangs.add(gang)
+                    for level, first, started in self._parts_of(gang):
+                        levels.setdefault(level, {})[first] = started
+        return sorted(levels.items(), key=lambda it: it[0], reverse=True)
+
+    def add(self, level: Level, first: str) -> None:
+        standing, uids = self.standing, self._together.get(first, [first])
+        floors = {uid: self._floors_of(self._bound[uid]) for uid in uids}
+        charges = {uid: self._team.charges[uid][0] for uid in uids if uid in self._team.charges}
+        total = dict.fromkeys(self._left, 0.0)
+        for charge in charges.values():
+            for unit in total.keys() & charge.keys():
+                total[unit] += float(charge[unit])
+        fits = first not in self._follows or self._follows[first] in standing.inside
+        fits = fits and all(
+            units is not None and all(total[it] <= self._left[it] for it in units)
+            for units in floors.values()
+        )
+        sums = standing.guaranteed if fits else standing.borrowed
+        for uid in uids:
+            cost = {it: float(charges.get(uid, {}).get(it, 0)) for it in floors[uid] or ()}
+            standing.level_of[uid], standing.cost_of[uid] = level, cost
+            for unit, amount in cost.items():
+                sums[level, unit] = sums.get((level, unit), 0.0) + amount
+        if fits:
+            standing.inside.update(uids)
+            self._left = {unit: left - total[unit] for unit, left in self._left.items()}
+        else:
+            self.borrowing.add(level)
+
+    def _is_staying(self, uid: str) -> bool:
+        return Total.STAYING in self._team.charges[uid][1]
+
+    def _parts_of(self, gang: Gang) -> Iterator[tuple[Level, str, float]]:
+        roster, bound = self._books.roster, self._bound
+        members = [uid for uid in roster.placed(gang) if uid in bound]
+        members = [uid for uid in members if self._books.teams.of(bound[uid]) is self._team]
+        spare, core, extras = roster.beyond_minimum(gang, members), list[str](), list[str]()
+        for uid in sorted(members, key=lambda it: (is_leader(bound[it]), -bound[it].started)):
+            (extras if spare[gang.members[uid].name] > 0 else core).append(uid)
+            spare[gang.members[uid].name] -= 1
+        level, started = self._level(members), max((bound[it].started for it in core), default=0.0)
+        if core:
+            self._together[core[0]] = core
+            self._follows |= dict.fromkeys(extras, core[0])
+            yield level, core[0], started
+        for uid in reversed(extras):
+            yield level, uid, max(bound[uid].started, started)
+
+    def _level(self, uids: Sequence[str]) -> Level:
+        teams, promises = self._books.teams, (self._bound[uid] for uid in uids)
+        levels = ((teams.protects(it), it.priority) for it in promises if it.footprint.shares)
+        return min(levels, default=(False, 0))
+
+    def _floors_of(self, promise: Promise) -> set[Unit] | None:
+        """None if the team has no min on one of the pod's cards."""
+        units = set[Unit]()
+        for gpu in self._books.teams.gpus_of(promise.footprint) if self._left else ():
+            if gpu.model not in self._floors:
+                self._floors[gpu.model] = self._team.floors_on(gpu)
+            if not self._floors[gpu.model]:
+                return None
+            units.update(self._floors[gpu.model])
+        return units if self._left else None
+
+
+def is_leader(promise: Promise) -> bool:
+    """Of a gang, a member with no slice is a launcher or the like."""
+    return promise.marks.leader or not promise.footprint.shares
