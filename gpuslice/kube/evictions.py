@@ -195,7 +195,12 @@ class Evictor:
         records = {it.record_key: record_of(it.pod, it.cause, now) for it in victims}
         superseded = {key for it in victims for key in it.superseded}
         try:
-            await add_records(self._api, first.namespace, records, superseded)
+            try:
+                await add_records(self._api, first.namespace, records, superseded)
+            except KubeError as error:
+                if _is_refusal(error):
+                    raise
+                await add_records(self._api, first.namespace, records, superseded)
         except KubeError as error:
             message = f"{len(victims)} eviction(s) will be missing from gpuslice history: {error}"
             if self._events:

@@ -124,6 +124,7 @@ async def test_only_a_job_needs_its_stamp_and_nobody_needs_the_history(stack, ad
 
 async def test_an_eviction_whose_reply_is_lost_keeps_its_record(admin, api, proxy):
     proxy.faults += [Fault("/eviction"), Fault("/eviction", lose_reply=True)]
+    proxy.faults += [Fault("/configmaps", status=500)]
     told = []
     await Evictor(api, None).evict(workers(admin, "a"), told.append)
     assert (len(told), marks(admin, "a"), recorded(admin)) == (1, {"terminating", "stamped"}, ["a"])
