@@ -27,11 +27,7 @@ HISTORY = f"{NAMESPACES}/default/configmaps/gpuslice-history"
 @pytest.fixture
 def admin(control_plane):
     yield control_plane.admin
-    control_plane.admin.delete(f"{JOBS}?propagationPolicy=Background")
-    for job in control_plane.admin.list(JOBS):
-        control_plane.admin.patch(
-            f"{JOBS}/{job['metadata']['name']}", {"metadata": {"finalizers": None}}
-        )
+    control_plane.admin.request("DELETE", JOBS, {"propagationPolicy": "Background"})
 
 
 @pytest.fixture
