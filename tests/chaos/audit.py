@@ -1,29 +1,66 @@
-"""Follow every version of every pod on the API server, and add up what each card and team has.
+"""Judge a run by every version of every pod, Job and history on the API server.
 
 It shares no accounting with the extender: it reads Koordinator's annotation and the Devices.
 """
 
-import contextlib
 import json
-import ssl
-import threading
-import time
-
-import httpx
-import yaml
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import parse_quantity
+from tests.chaos.watch import Watch
 from tests.stack import allocated
 from tests.support.cluster import DEVICES
 
-PODS = "/api/v1/pods"
+DO_NOT_DISRUPT = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
+HISTORY_CAP = 1000
+
+
+def workload_of(name):
+    return name.partition("-")[0]
+
+
+def is_terminating(pod):
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def is_finished(pod):
+    return pod["status"]["phase"] in ("Succeeded", "Failed")
+
+
+def is_protected(pod):
+    return pod["metadata"].get("labels", {}).get(names.PREEMPTIBLE) == "false"
+
+
+def conditions(stored):
+    return {
+        it["type"]: it.get("reason")
+        for it in stored["status"].get("conditions", ())
+        if it["status"] == "True"
+    }
+
+
+@dataclass
+class Gang:
+    minimum: int
+    # Those that are not terminating, and of them the bound ones.
+    members: list = field(default_factory=list)
+    bound: list = field(default_factory=list)
+    succeeded: int = 0
+
+    @property
+    def is_part_bound(self):
+        return 0 < len(self.bound) < self.minimum - self.succeeded
 
 
 class Audit:
-    def __init__(self, plane, team_maxes):
-        """`team_maxes` has each one's in percent of a card, by namespace."""
-        self._team_maxes = team_maxes
+    def __init__(self, plane, teams):
+        """`teams` has each one's min and max in percent of a card, by namespace."""
+        self._teams = teams
         self.sizes = {
             card["id"]: parse_quantity(card["resources"][names.GPU_MEMORY])
             for device in plane.admin.list(DEVICES)
@@ -31,81 +68,150 @@ class Audit:
         }
         self.pods = {}
         self.ever_bound = set()
-        self.violations = []
-        self.lists = 0
+        self.gangs_bound = set()
+        self.completed_jobs = set()
+        self._violations = []
         self._held = {}
-        token = yaml.safe_load(plane.kubeconfig.read_text())["users"][0]["user"]["token"]
-        self._client = httpx.Client(
-            base_url=plane.url,
-            headers={"Authorization": f"Bearer {token}"},
-            verify=ssl.create_default_context(cafile=plane.ca_file),
-            trust_env=False,
-            timeout=None,
-        )
-        self._running = True
-        threading.Thread(target=self._follow, daemon=True).start()
+        # By UID: pods that went by the Eviction API, and by kube-scheduler's own hand.
+        self._evicted, self._deleted = {}, {}
+        self._job_failures = {}
+        # By namespace and key.
+        self._records = defaultdict(dict)
+        history = {"fieldSelector": "metadata.name=gpuslice-history"}
+        self._watches = [
+            Watch(plane, "/api/v1/pods", self._forget_pods, self._see_pod),
+            Watch(plane, "/apis/batch/v1/jobs", lambda: None, self._see_job),
+            Watch(plane, "/api/v1/configmaps", lambda: None, self._see_history, **history),
+        ]
 
     def close(self):
-        self._running = False
+        for watch in self._watches:
+            watch.close()
+
+    def lists(self):
+        return [watch.lists for watch in self._watches]
 
     def gangs(self):
-        """By name: its minimum, its members that are not terminating, and the bound ones."""
         gangs = {}
         for name, pod in dict(self.pods).items():
-            stated = pod["metadata"].get("annotations", {})
-            if names.GANG_NAME in stated:
-                empty = int(stated[names.GANG_SIZE]), [], []
-                _, members, bound = gangs.setdefault(stated[names.GANG_NAME], empty)
-                if "deletionTimestamp" not in pod["metadata"]:
-                    members.append(name)
-                    bound += [name] * ("nodeName" in pod["spec"])
+            if size := pod["metadata"].get("annotations", {}).get(names.GANG_SIZE):
+                gang = gangs.setdefault(workload_of(name), Gang(int(size)))
+                if is_finished(pod):
+                    gang.succeeded += 1
+                elif not is_terminating(pod):
+                    gang.members.append(name)
+                    gang.bound += [name] * ("nodeName" in pod["spec"])
         return gangs
 
-    def part_bound(self):
-        return {name for name, (size, _, bound) in self.gangs().items() if 0 < len(bound) < size}
+    def fullness(self):
+        """Of the cards, from 0 to 1, with the pods that are not terminating."""
+        pods = dict(self.pods)
+        staying = [it for it in dict(self._held) if it in pods and not is_terminating(pods[it])]
+        return self._percent(staying) / (100 * len(self.sizes))
 
-    def _follow(self):
-        while self._running:
-            with contextlib.suppress(httpx.HTTPError):
-                listing = self._client.get(PODS).raise_for_status().json()
-                self.pods, self._held = {}, {}
-                for pod in listing["items"]:
-                    self._apply("ADDED", pod)
-                self.lists += 1
-                since = {"watch": "true", "resourceVersion": listing["metadata"]["resourceVersion"]}
-                with self._client.stream("GET", PODS, params=since) as watch:
-                    for line in watch.raise_for_status().iter_lines():
-                        event = json.loads(line)
-                        if event["type"] == "ERROR" or not self._running:
-                            break
-                        self._apply(event["type"], event["object"])
-            time.sleep(0.2)
+    def reasons(self):
+        """What the history says of the pods that were seen to be evicted."""
+        recorded = self._recorded()
+        return Counter(recorded[uid] for uid in list(self._evicted) if uid in recorded)
 
-    def _apply(self, change, pod):
+    def violations(self):
+        assert all(watch.thread.is_alive() for watch in self._watches)
+        found, recorded = list(self._violations), self._recorded()
+        for uid, pod in dict(self._evicted).items():
+            metadata = pod["metadata"]
+            if uid not in recorded:
+                found.append(f"{metadata['name']} was evicted, and has no record")
+            elif recorded[uid] == "Moved":
+                if DO_NOT_DISRUPT.items() & metadata.get("annotations", {}).items():
+                    found.append(f"{metadata['name']} forbids disruption, and was moved")
+                if metadata.get("labels", {}).get(names.MOVABLE) != "true":
+                    found.append(f"{metadata['name']} was moved without its consent")
+        deleted = Counter(map(workload_of, list(self._deleted.values())))
+        for job, failures in dict(self._job_failures).items():
+            if failures > deleted[job]:
+                found.append(f"Job {job} counted {failures - deleted[job]} eviction(s) as failures")
+        return list(dict.fromkeys(found))
+
+    def _recorded(self):
+        records = [it for some in list(self._records.values()) for it in some.values()]
+        return {it["victim"]["uid"]: it["reason"] for it in records}
+
+    def _see_history(self, change, stored):
+        namespace, data = stored["metadata"]["namespace"], stored.get("data", {})
+        known = self._records[namespace]
+        now = {key: known.get(key) or json.loads(text) for key, text in data.items()}
+        # What is older than all of a full history fell to the cap. Anything else was taken back.
+        oldest = min((it["time"] for it in now.values()), default="")
+        was_full = len(known.keys() | now.keys()) > HISTORY_CAP
+        aged = {key: it for key, it in known.items() if was_full and it["time"] <= oldest}
+        self._records[namespace] = aged | now
+
+    def _see_job(self, change, job):
+        name, status = job["metadata"]["name"], job["status"]
+        uncounted = status.get("uncountedTerminatedPods", {}).get("failed", ())
+        failures = status.get("failed", 0) + len(uncounted)
+        self._job_failures[name] = max(failures, self._job_failures.get(name, 0))
+        if conditions(job).keys() & {"Failed", "FailureTarget"}:
+            self._violations.append(f"Job {name} failed")
+        if "Complete" in conditions(job):
+            self.completed_jobs.add(name)
+
+    def _forget_pods(self):
+        self.pods, self._held = {}, {}
+
+    def _see_pod(self, change, pod):
         name = pod["metadata"]["name"]
         self._held.pop(name, None)
+        self._check_disruption(name, pod)
         if change == "DELETED":
             self.pods.pop(name, None)
             return
         self.pods[name] = pod
-        if "nodeName" not in pod["spec"] or pod["status"]["phase"] in ("Succeeded", "Failed"):
-            return
-        self.ever_bound.add(name)
-        self._held[name] = allocated(pod)
+        if "nodeName" in pod["spec"] and not is_finished(pod):
+            self.ever_bound.add(name)
+            if names.GANG_SIZE in pod["metadata"].get("annotations", {}):
+                self.gangs_bound.add(workload_of(name))
+            self._held[name] = allocated(pod)
+            self._check_cards(name, pod)
+            self._check_team(name, pod["metadata"]["namespace"])
+
+    def _check_disruption(self, name, pod):
+        cause = conditions(pod).get("DisruptionTarget")
+        if cause == "EvictionByEvictionAPI":
+            self._evicted[pod["metadata"]["uid"]] = pod
+        elif cause == "PreemptionByScheduler":
+            self._deleted[pod["metadata"]["uid"]] = name
+        if cause and is_protected(pod) and pod["metadata"]["namespace"] in self._teams:
+            self._violations.append(f"{name} is protected, and went by {cause}")
+
+    def _check_cards(self, name, pod):
         asks = names.GPU_SHARED in pod["spec"]["containers"][0]["resources"]["limits"]
         if asks and not self._held[name]:
-            self.violations.append(f"{name} is bound with no allocation")
+            self._violations.append(f"{name} is bound with no allocation")
         for card in self._held[name]:
             shares = [held[card] for held in self._held.values() if card in held]
             core, memory = map(sum, zip(*shares, strict=True))
             if core > 100 or memory > self.sizes[card]:
-                self.violations.append(f"{name} takes {card} to {core}% and {memory} bytes")
-        team = pod["metadata"]["namespace"]
-        percent = sum(
+                self._violations.append(f"{name} takes {card} to {core}% and {memory} bytes")
+
+    def _check_team(self, name, team):
+        if team not in self._teams:
+            return
+        own = [it for it in self._held if self.pods[it]["metadata"]["namespace"] == team]
+        protected = [
+            it for it in own if is_protected(self.pods[it]) and not is_terminating(self.pods[it])
+        ]
+        least, most = self._teams[team]
+        for pods, limit, whose in (
+            (own, most, "team"),
+            (protected, least, "the protected pods of"),
+        ):
+            if (percent := self._percent(pods)) > limit:
+                self._violations.append(f"{name} takes {whose} {team} to {float(percent)}%")
+
+    def _percent(self, pods):
+        return sum(
             max(core, 100 * memory / self.sizes[card])
-            for other, held in self._held.items()
-            if self.pods[other]["metadata"]["namespace"] == team
-            for card, (core, memory) in held.items()
+            for name in pods
+            for card, (core, memory) in self._held.get(name, {}).items()
         )
-        if percent > self._team_maxes.get(team, percent):
-            self.violations.append(f"{name} takes team {team} to {float(percent)}% of a card")

@@ -1,11 +1,9 @@
-"""Churn pods, gangs and teams through a full cluster while every part of it fails in turn.
+"""Churn pods, Jobs, gangs and teams through a full cluster while every part of it fails in turn.
 
 `make chaos` runs it with 5,000 pods; CHAOS_PODS and CHAOS_SEED change that.
 """
 
 import contextlib
-import copy
-import http.client
 import os
 import random
 import subprocess
@@ -15,237 +13,139 @@ from collections import Counter
 import pytest
 
 from gpuslice.domain import names
-from gpuslice.sim.cluster import AdminError, free_port
-from gpuslice_extender.scheduler_config import scheduler_config
-from tests.accounts import LEASES, create_lease
-from tests.chaos.audit import Audit
-from tests.proxy import Fault
-from tests.stack import allocated, container, pod_manifest
+from tests.chaos.audit import DO_NOT_DISRUPT, Audit, is_terminating, workload_of
+from tests.chaos.cluster import CARDS, FAULTS, NODES, OWN_HOST_NAME, Cluster
+from tests.chaos.users import MOVABLE, URGENT, Users
+from tests.stack import allocated, pod_manifest
 from tests.support import kinds
 from tests.support.cluster import DEVICES, NAMESPACES
-from tests.support.kinds import gang
 from tests.support.wait import eventually
 
 TARGET = int(os.environ.get("CHAOS_PODS", "300"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
-NODES = {"n0": "a100-80gb:8", "n1": "t4:4,a100-40gb:4"}
-CARDS = 16
-POPULATION = 60
+# At low tide there is free room in pieces, which is when pods are moved.
+POPULATIONS = (60, 60, 30)
 # The min and max of each, in percent of a card.
 TEAMS = {"red": (400, 600), "blue": (200, 400)}
-# kube-scheduler signs the lease with its host name, so each replica needs its own.
-OWN_HOST_NAME = ("unshare", "--map-root-user", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"')
 
 
-class Cluster:
-    """Two scheduler replicas, as the chart runs them, and everything else once."""
+@pytest.fixture
+def control_plane(plane_with_controllers):
+    return plane_with_controllers
 
-    def __init__(self, stack, proxy, rng):
-        self.stack, self.proxy, self.rng = stack, proxy, rng
-        self.ports = {"east": free_port(), "west": free_port()}
-        self.running = {}
-        for node in NODES:
-            stack.add_node(node, {names.GPU_SHARED: "800"})
-            self._start(f"agent/{node}")
-        create_lease(stack.admin, "scheduler")
-        for host in self.ports:
-            self._start(f"extender/{host}")
-            self._start(f"scheduler/{host}")
-        self._start("reconciler/")
-        self.running["webhook/"] = stack.start_webhook()
 
-    def _start(self, part):
-        kind, _, name = part.partition("/")
-        stack, through_proxy = self.stack, {"kubeconfig": self.proxy.kubeconfig}
-        if kind == "scheduler":
-            lease = ("kube-system", "gpuslice-scheduler")
-            config = scheduler_config(
-                f"http://127.0.0.1:{self.ports[name]}", lease=lease, dedicated=True
+class Run:
+    def __init__(self, stack, cluster, audit, rng):
+        self.cluster, self.audit, self.rng = cluster, audit, rng
+        self.users = Users(stack.admin, audit, rng, TEAMS)
+
+    def until(self, check, timeout=120):
+        def tended():
+            self.cluster.revive()
+            self.users.reap()
+            return check()
+
+        return eventually(tended, timeout, interval=0.1)
+
+    def until_running(self, **expected):
+        """How many pods of each workload."""
+
+        def check():
+            running = Counter(
+                workload_of(name)
+                for name, pod in dict(self.audit.pods).items()
+                if "nodeName" in pod["spec"] and not is_terminating(pod)
             )
-            config["leaderElection"] |= {"leaseDuration": "6s", "renewDeadline": "5s"}
-            child = stack.start_scheduler(config, (*OWN_HOST_NAME, name))
-        elif kind == "extender":
-            flags = "--scheduler-lease=kube-system/gpuslice-scheduler", f"--scheduler-host={name}"
-            listen = f"--listen=127.0.0.1:{self.ports[name]}"
-            child = stack.start(kind, listen, "--release-after=20", *flags, **through_proxy)
-        elif kind == "agent":
-            flags = f"--node-name={name}", f"--simulate={NODES[name]}"
-            child = stack.start(kind, *flags, f"--kubelet-dir={stack.plane.directory / name}")
-        elif kind == "webhook":
-            child = stack.start(kind, f"--listen=127.0.0.1:{stack.webhook_port}")
-        else:
-            child = stack.start(kind, **through_proxy)
-        self.running[part] = child
+            assert {name: running[name] for name in expected} == expected
+            return True
 
-    def revive(self):
-        """As a kubelet would. A scheduler exits by itself when it loses the lease."""
-        for part, child in self.running.items():
-            if not child.running:
-                assert "Traceback" not in child.output(), child.output()[-3000:]
-                self._start(part)
+        self.until(check)
 
-    def leader(self):
-        lease = self.stack.admin.get(f"{LEASES}/gpuslice-scheduler")
-        return lease["spec"]["holderIdentity"].partition("_")[0]
+    def clear(self):
+        self.until(lambda: self.users.end_all() or not self.audit.pods)
 
-    def inflict(self, fault, audit):
-        self.proxy.watch_delay = 0
-        if fault in ("extender", "scheduler"):
-            self.running[f"{fault}/{self.leader()}"].kill()
-        elif fault == "agent":
-            self.running[f"agent/{self.rng.choice(list(NODES))}"].kill()
-        elif fault in ("reconciler", "webhook"):
-            self.running[f"{fault}/"].kill()
-        elif fault == "api server":
-            lists = audit.lists
-            self.stack.plane.restart_api_server()
-            eventually(lambda: audit.lists > lists, 30)
-        elif fault == "slow watches":
-            self.proxy.watch_delay = self.rng.uniform(1, 3)
-        else:
-            self.proxy.faults += [
-                Fault("/binding", 3, lose_reply=True),
-                Fault("/binding", 3, status=500),
-                Fault("/binding", 3, deliver_late=self.rng.uniform(0.2, 2)),
-                Fault("/pods?watch", 2, status=410),
-            ]
-            self.proxy.watches_cut = True
-            time.sleep(0.2)
-            self.proxy.watches_cut = False
+    def evict_by_every_rule(self, upset):
+        """On an empty cluster, since chance alone may not bring each about in a short run."""
+        users, spread = self.users, {names.NODE_POLICY: "spread", names.CARD_POLICY: "spread"}
+        half = CARDS // 2
+        for name, marks in (("fixed", DO_NOT_DISRUPT), ("loose", {})):
+            pod = pod_manifest(name, gpu=20, labels=MOVABLE, annotations=spread | marks)
+            users.add_servers("default", pod, half)
+        self.until_running(fixed=half, loose=half)
+        users.add_job("default", pod_manifest("wide", gpu=100), 2)
+        upset()
+        self.until_running(fixed=half, loose=half, wide=2)
+        self.clear()
 
+        # Each has more pods than a Job has retries.
+        users.add_job("default", pod_manifest("rigid", gpu=100), half, half)
+        users.add_job("default", pod_manifest("elastic", gpu=100), half, 2)
+        self.until_running(rigid=half, elastic=half)
+        protected = {names.PREEMPTIBLE: "false"}
+        users.add_servers("red", pod_manifest("owner", gpu=100, labels=protected), 2)
+        upset()
+        self.until_running(rigid=half, elastic=half - 2, owner=2)
+        users.add_job("default", pod_manifest("urgent", gpu=100, spec=URGENT), 12, 12)
+        upset()
+        self.until_running(rigid=0, owner=2, urgent=12)
+        users.end(["urgent", "elastic"])
+        self.until_running(rigid=half, owner=2)
 
-FAULTS = [
-    "extender",
-    "scheduler",
-    "agent",
-    "reconciler",
-    "webhook",
-    "api server",
-    "slow watches",
-    "lost requests",
-]
+    def churn_through(self, faults, target):
+        start, bound = len(self.audit.ever_bound), self.audit.ever_bound
+        for step, fault in enumerate([*faults, None], start=1):
+            deadline = time.monotonic() + 240
+            while len(bound) < start + (target - start) * step / (len(faults) + 1):
+                assert time.monotonic() < deadline, f"stalled before step {step} of {faults}"
+                self.cluster.revive()
+                self.users.reap()
+                self.users.churn(POPULATIONS[step % len(POPULATIONS)])
+                time.sleep(0.05)
+            if fault:
+                self.cluster.inflict(fault, self.audit)
+        self.cluster.proxy.watch_delay = 0
+
+        def settled():
+            assert {name: it for name, it in self.audit.gangs().items() if it.is_part_bound} == {}
+            return True
+
+        self.until(settled, 90)
 
 
-def random_pod(rng, name):
-    def amounts():
-        return rng.choice(
-            [
-                {"gpu": rng.choice([10, 25, 30, 50, 100])},
-                {"ratio": rng.randint(5, 70)},
-                {"core": rng.randint(5, 50), "memory": f"{rng.randint(1000, 30_000)}Mi"},
-                {"shared": 2, "memory": f"{rng.randint(2, 24)}Gi"},
-            ]
-        )
-
-    spec = {"priorityClassName": "chaos-urgent"} if rng.random() < 0.05 else {}
-    if rng.random() < 0.15:
-        spec["initContainers"] = [container("init", rng.random() < 0.5, **amounts())]
-    return pod_manifest(name, spec=spec, **amounts())
-
-
-def random_gang(rng, name):
-    size, first = rng.randint(2, 4), random_pod(rng, name)
-    members = [copy.deepcopy(first) for _ in range(size)]
-    if rng.random() < 0.3:
-        members[0]["spec"] |= {"containers": [container(cpu=1)], "initContainers": []}
-    for index, member in enumerate(members):
-        member["metadata"] = {"name": f"{name}-{index}", "annotations": gang(name, size)}
-    return members
-
-
-def end(stack, audit, ending, rng=None):
-    pods = dict(audit.pods)
-    for name in pods.keys() & ending:
-        path = f"{NAMESPACES}/{pods[name]['metadata']['namespace']}/pods/{name}"
-        with contextlib.suppress(AdminError):
-            if rng and rng.random() < 0.3:
-                stack.admin.patch(f"{path}/status", {"status": {"phase": "Succeeded"}})
-            stack.admin.delete(path)
-    # Between two of the audit's lists no pod ends unseen, so it misses no fullest moment.
-    eventually(lambda: not audit.pods.keys() & ending, 30, interval=0.01)
-
-
-def terminating(audit):
-    pods = dict(audit.pods)
-    return {name for name, pod in pods.items() if "deletionTimestamp" in pod["metadata"]}
-
-
-def churn(stack, audit, rng, serial):
-    """One round: end a few pods and gangs, and submit enough to keep some waiting.
-
-    A gang that is part-bound is never ended here, so that only the extender can mend it.
-    """
-    pods, gangs, ending = dict(audit.pods), audit.gangs(), terminating(audit)
-    spared = {
-        it for size, members, bound in gangs.values() if 0 < len(bound) < size for it in members
-    }
-    running = sorted(it for it in pods.keys() - spared if "nodeName" in pods[it]["spec"])
-    if len(running) > 20:
-        ending.update(rng.sample(running, 4))
-    elif waiting := sorted(pods.keys() - spared - {*running}):
-        ending.add(rng.choice(waiting))
-    for size, members, bound in gangs.values():
-        if ending.intersection(members) or (len(members) < size and not bound):
-            ending.update(members)
-    end(stack, audit, ending, rng)
-    room = min(8, POPULATION - len(pods))
-    while room > 0:
-        name, team, made = f"p{next(serial)}", rng.choice(["default", *TEAMS]), set()
-        manifests = random_gang(rng, name) if rng.random() < 0.15 else [random_pod(rng, name)]
-        # A pod is refused while the webhook is down.
-        with contextlib.suppress(AdminError, OSError, http.client.HTTPException):
-            for manifest in manifests:
-                stack.admin.create(f"{NAMESPACES}/{team}/pods", manifest)
-                made.add(manifest["metadata"]["name"])
-        if len(manifests) > 1:
-            eventually(lambda made=made: made <= audit.pods.keys(), 30, interval=0.01)
-        room -= len(manifests)
-
-
-def test_no_card_is_oversold_or_leaks_no_team_passes_its_max_and_no_gang_stays_part_bound(
-    stack, proxy
-):
+def test_cards_teams_gangs_and_jobs_come_through_every_failure(stack, proxy):
     if subprocess.run([*OWN_HOST_NAME, "trial", "true"], check=False).returncode:
         assert not os.environ.get("CI"), "the chaos run must run in CI"
         pytest.skip("the chaos run needs a private UTS namespace")
-    rng, serial = random.Random(SEED), iter(range(10**9))
-    kinds.priority_class(stack.admin, "chaos-urgent", 100)
+    rng = random.Random(SEED)
+    kinds.priority_class(stack.admin, URGENT["priorityClassName"], 100)
     kinds.install(stack.admin, kinds.ELASTIC, "ElasticQuota")
     for team, (least, most) in TEAMS.items():
         stack.add_namespace(team)
         kinds.set_quota(stack.admin, team, least, most)
+        eventually(lambda team=team: stack.admin.list(f"{NAMESPACES}/{team}/serviceaccounts"), 60)
     cluster = Cluster(stack, proxy, rng)
     eventually(lambda: len(stack.admin.list(DEVICES)) == len(NODES), 60)
     rounds = max(1, TARGET // 1000)
-    faults = [fault for _ in range(rounds) for fault in rng.sample(FAULTS, len(FAULTS))]
 
-    with contextlib.closing(Audit(stack.plane, {it: TEAMS[it][1] for it in TEAMS})) as audit:
-        for step, fault in enumerate([*faults, None], start=1):
-            deadline = time.monotonic() + 180
-            while len(audit.ever_bound) < TARGET * step / (len(faults) + 1):
-                assert time.monotonic() < deadline, f"stalled before step {step} of {faults}"
-                cluster.revive()
-                churn(stack, audit, rng, serial)
-                time.sleep(0.05)
-            if fault:
-                cluster.inflict(fault, audit)
+    with contextlib.closing(Audit(stack.plane, TEAMS)) as audit:
+        run = Run(stack, cluster, audit, rng)
+        for index in range(rounds):
+            # After the first time, something fails just as each eviction is due.
+            run.evict_by_every_rule(
+                lambda i=index: i and cluster.inflict(rng.choice(FAULTS), audit)
+            )
+            run.churn_through(rng.sample(FAULTS, len(FAULTS)), TARGET * (index + 1) / rounds)
+            run.clear()
 
-        proxy.watch_delay = 0
-
-        def settled():
-            cluster.revive()
-            end(stack, audit, terminating(audit))
-            return not audit.part_bound()
-
-        eventually(settled, 90, interval=0.5)
-        for namespace in ("default", *TEAMS):
-            stack.admin.delete(f"{NAMESPACES}/{namespace}/pods")
-        for index in range(CARDS):
-            stack.submit(f"whole-{index}", gpu=100)
-        whole = [allocated(stack.bound(f"whole-{index}", 90)) for index in range(CARDS)]
-        assert Counter(card for held in whole for card in held) == dict.fromkeys(audit.sizes, 1)
-        gangs = {name.partition("-")[0] for name in audit.ever_bound if "-" in name} - {"whole"}
-        print(f"\n{len(audit.ever_bound)} pods, {len(gangs)} gangs, {len(faults)} faults")
-        assert len(gangs) >= TARGET / 100
-        assert audit.violations == []
+        run.users.add_servers("default", pod_manifest("whole", gpu=100), CARDS)
+        run.until_running(whole=CARDS)
+        whole = Counter(card for pod in list(audit.pods.values()) for card in allocated(pod))
+        assert whole == dict.fromkeys(audit.sizes, 1)
+        print(
+            f"\n{len(audit.ever_bound)} pods, {len(audit.gangs_bound)} gangs, "
+            f"{rounds} round(s) of faults, evictions {dict(audit.reasons())}"
+        )
+        assert audit.violations() == []
+        assert audit.reasons().keys() >= {"Reclaimed", "Preempted", "Moved"}
+        assert len(audit.gangs_bound) >= 3 + TARGET / 100
         cluster.revive()
