@@ -72,21 +72,22 @@ def snapshot_of(
     pods: Collection[Pod],
     quotas: Iterable[ElasticQuota] = (),
     min_runtime: float = 0.0,
+    now: float | None = None,
 ) -> Snapshot:
-    scheduler, now = Rehearsal(min_runtime), time.time()
+    scheduler, at = Rehearsal(min_runtime), time.time() if now is None else now
     for node in nodes:
         deliver(node, partial(feed_node, scheduler))
     for device in devices:
         deliver(device, partial(feed_device, scheduler))
     for pod in pods:
         if pod.spec.node_name:
-            deliver(pod, lambda it: feed_bound_pod(scheduler, it, footprint_on_node(it), now))
+            deliver(pod, lambda it: feed_bound_pod(scheduler, it, footprint_on_node(it), at))
     snapshot = Snapshot(
         {node.metadata.name: node for node in nodes},
         {device.metadata.name: device for device in devices},
         {pod.metadata.uid: pod for pod in pods},
         scheduler,
-        now,
+        at,
     )
     snapshot.set_quotas(quotas)
     return snapshot

@@ -27,7 +27,7 @@ class Cluster:
         return json.dumps(self.job).encode() if resource == JOBS else None
 
     async def list_page(self, resource, namespace, query):
-        return json.dumps({"items": self.pods}).encode()
+        return json.dumps({"metadata": {}, "items": self.pods}).encode()
 
 
 def manifest(uid, phase="Running", owner=OWNER, **metadata):

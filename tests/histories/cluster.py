@@ -1,0 +1,268 @@
+"""A busy cluster: controllers replace what is evicted, victims may hang, and leaders fail.
+
+Nothing here is lost or late. `tests/scheduling/world.py` has those histories.
+"""
+
+from collections import Counter
+from itertools import count, islice
+from math import inf
+
+from msgspec.structs import replace
+
+from gpuslice.domain.allocation import peak_shares
+from gpuslice.domain.demand import Policy
+from gpuslice.domain.footprint import footprint_of
+from gpuslice.domain.inventory import Inventory
+from gpuslice.domain.kept_room import decode_kept, encode_kept
+from gpuslice.domain.node_rules import NodeTraits
+from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling import actions
+from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.plan import Budgets, Facts, Plan, Stale
+from gpuslice.scheduling.pods import JobTerms, replica_of
+from gpuslice.scheduling.scheduler import Scheduler
+from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, TEAMS, Pod, random_workload
+from tests.scheduling.play import quota
+from tests.stack import cards
+
+CPUS = 32
+GRACE_SECONDS = 5
+
+
+class Cluster:
+    def __init__(self, rng, referee):
+        self.rng, self.now, self.seen, self.referee = rng, 1.7e9, Counter(), referee(self)
+        sizes = [rng.choice([1, 2, 4, 4]) for _ in range(rng.randint(2, 4))]
+        self.gpus = {f"n{at}": cards(f"n{at}", *[80] * size) for at, size in enumerate([4, *sizes])}
+        self.cards = sum(map(len, self.gpus.values()))
+        self.patience = Patience(60, 40, 20, 3_600, rng.choice([0, 0, 15]))
+        # In percent of a card. The mins may well add up to more than there is.
+        self.mins = {it: 50 * rng.randint(0, self.cards) for it in TEAMS if rng.random() < 0.9}
+        self.maxes = {it: n + 100 * rng.randint(0, self.cards) for it, n in self.mins.items()}
+        self.min_runtimes = {it: rng.choice([None, None, 0, 30]) for it in self.mins}
+        self.policy = rng.choice([Policy.TIGHT, *[Policy.BINPACK] * 3])
+        self.workloads, self.pods, self.kept, self.busy = {}, {}, {}, True
+        self._names = count()
+        self.fail_over()
+
+    def labels(self, node):
+        return {"name": node, "rack": str(int(node[1:]) // 2)}
+
+    def configure(self, scheduler):
+        for namespace in MOVABLE_NAMESPACES:
+            scheduler.namespace_changed(namespace, movable=True)
+        scheduler.namespace_changed(EXEMPT, exempt=True)
+        limits = (
+            quota(it, n, self.maxes[it], self.min_runtimes[it]) for it, n in self.mins.items()
+        )
+        scheduler.quotas_changed(list(limits))
+        for workload in self.workloads.values():
+            if workload.kind == "Job":
+                scheduler.job_changed(workload.name, JobTerms(workload.own_terms))
+
+    def fail_over(self):
+        """The new leader has only what the API server shows, and a new kube-scheduler."""
+        self.scheduler = scheduler = Scheduler(Placer(self.policy, self.policy), inf, self.patience)
+        self._search, self._in_bind, self._queue = None, {}, {}
+        for node, gpus in self.gpus.items():
+            scheduler.device_changed(node, Inventory(gpus=gpus, served_by_agent=False))
+            traits = NodeTraits(name=node, labels=self.labels(node))
+            scheduler.node_changed(traits, (1_000 * CPUS, 0), decode_kept(self.kept.get(node)))
+        self.configure(scheduler)
+        for pod in self.pods.values():
+            self._show(pod)
+            self._queue |= {} if pod.node else {pod.uid: pod}
+
+    # What people and controllers do.
+
+    def new_workload(self):
+        return random_workload(self.rng, f"w{next(self._names)}", list(self.gpus))
+
+    def start(self, workload):
+        self.workloads[workload.name] = workload
+        if workload.kind == "Job":
+            self.scheduler.job_changed(workload.name, JobTerms(workload.own_terms))
+        self._top_up(workload)
+
+    def delete(self, workload):
+        del self.workloads[workload.name]
+        self.scheduler.job_changed(workload.name, None)
+        for pod in list(workload.pods.values()):
+            self._remove(pod)
+
+    def churn(self):
+        rng = self.rng
+        demand = sum(it.percent * it.replicas for it in self.workloads.values())
+        if demand > 150 * self.cards:
+            self.delete(rng.choice(list(self.workloads.values())))
+        else:
+            self.start(self.new_workload())
+        if rng.random() < 0.1 and (bound := [it for it in self.pods.values() if it.node]):
+            self._remove(rng.choice(bound))  # It has crashed.
+        if rng.random() < 0.005:
+            self.seen["failovers"] += 1
+            self.fail_over()
+
+    def step(self, seconds):
+        self.now += seconds
+        for pod in [it for it in self.pods.values() if it.ends_by and it.gone_at <= self.now]:
+            self._remove(pod)
+        for workload in self.workloads.values():
+            self._top_up(workload)
+        for _ in range(3):
+            for action in self.scheduler.tick(self.now):
+                self._carry_out(action)
+            searched = self._go_on_searching()
+            queue, self._queue = self._queue, {}
+            for pod in sorted(queue.values(), key=lambda it: -it.spec.priority):
+                self._attempt(pod)
+            if not (queue or searched):
+                break
+        self.referee.after_step()
+
+    def calm_down(self, seconds):
+        """Nothing arrives, ends or fails, and no more victims hang."""
+        self.busy, end = False, self.now + seconds
+        while self.now < end:
+            self.step(4)
+
+    def _top_up(self, workload):
+        for _ in range(workload.replicas - sum(not it.ends_by for it in workload.pods.values())):
+            uid = f"{workload.name}-{next(self._names)}"
+            pod = Pod(workload, replace(workload.spec, uid=uid, name=uid, created=int(self.now)))
+            self.pods[uid] = workload.pods[uid] = self._queue[uid] = pod
+            self.seen["pods"] += 1
+            self._show(pod)
+
+    def _remove(self, pod):
+        del self.pods[pod.uid], pod.workload.pods[pod.uid]
+        self._queue.pop(pod.uid, None)
+        self.scheduler.pod_gone(pod.uid, self.now)
+        if pod.node and pod.workload.cpu:
+            self._queue |= {
+                it.uid: it for it in self.pods.values() if it.workload.cpu and not it.node
+            }
+
+    def _show(self, pod):
+        spec = pod.spec
+        if not pod.node:
+            self.scheduler.pod_pending(spec, bool(spec.unschedulable_since) or None, self.now)
+            return
+        self.scheduler.pod_bound(
+            pod.uid,
+            footprint_of(pod.node, spec.demand, peak_shares(pod.grants)),
+            priority=spec.priority,
+            namespace=spec.namespace,
+            created=spec.created,
+            started=pod.started,
+            marks=spec.marks,
+            membership=spec.membership,
+            replica=replace(replica_of(spec), moved_from=pod.moved_from),
+            ends_by=pod.ends_by,
+            now=self.now,
+        )
+
+    # What kube-scheduler does.
+
+    def _attempt(self, pod):
+        if pod.node or pod.uid in self._in_bind or pod.uid not in self.pods:
+            return
+        scheduler, workload, cpus = self.scheduler, pod.workload, Counter()
+        for other in self.pods.values() if workload.cpu else ():
+            cpus[other.node or self._in_bind.get(other.uid)] += other.workload.cpu
+        suitable = [workload.node] if workload.node else list(self.gpus)
+        offered = [it for it in suitable if cpus[it] + workload.cpu <= CPUS]
+        passed = offered and scheduler.filter(pod.spec, offered, self.now, pick=True).nodes
+        if not passed:
+            if pod.spec.unschedulable_since is None:
+                pod.edit(unschedulable_since=self.now)
+            self._show(pod)
+            lower = [it for it in self.pods.values() if it.spec.priority < pod.spec.priority]
+            proposals = {
+                node: frozenset(it.uid for it in lower if it.node == node and it.workload.cpu)
+                for node in suitable
+                if node not in offered
+            }
+            if proposals := {node: uids for node, uids in proposals.items() if uids}:
+                scheduler.preempt(pod.spec, proposals, self.now)
+        elif (grants := scheduler.bind(pod.spec, passed[0], self.now)) is None:
+            self._in_bind[pod.uid] = passed[0]
+        else:
+            assert not isinstance(grants, Refusal), grants
+            self._bind(pod, passed[0], grants)
+
+    def _bind(self, pod, node, grants):
+        view = self.scheduler.view
+        pod.node, pod.grants, pod.started = node, grants, int(self.now)
+        pod.moved_from = view.moved_from(pod.uid)
+        pod.edit(marks=replace(pod.spec.marks, admitted=view.protects(pod.spec)))
+        self._show(pod)
+        self.referee.bound(pod)
+
+    # What the extender does.
+
+    def _carry_out(self, action):
+        pod = self.pods.get(action.pod.uid) if hasattr(action, "pod") else None
+        match action:
+            case actions.MakeRoom(spec):
+                self._search = self._make_room(spec.uid)
+            case actions.Keep(node):
+                self.kept[node] = encode_kept(self.scheduler.room.kept_on(node))
+            case actions.Bind(spec, node, grants):
+                del self._in_bind[spec.uid]
+                if pod:
+                    self._bind(pod, node, grants)
+            case actions.Dismiss(spec):
+                del self._in_bind[spec.uid]
+                self._queue |= {pod.uid: pod} if pod else {}
+            case actions.Wake() if pod:
+                self._queue[pod.uid] = pod
+            case actions.Announce(_, reserved) if pod:
+                self.seen["reservations"] += bool(reserved)
+                pod.edit(reserved=reserved)
+                self._show(pod)
+
+    def _go_on_searching(self):
+        """While it is busy, the cluster may change under a search."""
+        if self._search is None:
+            return False
+        steps = self.rng.randint(1, 100) if self.busy and self.rng.random() < 0.2 else None
+        if sum(1 for _ in islice(self._search, steps)) != steps:
+            self._search = None
+        return True
+
+    def _budgets(self):
+        guarded = [it for it in self.workloads.values() if it.budget is not None]
+        of = {uid: it.name for it in guarded for uid in it.pods}
+        return Budgets(of, {it.name: it.disruptions_allowed for it in guarded})
+
+    def _make_room(self, uid):
+        room, helped = self.scheduler.room, False
+        for remedy in room.remedies(uid, self.now):
+            plan = yield from room.find(uid, remedy, self.now, Facts(budgets=self._budgets()))
+            if isinstance(plan, Plan) and not plan.is_needless:
+                helped = self._commit(plan)
+                break
+        room.done(uid, self.now, helped=helped)
+
+    def _commit(self, plan):
+        victims = [pod for it in plan.victims if (pod := self.pods.get(it.uid)) and not pod.ends_by]
+        draws = Counter(pod.workload for pod in victims if pod.workload.budget is not None)
+        if any(count > workload.disruptions_allowed for workload, count in draws.items()):
+            assert self.busy, "the plan breaks a disruption budget"
+            return False  # The API server's rehearsal refuses it.
+        if isinstance(kept := self.scheduler.room.commit(plan, self.now), Stale):
+            assert self.busy, "the plan is stale, though nothing has changed"
+            self.seen["stale"] += 1
+            return False
+        self.referee.committed(plan, victims)
+        for action in kept:
+            self._carry_out(action)
+        for pod in victims:
+            hangs = self.busy and self.rng.random() < 0.03
+            self.seen["hung"] += hangs
+            pod.ends_by = int(self.now) + GRACE_SECONDS
+            pod.gone_at = inf if hangs else self.now + self.rng.uniform(0, GRACE_SECONDS)
+            self._show(pod)
+        return True

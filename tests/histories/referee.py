@@ -1,0 +1,172 @@
+"""The manual's rules, judged from the pods alone. It shares no accounting with the scheduler."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import inf
+
+from gpuslice.domain.allocation import peak_shares
+from gpuslice.domain.marks import SYSTEM_CRITICAL
+from gpuslice.domain.reasons import Reason
+from gpuslice.scheduling.plan import Remedy
+from tests.histories.cluster import CPUS
+from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, Workload
+
+# From when its victims have gone until a claimant must have started.
+START_SECONDS = 30
+
+
+def percent_of(pods):
+    return sum(pod.workload.percent for pod in pods)
+
+
+@dataclass
+class Claim:
+    workload: Workload
+    pods: list
+    nodes: set
+    waits_for: list
+    since: float
+
+
+class Referee:
+    def __init__(self, cluster):
+        self.cluster, self.claims, self.last_eviction = cluster, [], {}
+        # For the workloads that a test follows: the victims of each of their plans.
+        self.victims_of = {}
+
+    def team(self, workload):
+        """None for one that is in no team, and "" for the namespaces with no quota."""
+        if workload.namespace in self.cluster.mins:
+            return workload.namespace
+        outside = workload.namespace == EXEMPT or workload.priority >= SYSTEM_CRITICAL
+        return None if outside or not self.cluster.mins else ""
+
+    def running(self, team):
+        workloads = self.cluster.workloads.values()
+        return [pod for it in workloads if self.team(it) == team for pod in it.running]
+
+    def is_protected(self, pod):
+        cluster, workload = self.cluster, pod.workload
+        least = cluster.min_runtimes.get(workload.namespace)
+        least = cluster.patience.min_runtime if least is None else least
+        has_quota = workload.namespace in cluster.mins
+        return (workload.protected and has_quota) or cluster.now < pod.started + least
+
+    def bound(self, pod):
+        cluster, team = self.cluster, self.team(pod.workload)
+        there, cards = [it for it in cluster.pods.values() if it.node == pod.node], Counter()
+        for other in there:
+            cards.update({card: it.core for card, it in peak_shares(other.grants).items()})
+        assert max(cards.values()) <= 100
+        if team:
+            held = [it for it in cluster.pods.values() if it.node and it.spec.namespace == team]
+            assert percent_of(held) <= cluster.maxes[team]
+            assert percent_of(it for it in held if it.workload.protected) <= cluster.mins[team]
+        self._may_have_taken(pod.workload, {pod.node})
+
+    def committed(self, plan, victims):
+        cluster = self.cluster
+        claimant = cluster.pods[plan.claimant.uid].workload
+        reasons = {victim.uid: victim.reason for victim in plan.victims}
+        for pod in victims:
+            cluster.seen[reasons[pod.uid]] += 1
+            self.last_eviction[reasons[pod.uid]] = cluster.now
+            assert not self.is_protected(pod)
+            self._judge(claimant, pod, reasons[pod.uid], plan, victims)
+        if claimant in self.victims_of and plan.remedy.preempts:
+            self.victims_of[claimant].append({pod.uid for pod in victims})
+        for workload in {pod.workload for pod in victims if pod.workload.minimum}:
+            left = [pod for pod in workload.running if pod not in victims]
+            assert not left or len(left) >= workload.minimum
+            cluster.seen["gangs shrunk" if left else "gangs ended"] += 1
+        nodes = {promise.node for promise in plan.placements.values()}
+        self._may_have_taken(claimant, nodes, reclaims=plan.remedy is Remedy.RECLAIM)
+        if victims and plan.placements:
+            pods = [cluster.pods[uid] for uid in plan.placements]
+            awaited = [cluster.pods[uid] for uid in plan.awaited if uid in cluster.pods]
+            self.claims.append(Claim(claimant, pods, nodes, victims + awaited, cluster.now))
+
+    def after_step(self):
+        """Each eviction lets its claimant start."""
+        cluster = self.cluster
+        for claim in list(self.claims):
+            waits_for = [pod for pod in claim.waits_for if pod.uid in cluster.pods]
+            claim.since = cluster.now if waits_for else claim.since
+            has_started = all(pod.node for pod in claim.pods)
+            gave_up = any(pod.uid not in cluster.pods for pod in claim.pods)
+            if has_started or gave_up or any(pod.gone_at == inf for pod in waits_for):
+                cluster.seen["claims met"] += has_started
+                self.claims.remove(claim)
+            else:
+                assert cluster.now < claim.since + START_SECONDS, claim.workload
+
+    def assert_mins_are_honoured(self):
+        """No pod inside its team's min waits beside pods that are surely borrowed."""
+        cluster = self.cluster
+        for pod in cluster.pods.values():
+            workload, team = pod.workload, self.team(pod.workload)
+            held = [it for it in cluster.pods.values() if it.node and it.spec.namespace == team]
+            waits = team and not (pod.node or workload.minimum)
+            if waits and percent_of([*held, pod]) <= cluster.mins[team]:
+                for node in [workload.node] if workload.node else cluster.gpus:
+                    there = [it for it in cluster.pods.values() if it.node == node]
+                    staying = [it for it in there if not self._is_surely_borrowed(it, team)]
+                    assert not self._fits(workload, node, staying), workload
+
+    def _judge(self, claimant, pod, reason, plan, victims):
+        cluster, workload = self.cluster, pod.workload
+        ours, theirs = self.team(claimant), self.team(workload)
+        if reason is Reason.MOVED:
+            serves = workload.kind != "Job" and workload.namespace in MOVABLE_NAMESPACES
+            assert (workload.movable or serves) and not (workload.pinned or workload.minimum)
+        elif reason is Reason.RELEASED:
+            assert workload is claimant and len(workload.running) < workload.minimum
+        elif reason is Reason.PREEMPTED:
+            assert workload.priority < claimant.priority
+            assert ours == theirs or None in (ours, theirs)
+        else:
+            assert ours and theirs is not None and ours != theirs
+            kept = percent_of(it for it in self.running(ours) if it not in victims)
+            assert kept + claimant.percent * len(plan.placements) <= cluster.mins[ours]
+        from_another = reason is Reason.RECLAIMED or (reason is Reason.PREEMPTED and ours is None)
+        if theirs and from_another and not (ours is None and claimant.priority >= SYSTEM_CRITICAL):
+            self._assert_was_borrowed(pod, theirs)
+
+    def _assert_was_borrowed(self, pod, team):
+        """If all of its team's pods down to its priority fit inside the min, it does."""
+        running, priority = self.running(team), pod.workload.priority
+        ahead = [it for it in running if it.workload.protected or it.workload.priority >= priority]
+        assert percent_of(running) > self.cluster.mins[team]
+        # A search that has paused may not know of a pod that has ended since.
+        assert percent_of(ahead) > self.cluster.mins[team] or self.cluster.busy
+
+    def _may_have_taken(self, workload, nodes, *, reclaims=False):
+        """A claim that ranks higher may have used the room, or the team's limit, of another."""
+        for claim in list(self.claims):
+            theirs, ours = self.team(claim.workload), self.team(workload)
+            rivals = None not in (ours, theirs) and ours != theirs
+            outranks = reclaims if rivals else workload.priority > claim.workload.priority
+            if outranks and (nodes & claim.nodes or (ours and ours == theirs)):
+                self.cluster.seen["claims outranked"] += 1
+                self.claims.remove(claim)
+
+    def _is_surely_borrowed(self, pod, claimant):
+        workload, team = pod.workload, self.team(pod.workload)
+        if team in (None, claimant) or pod.ends_by or workload.budget is not None:
+            return False
+        if self.is_protected(pod) or workload.priority >= SYSTEM_CRITICAL:
+            return False
+        least, running = self.cluster.mins.get(team, 0), self.running(team)
+        ahead = [
+            it for it in running if it.workload.protected or it.spec.priority > workload.priority
+        ]
+        size = workload.percent * min(workload.minimum or 1, len(workload.running))
+        return size > least - (percent_of(ahead) if percent_of(ahead) <= least else 0)
+
+    def _fits(self, workload, node, staying):
+        free = Counter({gpu.uuid: 100 for gpu in self.cluster.gpus[node]})
+        for pod in staying:
+            free.subtract({card: it.core for card, it in peak_shares(pod.grants).items()})
+        roomy = sum(it >= min(workload.percent, 100) for it in free.values())
+        has_cpus = workload.cpu + sum(pod.workload.cpu for pod in staying) <= CPUS
+        return has_cpus and roomy >= max(workload.percent // 100, 1)

@@ -1,0 +1,63 @@
+"""Random histories of teams, gangs, priorities, moves, budgets, stuck victims and failovers.
+
+`make histories` runs a million pods. HISTORY_PODS and HISTORY_SEED change that.
+"""
+
+import os
+import random
+from collections import Counter
+from functools import cache
+
+import pytest
+
+from gpuslice.domain.reasons import Reason
+from tests.histories.cluster import Cluster
+from tests.histories.oracle import predict
+from tests.histories.referee import Referee
+
+PODS_EACH = 500
+FIRST = int(os.environ.get("HISTORY_SEED", "0"))
+SEEDS = range(FIRST, FIRST + -(-int(os.environ.get("HISTORY_PODS", "3000")) // PODS_EACH))
+
+
+def assert_that_explain_predicts_the_scheduler(cluster):
+    workload = cluster.new_workload()
+    workload.replicas = workload.minimum or 1
+    starts, victims = predict(cluster, workload, cluster.now + 1)
+    before = set(cluster.pods)
+    cluster.start(workload)
+    cluster.referee.victims_of[workload] = []
+    for seconds in (0, 1, 0, 0, *[1] * 12):
+        cluster.step(seconds)
+    first_victims = next(iter(cluster.referee.victims_of.pop(workload)), set())
+    started = any(pod.node for pod in workload.pods.values()) or bool(first_victims)
+    assert (started, first_victims & before) == (starts, victims), workload
+    cluster.seen["predicted evictions" if victims else "predicted"] += 1
+
+
+@cache
+def live(seed):
+    cluster = Cluster(random.Random(seed), Referee)
+    while cluster.seen["pods"] < PODS_EACH:
+        cluster.churn()
+        cluster.step(cluster.rng.choice([1, 1, 2, 4]))
+    cluster.calm_down(200)
+    settled = cluster.now
+    cluster.calm_down(60)
+    last = cluster.referee.last_eviction
+    assert all(last.get(it, 0) <= settled for it in (Reason.PREEMPTED, Reason.RECLAIMED))
+    cluster.referee.assert_mins_are_honoured()
+    assert_that_explain_predicts_the_scheduler(cluster)
+    return cluster.seen
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_eviction_keeps_the_rules_and_evictions_end(seed):
+    assert live(seed)["pods"] >= PODS_EACH
+
+
+def test_the_histories_have_every_kind_of_event():
+    seen = sum(map(live, range(6)), Counter())
+    kinds = [Reason.PREEMPTED, Reason.RECLAIMED, Reason.MOVED, Reason.RELEASED, "gangs shrunk"]
+    kinds += ["gangs ended", "claims met", "failovers", "hung", "stale", "reservations"]
+    assert all(seen[kind] for kind in kinds), seen
