@@ -1,18 +1,14 @@
 """How long counting for an autoscaler keeps the scheduling core from other pods."""
 
 import random
-from functools import partial
-from statistics import median
 
 import typer
 from msgspec.structs import replace
 
 from benchmarks.measure import Targets, milliseconds
-from benchmarks.moves import filled_cluster
+from benchmarks.room import filled_cluster, filter_call
 from gpuslice.domain.gang import Membership
-from gpuslice.scheduling.plan import Budgets
-from gpuslice.scheduling.scaling.emptying import Emptying
-from gpuslice.scheduling.scaling.shortage import WAIT_SECONDS, Shortage
+from gpuslice.scheduling.scaling.shortage import WAIT_SECONDS
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.build import unbound
 
@@ -28,18 +24,9 @@ WAITING = {
 def main(nodes: int = 5_000, seed: int = 42) -> None:
     targets, rng = Targets(), random.Random(seed)
     scheduler = filled_cluster(nodes, list(range(30, 71)), 0.01, rng)
-    probes, names = (
-        [unbound("probe", gpu=it) for it in range(80, 90)],
-        list(scheduler.view.node_names),
-    )
-    call = median(milliseconds(partial(scheduler.filter, it, names, 0, pick=True)) for it in probes)
-    scheduler.pod_gone("probe", 0)
+    call = filter_call(scheduler)
     print(f"a filter call on all nodes: {call:.1f} ms")
     times = {title: _count(scheduler, *waiting, rng) for title, waiting in WAITING.items()}
-    emptying = Emptying(scheduler._books, scheduler._moves, 1)
-    times["the first look for a node to empty"] = milliseconds(lambda: emptying.take_due(0))
-    times["a later look"] = milliseconds(lambda: emptying.take_due(0))
-    times["a plan to empty one"] = milliseconds(lambda: emptying.plan("n0", Budgets()))
     for title, took in times.items():
         print(f"{title}: {took:.0f} ms, or {took / call:.0f} filter calls")
     targets.at_most("longest count in ms", max(times.values()), 250)
@@ -54,7 +41,7 @@ def _count(scheduler: Scheduler, pods: int, gangs: int, members: int, rng: rando
             unbound("pod", gpu=400), membership=Membership(name=f"default/{gang}", minimum=members)
         )
         specs += [replace(member, uid=f"{gang}-{at}") for at in range(members)]
-    shortage, waiting = Shortage(scheduler._books, scheduler._gangs), {it.uid: 0.0 for it in specs}
+    shortage, waiting = scheduler.shortage, {it.uid: 0.0 for it in specs}
     shortage.needs({}, 0)
     for spec in specs:
         scheduler.pod_pending(spec, True, 0)

@@ -8,9 +8,11 @@ from statistics import median
 import typer
 
 from benchmarks.measure import Targets, milliseconds
+from benchmarks.room import timed
 from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI, MI
+from gpuslice.scheduling.plan import Remedy
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.build import scheduler_with, unbound
 from tests.stack import cards, container
@@ -73,14 +75,13 @@ def _pod_end_ratio(rounds: int) -> float:
 
 
 def _slowest_call(scheduler: Scheduler, nodes: Sequence[str], sizes: Sequence[float]) -> float:
-    """Over filters of all nodes, the ticks after them, and each step of preemption's first pass."""
+    """Over filters of all nodes, the ticks after them, and steps of its search for victims."""
     containers = [container(f"c{at}", memory=int(size * GI)) for at, size in enumerate(sizes)]
     pod, times = unbound("hard", *containers, spec={"priority": 1}), []
     for _ in range(5):
         times.append(milliseconds(lambda: scheduler.filter(pod, nodes, 0, pick=True)))
         times += [milliseconds(lambda: scheduler.tick(0)) for _ in range(5)]
-    first_pass = scheduler.preemption.least_harm(scheduler._pods[pod.uid], nodes)
-    times += [milliseconds(lambda: next(first_pass, None)) for _ in range(20)]
+    times += timed(scheduler.room.find(pod.uid, Remedy.PREEMPT, 0), [])
     scheduler.pod_gone(pod.uid, 0)
     return max(times)
 

@@ -12,8 +12,8 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
+from gpuslice.domain.steps import finish
 from gpuslice.domain.team_quota import parse_quota
-from gpuslice.scheduling.plan import Budgets, Right
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.build import scheduler_with, unbound
@@ -26,8 +26,6 @@ def main(nodes: int = 5_000) -> None:
     for title, times in {
         "200 members of a node each, in free room": _plan(nodes, 800),
         "200 members of 10% each, in free room": _plan(nodes, 10),
-        "200 members of a node each, by priority": _clear(nodes, 800, Right.PRIORITY),
-        "200 members of a card each, by reclaim": _clear(nodes, 100, Right.RECLAIM),
     }.items():
         calls = list(times)
         print(f"{title}: {sum(calls):.0f} ms in all, and {max(calls):.0f} ms at a time")
@@ -48,15 +46,15 @@ def _cluster(size: int, full: int) -> Scheduler:
         node, card = f"n{at // 8}", f"GPU-n{at // 8}-{at % 8}"
         footprint = Footprint(node=node, shares=((card, Share(100, 80 * GI, 1)),))
         scheduler.pod_bound(f"blue-{at}", footprint, namespace="blue")
-    scheduler._ledger.placer.warm_up()
+    finish(scheduler.warm_up())
     scheduler.tick(0)
     gc.collect()
     gc.freeze()  # As the extender does once it has listed the cluster.
     return scheduler
 
 
-def _add_gang(scheduler: Scheduler, name: str, size: int, percent: int, priority: int = 0) -> None:
-    member = unbound(name, gpu=percent, spec={"priority": priority})
+def _add_gang(scheduler: Scheduler, name: str, size: int, percent: int) -> None:
+    member = unbound(name, gpu=percent)
     membership = Membership(name=f"default/{name}", minimum=size)
     for at in range(size):
         scheduler.pod_pending(replace(member, uid=f"{name}-{at}", membership=membership), True, 0)
@@ -67,26 +65,6 @@ def _plan(nodes: int, percent: int) -> Iterator[float]:
     _add_gang(scheduler, "job", MEMBERS, percent)
     yield milliseconds(lambda: scheduler.tick(0))
     assert len(scheduler.view.promises(State.HELD)) == MEMBERS
-
-
-def _clear(nodes: int, percent: int, right: Right) -> Iterator[float]:
-    scheduler, found = _cluster(nodes, nodes), []
-    if right is Right.RECLAIM:
-        share = {names.NVIDIA_GPU: 4 * nodes}
-        scheduler.quotas_changed([parse_quota(it, [it], share, {}) for it in ("default", "blue")])
-        scheduler.tick(0)
-    _add_gang(scheduler, "job", MEMBERS, percent, priority=int(right is Right.PRIORITY))
-    yield milliseconds(lambda: scheduler.tick(0))
-    search = scheduler.room._agenda.search("job-0", right, Budgets())
-
-    def run() -> Iterator[None]:
-        found.append((yield from search.run()))
-
-    steps = run()
-    while not found:
-        yield milliseconds(lambda: next(steps, None))
-    yield milliseconds(lambda: found.append(scheduler.room._agenda.nominate(search, found[0], 0)))
-    assert found[1]
 
 
 def _churn(scheduler: Scheduler) -> Iterator[float]:

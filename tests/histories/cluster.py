@@ -43,7 +43,8 @@ class Cluster:
         self.min_runtimes = {it: rng.choice([None, None, 0, 30]) for it in self.mins}
         self.policy = rng.choice([Policy.TIGHT, *[Policy.BINPACK] * 3])
         self.workloads, self.pods, self.kept, self.busy = {}, {}, {}, True
-        self._names = count()
+        # The percent of the cluster that is asked for.
+        self._load, self._names = rng.choice([60, 90, 130]), count()
         self.fail_over()
 
     def labels(self, node):
@@ -94,10 +95,10 @@ class Cluster:
     def churn(self):
         rng = self.rng
         demand = sum(it.percent * it.replicas for it in self.workloads.values())
-        if demand > 150 * self.cards:
-            self.delete(rng.choice(list(self.workloads.values())))
-        else:
-            self.start(self.new_workload())
+        while demand > self._load * self.cards:
+            self.delete(done := rng.choice(list(self.workloads.values())))
+            demand -= done.percent * done.replicas
+        self.start(self.new_workload())
         if rng.random() < 0.1 and (bound := [it for it in self.pods.values() if it.node]):
             self._remove(rng.choice(bound))  # It has crashed.
         if rng.random() < 0.005:

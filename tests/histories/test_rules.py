@@ -15,9 +15,9 @@ from tests.histories.cluster import Cluster
 from tests.histories.oracle import predict
 from tests.histories.referee import Referee
 
-PODS_EACH = 500
+PODS_EACH = 1_000
 FIRST = int(os.environ.get("HISTORY_SEED", "0"))
-SEEDS = range(FIRST, FIRST + -(-int(os.environ.get("HISTORY_PODS", "3000")) // PODS_EACH))
+SEEDS = range(FIRST, FIRST + -(-int(os.environ.get("HISTORY_PODS", "6000")) // PODS_EACH))
 
 
 def assert_that_explain_predicts_the_scheduler(cluster):

@@ -6,18 +6,19 @@ Invariant: `grant` never takes a team past its max, nor its protected pods past 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
 
 from gpuslice.domain.allocation import peak_shares
-from gpuslice.domain.demand import Demand, Role
+from gpuslice.domain.demand import ContainerDemand, Demand, Role
 from gpuslice.domain.eligibility import share_on
 from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.inventory import NOTHING, UNLIMITED, Gpu, Share
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.domain.team_quota import Amounts, charge
+from gpuslice.domain.team_quota import Amounts, Unit, charge
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.ledger import Ledger
@@ -167,28 +168,41 @@ class Fitter:
     def _may_pass_limit(self, pod: PendingPod, team: Team) -> Limit | None:
         """Whether it would, if no two of its containers had a card in common."""
         for gpu in self._ledger.placer.kinds() if pod.demand.containers[1:] else ():
-            shares = [(gpu, share) for _, some in _shares(pod.demand, gpu) for share in some]
+            shares = [
+                (gpu, share) for _, some in _shares(pod.demand.containers, gpu) for share in some
+            ]
             if limit := self._passed(pod, team, [gpu], charge(team.quota.units, shares)):
                 return limit
         return None
 
     def _least_charges(self, pod: PendingPod, team: Team) -> Iterator[tuple[Gpu, Amounts]]:
-        """On each kind of card that could serve it: what its containers cost while they run."""
-        for gpu in self._ledger.placer.kinds():
-            shares = _shares(pod.demand, gpu)
-            if pod.demand.cards.accepts_kind(gpu) and any(some for _, some in shares):
-                lasting = [some for role, some in shares if role is not Role.INIT and some]
-                parts = [(gpu, it) for some in lasting or [shares[0][1]] for it in some]
-                if len(lasting) > 1:  # On one card they cost the least.
-                    parts = [(gpu, sum((it for _, it in parts), NOTHING))]
-                yield gpu, charge(team.quota.units, parts)
+        """On each kind of card that could serve it."""
+        demand, units = pod.demand, frozenset(team.quota.units)
+        for gpu in filter(demand.cards.accepts_kind, self._ledger.placer.kinds()):
+            if (cost := _least_charge(demand.containers, gpu, units)) is not None:
+                yield gpu, cost
 
 
-def _shares(demand: Demand, gpu: Gpu) -> list[tuple[Role, list[Share]]]:
+@lru_cache(maxsize=4_096)
+def _least_charge(
+    containers: tuple[ContainerDemand, ...], gpu: Gpu, units: frozenset[Unit]
+) -> Amounts | None:
+    """What the containers cost while they run. None if this kind of card can serve none."""
+    shares = _shares(containers, gpu)
+    if not any(some for _, some in shares):
+        return None
+    lasting = [some for role, some in shares if role is not Role.INIT and some]
+    parts = [(gpu, it) for some in lasting or [shares[0][1]] for it in some]
+    if len(lasting) > 1:  # On one card they cost the least.
+        parts = [(gpu, sum((it for _, it in parts), NOTHING))]
+    return charge(units, parts)
+
+
+def _shares(containers: Iterable[ContainerDemand], gpu: Gpu) -> list[tuple[Role, list[Share]]]:
     """Each container's share of each of its cards, and none if this kind cannot give it."""
     return [
         (each.role, [share] * each.request.count if (share := share_on(gpu, each.request)) else [])
-        for each in demand.containers
+        for each in containers
     ]
 
 
