@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint chaos test-image
+.PHONY: demo test lint histories chaos test-image
 demo: $(VENV)/.installed
 	$(BIN)/gpuslice demo $(ARGS)
 
@@ -10,6 +10,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q gpuslice extender reconciler nodeagent
 	$(BIN)/pytest -n 2 $(ARGS)
+
+histories: $(VENV)/.installed-dev
+	HISTORY_PODS=$${HISTORY_PODS:-1000000} $(BIN)/pytest -n 2 tests/histories
 
 chaos: $(VENV)/.installed-dev
 	CHAOS_PODS=$${CHAOS_PODS:-5000} $(BIN)/pytest -s -o faulthandler_timeout=0 tests/chaos

@@ -48,7 +48,6 @@ def main(
     seed: int = 42,
     # The rest wait for room more than for a decision.
     timed_part: Annotated[float, typer.Option(help="The part of the pods that is timed.")] = 0.9,
-    every_node: Annotated[bool, typer.Option(help="Use the config that 0.1.0 printed.")] = False,
 ) -> None:
     trace = openb(traces, pod_list)
     nodes, pods = shuffled_nodes(trace, seed), list(_up_to_full_load(trace, seed))
@@ -61,7 +60,7 @@ def main(
         start_null_extender(null_stack.extender_port, null_stack.plane.directory) as null_extender,
     ):
         extender = stack.start_extender()
-        ours = _Contestant("gpuslice", stack, extender, every_node=every_node)
+        ours = _Contestant("gpuslice", stack, extender, every_node=False)
         theirs = _Contestant(
             "do-nothing", null_stack, null_extender, ("bindVerb", "preemptVerb"), every_node=True
         )
@@ -80,9 +79,7 @@ def main(
     targets.at_most("percent of binds failed", 100 * failed_binds / (failed_binds + len(bound)), 1)
     oversold = sum(cores[card] > 100 or memory[card] > CARD_BYTES for card in cores)
     targets.at_most("cards oversold", oversold, 0)
-    print(f"speed against the do-nothing extender: {ours.rate / theirs.rate:.2f}")
-    if not every_node:
-        targets.at_least("speed against the do-nothing extender", ours.rate / theirs.rate, 1.5)
+    targets.at_least("speed against the do-nothing extender", ours.rate / theirs.rate, 1.5)
     targets.finish()
 
 

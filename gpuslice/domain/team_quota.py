@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from enum import Enum, auto
 from fractions import Fraction
+from functools import lru_cache
 from math import ceil
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -49,7 +51,7 @@ class Unit(Struct, frozen=True, cache_hash=True):
     # Only cards of this model count, if it is given.
     model: str = ""
 
-    def counts(self, gpu: Gpu | None) -> bool:
+    def counts(self, gpu: "Gpu | _Kind | None") -> bool:
         """A card that no Device lists may be of any model."""
         return not self.model or gpu is None or names_model([self.model], gpu.model)
 
@@ -213,15 +215,9 @@ def parse_min_runtime(text: str) -> int:
 
 
 def charge(units: Iterable[Unit], shares: Iterable[tuple[Gpu | None, Share]]) -> Amounts:
-    shares = list(shares)
-    amounts = {
-        unit: sum(
-            (_cost(unit.measure, gpu, share) for gpu, share in shares if unit.counts(gpu)),
-            Fraction(),
-        )
-        for unit in units
-    }
-    return {unit: amount for unit, amount in amounts.items() if amount}
+    """Alike slices get the same object, which must not be changed."""
+    slices = tuple((_kind_of(gpu), share) for gpu, share in shares)
+    return _charge(tuple(units), slices)
 
 
 def first_over(limits: Amounts, used: Amounts, more: Amounts) -> Unit | None:
@@ -230,9 +226,33 @@ def first_over(limits: Amounts, used: Amounts, more: Amounts) -> Unit | None:
     return next((unit for unit in over if used.get(unit, 0) + more[unit] > limits[unit]), None)
 
 
-def _cost(measure: Measure, gpu: Gpu | None, share: Share) -> Fraction:
+class _Kind(NamedTuple):
+    """All that the cost of a slice takes from its card."""
+
+    model: str
+    memory_bytes: int
+    slots: int
+
+
+def _kind_of(gpu: Gpu | None) -> _Kind | None:
+    return _Kind(gpu.model, gpu.memory_bytes, gpu.capacity.slots) if gpu else None
+
+
+@lru_cache(maxsize=4_096)
+def _charge(units: tuple[Unit, ...], slices: tuple[tuple[_Kind | None, Share], ...]) -> Amounts:
+    amounts = {
+        unit: sum(
+            (_cost(unit.measure, gpu, share) for gpu, share in slices if unit.counts(gpu)),
+            Fraction(),
+        )
+        for unit in units
+    }
+    return {unit: amount for unit, amount in amounts.items() if amount}
+
+
+def _cost(measure: Measure, gpu: _Kind | None, share: Share) -> Fraction:
     size = gpu.memory_bytes if gpu else 0
-    if gpu and size and share.slots >= gpu.capacity.slots:  # No other container can use the card.
+    if gpu and size and share.slots >= gpu.slots:  # No other container can use the card.
         share = Share(100, size, 1)
     match measure:
         case Measure.CARDS:

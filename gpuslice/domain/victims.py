@@ -28,7 +28,7 @@ Harm = tuple[tuple[Order, int], ...]
 Allowances = Mapping[Hashable, float]
 
 
-class Candidate(Struct, frozen=True, kw_only=True):
+class Candidate(Struct, frozen=True, kw_only=True, gc=False):
     """A pod that may be evicted, or a gang that may be evicted whole."""
 
     uid: str

@@ -31,14 +31,17 @@ GRACE_SECONDS = 5
 
 
 class Cluster:
-    def __init__(self, rng, referee):
+    def __init__(self, rng, referee, *, patient=False):
+        """In a patient cluster few pods may preempt and time flies, so that waits run out."""
+        self._patient = patient
         self.rng, self.now, self.seen, self.referee = rng, 1.7e9, Counter(), referee(self)
         sizes = [rng.choice([1, 2, 4, 4]) for _ in range(rng.randint(2, 4))]
         self.gpus = {f"n{at}": cards(f"n{at}", *[80] * size) for at, size in enumerate([4, *sizes])}
         self.cards = sum(map(len, self.gpus.values()))
-        self.patience = Patience(60, 40, 20, 3_600, rng.choice([0, 0, 15]))
+        self.patience = Patience(60, 10 if patient else 40, 20, 3_600, rng.choice([0, 0, 15]))
+        chance = 0.3 if patient else 0.9
         # In percent of a card. The mins may well add up to more than there is.
-        self.mins = {it: 50 * rng.randint(0, self.cards) for it in TEAMS if rng.random() < 0.9}
+        self.mins = {it: 50 * rng.randint(0, self.cards) for it in TEAMS if rng.random() < chance}
         self.maxes = {it: n + 100 * rng.randint(0, self.cards) for it, n in self.mins.items()}
         self.min_runtimes = {it: rng.choice([None, None, 0, 30]) for it in self.mins}
         self.policy = rng.choice([Policy.TIGHT, *[Policy.BINPACK] * 3])
@@ -78,7 +81,8 @@ class Cluster:
     # What people and controllers do.
 
     def new_workload(self):
-        return random_workload(self.rng, f"w{next(self._names)}", list(self.gpus))
+        name, plain = f"w{next(self._names)}", self._patient and self.rng.random() < 0.85
+        return random_workload(self.rng, name, list(self.gpus), plain=plain)
 
     def start(self, workload):
         self.workloads[workload.name] = workload
@@ -96,11 +100,16 @@ class Cluster:
         rng = self.rng
         demand = sum(it.percent * it.replicas for it in self.workloads.values())
         while demand > self._load * self.cards:
-            self.delete(done := rng.choice(list(self.workloads.values())))
+            workloads = list(self.workloads.values())
+            chances = [0.1 if it.backs_off_until > self.now - 60 else 1 for it in workloads]
+            self.delete(done := rng.choices(workloads, chances)[0])
             demand -= done.percent * done.replicas
         self.start(self.new_workload())
-        if rng.random() < 0.1 and (bound := [it for it in self.pods.values() if it.node]):
-            self._remove(rng.choice(bound))  # It has crashed.
+        if rng.random() < (0.5 if self._patient else 0.1) and (
+            bound := [it for it in self.pods.values() if it.node]
+        ):
+            self._remove(crashed := rng.choice(bound))
+            crashed.workload.backs_off_until = self.now + rng.choice([0, 120])
         if rng.random() < 0.005:
             self.seen["failovers"] += 1
             self.fail_over()
@@ -129,7 +138,8 @@ class Cluster:
             self.step(4)
 
     def _top_up(self, workload):
-        for _ in range(workload.replicas - sum(not it.ends_by for it in workload.pods.values())):
+        missing = workload.replicas - sum(not it.ends_by for it in workload.pods.values())
+        for _ in range(0 if self.busy and self.now < workload.backs_off_until else missing):
             uid = f"{workload.name}-{next(self._names)}"
             pod = Pod(workload, replace(workload.spec, uid=uid, name=uid, created=int(self.now)))
             self.pods[uid] = workload.pods[uid] = self._queue[uid] = pod

@@ -47,6 +47,7 @@ class Workload:
     one_rack: bool = False
     # How many of its pods its disruption budget lets be missing.
     budget: int | None = None
+    backs_off_until: float = 0.0
     pods: dict[str, "Pod"] = field(default_factory=dict)
 
     def __post_init__(self):
@@ -109,7 +110,7 @@ class Pod:
         return pod
 
 
-def random_workload(rng, name, nodes):
+def random_workload(rng, name, nodes, *, plain):
     namespace = rng.choice([*TEAMS, *TEAMS, *NO_QUOTA, EXEMPT])
     priorities = [0, 0, 0, 10, 10, 1_000] + [SYSTEM_CRITICAL] * (rng.random() < 0.1)
     is_gang, kind = rng.random() < 0.25, rng.choice(["ReplicaSet", "Job"])
@@ -117,7 +118,7 @@ def random_workload(rng, name, nodes):
     return Workload(
         name=name,
         namespace=namespace,
-        priority=rng.choice(priorities),
+        priority=0 if plain else rng.choice(priorities),
         percent=rng.choice([25, 50, 100] if is_gang else [10, 25, 30, 50, 50, 100, 100, 200, 400]),
         cpu=rng.choice([0, 0, 4, 12]),
         replicas=replicas,
@@ -125,7 +126,7 @@ def random_workload(rng, name, nodes):
         kind=kind,
         own_terms=kind == "Job" and rng.random() < 0.3,
         protected=rng.random() < 0.1,
-        movable=rng.random() < 0.4,
+        movable=plain or rng.random() < 0.4,
         pinned=rng.random() < 0.1,
         node=rng.choice(nodes) if rng.random() < 0.15 else "",
         one_rack=is_gang and rng.random() < 0.2,

@@ -37,10 +37,12 @@ def assert_that_explain_predicts_the_scheduler(cluster):
 
 @cache
 def live(seed):
-    cluster = Cluster(random.Random(seed), Referee)
+    patient = seed % 3 == 2
+    cluster = Cluster(random.Random(seed), Referee, patient=patient)
     while cluster.seen["pods"] < PODS_EACH:
         cluster.churn()
-        cluster.step(cluster.rng.choice([1, 1, 2, 4]))
+        flies = patient and not cluster.referee.claims
+        cluster.step(cluster.rng.choice([1, 10, 30] if flies else [1, 1, 2, 4]))
     cluster.calm_down(200)
     settled = cluster.now
     cluster.calm_down(60)

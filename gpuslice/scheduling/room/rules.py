@@ -220,8 +220,7 @@ def _if_borrowed(case: Case, team: Team, uid: str, ground: Ground) -> Ground | P
     level, inside = standing.level_of[uid], uid in standing.inside
     if inside and (case.strict or level not in standing.rank_of):
         return Protection.MIN
-    draws: Allowances = {(team, level, it): cost for it, cost in standing.cost_of[uid].items()}
-    return Ground(ground.reason, (*ground.order[:-1], inside), draws)
+    return Ground(ground.reason, (*ground.order[:-1], inside), standing.draws_of[uid])
 
 
 def _others_keep_their_mins(case: Case, victims: dict[str, Promise]) -> Steps[bool]:

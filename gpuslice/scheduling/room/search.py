@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from gpuslice.domain.demand import ContainerDemand, Role
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.request import GpuRequest
-from gpuslice.domain.steps import Steps
+from gpuslice.domain.steps import Steps, batches
 from gpuslice.domain.team_quota import Amounts
 from gpuslice.domain.victims import Harm, harm_of
 from gpuslice.scheduling.gangs.kept import KeptRoom
@@ -41,6 +41,7 @@ MAX_DOMAINS_COMPARED = 8
 _TRIAL_STEPS, _STEPS_PER_MEMBER = 1_500, 60
 # And on finding room for the pods that are moved.
 _MOVE_STEPS, _MOVE_STEPS_PER_MEMBER = 4_000, 2_000
+_PODS_PER_STEP = 5_000
 
 
 class _Found(NamedTuple):
@@ -52,6 +53,7 @@ def find_room(
     fork: Books, task: Task, remedy: Remedy, facts: Facts, now: float
 ) -> Steps[Plan | Blocked]:
     """The task's barred nodes are those that kube-scheduler has declined."""
+    yield
     search = _Search(fork, task, remedy, facts, now)
     yield from search.lift_leaving()
     if remedy.preempts:
@@ -133,8 +135,9 @@ class _Search:
         found: list[_Found] = []
         for domain, nodes in (yield from self._domains(ranked))[:MAX_DOMAINS_TRIED]:
             yield from self._prices.first_pass(shapes_of(self._task), nodes)
-            with self._ledger.what_if():
+            with self._ledger.what_if() as trial:
                 found += filter(None, [(yield from self._try(domain, nodes))])
+                yield from self._ledger.undoing(trial)
             yield from self._ledger.refreshing()
             if len(found) == MAX_DOMAINS_COMPARED:
                 break
@@ -172,11 +175,15 @@ class _Search:
     def _prospects(self) -> Steps[tuple[list[str], list[str]]]:
         """The nodes that may have victims, and the team's own pods that may go: the best first."""
         team, bound = self.case.team, self._ledger.in_state(State.BOUND)
-        own = list(team.charges) if team and team.has_quota else []
+        own = team.charges if team and team.has_quota else {}
         if self._remedy.preempts:
-            uids = yield from self._victims.cheapest_first(list(bound))
-            nodes = list(dict.fromkeys(bound[uid].node for uid in uids))
-            return nodes, list(filter(set(own).__contains__, uids))
+            uids = yield from self._victims.cheapest_first(self._pods_of_use(own))
+            ranked, teammates = dict[str, None](), list[str]()
+            for some in batches(uids, _PODS_PER_STEP):
+                yield
+                ranked |= dict.fromkeys(bound[uid].node for uid in some)
+                teammates += filter(own.__contains__, some)
+            return list(ranked), teammates
         # Where priority does not decide, the emptiest nodes are looked at first.
         tenth = ContainerDemand("", Role.APP, GpuRequest(memory_ratio=10))
         probe = replace(self.case.lead.demand, containers=(tenth,), cpu_millis=0, ram_bytes=0)
@@ -184,8 +191,14 @@ class _Search:
         tenths = self._ledger.placer.copies(probe, nodes) if nodes else []
         emptiest = sorted(zip((-it for it in tenths), nodes, strict=True))
         waits = self._remedy is Remedy.RESERVE and self._gang
-        teammates = yield from self._victims.cheapest_first(own if waits else [])
+        teammates = yield from self._victims.cheapest_first(list(own) if waits else [])
         return [node for _, node in emptiest], teammates
+
+    def _pods_of_use(self, teammates: Collection[str]) -> list[str]:
+        if (only := self._task.only.get(self.case.lead.uid)) is None:
+            return list(self._ledger.in_state(State.BOUND))
+        there = (uid for node in only for uid in self._ledger.promises_on(node))
+        return list(dict.fromkeys((*there, *teammates)))
 
     def _domains(self, ranked: Sequence[str]) -> Steps[list[tuple[Collection[str], list[str]]]]:
         """Each with its nodes that may have victims. The one with the best such node is first."""
@@ -212,6 +225,7 @@ class _Search:
         )
         if not seating.complete:
             return None
+        yield
         members = {pod.uid: ledger.in_state(State.HELD)[pod.uid] for pod in seating.nodes}
         limits = self._books.teams.drawn_on(members.values(), confined=self._confined)
         sparing = Sparing(self._books, self._obstacles, self._pods, members, limits)
@@ -228,6 +242,7 @@ class _Search:
             if not (yield from rule.accepts(self.case, going)):
                 self.was_overruled = True
                 return None
+        yield
         victims = tuple(filter(None, map(self._victim, going, going.values())))
         plan = Plan(
             remedy=self._remedy,

@@ -9,14 +9,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from heapq import merge
 
 from msgspec.structs import replace
 
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.quantity import MI
 from gpuslice.domain.reasons import Reason
-from gpuslice.domain.steps import Steps, batches
+from gpuslice.domain.steps import Steps, batches, sorting
 from gpuslice.domain.victims import Allowances, Candidate, Order
 from gpuslice.scheduling.plan import Protection
 from gpuslice.scheduling.promise import Promise, State
@@ -71,14 +70,11 @@ class Victims:
 
     def cheapest_first(self, uids: Sequence[str]) -> Steps[list[str]]:
         """Those of the pods that may go, with no regard to their gangs."""
-        runs, merged = list[list[Candidate]](), list[str]()
+        candidates = list[Candidate]()
         for some in batches(uids, _PODS_PER_STEP):
             yield
-            runs.append(sorted(filter(None, map(self.alone, some)), key=price_of))
-        for candidates in batches(merge(*runs, key=price_of), 10 * _PODS_PER_STEP):
-            yield
-            merged += (candidate.uid for candidate in candidates)
-        return merged
+            candidates += filter(None, map(self.alone, some))
+        return [it.uid for it in (yield from sorting(candidates, price_of, 10 * _PODS_PER_STEP))]
 
     def on(self, node: str, allowances: Allowances) -> Steps[list[list[Candidate]]]:
         """The sets to choose from. A gang that can spare only some of its members here is in two.
@@ -176,7 +172,7 @@ class Victims:
             more_urgent = promise.priority > self._case.lead.spec.priority
             return (own_terms, *ground.order, 0), _ONE_POD + _MORE_URGENT * more_urgent + size
         leads = is_leader(promise) if self._roster.gang_of(uid) else promise.marks.leader
-        order = own_terms, promise.node in self._stuck, *ground.order, Grade(leads)
+        order = own_terms, promise.node in self._stuck, *ground.order, int(Grade(leads))
         seconds = max(self._case.now - promise.started, 0)
         work = int(self._percent_of(promise) * seconds) + 100 * _RESTART_SECONDS
         return order, work * _WORK + _SERIALS - promise.serial

@@ -31,6 +31,8 @@ _NODES_PER_STEP = 50
 @dataclass(slots=True)
 class _Account:
     inventory: Inventory | None = None
+    # Its cards, by each name that a record may give them.
+    gpus: Mapping[str, Gpu] = field(default_factory=dict)
     device_fault: str = ""
     allocatable: tuple[int, int] | None = None
     labelled_isolation: str = ""
@@ -207,9 +209,7 @@ class Ledger:
         return min(+self._by_priority, default=inf)
 
     def gpu(self, node: str, card: str) -> Gpu | None:
-        inventory = self._accounts[node].inventory if node in self._accounts else None
-        gpus = inventory.gpus if inventory else ()
-        return next((it for it in gpus if card == it.uuid or card == minor_key(it.minor)), None)
+        return self._accounts[node].gpus.get(card) if node in self._accounts else None
 
     def gained_room(self, node: str) -> None:
         self.roomier[node] = None
@@ -220,6 +220,8 @@ class Ledger:
         if (account.inventory, account.device_fault) != (inventory, fault):
             account = self._edit(node)
             account.inventory, account.device_fault = inventory, fault
+            gpus = reversed(inventory.gpus if inventory else ())
+            account.gpus = {key: it for it in gpus for key in (it.uuid, minor_key(it.minor))}
             self.touched.update(account.promises)
             self.gained_room(node)
 
@@ -312,6 +314,12 @@ class Ledger:
             self._trials.pop()
             for uid, old in trial.before.items():
                 (self._record if trial.committed else self._write)(uid, old)
+
+    def undoing(self, trial: Trial) -> Steps[None]:
+        """As the end of its `what_if` would, for a trial too large to undo at once."""
+        while trial.before:
+            self._write(*trial.before.popitem())
+            yield
 
     def _record(self, uid: str, old: Promise | None) -> None:
         if self._trials:

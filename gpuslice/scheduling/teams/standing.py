@@ -5,11 +5,12 @@ that has run the longest. One that does not fit wholly is passed over. A gang's 
 one pod, and each member beyond it as another.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gpuslice.domain.steps import Steps, batches
+from gpuslice.domain.steps import Steps, batches, sorting
 from gpuslice.domain.team_quota import Unit
+from gpuslice.domain.victims import Allowances
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
@@ -27,8 +28,8 @@ class Standing:
     # By UID.
     level_of: dict[str, Level] = field(default_factory=dict)
     inside: set[str] = field(default_factory=set)
-    # What each pod takes of the mins that apply to its cards.
-    cost_of: dict[str, dict[Unit, float]] = field(default_factory=dict)
+    # What each pod takes of the mins that apply to its cards, by team, level and unit.
+    draws_of: dict[str, Allowances] = field(default_factory=dict)
     # By level and unit.
     guaranteed: dict[tuple[Level, Unit], float] = field(default_factory=dict)
     borrowed: dict[tuple[Level, Unit], float] = field(default_factory=dict)
@@ -48,7 +49,8 @@ class Standing:
 def standing_of(books: Books, team: Team) -> Steps[Standing]:
     filling = _Filling(books, team)
     for level, firsts in (yield from filling.line_up()):
-        for some in batches(sorted(firsts, key=firsts.__getitem__), _PODS_PER_STEP):
+        oldest_first = yield from sorting(firsts, firsts.__getitem__, 10 * _PODS_PER_STEP)
+        for some in batches(oldest_first, _PODS_PER_STEP):
             yield
             for uid in some:
                 filling.add(level, uid)
@@ -67,6 +69,8 @@ class _Filling:
         self._bound = books.ledger.in_state(State.BOUND)
         self._left = {unit: float(amount) * _SLACK for unit, amount in team.quota.min.items()}
         self._floors: dict[str, list[Unit]] = {}
+        # Alike pods share these, or the garbage collector would pause a search for long.
+        self._draws: dict[Hashable, Allowances] = {}
         # By its first member: a gang's minimum. By each member beyond that: that first one.
         self._together: dict[str, list[str]] = {}
         self._follows: dict[str, str] = {}
@@ -102,9 +106,11 @@ class _Filling:
         )
         sums = standing.guaranteed if fits else standing.borrowed
         for uid in uids:
-            cost = {it: float(charges.get(uid, {}).get(it, 0)) for it in floors[uid] or ()}
-            standing.level_of[uid], standing.cost_of[uid] = level, cost
-            for unit, amount in cost.items():
+            cost = tuple((it, float(charges.get(uid, {}).get(it, 0))) for it in floors[uid] or ())
+            if (level, cost) not in self._draws:
+                self._draws[level, cost] = {(self._team, level, it): n for it, n in cost}
+            standing.level_of[uid], standing.draws_of[uid] = level, self._draws[level, cost]
+            for unit, amount in cost:
                 sums[level, unit] = sums.get((level, unit), 0.0) + amount
         if fits:
             standing.inside.update(uids)

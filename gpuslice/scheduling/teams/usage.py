@@ -4,9 +4,10 @@ Once any quota exists, the namespaces with none are one team with a min of 0. Th
 pods are in no team, and nor is a namespace that is exempt.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from fractions import Fraction
 from itertools import product
 from math import inf
@@ -24,7 +25,7 @@ from gpuslice.scheduling.state.ledger import Ledger
 THE_REST = TeamQuota(name="(no quota)", namespaces=(), min={}, max={}, resources={})
 
 
-class Total(Enum):
+class Total(IntEnum):
     # Every promise. This is what the max bounds.
     PROMISED = auto()
     # The same without reservations, which spend no min.
@@ -230,17 +231,27 @@ class Teams:
         return all(limit.holds for limit in limits)
 
     def refresh(self) -> None:
+        if not self._ledger.touched:
+            return
+        # Alike pods have the same charge. Fractions are slow, so each is added once.
+        changes, charges = Counter[tuple[Team, int, tuple[Total, ...]]](), dict[int, Amounts]()
+
+        def count(team: Team, amounts: Amounts, totals: tuple[Total, ...], sign: int) -> None:
+            charges[id(amounts)] = amounts
+            changes[team, id(amounts), totals] += sign
+
         for uid in self._ledger.touched if self._teams else ():
             if (name := self._charged_to.pop(uid, None)) is not None:
-                _add(self._by_name[name], *self._by_name[name].charges.pop(uid), -1)
+                count(self._by_name[name], *self._by_name[name].charges.pop(uid), -1)
             promise = self._ledger.get(uid)
             counts = promise and promise.charged and promise.footprint.shares
             if promise and counts and (team := self._team_of(promise)):
                 self._charged_to[uid] = team.quota.name
-                entry = self.charge_of(team, promise.footprint), self._totals(promise)
-                team.charges[uid] = entry
-                _add(team, *entry, 1)
+                team.charges[uid] = self.charge_of(team, promise.footprint), self._totals(promise)
+                count(team, *team.charges[uid], 1)
         self._ledger.touched.clear()
+        for (team, key, totals), times in changes.items():
+            _add(team, charges[key], totals, times)
 
     def _set(self, teams: list[Team]) -> None:
         self._teams, self._by_name = teams, {team.quota.name: team for team in teams}
@@ -274,7 +285,7 @@ class Teams:
         return tuple(total for total, counts in counted.items() if counts)
 
 
-def _add(team: Team, amounts: Amounts, totals: Iterable[Total], sign: int) -> None:
+def _add(team: Team, amounts: Amounts, totals: Iterable[Total], times: int) -> None:
     for sums in map(team.sums.__getitem__, totals):
         for unit, amount in amounts.items():
-            sums[unit] = sums.get(unit, 0) + sign * amount
+            sums[unit] = sums.get(unit, 0) + times * amount
