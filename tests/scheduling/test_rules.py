@@ -172,6 +172,14 @@ def test_a_borrowers_replacement_does_not_take_the_cpus_that_were_taken_back():
     assert (play.run(), play.evicted) == ({"red": 1}, ["blue-0"])
 
 
+def test_no_pod_takes_the_cpus_of_a_member_that_kube_scheduler_has_yet_to_try():
+    play = cluster(a=[80] * 4)
+    play.gang("job", 2, gpu=100, cpu=30), play.scheduler.tick(play.now)
+    play.submit("other", gpu=100, cpu=30), play._queue.reverse()
+    assert play.run() == {"job": 2}
+    assert "keep the CPU or RAM" in play.refusals["other"]
+
+
 # The cheapest victims go.
 
 

@@ -9,6 +9,7 @@ from gpuslice.scheduling.placer import MAX_SCORE
 from gpuslice.scheduling.placing.holds import Holds
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
 
 
@@ -22,6 +23,7 @@ class Attempts:
         self._ledger = books.ledger
         self._nodes = books.nodes
         self._pods = books.pods
+        self._roster = books.roster
         self._fitter = books.fitter
         self._waitlist = waitlist
         self._holds = holds
@@ -82,11 +84,13 @@ class Attempts:
         return scores
 
     def _fitting(self, pod: PendingPod, nodes: Sequence[str], budget: SearchBudget) -> Filtered:
-        """kube-scheduler does not know of all the CPU and RAM that have cost victims."""
+        """kube-scheduler does not count the CPU and RAM of kept room, or of a gang's turn."""
         fitting, refused = self._fitter.filter(pod, nodes, budget)
         demand, ledger = pod.demand, self._ledger
         if fitting and demand.containers and (demand.cpu_millis or demand.ram_bytes):
-            kept = {promise.node for _, promise in ledger.kept()}
+            held = ledger.in_state(State.HELD).items()
+            kept = {promise.node for uid, promise in held if self._roster.gang_of(uid)}
+            kept.update(promise.node for _, promise in ledger.kept())
             short = {node for node in kept if not ledger.placer.node(node).hosts(demand)}
             if short and (lost := [node for node in fitting if node in short]):
                 fitting = [node for node in fitting if node not in short]
