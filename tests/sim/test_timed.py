@@ -106,6 +106,13 @@ def test_a_preempted_pod_loses_work_and_runs_again(settings, lost_seconds):
     assert result.gpu_allocation_percent - result.lost_work_percent == pytest.approx(21)
 
 
+def test_an_urgent_pod_waits_for_its_victims_minimum_run_time():
+    pods = [pod(1, 0, 2_000), pod(1, 100, 100, priority=1), pod(1, 10_000, 1)]
+    result = summary(nodes(1), pods, patience=Patience(min_runtime=600))
+    assert result.evictions["preempted"] == 1
+    assert 500 <= result.waits_by_priority[0].longest_seconds <= 500 + 2 * RETRY_SECONDS
+
+
 def test_a_restart_that_is_cut_short_costs_only_the_time_that_it_took():
     urgent = [pod(1, at, 100, priority=1) for at in (1_000, 1_120)]
     result = summary(nodes(1), [pod(1, 0, 2_000), *urgent, pod(1, 10_000, 1)], movable=True)

@@ -72,6 +72,12 @@ def simulate(
             min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
         ),
     ] = 900,
+    min_runtime: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
+        ),
+    ] = 0,
     move_cost: Annotated[
         int,
         typer.Option(
@@ -114,7 +120,10 @@ def simulate(
         hold=hold,
         passes=passes,
         patience=Patience(
-            reserve_after=reserve_after, move_after=move_after, moves_per_hour=moves_per_hour
+            reserve_after=reserve_after,
+            move_after=move_after,
+            moves_per_hour=moves_per_hour,
+            min_runtime=min_runtime,
         ),
         movable=movable,
         move_cost=None if start_over else move_cost,

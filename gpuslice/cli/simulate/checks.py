@@ -16,7 +16,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _NEEDS = {
     "timed": (
         *("scale", "hold", "quotas", "movable", "move_after", "moves_per_hour"),
-        *("reserve_after", "move_cost", "start_over"),
+        *("reserve_after", "min_runtime", "move_cost", "start_over"),
     ),
     "hold": ("passes",),
     "from_cluster": ("kubeconfig", "context"),

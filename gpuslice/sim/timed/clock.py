@@ -1,8 +1,8 @@
 """When the scheduler next needs a tick, so that the time until then can be skipped.
 
 The extender ticks several times a second, but a tick does something new only soon after a change,
-when a promise runs out, or when a pod's patience does. The ticks that follow a change come ever
-more rarely, and so any other timer is late by at most the time for which nothing has happened.
+or when a promise, a pod's patience or its protection runs out. The ticks that follow a change come
+ever more rarely, so any other timer is late by at most the time for which nothing has happened.
 """
 
 from heapq import heappop, heappush
@@ -25,6 +25,8 @@ class Clock:
         self._world = world
         self._of_a_pod = {patience.move_after, patience.reserve_after} - {0}
         self._of_a_gang = {*self._of_a_pod, patience.release_after} - {0}
+        overrides = (team.quota.min_runtime or 0 for team in world.scheduler.view.teams())
+        self._min_runtimes = {patience.min_runtime, *overrides} - {0}
         # With no pod running and none to come, it is over after this long without a change.
         self._longest_quiet = 2 * RESERVATION_SECONDS + sum(self._of_a_gang)
         self._changes = 0
@@ -46,6 +48,10 @@ class Clock:
         if not controllers.waiting:
             return inf
         deadlines = [it.deadline for state in _EXPIRING for it in view.promises(state).values()]
+        for seconds in self._min_runtimes:
+            ends = [it.started + seconds for it in view.promises(State.BOUND).values()]
+            self._stirred_at = max([self._stirred_at, *(at for at in ends if at <= now)])
+            deadlines += ends
         due = min([at for at in deadlines if at > now], default=inf)
         return min(due, alarms[0][0] if alarms else inf, now + _pause(now - self._stirred_at))
 
