@@ -2,6 +2,6 @@ apiVersion: v2
 name: gpuslice
 description: Fractional GPU scheduling for Kubernetes
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.31.0-0"
