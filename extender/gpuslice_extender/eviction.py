@@ -92,7 +92,7 @@ class Executor:
     async def carry_out(self, found: Found) -> bool:
         """With the turn held. False if the plan is stale."""
         plan, evicted = found.plan, set[str]()
-        if isinstance(kept := self._room.commit(plan, clock.now()), Stale):
+        if isinstance(kept := self._room.commit(plan, clock.now(), found.facts), Stale):
             return False
         reasons = {victim.uid: victim.reason for victim in plan.victims}
 

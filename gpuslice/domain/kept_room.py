@@ -39,6 +39,7 @@ class Kept(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True
     slices: tuple[KeptSlice, ...] = ()
     cpu_millis: _Amount = 0
     ram_bytes: _Amount = 0
+    closes_node: bool = False
     controller: str = ""
     # Of a move: the node that the pod leaves, and the volumes by which its replacement is known.
     moved_from: str = ""

@@ -38,6 +38,7 @@ class Cause(Enum):
     NOT_SEARCHED = auto()
     LESS_PREFERRED = auto()
     HOST_KEPT = auto()
+    NODE_KEPT = auto()
     TEAM_MAX = auto()
     GANG = auto()
 
@@ -51,6 +52,7 @@ _CROWDING = {
     Cause.CONTAINERS_TOGETHER,
     Cause.TOPOLOGY,
     Cause.HOST_KEPT,
+    Cause.NODE_KEPT,
 }
 
 
@@ -86,6 +88,7 @@ _ABOUT_THE_NODE = {
     Cause.NOT_SEARCHED: "node(s) are still being searched for GPU room for all containers together",
     Cause.LESS_PREFERRED: "node(s) had GPU room, but the pod prefers one that will be tried next",
     Cause.HOST_KEPT: "node(s) keep the CPU or RAM that it needs for another GPU pod",
+    Cause.NODE_KEPT: "node(s) are kept for another GPU pod until that is bound",
     Cause.TEAM_MAX: "node(s) had no GPU room within the pod's ElasticQuota: ",
     Cause.GANG: "node(s) wait for the pod's gang: ",
 }

@@ -60,6 +60,9 @@ class Promise(Struct, frozen=True, kw_only=True, gc=False):
     preempted: bool = False
     # Whether it is on room that is left to drain. Those who have that now are still counted too.
     reserved: bool = False
+    # Whether its victims had what the books do not count, such as a port or a label that it shuns.
+    # No footprint keeps their replacements from that, so the node takes no newcomer until it binds.
+    closes_node: bool = False
     # Whether it counts against its team's max.
     charged: bool = True
     # For a pod that is terminating, or about to be evicted: until when plans count on its going.

@@ -54,6 +54,7 @@ class Found:
     # By UID: the victims that are still there, and the disruption budget of each that has one.
     victims: Mapping[str, FullPod]
     budgets: Mapping[str, str]
+    facts: Facts
 
 
 class Inquiry:
@@ -119,7 +120,8 @@ class Inquiry:
             if why := await why_job_would_fail(self._reader.api, pod, victims.values()):
                 self.objection = f"{pod.metadata.name} stays, since {why}"
                 return Blocked()
-        return Found(plan, victims, {it: key for it in victims if (key := self._budget_of.get(it))})
+        budgets = {it: key for it in victims if (key := self._budget_of.get(it))}
+        return Found(plan, victims, budgets, Facts(nodes={**self._nodes}))
 
     async def within_budgets(self, victims: Collection[FullPod]) -> bool:
         """The rest of a namespace is read only once one of its budgets is in the way."""

@@ -200,6 +200,7 @@ class DryRun:
         return {}, protected
 
     def commit(self, found: Found) -> bool:
+        """With no facts, since a node is closed only until the claimant is bound."""
         if isinstance(self._scheduler.room.commit(found.plan, self.snapshot.now), Stale):
             return False
         self._evictions_by_budget.update(found.budgets.values())

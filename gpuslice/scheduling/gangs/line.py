@@ -83,7 +83,8 @@ class Line:
             gang.part_bound_since = since
         # Room that cost victims is not kept for long, so such a gang waits for no other.
         has_evicted = gang.nominees and not gang.reserved
-        if has_evicted and gang.failed_turns and self._kept.waits_for_victims(gang):
+        obstructed = gang.failed_turns or any(it.closes_node for it in gang.nominees.values())
+        if has_evicted and obstructed and self._kept.waits_for_victims(gang):
             return False  # They may be in its way by something that the ledger does not count.
         if not has_evicted and any(map(_needs_care, self._turns.active)) and _needs_care(gang):
             gang.holdup = Holdup(Wait.TURN)
@@ -116,11 +117,12 @@ class Line:
             return None
         with ledger.what_if() as trial:
             for pod in pods:
-                node = gang.nominees[pod.uid].node
+                node, closes = gang.nominees[pod.uid].node, gang.nominees[pod.uid].closes_node
                 ledger.drop(pod.uid)
                 if not ledger.placer.node(node).hosts(pod.demand):
                     return None
-                if isinstance(it := self._books.fitter.grant(pod, node, State.HELD), Refusal):
+                it = self._books.fitter.grant(pod, node, State.HELD, closes_node=closes)
+                if isinstance(it, Refusal):
                     return None
                 plan.nodes[pod], plan.placements[pod] = node, it
             self._kept.lift(gang)
@@ -131,7 +133,7 @@ class Line:
         self, short: Shortfall, barred: set[str], now: float, budget: SearchBudget
     ) -> Seating:
         """In free room, and else also in that which is nominated to pods behind it in line."""
-        task, ledger, pods = Task.of(short, barred), self._ledger, self._books.pods
+        ledger, pods = self._ledger, self._books.pods
         behind = {
             uid: it
             for uid, it in ledger.in_state(State.NOMINATED).items()
@@ -142,6 +144,7 @@ class Line:
                 self._kept.lift(short.gang)
                 for uid in lifted:
                     ledger.drop(uid)
+                task = Task.of(short, barred | ledger.closed_nodes())
                 if not (plan := self._planner.plan(task, budget)).complete:
                     continue
                 displaced = self._put_back(lifted, plan)

@@ -1,6 +1,7 @@
 """One attempt of kube-scheduler's at a pod that is in no gang: its filter and prioritize calls."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from gpuslice.domain.placement import SearchBudget
@@ -45,12 +46,13 @@ class Attempts:
         pick: bool,
         sampled: bool,
     ) -> Filtered:
-        spec = pod.spec
+        spec, own = pod.spec, self._ledger.get(pod.uid)
+        admitted = own.node if own and not own.reserved else ""
         self._holds.release(pod)
         with self._holds.own_room_lifted(pod):
-            fitting, refused = self._fitting(pod, nodes, budget)
+            fitting, refused = self._fitting(pod, nodes, admitted, budget)
             if not fitting and self._holds.lift_less_urgent(pod, nodes):
-                fitting, refused = self._fitting(pod, nodes, budget)
+                fitting, refused = self._fitting(pod, nodes, admitted, budget)
             scored = self._nodes.scored_by_pods(spec)
             choosy = self._nodes.has_favourites(spec.rules)
             if pod.kept and pod.kept.node in fitting:
@@ -83,18 +85,24 @@ class Attempts:
             self._holds.hold(pod, nodes[scores.index(MAX_SCORE)], now)
         return scores
 
-    def _fitting(self, pod: PendingPod, nodes: Sequence[str], budget: SearchBudget) -> Filtered:
-        """kube-scheduler does not count the CPU and RAM of kept room, or of a gang's turn."""
+    def _fitting(
+        self, pod: PendingPod, nodes: Sequence[str], admitted: str, budget: SearchBudget
+    ) -> Filtered:
+        """kube-scheduler does not know of all the room that is kept, or held for a gang's turn."""
         fitting, refused = self._fitter.filter(pod, nodes, budget)
         demand, ledger = pod.demand, self._ledger
-        if fitting and demand.containers and (demand.cpu_millis or demand.ram_bytes):
-            held = ledger.in_state(State.HELD).items()
-            kept = {promise.node for uid, promise in held if self._roster.gang_of(uid)}
-            kept.update(promise.node for _, promise in ledger.kept())
-            short = {node for node in kept if not ledger.placer.node(node).hosts(demand)}
-            if short and (lost := [node for node in fitting if node in short]):
-                fitting = [node for node in fitting if node not in short]
-                refused[Refusal(Cause.HOST_KEPT)] = lost
+        if not (fitting and demand.containers):
+            return Filtered(fitting, refused)
+        held = (it for it in ledger.in_state(State.HELD).items() if self._roster.gang_of(it[0]))
+        unknown = chain(ledger.kept(), held) if demand.cpu_millis or demand.ram_bytes else ()
+        kept = {promise.node for _, promise in unknown}
+        for cause, barred in (
+            (Cause.HOST_KEPT, {it for it in kept if not ledger.placer.node(it).hosts(demand)}),
+            (Cause.NODE_KEPT, ledger.closed_nodes() - {admitted}),
+        ):
+            if barred and (lost := [node for node in fitting if node in barred]):
+                fitting = [node for node in fitting if node not in barred]
+                refused[Refusal(cause)] = lost
         return Filtered(fitting, refused)
 
     def _steer(self, pod: PendingPod, fitting: list[str], now: float, budget: SearchBudget) -> bool:

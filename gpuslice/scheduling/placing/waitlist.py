@@ -270,7 +270,10 @@ class Waitlist:
             for uid in {pod.uid, *reserved}:
                 ledger.drop(uid)
             details["preempted"] = pod.uid in reserved
-            if not ledger.placer.node(node).hosts(pod.demand) or isinstance(
+            is_open = (
+                ledger.placer.node(node).hosts(pod.demand) and node not in ledger.closed_nodes()
+            )
+            if not is_open or isinstance(
                 self._fitter.grant(pod, node, State.NOMINATED, budget, **details), Refusal
             ):
                 return False

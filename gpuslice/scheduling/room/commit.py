@@ -10,9 +10,11 @@ from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.turns import IN_VAIN_SECONDS
 from gpuslice.scheduling.patience import EVICTION_SECONDS, RESERVATION_SECONDS
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
-from gpuslice.scheduling.plan import Plan, Remedy, Victim
+from gpuslice.scheduling.plan import Facts, Plan, Remedy, Victim
+from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.moves import Moves
+from gpuslice.scheduling.room.obstacles import obstructs
 from gpuslice.scheduling.room.relocator import Relocator, replacement_of
 from gpuslice.scheduling.room.reservations import Reservations
 from gpuslice.scheduling.room.rules import protection, why_not_moved
@@ -101,7 +103,7 @@ class Commits:
         self._moves = moves
         self._reservations = reservations
 
-    def commit(self, plan: Plan, now: float) -> None:
+    def commit(self, plan: Plan, now: float, facts: Facts) -> None:
         """Of a plan that still holds."""
         ledger, deadline = (
             self._ledger,
@@ -127,7 +129,8 @@ class Commits:
             self._reserve(plan.placements, now)
         elif plan.placements:
             uids = (*plan.awaited, *(it.uid for it in plan.victims))
-            self.nominate(plan.placements, frozenset(filter(ledger.get, uids)), deadline, now)
+            places = self._closing(plan.placements, facts)
+            self.nominate(places, frozenset(filter(ledger.get, uids)), deadline, now)
 
     def nominate(
         self, places: Mapping[str, Promise], victims: frozenset[str], deadline: float, now: float
@@ -175,6 +178,14 @@ class Commits:
         for uid in list(self._ledger.leaving):
             if not self._ledger.is_on_its_way_out(uid, now):
                 self._reprieve(uid)
+
+    def _closing(self, places: Mapping[str, Promise], facts: Facts) -> dict[str, Promise]:
+        on_node: dict[str, list[PendingPod]] = {}
+        for uid, promise in places.items():
+            on_node.setdefault(promise.node, []).append(self._pods[uid])
+        known = on_node.keys() & facts.nodes.keys()
+        closed = {node for node in known if obstructs(facts.nodes[node], on_node[node])}
+        return {uid: replace(it, closes_node=it.node in closed) for uid, it in places.items()}
 
     def _note_loss(self, promise: Promise) -> None:
         if promise.marks.workload and not promise.reserved:

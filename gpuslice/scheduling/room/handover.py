@@ -101,6 +101,7 @@ class Handover:
                     ),
                     cpu_millis=footprint.cpu_millis,
                     ram_bytes=footprint.ram_bytes,
+                    closes_node=promise.closes_node,
                     controller=departure.controller if departure else promise.marks.workload,
                     moved_from=departure.node
                     if departure
@@ -168,5 +169,6 @@ def _promise_of(
         namespace=kept.namespace,
         serial=serial,
         marks=marks,
+        closes_node=kept.closes_node,
         deadline=deadline,
     )

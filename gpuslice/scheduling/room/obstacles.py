@@ -4,12 +4,21 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from gpuslice.domain.names import SLICE_RESOURCES
-from gpuslice.scheduling.plan import Facts
+from gpuslice.scheduling.plan import Facts, NodeFacts
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise
 from gpuslice.scheduling.state.books import Books
 
 _IN_THE_BOOKS = SLICE_RESOURCES | {"cpu", "memory"}
+
+
+def obstructs(facts: NodeFacts, pods: Iterable[PendingPod]) -> bool:
+    """Whether the node, as it was read, keeps them out by something that the books do not count."""
+    wanted = sum((Counter(pod.spec.requests) for pod in pods), Counter[str]())
+    for requests in facts.requests.values():
+        wanted.update({it: requests[it] for it in wanted.keys() & requests.keys()})
+    lacking = (wanted - Counter(facts.allocatable)).keys()
+    return bool(facts.must_go or lacking - _IN_THE_BOOKS)
 
 
 class Obstacles:

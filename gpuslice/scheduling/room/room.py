@@ -70,7 +70,7 @@ class Room:
         facts = replace(facts, budgets=Budgets(facts.budgets.of, allowed))
         return (yield from find_room(books.fork(), task, remedy, facts, now))
 
-    def commit(self, plan: Plan, now: float) -> Sequence[Keep] | Stale:
+    def commit(self, plan: Plan, now: float, facts: Facts = NO_FACTS) -> Sequence[Keep] | Stale:
         """Keep the plan's room. Do what this returns, evict, and tell if that `failed`."""
         claimant, pods = plan.claimant, self._books.pods
         waits = claimant is None or self._task(claimant.uid, plan.remedy) is not None
@@ -78,14 +78,16 @@ class Room:
             return Stale()
         if not still_holds(self._books, plan, now):
             return Stale()
-        self._commits.commit(plan, now)
+        self._commits.commit(plan, now, facts)
         return self._handover.take_changed()
 
     def make(self, uid: str, now: float, facts: Facts = NO_FACTS) -> Plan | None:
         """The whole answer to a `MakeRoom`, for a caller with all the facts and no other work."""
         plans = (finish(self.find(uid, it, now, facts)) for it in self.remedies(uid, now))
         sound = (it for it in plans if isinstance(it, Plan))
-        plan = next((it for it in sound if not isinstance(self.commit(it, now), Stale)), None)
+        plan = next(
+            (it for it in sound if not isinstance(self.commit(it, now, facts), Stale)), None
+        )
         self.done(uid, now, helped=plan is not None)
         return plan
 

@@ -185,6 +185,11 @@ class Ledger:
                 if state is not State.NOMINATED or (promise.preempted and not promise.reserved):
                     yield uid, promise
 
+    def closed_nodes(self) -> set[str]:
+        """Those that take only the pods for which they keep room."""
+        waiting = (self._by_state[state].values() for state in (State.NOMINATED, State.HELD))
+        return {it.node for some in waiting for it in some if it.closes_node}
+
     def promises_on(self, node: str) -> Mapping[str, Promise]:
         return self._accounts[node].promises if node in self._accounts else {}
 
@@ -324,8 +329,10 @@ class Ledger:
     def _record(self, uid: str, old: Promise | None) -> None:
         if self._trials:
             self._trials[-1].before.setdefault(uid, old)
-        elif old and ((new := self.get(uid)) is None or new.footprint != old.footprint):
-            self.gained_room(old.node)
+        elif old:
+            new = self.get(uid)
+            if not new or (new.footprint, new.closes_node) != (old.footprint, old.closes_node):
+                self.gained_room(old.node)
 
     def _write(self, uid: str, promise: Promise | None) -> None:
         self.touched.add(uid)

@@ -1,0 +1,47 @@
+"""What a claim has evicted for is its own, even where the books do not count it."""
+
+import pytest
+
+from gpuslice.scheduling.plan import Facts, NodeFacts
+from tests.scheduling.test_obstacles import claims, crowded, submit
+
+
+def shunning_the_fillers(members, claim, percent):
+    """Each filler is replaced as it is evicted, and two of them take their time to end."""
+    play = crowded(percent, 4, owner="fillers")
+
+    def fillers():
+        return frozenset(it for it in play.nodes if it.startswith("filler"))
+
+    def facts():
+        plenty = {it: 10**18 for spec in play.specs.values() for it in spec.requests}
+        return Facts(nodes={"a": NodeFacts(allocatable=plenty, must_go=fillers())})
+
+    play.offers = lambda spec, node: not (spec.uid.startswith("claim") and fillers())
+    play.facts, play.replaces, play.hangs = facts, True, {"filler-0", "filler-1"}.__contains__
+    submit(play, members, gpu=100, **claim)
+    return play
+
+
+@claims
+@pytest.mark.parametrize("percent", [100, 10], ids=["cards-full", "cards-free"])
+@pytest.mark.parametrize("fails_over", [False, True], ids=["one-leader", "failover"])
+def test_replacements_stay_off_the_node_until_the_claim_is_bound(
+    members, claim, percent, fails_over
+):
+    play = shunning_the_fillers(members, claim, percent)
+    assert play.run(20) == {"filler": 2}
+    if fails_over:
+        play.fail_over()
+    assert play.run(20) == {"filler": 2}
+    play.end("filler-0", "filler-1")
+    # Nothing shuns them after that, so they get what is left.
+    assert play.run(3) == {"claim": members, "filler": 4 - members * (percent == 100)}
+    assert len(play.evicted) == 4
+
+
+@claims
+def test_the_node_opens_when_the_claim_is_withdrawn(members, claim):
+    play = shunning_the_fillers(members, claim, 10)
+    play.run(20), play.end(*(it for it in list(play.specs) if it.startswith("claim")))
+    assert play.run(3) == {"filler": 6}
