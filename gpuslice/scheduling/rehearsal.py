@@ -1,6 +1,8 @@
 """A scheduler on a snapshot of the cluster, on which `explain`, `defrag` and `drain` try things."""
 
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import inf
 from typing import NamedTuple
@@ -40,7 +42,8 @@ class GangTrial(NamedTuple):
     # The member by which it claims room.
     lead: str = ""
     topology_key: str = ""
-    is_part_bound: bool = False
+    # The UIDs of the members that hold cards while it is below its minimum.
+    bound: Collection[str] = ()
     # Whether it fits. If so its members have their slices. Either way: where each that fits goes.
     fits: bool = False
     nodes: Mapping[str, str] = {}
@@ -91,7 +94,9 @@ class Rehearsal(Scheduler):
         self._pods[uid].vouched = dict.fromkeys(nodes, frozenset())
 
     def leave_gang(self, uid: str) -> None:
-        """So that no later trial gives its gang a turn."""
+        """So that no later trial gives its gang a turn. It keeps the room that was made for it."""
+        if gang := self._books.roster.gang_of(uid):
+            gang.nominees = {}
         self._gangs.set_member(uid, None, 0)
 
     # Questions about one pod.
@@ -110,11 +115,11 @@ class Rehearsal(Scheduler):
     def refusals(self, spec: UnboundPod, nodes: Sequence[str]) -> dict[Refusal, list[str]]:
         return self._books.fitter.filter(_lone(spec), nodes, SearchBudget())[1] if nodes else {}
 
-    def team_of(self, spec: UnboundPod) -> tuple[str, bool] | None:
-        """Its name, which is empty without a quota, and whether the pod would be inside its min."""
+    def team_of(self, spec: UnboundPod, copies: int = 1) -> tuple[str, bool] | None:
+        """Its name, which is empty without a quota, and whether all would be inside its min."""
         if self._teams.of(spec) is None:
             return None
-        return self._teams.name_of(spec), self._books.fitter.is_inside_min([_lone(spec)])
+        return self._teams.name_of(spec), self._books.fitter.is_inside_min([_lone(spec)] * copies)
 
     def in_the_way(
         self, spec: UnboundPod, nodes: Collection[str], staying: Container[str], now: float
@@ -132,7 +137,7 @@ class Rehearsal(Scheduler):
 
     # Gangs.
 
-    def try_gang(self, uid: str) -> GangTrial:
+    def try_gang(self, uid: str, is_clear: Callable[[PendingPod, str], bool]) -> GangTrial:
         gang, planner = self._books.roster.gang_of(uid), self._gangs.planner
         assert gang
         self._gangs.kept.lift(gang)
@@ -142,12 +147,13 @@ class Rehearsal(Scheduler):
         trial = GangTrial(str(gang), None, short.minimum, short.needs.total(), short.absent)
         if short.absent:
             return trial
-        seating = planner.plan(task := Task.of(short), SearchBudget(), count=True)
+        task = dataclasses.replace(Task.of(short), is_clear=is_clear)
+        seating = planner.plan(task, SearchBudget(), count=True)
         extras = self._extras(task, seating) if seating.complete and short.needs else {}
         return trial._replace(
             lead=lead_of(task.pods).uid,
             topology_key=task.topology_key,
-            is_part_bound=short.is_part_bound,
+            bound=[*short.placed] if short.is_part_bound else (),
             fits=seating.complete,
             nodes={pod.uid: node for pod, node in (seating.nodes | extras).items()},
             stuck=(seating.stuck or task.pods[0]).uid,
@@ -161,7 +167,9 @@ class Rehearsal(Scheduler):
             (it.spec.membership, node) for it, node in seating.nodes.items() if it.spec.membership
         ]
         anchors = [*task.anchors, *seated]
-        more = Task(pods=rest, most=len(rest), anchors=anchors, topology_key=task.topology_key)
+        more = dataclasses.replace(
+            task, pods=rest, needs=Counter(), most=len(rest), anchors=anchors
+        )
         return self._gangs.planner.plan(more, SearchBudget()).nodes if rest else {}
 
     # Moves.
@@ -171,8 +179,11 @@ class Rehearsal(Scheduler):
         self._replicas.expire(inf)
 
     @property
-    def any_replicas(self) -> bool:
-        return bool(self._replicas.bound)
+    def any_consent(self) -> bool:
+        return self._replicas.any_consent
+
+    def consents(self, uid: str) -> bool:
+        return self._replicas.consents(uid)
 
     def why_not_moved(self, uid: str, now: float, *, asked: bool = False) -> str:
         """Of a bound pod, as a clause. Empty if it may move."""

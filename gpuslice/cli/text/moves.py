@@ -11,8 +11,9 @@ from gpuslice.reports.moves.plans import Cards, Defrag, Drain, PodOnCards
 def defrag_lines(plan: Defrag, screen: Screen) -> Iterator[str]:
     if not plan.movable_pods:
         yield from screen.wrap(
-            f'No pod may be moved. That takes the label {names.MOVABLE}: "true" on a GPU pod or '
-            "its namespace, and a controller that replaces the pod."
+            f'No pod may be moved. That takes the label {names.MOVABLE}: "true" on a GPU pod, a '
+            "controller that replaces it, and no mark that protects it. On a namespace, the label "
+            "covers only servers with no local data."
         )
     elif not plan.moves:
         yield from screen.wrap("No move would start a waiting pod, or free a card or a node.")

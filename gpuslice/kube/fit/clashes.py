@@ -1,12 +1,12 @@
 """Why kube-scheduler keeps two pods apart or together, besides their resources."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 
 from gpuslice.domain.selectors import Selector
 from gpuslice.kube.full_pod import ANY_ADDRESS, AffinityTerm, FullPod
-from gpuslice.kube.objects import Spread
+from gpuslice.kube.objects import Node, Spread
 
 
 class Match(IntEnum):
@@ -43,6 +43,16 @@ def clash_in_topology(pod: FullPod, other: FullPod, shared_labels: Mapping[str, 
         for spread in pod.spread_constraints("DoNotSchedule")
     )
     return max([*repelled, Match.MAYBE if counted else Match.NO])
+
+
+def clash_objection(pod: FullPod, node: Node, others: Iterable[FullPod]) -> str | None:
+    """What to say after "the node", if one of the pods on it is sure to keep this one off."""
+    for other in others:
+        if clash_on_one_node(pod, other):
+            return "runs a pod that has a host port or disk that it needs"
+        if clash_in_topology(pod, other, node.metadata.labels) is Match.YES:
+            return "runs a pod from which an anti-affinity keeps it apart"
+    return None
 
 
 def may_depend_on(pod: FullPod, other: FullPod) -> bool:

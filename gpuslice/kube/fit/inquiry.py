@@ -116,10 +116,8 @@ class Inquiry:
             return None
         if plan.destinations and not await self._can_move(plan, members):
             return None
-        for pod in victims.values() if plan.remedy is Remedy.RELEASE else ():
-            if why := await why_job_would_fail(self._reader.api, pod, victims.values()):
-                self.objection = f"{pod.metadata.name} stays, since {why}"
-                return Blocked()
+        if plan.remedy is Remedy.RELEASE and not await self.jobs_survive(victims.values()):
+            return Blocked()
         budgets = {it: key for it in victims if (key := self._budget_of.get(it))}
         return Found(plan, victims, budgets, Facts(nodes={**self._nodes}))
 
@@ -133,6 +131,13 @@ class Inquiry:
             self.objection = f"disruption budget {key} does not let {draws[key]} pod(s) go"
             await self._note_budgets(await self._reader.pods_in(key.partition("/")[0]))
         return not spent
+
+    async def jobs_survive(self, victims: Collection[FullPod]) -> bool:
+        for pod in victims:
+            if why := await why_job_would_fail(self._reader.api, pod, victims):
+                self.objection = f"{pod.metadata.name} stays, since {why}"
+                return False
+        return True
 
     async def _note_budgets(self, pods: Collection[FullPod]) -> None:
         for pod in pods:

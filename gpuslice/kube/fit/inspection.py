@@ -12,7 +12,7 @@ from itertools import chain
 from gpuslice.kube.fit.clashes import (
     Match,
     clash_in_topology,
-    clash_on_one_node,
+    clash_objection,
     counts_towards,
     may_depend_on,
 )
@@ -107,8 +107,4 @@ class Inspector:
 
 
 def _fits_beside(pod: FullPod, node: Node, others: Sequence[FullPod]) -> bool:
-    return not node_objection(pod, node, others) and not any(
-        clash_on_one_node(pod, other)
-        or clash_in_topology(pod, other, node.metadata.labels) is Match.YES
-        for other in others
-    )
+    return not (node_objection(pod, node, others) or clash_objection(pod, node, others))

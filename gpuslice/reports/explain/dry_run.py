@@ -1,7 +1,7 @@
 """A snapshot on which pods are tried. Each one that fits stays, for the next to work around."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -15,6 +15,7 @@ from gpuslice.domain.request import RequestError
 from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.feed import unbound_pod
+from gpuslice.kube.fit.clashes import clash_objection
 from gpuslice.kube.fit.inquiry import Found, Inquiry
 from gpuslice.kube.fit.reader import Reader
 from gpuslice.kube.fit.totals import node_objection
@@ -130,9 +131,19 @@ class DryRun:
         """What rules the node out, its cards apart."""
         known = self._objections.get(node)
         if known is None or known[0] is not pod:
-            objection = node_objection(pod, self.snapshot.nodes[node], self.neighbours[node])
-            known = self._objections[node] = pod, objection
+            known = self._objections[node] = pod, self.objection_beside(pod, node)
         return known[1]
+
+    def objection_beside(
+        self,
+        pod: ExplainedPod,
+        name: str,
+        others: Iterable[ExplainedPod] = (),
+        ignoring: Callable[[str], bool] = lambda resource: False,
+    ) -> str | None:
+        """If `others` were on the node too."""
+        node, beside = self.snapshot.nodes[name], (*self.neighbours[name], *others)
+        return node_objection(pod, node, beside, ignoring) or clash_objection(pod, node, beside)
 
     def tolerable_nodes(self, pod: ExplainedPod) -> list[str]:
         """Those that its selectors, affinity and tolerations allow."""
@@ -277,10 +288,7 @@ class DryRun:
         allowed = set(nodes)
 
         def may_run(pod: ExplainedPod, node: str, others: Sequence[ExplainedPod]) -> bool:
-            beside = (*self.neighbours[node], *others)
-            return node in allowed and not node_objection(
-                pod, self.snapshot.nodes[node], beside, is_partition
-            )
+            return node in allowed and not self.objection_beside(pod, node, others, is_partition)
 
         if not self._planned.get(new):
             self._planned = {new: self.partitions.plan(new.pod, need, copies, may_run)}

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.kube.autoscalers import HOSTNAME
 from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
@@ -140,8 +141,8 @@ def held_back(pod: ExplainedPod, told: Explanation) -> Iterator[str]:
     elif told.verdict is Verdict.FITS:
         yield (
             "It should be bound within 15 s of having room. If not, the cause is one that explain "
-            "does not check (volumes, ports, pod affinity, spread, or room kept for a gang or a "
-            f"more urgent pod). The scheduler last said: {scheduled.message}"
+            "does not check (volumes, pod affinity, spread, or room kept for a gang or a more "
+            f"urgent pod). The scheduler last said: {scheduled.message}"
         )
 
 
@@ -150,9 +151,11 @@ def caveats(pod: ExplainedPod) -> Iterator[str]:
     if pod.spec.scheduling_gates:
         yield _gates(pod)
     rules = {
-        "pod affinity": pod.pod_affinity.required or pod.pod_anti_affinity.required,
+        "pod affinity": pod.pod_affinity.required,
+        "anti-affinity to pods of other nodes": any(
+            it.topology_key != HOSTNAME for it in pod.pod_anti_affinity.required_terms
+        ),
         "spread constraints": pod.spreads("DoNotSchedule"),
-        "host ports": pod.host_ports,
         "volume claims": pod.volume_claims,
     }
     if unchecked := [name for name, present in rules.items() if present]:

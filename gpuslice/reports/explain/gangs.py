@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.kube.api import ApiError
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.fit.inquiry import Found
 from gpuslice.kube.gangs import named_membership
@@ -18,7 +20,9 @@ from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
 from gpuslice.reports.explain.explanation import Explanation, Obstacle, Verdict
 from gpuslice.reports.explain.obstacles import own_reservations, with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
+from gpuslice.reports.explain.protections import protection_advice
 from gpuslice.scheduling.plan import Remedy
+from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.rehearsal import GangTrial
 
 _NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -58,7 +62,7 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
     for spec in specs:
         scheduler.track(spec, now)
     dry_run.release(members)
-    gang = scheduler.try_gang(specs[0].uid)
+    gang = scheduler.try_gang(specs[0].uid, partial(_is_clear, dry_run, members))
     waits = f"waits for its gang {gang.name}"
     if gang.holdup:
         outcome = GangOutcome(
@@ -75,6 +79,13 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
     return outcome
 
 
+def _is_clear(dry_run: DryRun, members: dict[str, Newcomer], pod: PendingPod, node: str) -> bool:
+    """The books have a better count of slices than the node's totals."""
+    seated = (members[uid].pod for uid in members.keys() & dry_run.snapshot.view.promises_on(node))
+    is_slice = names.SLICE_RESOURCES.__contains__
+    return not dry_run.objection_beside(members[pod.uid].pod, node, seated, is_slice)
+
+
 async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> GangOutcome:
     pods = {uid: new.pod for uid, new in members.items()}
     placed = {uid: Placed(uid, node) for uid, node in gang.nodes.items()}
@@ -89,27 +100,45 @@ async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer])
         holdup = Holdup(Wait.TEAM_MAX, gang.at_max.detail)
         return GangOutcome(summary=f"waits for its gang {gang.name}: {holdup}")
     outcome = _blocked(dry_run, gang, members)
-    outcome.advice.insert(0, await _way_out(dry_run, gang, pods))
+    outcome.advice[:0] = await _way_out(dry_run, gang, pods)
     return outcome
 
 
-async def _way_out(dry_run: DryRun, gang: GangTrial, pods: dict[str, ExplainedPod]) -> str:
-    if gang.is_part_bound and gang.topology_key:
-        found = await dry_run.search(gang.lead, Remedy.RELEASE, pods)
-        if isinstance(found, Found):
-            return (
+async def _way_out(dry_run: DryRun, gang: GangTrial, pods: dict[str, ExplainedPod]) -> list[str]:
+    staying: list[str] = []
+    if gang.bound:
+        release = await dry_run.search(gang.lead, Remedy.RELEASE, pods)
+        if isinstance(release, Found):
+            return [
                 f"Its bound members tie it to one {gang.topology_key}. The extender evicts them, "
                 "so that the gang starts afresh on another, where all of it fits."
-            )
+            ]
+        staying += protection_advice(dry_run.snapshot, release.protected, "It cannot give up")
+        staying = staying or await _objections_to_release(dry_run, gang)
     if isinstance(found := await dry_run.search(gang.lead, Remedy.RESERVE, pods), Found):
         keys = sorted(dry_run.snapshot.pods[uid].metadata.key for uid in found.plan.awaited)
-        return f"The gang fits once {listed(keys, 5)} {'end' if keys[1:] else 'ends'}."
-    if gang.is_part_bound:
-        return (
+        return [f"The gang fits once {listed(keys, 5)} {'end' if keys[1:] else 'ends'}."]
+    if gang.bound:
+        return [
             "The rest would not fit beside its bound members even if all pods up to its priority "
-            "ended. The extender evicts those members after its --release-after."
-        )
-    return "It would not fit even if all pods up to its priority ended."
+            "ended.",
+            *(staying or ["The extender evicts those members after its --release-after."]),
+        ]
+    return ["It would not fit even if all pods up to its priority ended."]
+
+
+async def _objections_to_release(dry_run: DryRun, gang: GangTrial) -> list[str]:
+    bound, inquiry = (
+        [dry_run.pods[it] for it in gang.bound if it in dry_run.pods],
+        dry_run.inquiry(),
+    )
+    try:
+        released = await inquiry.within_budgets(bound) and await inquiry.jobs_survive(bound)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return []
+    return [] if released else [f"They keep their cards: {inquiry.objection}."]
 
 
 def _blocked(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> GangOutcome:
@@ -130,7 +159,7 @@ def _blocked(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> 
         roomy = [node for node in fitting if not dry_run.objection(stuck.pod, node)]
         told = Explanation(subject="", verdict=Verdict.DOES_NOT_FIT, summary="")
         if full := sorted({*nodes} - {*roomy}):
-            told = with_reasons(told, dry_run, stuck, full, in_a_gang=True)
+            told = with_reasons(told, dry_run, stuck, full, members=lacking)
     if roomy:
         reason = "has room, but the members must keep apart by their host ports or anti-affinity"
         if gang.topology_key:

@@ -16,6 +16,7 @@ from gpuslice.reports.explain.advice import gpu_advice
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer
 from gpuslice.reports.explain.explanation import NO_ROOM, Explanation, Obstacle, Verdict
 from gpuslice.reports.explain.partitions import is_partition
+from gpuslice.reports.explain.protections import protection_advice
 from gpuslice.reports.opt_in import opt_in_advice
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.scheduling.plan import Protection
@@ -35,10 +36,10 @@ def with_reasons(
     new: Newcomer,
     nodes: Sequence[str],
     *,
-    in_a_gang: bool = False,
+    members: int = 0,
 ) -> Explanation:
-    """Say why the pod was placed on none of `nodes`."""
-    if not in_a_gang and (reason := dry_run.quota_objection(new)):
+    """Say why the pod was placed on none of `nodes`. A gang lacks room for `members` like it."""
+    if not members and (reason := dry_run.quota_objection(new)):
         if told.summary == NO_ROOM:
             return replace(told, verdict=Verdict.REFUSED, summary=f"would be refused: {reason}")
         return replace(told, advice=[*told.advice, f"Further pods would be refused: {reason}."])
@@ -79,13 +80,13 @@ def with_reasons(
     ]
     advice = [
         *told.advice,
-        *(() if in_a_gang else own_reservations(dry_run, {new.pod.metadata.uid, *new.siblings})),
+        *(() if members else own_reservations(dry_run, {new.pod.metadata.uid, *new.siblings})),
         *opt_in_advice(snapshot, new.pod, only_gpus),
-        *gpu_advice(snapshot, demand, only_cards, _siblings(dry_run, new), alone=not in_a_gang),
+        *gpu_advice(snapshot, demand, only_cards, _siblings(dry_run, new), alone=not members),
         *_other_advice(otherwise_fine),
         *_partition_advice(dry_run, new),
         *_eviction_advice(dry_run, new, set(nodes)),
-        *_team_advice(snapshot, pending),
+        *_team_advice(snapshot, pending, members or 1),
     ]
     gpu_less = set(by_refusal.get(Refusal(Cause.NO_GPUS), ()))
     causes = [each for each in obstacles if not gpu_less.issuperset(each.nodes)]
@@ -114,7 +115,8 @@ def _kept_room(dry_run: DryRun, pod: UnboundPod, refused: Collection[str]) -> di
     holders, uids = dict[str, str](), list[str]()
     for state, whom in _KEPT_FOR.items():
         for uid, promise in scheduler.view.promises(state).items():
-            if promise.node in refused and (state is not State.NOMINATED or uid in dry_run.pods):
+            matters = promise.node in refused or promise.closes_node
+            if matters and (state is not State.NOMINATED or uid in dry_run.pods):
                 uids.append(uid)
                 verb = "reserved" if promise.reserved else "kept"
                 name = pods[uid].metadata.key if state is State.NOMINATED else ""
@@ -139,8 +141,8 @@ def _siblings(dry_run: DryRun, new: Newcomer) -> set[str]:
     )
 
 
-def _team_advice(snapshot: Snapshot, pod: UnboundPod) -> Iterator[str]:
-    if pod.demand.containers and (team := snapshot.scheduler.team_of(pod)):
+def _team_advice(snapshot: Snapshot, pod: UnboundPod, copies: int) -> Iterator[str]:
+    if pod.demand.containers and (team := snapshot.scheduler.team_of(pod, copies)):
         name, is_inside = team
         if not name:
             yield "Its namespace has no quota, so it gets only room that no team claims."
@@ -150,17 +152,26 @@ def _team_advice(snapshot: Snapshot, pod: UnboundPod) -> Iterator[str]:
             yield f"Team {name} is under its min, but the pod's preemptionPolicy is Never."
         else:
             yield f"Team {name} is under its min, but no borrowers can go that would make room."
+            yield from _exempt_advice(snapshot, pod)
     if snapshot.forbidden:
         unread = listed(sorted(snapshot.forbidden), 3)
         yield f"This answer ignores {unread}, which you may not list."
+
+
+def _exempt_advice(snapshot: Snapshot, pod: UnboundPod) -> Iterator[str]:
+    bound = snapshot.view.promises(State.BOUND).values()
+    holders = sorted({it.namespace for it in bound if it.footprint.shares})
+    if exempt := [
+        it for it in holders if not snapshot.scheduler.team_of(replace(pod, namespace=it))
+    ]:
+        yield f"Namespaces that are exempt from quotas give nothing back: {listed(exempt, 3)}."
 
 
 def _other_objection(dry_run: DryRun, new: Newcomer, name: str) -> str | None:
     def is_gpu(resource: str) -> bool:
         return resource in names.SLICE_RESOURCES or resource.startswith("nvidia.com/")
 
-    node, neighbours = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
-    return dry_run.objection(new.pod, name) and node_objection(new.pod, node, neighbours, is_gpu)
+    return dry_run.objection(new.pod, name) and dry_run.objection_beside(new.pod, name, (), is_gpu)
 
 
 def _gpu_objection(dry_run: DryRun, new: Newcomer, name: str) -> str:
@@ -192,17 +203,14 @@ def _partition_advice(dry_run: DryRun, new: Newcomer) -> Iterator[str]:
 
 
 def _eviction_advice(dry_run: DryRun, new: Newcomer, nodes: Collection[str]) -> Iterator[str]:
-    snapshot, spec, by_reason = dry_run.snapshot, new.pod.spec, dict[Protection, list[str]]()
+    snapshot, spec = dry_run.snapshot, new.pod.spec
     overdue = dict.fromkeys(snapshot.view.overdue(snapshot.now), Protection.OVERDUE)
-    for uid, why in {**new.protected, **overdue}.items():
-        if uid in snapshot.pods and snapshot.pods[uid].spec.node_name in nodes:
-            by_reason.setdefault(why, []).append(snapshot.pods[uid].metadata.key)
-    for why, keys in sorted(by_reason.items(), key=lambda it: -len(it[1])):
-        who = f"each of {listed(sorted(keys), 3)}" if keys[1:] else keys[0]
-        if why is Protection.OVERDUE:
-            yield f"No plan counts on the room of {who}, which {why.value}."
-        else:
-            yield f"It does not evict {who}, which {why.value}."
+    near = {
+        uid: why
+        for uid, why in {**new.protected, **overdue}.items()
+        if uid in snapshot.pods and snapshot.pods[uid].spec.node_name in nodes
+    }
+    yield from protection_advice(snapshot, near, "It does not evict")
     others = (other for name in nodes for other in dry_run.neighbours[name])
     may_preempt = not new.demand.containers and spec.preemption_policy != "Never"
     if may_preempt and any(other.spec.priority < spec.priority for other in others):

@@ -15,9 +15,10 @@ from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.gangs import counts_as_member
 from gpuslice.reports.explain.line import in_line, waiting_in
 from gpuslice.reports.explain.pods import ExplainedPod
+from gpuslice.reports.explain.protections import protection_advice
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.reports.status.reservations import bound_on
-from gpuslice.scheduling.plan import Remedy
+from gpuslice.scheduling.plan import Blocked, Remedy
 from gpuslice.scheduling.promise import Promise, State
 
 # The waiting pods and gangs for which moves are sought.
@@ -74,13 +75,16 @@ async def read_for_moves(api: Api) -> DryRun:
 async def move_advice(dry_run: DryRun, pod: ExplainedPod) -> list[str]:
     """For a single pod of the cluster that fits nowhere."""
     snapshot, spec = dry_run.snapshot, unbound_pod(pod)
-    if not (snapshot.scheduler.any_replicas and spec.demand.containers):
+    scheduler = snapshot.scheduler
+    if not (scheduler.any_consent and spec.demand.containers) or scheduler.at_limit(spec):
         return []
-    snapshot.scheduler.forget_moves()
-    snapshot.scheduler.track(spec, snapshot.now)
+    scheduler.forget_moves()
+    scheduler.track(spec, snapshot.now)
     found = await dry_run.search(spec.uid, Remedy.MOVE, {spec.uid: pod})
-    uids = found.plan.destinations if isinstance(found, Found) else {}
-    keys = sorted(snapshot.pods[it].metadata.key for it in uids)
+    if isinstance(found, Blocked):
+        held = {uid: it for uid, it in found.protected.items() if scheduler.consents(uid)}
+        return list(protection_advice(snapshot, held, "It does not move"))
+    keys = sorted(snapshot.pods[it].metadata.key for it in found.plan.destinations)
     advice = (
         f"Moving {listed(keys, 5)} would make room. The extender does so after its --move-after, "
         "and gpuslice defrag --apply at once."
