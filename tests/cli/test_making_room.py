@@ -112,7 +112,7 @@ def test_jobs_survive_and_marks_hold(tenants, gpuslice, monkeypatch):
     a_drained_gang_starts_afresh_on_another_rack(tenants, gpuslice)
     a_mark_overrules_a_namespaces_consent(tenants, gpuslice)
     a_new_leader_counts_the_wait_so_far(tenants, extender)
-    an_overdue_victim_is_named(tenants, monkeypatch)
+    an_overdue_victim_is_named(tenants, gpuslice, monkeypatch)
 
 
 def an_elastic_job_shrinks_before_one_with_its_own_terms_goes(tenants):
@@ -178,7 +178,7 @@ def a_new_leader_counts_the_wait_so_far(tenants, extender):
     tenants.until(lambda: tenants.stack.events("Reserved", "blue"))
 
 
-def an_overdue_victim_is_named(tenants, monkeypatch):
+def an_overdue_victim_is_named(tenants, gpuslice, monkeypatch):
     tenants.scene(f=1)
     tenants.add("red/hung"), tenants.run(hung=1)
     tenants.stuck = {name := tenants.pods("hung")[0]["metadata"]["name"]}
@@ -186,3 +186,4 @@ def an_overdue_victim_is_named(tenants, monkeypatch):
     assert "once terminating pods have gone" in tenants.explain("next")
     monkeypatch.setattr(snapshot, "time", SimpleNamespace(time=lambda: time.time() + 300))
     assert f"red/{name}, which is terminating, and overdue" in tenants.explain("next")
+    assert "It is terminating, and overdue" in gpuslice("explain", f"red/{name}").said

@@ -39,6 +39,7 @@ from gpuslice.reports.explain.workloads import WorkloadExplainer
 from gpuslice.reports.history import last_eviction
 from gpuslice.reports.moves.plans import move_advice
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
+from gpuslice.scheduling.plan import Protection
 
 _POD_NAMES = ("pod", "pods", "po")
 # As kubectl takes them: singular, plural or short, and with or without the group.
@@ -219,6 +220,8 @@ def _about_bound(subject: str, pod: _BoundPod, snapshot: Snapshot) -> Explanatio
         for each in (*status.init_container_statuses, *status.container_statuses)
         if (waiting := each.state.waiting)
     ]
+    if pod.metadata.uid in snapshot.view.overdue(snapshot.now):
+        notes.append(f"It {Protection.OVERDUE.value}, so no plan counts on its room.")
     footprint = snapshot.view.footprints_on(node).get(pod.metadata.uid)
     if footprint and footprint.fault:
         cause = footprint.fault.removeprefix(f"pod {pod.metadata.key}: ")
