@@ -19,7 +19,7 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling import actions
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.plan import Budgets, Facts, Plan, Stale
+from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Stale
 from gpuslice.scheduling.pods import JobTerms, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, TEAMS, Pod, random_workload
@@ -150,6 +150,8 @@ class Cluster:
         del self.pods[pod.uid], pod.workload.pods[pod.uid]
         self._queue.pop(pod.uid, None)
         self.scheduler.pod_gone(pod.uid, self.now)
+        if pod.node and pod.workload.port:
+            self._queue |= {it.uid: it for it in self.pods.values() if it.workload.port}
         if pod.node and pod.workload.cpu:
             self._queue |= {
                 it.uid: it for it in self.pods.values() if it.workload.cpu and not it.node
@@ -183,15 +185,17 @@ class Cluster:
         for other in self.pods.values() if workload.cpu else ():
             cpus[other.node or self._in_bind.get(other.uid)] += other.workload.cpu
         suitable = [workload.node] if workload.node else list(self.gpus)
-        offered = [it for it in suitable if cpus[it] + workload.cpu <= CPUS]
+        taken = {it.node for it in self.pods.values() if it.workload.port} if workload.port else ()
+        offered = [it for it in suitable if cpus[it] + workload.cpu <= CPUS and it not in taken]
         passed = offered and scheduler.filter(pod.spec, offered, self.now, pick=True).nodes
         if not passed:
             if pod.spec.unschedulable_since is None:
                 pod.edit(unschedulable_since=self.now)
             self._show(pod)
             lower = [it for it in self.pods.values() if it.spec.priority < pod.spec.priority]
+            lower = [it for it in lower if it.workload.cpu or (it.workload.port and workload.port)]
             proposals = {
-                node: frozenset(it.uid for it in lower if it.node == node and it.workload.cpu)
+                node: frozenset(it.uid for it in lower if it.node == node)
                 for node in suitable
                 if node not in offered
             }
@@ -248,22 +252,32 @@ class Cluster:
         of = {uid: it.name for it in guarded for uid in it.pods}
         return Budgets(of, {it.name: it.disruptions_allowed for it in guarded})
 
+    def _facts(self, uid):
+        """What the extender reads of the nodes: here, who has the host port."""
+        spec, nodes = self.pods[uid].spec if uid in self.pods else None, {}
+        for node in self.gpus if spec and self.pods[uid].workload.port else ():
+            there = self.pods.keys() & self.scheduler.view.promises_on(node)
+            must_go = frozenset(it for it in there - {uid} if self.pods[it].workload.port)
+            plenty = dict.fromkeys(spec.requests, 10**18)
+            nodes[node] = NodeFacts(allocatable=plenty, must_go=must_go)
+        return Facts(budgets=self._budgets(), nodes=nodes)
+
     def _make_room(self, uid):
         room, helped = self.scheduler.room, False
         for remedy in room.remedies(uid, self.now):
-            plan = yield from room.find(uid, remedy, self.now, Facts(budgets=self._budgets()))
+            plan = yield from room.find(uid, remedy, self.now, facts := self._facts(uid))
             if isinstance(plan, Plan) and not plan.is_needless:
-                helped = self._commit(plan)
+                helped = self._commit(plan, facts)
                 break
         room.done(uid, self.now, helped=helped)
 
-    def _commit(self, plan):
+    def _commit(self, plan, facts):
         victims = [pod for it in plan.victims if (pod := self.pods.get(it.uid)) and not pod.ends_by]
         draws = Counter(pod.workload for pod in victims if pod.workload.budget is not None)
         if any(count > workload.disruptions_allowed for workload, count in draws.items()):
             assert self.busy, "the plan breaks a disruption budget"
             return False  # The API server's rehearsal refuses it.
-        if isinstance(kept := self.scheduler.room.commit(plan, self.now), Stale):
+        if isinstance(kept := self.scheduler.room.commit(plan, self.now, facts), Stale):
             assert self.busy, "the plan is stale, though nothing has changed"
             self.seen["stale"] += 1
             return False

@@ -93,7 +93,9 @@ class Referee:
             waits_for = [pod for pod in claim.waits_for if pod.uid in cluster.pods]
             claim.since = cluster.now if waits_for else claim.since
             has_started = all(pod.node for pod in claim.pods)
+            alive = sum(not pod.ends_by for pod in claim.workload.pods.values())
             gave_up = any(pod.uid not in cluster.pods for pod in claim.pods)
+            gave_up |= alive < claim.workload.minimum  # A member has crashed, and is not replaced.
             if has_started or gave_up or any(pod.gone_at == inf for pod in waits_for):
                 cluster.seen["claims met"] += has_started
                 self.claims.remove(claim)
@@ -169,4 +171,5 @@ class Referee:
             free.subtract({card: it.core for card, it in peak_shares(pod.grants).items()})
         roomy = sum(it >= min(workload.percent, 100) for it in free.values())
         has_cpus = workload.cpu + sum(pod.workload.cpu for pod in staying) <= CPUS
-        return has_cpus and roomy >= max(workload.percent // 100, 1)
+        has_port = not (workload.port and any(pod.workload.port for pod in staying))
+        return has_cpus and has_port and roomy >= max(workload.percent // 100, 1)

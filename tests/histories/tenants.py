@@ -45,6 +45,8 @@ class Workload:
     pinned: bool = False
     node: str = ""
     one_rack: bool = False
+    # Whether it takes the one host port that workloads use.
+    port: bool = False
     # How many of its pods its disruption budget lets be missing.
     budget: int | None = None
     backs_off_until: float = 0.0
@@ -70,6 +72,8 @@ class Workload:
         spec = {"priority": self.priority, "nodeSelector": {"name": self.node} if self.node else {}}
         amounts = {"gpu": self.percent, "cpu": self.cpu}
         pod = pod_manifest(name, spec=spec, labels=labels, annotations=annotations, **amounts)
+        if self.port:
+            pod["spec"]["containers"][0]["ports"] = [{"containerPort": 80, "hostPort": 80}]
         owner = {"kind": self.kind, "name": self.name, "uid": self.name, "controller": True}
         owner["apiVersion"] = "batch/v1" if self.kind == "Job" else "apps/v1"
         pod["metadata"] |= {"uid": name, "namespace": self.namespace, "ownerReferences": [owner]}
@@ -115,6 +119,7 @@ def random_workload(rng, name, nodes, *, plain):
     priorities = [0, 0, 0, 10, 10, 1_000] + [SYSTEM_CRITICAL] * (rng.random() < 0.1)
     is_gang, kind = rng.random() < 0.25, rng.choice(["ReplicaSet", "Job"])
     replicas = rng.randint(2, 5) if is_gang else rng.choice([1, 1, 1, 2, 3])
+    port = not is_gang and rng.random() < 0.15
     return Workload(
         name=name,
         namespace=namespace,
@@ -127,7 +132,8 @@ def random_workload(rng, name, nodes, *, plain):
         own_terms=kind == "Job" and rng.random() < 0.3,
         protected=rng.random() < 0.1,
         movable=plain or rng.random() < 0.4,
-        pinned=rng.random() < 0.1,
+        pinned=port or rng.random() < 0.1,
+        port=port,
         node=rng.choice(nodes) if rng.random() < 0.15 else "",
         one_rack=is_gang and rng.random() < 0.2,
         budget=rng.choice([0, 1, 2]) if rng.random() < 0.12 else None,

@@ -1,4 +1,4 @@
-"""Random histories of teams, gangs, priorities, moves, budgets, stuck victims and failovers.
+"""Random histories of teams, gangs, priorities, moves, ports, budgets, stuck victims and failovers.
 
 `make histories` runs a million pods. HISTORY_PODS and HISTORY_SEED change that.
 """
