@@ -3,6 +3,7 @@
 import pytest
 
 from gpuslice.scheduling.plan import Facts, NodeFacts
+from tests.scheduling.play import Play, quota
 from tests.scheduling.test_obstacles import claims, crowded, submit
 
 
@@ -45,3 +46,15 @@ def test_the_node_opens_when_the_claim_is_withdrawn(members, claim):
     play = shunning_the_fillers(members, claim, 10)
     play.run(20), play.end(*(it for it in list(play.specs) if it.startswith("claim")))
     assert play.run(3) == {"filler": 6}
+
+
+@pytest.mark.parametrize("name", ["ant", "bee", "cat", "dog"])
+def test_of_pods_that_started_together_the_newest_is_the_borrower(name):
+    """Several names, since the order of a set must not decide."""
+    play = Play(a=[80] * 8)
+    play.quotas(quota("red", 700), quota("blue", 100))
+    for index in range(8):
+        play.submit(f"{name}-{index}", team="red", gpu=100)
+    play.run(), play.fail_over()
+    play.submit("owner", team="blue", gpu=100), play.run()
+    assert play.evicted == [f"{name}-7"]

@@ -18,6 +18,8 @@ from gpuslice.scheduling.teams.usage import Team, Total
 
 # Whether the pods are protected, and their priority.
 Level = tuple[bool, int]
+# When a pod started, which Kubernetes gives in whole seconds, and then its serial.
+_Age = tuple[float, int]
 # Amounts are floats here, since fractions would take too long. This much more still fits.
 _SLACK = 1 + 1e-9
 _PODS_PER_STEP = 500
@@ -75,20 +77,20 @@ class _Filling:
         self._together: dict[str, list[str]] = {}
         self._follows: dict[str, str] = {}
 
-    def line_up(self) -> Steps[list[tuple[Level, dict[str, float]]]]:
+    def line_up(self) -> Steps[list[tuple[Level, dict[str, _Age]]]]:
         """Each level, the highest first, with when each of its pods started."""
-        levels, gangs = dict[Level, dict[str, float]](), set[Gang]()
+        levels, gangs = dict[Level, dict[str, _Age]](), set[Gang]()
         self._books.teams.refresh()
         for some in batches(list(self._team.charges), _PODS_PER_STEP):
             yield
             for uid in filter(self._is_staying, some):
                 if (gang := self._books.roster.gang_of(uid)) is None:
                     level, started = self._level([uid]), self._bound[uid].started
-                    levels.setdefault(level, {})[uid] = started
+                    levels.setdefault(level, {})[uid] = started, self._bound[uid].serial
                 elif gang not in gangs:
                     gangs.add(gang)
                     for level, first, started in self._parts_of(gang):
-                        levels.setdefault(level, {})[first] = started
+                        levels.setdefault(level, {})[first] = started, self._bound[first].serial
         return sorted(levels.items(), key=lambda it: it[0], reverse=True)
 
     def add(self, level: Level, first: str) -> None:
