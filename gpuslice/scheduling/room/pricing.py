@@ -48,6 +48,8 @@ class Prices:
         self._remedy = remedy
         self._victims = victims
         self._obstacles = obstacles
+        # For a single pod: the least harm on each node that was not worth pricing.
+        self.bounds: dict[str, Harm] = {}
         # By the first member of a shape, and node.
         self._known: dict[PendingPod, dict[str, _Price]] = {}
 
@@ -58,10 +60,11 @@ class Prices:
         """Price nodes in their order, until enough would do."""
         ledger, allowances = self._books.ledger, self._victims.allowances
         enough = _NODES_COMPARED if self._remedy.preempts else _EMPTIEST_NODES
-        # A move or a gang may need the next best too.
-        only_the_best = self._remedy is Remedy.RESERVE and sum(map(len, shapes)) == 1
+        # A move or a gang is likely to need the next best too.
+        only_the_best = self._remedy is not Remedy.MOVE and sum(map(len, shapes)) == 1
         for shape in shapes:
-            pod, found, best = shape[0], 0, None
+            pod, found = shape[0], 0
+            best: tuple[Harm, str] | None = None
             budget = SearchBudget(FIRST_PASS_STEPS / len(shapes) + _STEPS_PER_MEMBER * len(shape))
             for node in filter(self._books.nodes.suitable(pod.spec.rules).__contains__, nodes):
                 yield
@@ -70,7 +73,9 @@ class Prices:
                     ledger.placer.node(node),
                     (yield from self._victims.on(node, allowances)),
                 )
-                if best and all((least_harm(state, pod.demand, it), node) > best for it in sets):
+                least = best and min((least_harm(state, pod.demand, it) for it in sets), default=())
+                if best and least and (least, node) > best:
+                    self.bounds[node] = least
                     found += 1
                 else:
                     it = yield from self._choose(pod, node, sets, allowances, budget)
@@ -167,7 +172,8 @@ class Evictions:
             for place, node in enumerate(self._nodes):
                 # The nodes that were not priced come next, and last those with nothing to offer.
                 last = (((_AFTER_ANY_ORDER, node in known), place),)
-                queue.append((it.harm if (it := known.get(node)) else last, node))
+                bound = self._prices.bounds.get(node, last)
+                queue.append((it.harm if (it := known.get(node)) else bound, node))
             heapify(queue)
             self._queues[pod] = queue
         return self._queues[pod]

@@ -5,12 +5,11 @@ that has run the longest. One that does not fit wholly is passed over. A gang's 
 one pod, and each member beyond it as another.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuslice.domain.steps import Steps, batches, sorting
 from gpuslice.domain.team_quota import Unit
-from gpuslice.domain.victims import Allowances
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
@@ -20,6 +19,7 @@ from gpuslice.scheduling.teams.usage import Team, Total
 Level = tuple[bool, int]
 # When a pod started, which Kubernetes gives in whole seconds, and then its serial.
 _Age = tuple[float, int]
+_Draws = Mapping[Hashable, float]
 # Amounts are floats here, since fractions would take too long. This much more still fits.
 _SLACK = 1 + 1e-9
 _PODS_PER_STEP = 500
@@ -31,7 +31,7 @@ class Standing:
     level_of: dict[str, Level] = field(default_factory=dict)
     inside: set[str] = field(default_factory=set)
     # What each pod takes of the mins that apply to its cards, by team, level and unit.
-    draws_of: dict[str, Allowances] = field(default_factory=dict)
+    draws_of: dict[str, _Draws] = field(default_factory=dict)
     # By level and unit.
     guaranteed: dict[tuple[Level, Unit], float] = field(default_factory=dict)
     borrowed: dict[tuple[Level, Unit], float] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class _Filling:
         self._left = {unit: float(amount) * _SLACK for unit, amount in team.quota.min.items()}
         self._floors: dict[str, list[Unit]] = {}
         # Alike pods share these, or the garbage collector would pause a search for long.
-        self._draws: dict[Hashable, Allowances] = {}
+        self._draws: dict[Hashable, _Draws] = {}
         # By its first member: a gang's minimum. By each member beyond that: that first one.
         self._together: dict[str, list[str]] = {}
         self._follows: dict[str, str] = {}
