@@ -74,7 +74,7 @@ class Rehearsal(Scheduler):
 
     def keep_room_for(self, spec: UnboundPod, now: float) -> None:
         """Its reservation now, and any other room that is kept for it at `Room.take_over`."""
-        self.track(spec, now)
+        self.track(replace(spec, membership=None), now)
         if spec.reserved and (kept := reservation_on(self._ledger, spec, spec.reserved)):
             self._ledger.put(spec.uid, kept)
 

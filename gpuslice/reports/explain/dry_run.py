@@ -104,9 +104,7 @@ class DryRun:
             *(it.uid for some in kept for it in some),
         }:
             if not (pod := self.pods[uid]).spec.node_name:
-                self._scheduler.keep_room_for(
-                    replace(unbound_pod(pod), membership=None), snapshot.now
-                )
+                self._scheduler.keep_room_for(unbound_pod(pod), snapshot.now)
         self._scheduler.room.take_over(snapshot.now)
 
     @classmethod
