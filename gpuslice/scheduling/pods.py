@@ -96,6 +96,9 @@ class PendingPod:
     short_since: float | None = None
     # Until when no more pods are moved for it.
     moves_after: float = 0.0
+    # How often pods with no slice have gone for it, and until when no more do.
+    unguarded_plans: int = 0
+    evicts_after: float = 0.0
     # If it replaces a pod that was moved: the node which that left, and the slice kept for it.
     moved_from: str = ""
     kept: Site | None = None

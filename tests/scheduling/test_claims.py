@@ -2,7 +2,9 @@
 
 import pytest
 
+from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.plan import Facts, NodeFacts
+from gpuslice.scheduling.rehearsal import Rehearsal
 from tests.scheduling.play import Play, quota
 from tests.scheduling.test_obstacles import claims, crowded, submit
 
@@ -58,3 +60,34 @@ def test_of_pods_that_started_together_the_newest_is_the_borrower(name):
     play.run(), play.fail_over()
     play.submit("owner", team="blue", gpu=100), play.run()
     assert play.evicted == [f"{name}-7"]
+
+
+@claims
+def test_a_claim_rests_when_pods_with_no_slice_keep_coming_back(members, claim):
+    play = crowded(10, 0)
+    play.pods("noisy", 1, cpu=1, priority=-1, owner="noisy")
+
+    def noisy():
+        return frozenset(it for it in play.nodes if it.startswith("noisy"))
+
+    def facts():
+        plenty = {it: 10**18 for spec in play.specs.values() for it in spec.requests}
+        return Facts(nodes={"a": NodeFacts(allocatable=plenty, must_go=noisy())})
+
+    play.offers = lambda spec, node: not (spec.uid.startswith("claim") and noisy())
+    play.facts, play.replaces = facts, True
+    submit(play, members, gpu=100, **claim)
+    assert play.run(500) == {"noisy": 1}
+    assert 1 <= len(play.evicted) <= 3
+
+
+def test_a_rehearsal_counts_a_gangs_reservation_against_its_teams_max():
+    play = Play(Patience(reserve_after=5), a=[80] * 2)
+    play.quotas(quota("red", most=200))
+    play.pods("old", 1, team="blue", gpu=100), play.gang("job", 2, team="red", gpu=100)
+    play.run(10)
+    rehearsal = Rehearsal()
+    rehearsal.device_changed("a", play.scheduler.view.node("a").inventory)
+    rehearsal.keep_room_for(play.specs["job-0"], 0)
+    assert rehearsal.view.promise("job-0").charged
+    assert play.scheduler.view.promise("job-0").charged

@@ -84,7 +84,7 @@ class Agenda:
     def remedies(self, pod: PendingPod, now: float, owed: set[Team] | None = None) -> list[Remedy]:
         """Those that are worth a search, in the order in which to try them."""
         books, patience, gang = self._books, self._patience, self._books.roster.gang_of(pod.uid)
-        remedies, may_evict = list[Remedy](), not (gang and now < gang.evicts_after)
+        remedies, may_evict = list[Remedy](), now >= (gang or pod).evicts_after
         if pod.spec.may_preempt and may_evict:
             team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
             remedies += [Remedy.PREEMPT] * bool(outranks and (pod.vouched or team or gang))

@@ -24,6 +24,7 @@ from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.teams.usage import Total
 
 _EVICTIONS_A_SECOND = 10
+_UNGUARDED_PLANS = 3
 
 
 def still_holds(books: Books, plan: Plan, now: float) -> bool:
@@ -125,6 +126,8 @@ class Commits:
                 self._set_leaving(victim.uid, deadline)
         for uid in plan.placements if plan.destinations else ():
             self._pods[uid].moves_after = now + IN_VAIN_SECONDS
+        if plan.placements and not all(it.promise.footprint.shares for it in plan.victims):
+            self._note_unguarded([self._pods[uid] for uid in plan.placements], now)
         if plan.remedy is Remedy.RESERVE:
             self._reserve(plan.placements, now)
         elif plan.placements:
@@ -186,6 +189,13 @@ class Commits:
         known = on_node.keys() & facts.nodes.keys()
         closed = {node for node in known if obstructs(facts.nodes[node], on_node[node])}
         return {uid: replace(it, closes_node=it.node in closed) for uid, it in places.items()}
+
+    def _note_unguarded(self, pods: Collection[PendingPod], now: float) -> None:
+        """Nothing keeps the replacement of a pod with no slice from coming straight back."""
+        for pod in pods:
+            pod.unguarded_plans += 1
+            if pod.unguarded_plans >= _UNGUARDED_PLANS:
+                (self._books.roster.gang_of(pod.uid) or pod).evicts_after = now + IN_VAIN_SECONDS
 
     def _note_loss(self, promise: Promise) -> None:
         if promise.marks.workload and not promise.reserved:
