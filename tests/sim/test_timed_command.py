@@ -108,11 +108,12 @@ def test_text_json_and_yaml_tell_the_same(files, saved):
     flags = "--timed", *files, f"--quotas={saved(QUOTA, 'quotas.yaml')}", "--move-cost=360"
     data = json.loads(run(*flags, "-ojson"))
     assert data == yaml.safe_load(run(*flags, "-oyaml"))
-    # The urgent pod finds its team at its max, and evicts within the team.
-    assert (data["evictions"]["preempted"], data["pods"]) == (2, 3)
+    # The urgent pod finds its team at its max, and evicts within the team. The pod with no quota
+    # is in another team, so its priority evicts nobody.
+    assert (data["evictions"]["preempted"], data["pods"]) == (1, 3)
     lines = [" ".join(line.split()) for line in run(*flags).splitlines()]
     assert f"GPU allocated {data['gpu_allocation_percent']:.2f}%" in lines
-    assert {"preempted 2", "1 GPU 2 1 s 5.5 min 5.5 min 0 0"} <= {*lines}
+    assert {"preempted 1", "1 GPU 2 1 s 30 s 30 s 0 0"} <= {*lines}
     assert [line.split()[1] for line in lines if line.startswith("By ")] == ["priority", "team"]
 
 
