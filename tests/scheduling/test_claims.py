@@ -2,9 +2,11 @@
 
 import pytest
 
+from gpuslice.domain.steps import finish
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.plan import Facts, NodeFacts
 from gpuslice.scheduling.rehearsal import Rehearsal
+from gpuslice.scheduling.teams.standing import standing_of
 from tests.scheduling.play import Play, quota
 from tests.scheduling.test_obstacles import claims, crowded, submit
 
@@ -91,3 +93,14 @@ def test_a_rehearsal_counts_a_gangs_reservation_against_its_teams_max():
     rehearsal.keep_room_for(play.specs["job-0"], 0)
     assert rehearsal.view.promise("job-0").charged
     assert play.scheduler.view.promise("job-0").charged
+
+
+def test_a_gang_that_started_in_one_second_is_wholly_inside_its_min():
+    play = Play(a=[80] * 4)
+    play.quotas(quota("red", 400))
+    play.gang("job", 4, size=1, team="red", gpu=100), play.run(3)
+    for uid in play.nodes:
+        play._started[uid] = 1.0
+        play.see_bound(uid, play.scheduler.view.promise(uid).footprint)
+    books = play.scheduler._books
+    assert finish(standing_of(books, books.teams.named("red"))).inside == {*play.specs}

@@ -85,12 +85,11 @@ class _Filling:
             yield
             for uid in filter(self._is_staying, some):
                 if (gang := self._books.roster.gang_of(uid)) is None:
-                    level, started = self._level([uid]), self._bound[uid].started
-                    levels.setdefault(level, {})[uid] = started, self._bound[uid].serial
+                    levels.setdefault(self._level([uid]), {})[uid] = self._age(uid)
                 elif gang not in gangs:
                     gangs.add(gang)
-                    for level, first, started in self._parts_of(gang):
-                        levels.setdefault(level, {})[first] = started, self._bound[first].serial
+                    for level, first, age in self._parts_of(gang):
+                        levels.setdefault(level, {})[first] = age
         return sorted(levels.items(), key=lambda it: it[0], reverse=True)
 
     def add(self, level: Level, first: str) -> None:
@@ -123,7 +122,8 @@ class _Filling:
     def _is_staying(self, uid: str) -> bool:
         return Total.STAYING in self._team.charges[uid][1]
 
-    def _parts_of(self, gang: Gang) -> Iterator[tuple[Level, str, float]]:
+    def _parts_of(self, gang: Gang) -> Iterator[tuple[Level, str, _Age]]:
+        """No member beyond the minimum counts as older than that."""
         roster, bound = self._books.roster, self._bound
         members = [uid for uid in roster.placed(gang) if uid in bound]
         members = [uid for uid in members if self._books.teams.of(bound[uid]) is self._team]
@@ -131,13 +131,16 @@ class _Filling:
         for uid in sorted(members, key=lambda it: (is_leader(bound[it]), -bound[it].started)):
             (extras if spare[gang.members[uid].name] > 0 else core).append(uid)
             spare[gang.members[uid].name] -= 1
-        level, started = self._level(members), max((bound[it].started for it in core), default=0.0)
+        level, age = self._level(members), max(map(self._age, core), default=(0.0, 0))
         if core:
             self._together[core[0]] = core
             self._follows |= dict.fromkeys(extras, core[0])
-            yield level, core[0], started
+            yield level, core[0], age
         for uid in reversed(extras):
-            yield level, uid, max(bound[uid].started, started)
+            yield level, uid, max(self._age(uid), age)
+
+    def _age(self, uid: str) -> _Age:
+        return self._bound[uid].started, self._bound[uid].serial
 
     def _level(self, uids: Sequence[str]) -> Level:
         teams, promises = self._books.teams, (self._bound[uid] for uid in uids)
