@@ -104,3 +104,15 @@ def test_a_gang_that_started_in_one_second_is_wholly_inside_its_min():
         play.see_bound(uid, play.scheduler.view.promise(uid).footprint)
     books = play.scheduler._books
     assert finish(standing_of(books, books.teams.named("red"))).inside == {*play.specs}
+
+
+def test_no_reservation_crowds_out_room_that_cost_a_victim():
+    play = Play(Patience(reserve_after=5), a=[80])
+    play.quotas(quota("red", 50), quota("blue"))
+    play.pods("old", 2, team="blue", gpu=50)
+    play.hangs = lambda uid: True
+    play.submit("claim", team="red", gpu=50), play.run(2)
+    play.submit("late", team="blue", gpu=50), play.run(20)
+    assert play.scheduler.view.promise("late") is None
+    play.end(*play.evicted)
+    assert play.run() == {"old": 1, "claim": 1}

@@ -95,6 +95,8 @@ class _Search:
         barred |= facts.barred | (
             books.nodes.names - facts.nodes.keys() if facts.known_only else set()
         )
+        if remedy is Remedy.RESERVE:  # It lies on top of others, and would crowd out kept room.
+            barred.update(promise.node for _, promise in books.ledger.kept())
         self._task = dataclasses.replace(
             task, pods=[*self._pods.values()], barred=barred, is_clear=obstacles.is_clear
         )
