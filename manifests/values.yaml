@@ -75,7 +75,9 @@ agent:
   defaultConfig: "" # Its key for nodes with no nvidia.com/device-plugin.config label.
   mig: false # Has NVIDIA's runtime, where it runs the agent, open MIG's configuration to it.
   nvidiaPluginLabel: "" # KEY=VALUE of NVIDIA's plugin pod, if that advertises the MIG instances.
-  isolation: none # none, mps, hami-core or vgpu-manager
+  # auto limits memory by the driver where it can, and else by HAMi-core. Or none, mps, hami-core
+  # or vgpu-manager.
+  isolation: auto
   isolationImage: "" # The image to copy its library from, if not that project's own.
   isolationLibrary: "" # Or its path on the nodes, where you install it yourself.
   evictOverGrant: false # Lets every agent evict pods, which no policy can confine to its node.
@@ -90,7 +92,7 @@ mps:
     requests: {cpu: 50m, memory: 128Mi}
 
 tokens:
-  perNode: 0 # Above 0, the agent gets the host's cgroups, so that it can set CPU limits.
+  perNode: 0 # Above 0, the agent sets the CPU limits of containers that have tokens.
   resource: kuscale.com/token
   weight: 3
 

@@ -98,9 +98,10 @@ def agent(
     isolation: Annotated[
         str,
         typer.Option(
-            metavar="PROVIDER", help="What enforces limits: none, mps, hami-core or vgpu-manager."
+            metavar="PROVIDER",
+            help="What enforces limits: auto, none, mps, hami-core or vgpu-manager.",
         ),
-    ] = "none",
+    ] = "auto",
     isolation_library: Annotated[
         Path | None, typer.Option(help="Its library, if not where that project installs it.")
     ] = None,

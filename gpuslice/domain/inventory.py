@@ -145,6 +145,11 @@ class Enforcement(Struct, frozen=True, kw_only=True):
     provider: str = "none"
     memory: Control = Control.COUNTED
     compute: Control = Control.COUNTED
+    # Why it does no better.
+    note: str = ""
+
+
+SIMULATED_NOTE = "the cards are simulated"
 
 
 class Offer(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):

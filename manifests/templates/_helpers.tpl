@@ -122,13 +122,20 @@ readinessProbe:
 {{- end }}
 
 {{- /* The pod spec of what runs on every GPU node. Takes (list $ "component"). */}}
-{{- define "gpuslice.nodePod" -}}
+{{- define "gpuslice.onGpuNodes" -}}
 {{- $values := (first .).Values -}}
+serviceAccountName: gpuslice-agent
 priorityClassName: {{ $values.agent.priorityClassName | quote }}
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 nodeSelector: {{ toJson $values.agent.nodeSelector }}
 {{- $starting := dict "key" "startup-taint.cluster-autoscaler.kubernetes.io/gpuslice" "operator" "Exists" }}
 tolerations: {{ append ($values.agent.tolerations | default list) $starting | toJson }}
+{{- end }}
+
+{{- /* The same, for a pod that talks to the driver. */}}
+{{- define "gpuslice.nodePod" -}}
+{{- $values := (first .).Values -}}
+{{ include "gpuslice.onGpuNodes" . }}
 # These pods hold the driver open. The GPU Operator changes these labels to have it let go.
 affinity:
   nodeAffinity:
@@ -139,7 +146,6 @@ affinity:
             - {{ set $client "key" "nvidia.com/gpu.deploy.client" | toJson }}
             - {key: nvidia.com/gpu.deploy.operator-validator, operator: NotIn, values: [paused-for-driver-upgrade]}
         {{- end }}
-serviceAccountName: gpuslice-agent
 {{- with $values.agent.runtimeClassName }}
 runtimeClassName: {{ quote . }}
 {{- end }}
@@ -147,6 +153,14 @@ runtimeClassName: {{ quote . }}
 hostPID: true
 # The kubelet's sockets belong to root.
 securityContext: {runAsUser: 0, seccompProfile: {type: RuntimeDefault}}
+{{- end }}
+
+{{- /* Takes a provider. Its library's image and file, as that project's own chart has them. */}}
+{{- define "gpuslice.library" -}}
+{{- $known := dict
+  "hami-core" (dict "image" "docker.io/projecthami/hami:v2.10.0" "file" "/k8s-vgpu/lib/nvidia/libvgpu.so" "usual" "/usr/local/vgpu/libvgpu.so")
+  "vgpu-manager" (dict "image" "docker.io/coldzerofear/vgpu-manager:v1.0.0" "file" "/installed/libvgpu-control.so" "usual" "/etc/vgpu-manager/driver/libvgpu-control.so") }}
+{{- get $known . | default dict | toJson }}
 {{- end }}
 
 {{- /* The driver, the toolkit and the runtime's socket, wherever the platform has them. */}}

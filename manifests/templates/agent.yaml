@@ -2,10 +2,7 @@
 {{- $agent := .Values.agent }}
 {{- $tokens := .Values.tokens }}
 {{- $real := not $agent.simulate }}
-{{- $libraryImages := dict
-  "hami-core" (dict "image" "docker.io/projecthami/hami:v2.10.0" "file" "/k8s-vgpu/lib/nvidia/libvgpu.so" "usual" "/usr/local/vgpu/libvgpu.so")
-  "vgpu-manager" (dict "image" "docker.io/coldzerofear/vgpu-manager:v1.0.0" "file" "/installed/libvgpu-control.so" "usual" "/etc/vgpu-manager/driver/libvgpu-control.so") }}
-{{- $source := get $libraryImages $agent.isolation }}
+{{- $source := include "gpuslice.library" $agent.isolation | fromJson }}
 {{- $onNodes := $agent.isolationLibrary }}
 {{- /* A release that already takes the library from its usual place on the nodes goes on doing so. */}}
 {{- if and $source (not (or $onNodes $agent.isolationImage)) }}
@@ -16,6 +13,12 @@
 {{- end }}
 {{- $copied := and (not $onNodes) (not (empty $source)) }}
 {{- $library := ternary "/library/library.so" $onNodes $copied }}
+{{- /* Under auto the agent must start without it, so it reads a file that may not be there. */}}
+{{- $mounted := $library }}
+{{- if eq $agent.isolation "auto" }}
+{{- $mounted = "" }}
+{{- $library = ternary (printf "/host%s" $onNodes) (printf "%s/gpuslice/delivered/libvgpu.so" $agent.kubeletDir) (not (empty $onNodes)) }}
+{{- end }}
 {{- $configMap := splitList "/" $agent.configMap }}
 {{- if $agent.enabled }}
 apiVersion: apps/v1
@@ -77,7 +80,6 @@ spec:
             - --tokens={{ int $tokens.perNode }}
             - --token-resource={{ $tokens.resource }}
             - --token-weight={{ $tokens.weight }}
-            - --cgroup-root=/cgroups
             {{- end }}
             - --log-level={{ .Values.logLevel }}
             {{- with $agent.simulate }}
@@ -102,11 +104,12 @@ spec:
             - {name: pod-resources, mountPath: {{ printf "%s/pod-resources" $agent.kubeletDir | quote }}}
             # At the host's own path, which the agent passes on to the kubelet.
             - {name: state, mountPath: {{ printf "%s/gpuslice" $agent.kubeletDir | quote }}}
-            {{- with $library }}
+            {{- with $mounted }}
             - {name: library, mountPath: {{ ternary (dir .) . $copied | quote }}, readOnly: true}
             {{- end }}
-            {{- if $tokens.perNode }}
-            - {name: cgroups, mountPath: /cgroups}
+            {{- if or $real $tokens.perNode }}
+            # Where the driver expects them.
+            - {name: cgroups, mountPath: /sys/fs/cgroup}
             {{- end }}
             {{- if $real }}
             {{- include "gpuslice.hostMount" . | nindent 12 }}
@@ -118,7 +121,7 @@ spec:
           {{- if or $real $agent.mig $tokens.perNode }}
           # No runtime can be counted on to give this pod the cards, so it opens them itself.
           securityContext: {privileged: true}
-          {{- else if ne $agent.isolation "none" }}
+          {{- else if not (has $agent.isolation (list "auto" "none")) }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -139,10 +142,10 @@ spec:
         {{- end }}
         {{- if $copied }}
         - {name: library, emptyDir: {}}
-        {{- else if $library }}
+        {{- else if $mounted }}
         - {name: library, hostPath: {path: {{ quote $library }}, type: File}}
         {{- end }}
-        {{- if $tokens.perNode }}
+        {{- if or $real $tokens.perNode }}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup}}
         {{- end }}
 ---

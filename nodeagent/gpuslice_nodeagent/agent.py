@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
@@ -24,22 +23,21 @@ from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.inventory.pod_events import warn_affected_pods
 from gpuslice_nodeagent.inventory.publisher import Publisher
 from gpuslice_nodeagent.isolation.directories import remove_orphans
-from gpuslice_nodeagent.isolation.enforcement import annotate_device, annotate_pods
-from gpuslice_nodeagent.isolation.hami_core import HamiCore
+from gpuslice_nodeagent.isolation.driver import DriverLimits
+from gpuslice_nodeagent.isolation.enforcement import Announcer
+from gpuslice_nodeagent.isolation.evidence import Evidence
 from gpuslice_nodeagent.isolation.manager import IsolationManager
+from gpuslice_nodeagent.isolation.means import Means
 from gpuslice_nodeagent.isolation.mps import MpsSlices
-from gpuslice_nodeagent.isolation.provider import Provider
-from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
 from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
-from gpuslice_nodeagent.metering.cgroups import is_unified
 from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.metering.overuse import watch_overuse
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import make_directory
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
-from gpuslice_nodeagent.settings.isolation import HAMI_CORE, MPS, VGPU_MANAGER
+from gpuslice_nodeagent.settings.isolation import DRIVER, MPS
 from gpuslice_nodeagent.sharing.manager import SharingManager
 from gpuslice_nodeagent.slices.device_plugin import SlicePlugin
 from gpuslice_nodeagent.slices.prepare import Preparer
@@ -150,17 +148,22 @@ class _Agent:
         )
         await sharing.start()
         await hand_over.refresh()
-        isolation, limits = await self._start_limits(pods, plugins, events)
+        isolation, means, limits = await self._start_limits(pods, plugins, events)
         preparer = Preparer(monitor, pods, hand_over, isolation)
         slices = SlicePlugin(settings, paths, monitor, pods, preparer)
-        self._checks += [plugins.why_unregistered, pods.why_stale]
+        self._checks += [means.why_unsettled, plugins.why_unregistered, pods.why_stale]
+
+        async def serve_slices() -> None:
+            await means.settled.wait()
+            await plugins.serve(slices, SOCKET_NAME)
+
         work = self._work(
             pods.run(),
             events.run(),
             conflicts.run(),
             hand_over.run(),
             plugins.remove_stale_resources(api, self._node),
-            plugins.serve(slices, SOCKET_NAME),
+            serve_slices(),
             *limits,
             warn_affected_pods(monitor, pods, events),
             # The slices' one MPS daemon has every card, and giving one up would end its clients.
@@ -170,28 +173,33 @@ class _Agent:
 
     async def _start_limits(
         self, pods: NodePods, plugins: PluginManager, events: EventRecorder
-    ) -> tuple[IsolationManager, list[Job]]:
+    ) -> tuple[IsolationManager, Means, list[Job]]:
         """Isolation, metering and tokens. Before the Device is first published."""
         api, settings, monitor = self._api, self._settings, self._monitor
         state, provider = settings.state_path, settings.isolation.provider
         assert state is not None  # An agent that serves a kubelet has one.
         directory, mps = state / "containers", MpsSlices(state)
         meter = Meter(settings, plugins.paths, monitor, pods, _process_source(settings))
-        isolation = IsolationManager(settings.isolation, _provider(settings, state, mps), directory)
+        driver = DriverLimits(monitor, settings.metering)
+        means = Means(settings, state, pods, driver, mps)
+        await means.prepare()
         await meter.prepare()
-        annotate_device(monitor, meter, provider)
+        isolation = IsolationManager(settings.isolation, means.chosen, directory, {DRIVER: driver})
+        evidence = Evidence(driver, settings.metering.proc_root)
         jobs: list[Job] = [
             meter.run(),
             mps.run(monitor, meter, pods, in_use=provider == MPS),
             remove_orphans(directory, pods),
-            annotate_pods(api, meter),
+            means.run(),
+            driver.run(),
+            Announcer(api, monitor, meter, means.chosen, evidence).run(),
             watch_overuse(api, meter.readings, events, settings.metering),
         ]
         if (tokens := settings.tokens).count:
             governor = Governor(tokens, meter.readings, directory, settings.metering.cgroup_root)
             plugin = TokenPlugin(tokens, plugins.paths, pods, governor, settings.identify_seconds)
             jobs += [governor.run(), plugins.serve(plugin, _TOKEN_SOCKET_NAME)]
-        return isolation, jobs
+        return isolation, means, jobs
 
     def _label_state(self) -> None:
         if self._host and (state := self._settings.state_path):
@@ -216,13 +224,3 @@ def _process_source(settings: AgentSettings) -> ProcessSource:
     if settings.simulate is None:
         return NvmlProcesses()
     return SimulatedProcesses(ConditionsFile(settings.simulate_conditions))
-
-
-def _provider(settings: AgentSettings, state: Path, mps: MpsSlices) -> Provider | None:
-    isolation = settings.isolation
-    if isolation.provider == HAMI_CORE:
-        return HamiCore(isolation.library, state)
-    if isolation.provider == VGPU_MANAGER:
-        unified = is_unified(settings.metering.cgroup_root)
-        return VgpuManager(isolation.library, state, cgroup_v2=unified)
-    return mps if isolation.provider == MPS else None

@@ -24,7 +24,7 @@ def command(control_plane: ControlPlane, socket_dir: Path) -> list[str]:
         (["--node-name", "My Node"], "is not a node name"),
         (["--device-list-strategy", "envvar,cdi"], "'cdi' is not one of envvar"),
         (["--cdi-kind", "gpu"], "is not VENDOR/CLASS"),
-        (["--isolation", "hami"], "'hami' is not one of none, mps, hami-core"),
+        (["--isolation", "hami"], "'hami' is not one of auto, none, mps, hami-core"),
         (["--isolation", "mps", "--config", "c.yaml"], "takes no --config"),
         (["--memory-overcommit", "0.5"], "is not a factor from 1 to 10"),
         (["--platform", "eks"], "'eks' is not one of auto, gpu-operator"),

@@ -66,9 +66,8 @@ def test_a_container_that_vgpu_manager_may_not_count_is_not_shown_as_enforced():
             {"gpuslice.io/isolation": "vgpu-manager"},
             {"MANAGER_COMPATIBILITY_MODE": mode},
         )
-        ((_, text),) = outdated_annotations(
-            containers, [CheckpointEntry("u1", "main", frozenset(), receipt, "", envs)], watching
-        )
+        entry = CheckpointEntry("u1", "main", frozenset(), receipt, "", envs)
+        ((_, text),) = outdated_annotations(containers, [entry], {("u1", "main"): True}, watching)
         return json.loads(text)["containers"]["main"]["memory"]
 
     assert (shown("2"), shown("102")) == ("watched", "enforced")

@@ -8,7 +8,9 @@ from gpuslice.domain.quantity import GI
 from gpuslice.reports.doctor.probe_verdict import Seen, judge
 from tests.stack import cards
 
+GRANT = Slice("GPU-n-1", 0, GI)
 GOOD = {"nodes": ["/dev/nvidia1"], "cards": ["GPU-n-1"], "allocated_bytes": GI}
+GOOD |= {"fraction_bytes": GI - 4096}
 
 
 @pytest.mark.parametrize(
@@ -26,15 +28,24 @@ GOOD = {"nodes": ["/dev/nvidia1"], "cards": ["GPU-n-1"], "allocated_bytes": GI}
             "fault: also had access to /dev/nvidia0",
         ),
         ({"error": "libcuda.so.1: no such file"}, "none", "fault: could not use CUDA: libcuda"),
+        ({"fraction_bytes": 16 * GI}, "driver", "fault: FRACTION that comes to 16Gi, not to 1Gi"),
+        ({"fraction_bytes": GI // 16}, "driver", "fault: FRACTION that comes to 64Mi"),
     ],
 )
 def test_each_result_has_its_verdict(seen, provider, verdict):
     inventory = Inventory(gpus=cards("n", 16, 16), enforcement=Enforcement(provider=provider))
-    findings = list(judge("n", Seen(**GOOD | seen), Slice("GPU-n-1", 0, GI), inventory))
+    findings = list(judge("n", GRANT, inventory, Seen(**GOOD | seen), Seen(**GOOD)))
     severity, _, words = verdict.partition(": ")
     assert [(it.severity, words in it.problem) for it in findings] == [(severity, True)] * bool(
         verdict
     )
+
+
+def test_a_neighbour_that_fails_is_a_fault():
+    neighbour = Seen(**GOOD | {"allocated_bytes": 0, "error": "cuMemAlloc_v2 failed"})
+    (finding,) = judge("n", GRANT, Inventory(gpus=cards("n", 16, 16)), Seen(**GOOD), neighbour)
+    assert finding.severity == "fault"
+    assert finding.problem.endswith("its neighbour on the card failed: cuMemAlloc_v2 failed")
 
 
 def test_what_cannot_be_probed_is_said(cluster, gpuslice):
@@ -47,4 +58,4 @@ def test_what_cannot_be_probed_is_said(cluster, gpuslice):
     assert "pass --probe-image" in gpuslice("doctor", "--probe").err
     said = gpuslice("doctor", "--probe", "--probe-image=python").said
     assert "Not probed: the cards of n are simulated" in said
-    assert "Not probed: no card of full has 1Gi free" in said
+    assert "Not probed: no card of full has 2Gi free" in said

@@ -9,15 +9,18 @@ import sys
 import httpx
 import yaml
 
+from gpuslice.kube.devices import DETAILS_ANNOTATION
 from gpuslice.sim.cluster import Child, free_port
 from tests.compat.release import AGENT_FLAGS, SAMPLES, lost, metrics_in, sample
 from tests.stack import pod_manifest
 from tests.support.cluster import DEVICES, PODS
+from tests.support.libraries import idle_library
 from tests.support.standin_mps import StandInMps
 from tests.support.wait import eventually
 
 ALLOCATION = "gpuslice.io/allocation"
 ENFORCEMENT = "gpuslice.io/enforcement"
+CONTROLS = ["memory", "compute"]
 KOORDINATOR = "scheduling.koordinator.sh/device-allocated"
 
 
@@ -112,7 +115,7 @@ def test_the_agent_takes_up_running_containers(cluster, old_node, old_pods, sock
     cluster.admin.delete(f"{DEVICES}/{old_node}")
     for name in ("chat", "pair"):
         cluster.admin.patch(f"{PODS}/{name}", {"metadata": {"annotations": {ENFORCEMENT: None}}})
-    (library := tmp_path / "library.so").write_text("x")
+    library = idle_library(tmp_path / "library.so")
     (conditions := tmp_path / "conditions.json").write_text('{"version": 1}')
     agent = cluster.start(
         *("agent", f"--node-name={old_node}", f"--kubelet-dir={socket_dir}", *AGENT_FLAGS),
@@ -125,10 +128,16 @@ def test_the_agent_takes_up_running_containers(cluster, old_node, old_pods, sock
     for old in left["pods"][:2]:
         name = old["metadata"]["name"]
         shown = eventually(lambda n=name: records_of(cluster.pod(n)["metadata"])[ENFORCEMENT])
-        assert lost(records_of(old["metadata"])[ENFORCEMENT], shown) == []
+        assert lost(records_of(old["metadata"])[ENFORCEMENT], shown, CONTROLS) == []
+        # That release took its flag for proof. Here no process has loaded the library.
+        assert {it[key] for it in shown["containers"].values() for key in CONTROLS} == {"watched"}
     device = cluster.admin.get(f"{DEVICES}/{old_node}")
     assert lost(left["device"], device, ["annotations", "lastTransitionTime"]) == []
-    assert lost(records_of(left["device"]["metadata"]), records_of(device["metadata"])) == []
+    old, new = (records_of(it["metadata"]) for it in (left["device"], device))
+    for records, control in ((old, "enforced"), (new, "watched")):
+        shown = records[DETAILS_ANNOTATION]["enforcement"]
+        assert [shown.pop(key) for key in CONTROLS] == [control, control]
+    assert lost(old, new) == []
     conditions.write_text('{"version": 1, "cards": [{"minor": 0, "xids": [13]}]}')
     check_probes_and_metrics("agent", f"http://127.0.0.1:{port}")
     # Here no container runs whose CPU could be limited.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from gpuslice.sim.cluster import Child, free_port
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS
 from tests.support.grants import bind, published_uuids, slice_limits
 from tests.support.kubelet import KubeletNode, container, pod
+from tests.support.libraries import idle_library
 from tests.support.standin_mps import StandInMps
 from tests.support.wait import eventually
 
 TOKENS = "kuscale.com/token"
 ENFORCEMENT = "gpuslice.io/enforcement"
+UNSEEN = "no process has been seen under it yet"
 LIMITS = "/var/run/gpuslice/limits.json"
 
 
@@ -127,7 +130,7 @@ def test_each_provider_reaches_its_containers(
     request: pytest.FixtureRequest,
 ) -> None:
     library = f"--isolation-library={machine.library}"
-    machine.library.write_text("hami one")
+    first = idle_library(machine.library, "hami one").read_bytes()
     machine.restart_agent("--isolation=hami-core", library)
     switch = [{"name": "CUDA_DISABLE_CONTROL", "value": "true"}]
     machine.run("hami", slice_limits(1024, core=20, cards=2), env=switch)
@@ -137,18 +140,22 @@ def test_each_provider_reaches_its_containers(
     assert wanted.items() <= machine.started("hami").items()
     preloaded = machine.inside("hami", "/etc/ld.so.preload").read_text().strip()
     assert preloaded == "/usr/local/vgpu/libvgpu.so"
-    machine.inside("hami", "/usr/local/vgpu/gpuslice.cache").touch()
+    assert machine.inside("hami", "/usr/local/vgpu/gpuslice.cache").stat().st_mode & 0o777 == 0o666
     with pytest.raises(OSError, match="Read-only"):
         machine.inside("hami", "/etc/ld.so.preload").write_text("")
-    assert machine.enforcement("hami") == ("hami-core", "enforced", "enforced")
+    assert machine.enforcement("hami") == ("hami-core", "watched", "watched", UNSEEN)
     assert machine.details()["enforcement"]["provider"] == "hami-core"
+    # The image's programs are static, so they load no library.
+    machine.load([(machine.kubelet.pid("hami"), GI, 0)])
+    eventually(lambda: machine.enforcement("hami")[3].endswith("without the library"))
+    machine.load()
     eventually(lambda: "sets CUDA_DEVICE_SM_LIMIT" in machine.events("cheat"))
     assert machine.pod("cheat")["status"]["phase"] != "Running"
 
     # Its directory must go although the agent did not see it end.
     machine.kill_agent()
     machine.admin.delete(f"{PODS}/cheat")
-    machine.library.write_text("vgpu config header mismatch")
+    idle_library(machine.library, "vgpu config header mismatch")
     machine.restart_agent("--isolation=vgpu-manager", library)
     kept = [f"{machine.pod('hami')['metadata']['uid']}_main"]
     eventually(lambda: [path.name for path in (machine.state / "containers").iterdir()] == kept)
@@ -158,10 +165,10 @@ def test_each_provider_reaches_its_containers(
     assert wanted.items() <= machine.started("vgpu").items()
     home = machine.inside("vgpu", "/etc/vgpu-manager")
     assert machine.inside("vgpu", "/etc/ld.so.preload").read_text().endswith("libvgpu-control.so\n")
-    assert (home / "driver/libvgpu-control.so").read_text() == machine.library.read_text()
+    assert (home / "driver/libvgpu-control.so").read_bytes() == machine.library.read_bytes()
     assert machine.cards[0].encode() in (home / "config/vgpu.config").read_bytes()
     assert (home / ".host_proc/1/cgroup").exists()
-    assert machine.inside("hami", preloaded).read_text() == "hami one"
+    assert machine.inside("hami", preloaded).read_bytes() == first
 
     mps = StandInMps(tmp_path / "nvidia-bin")
     request.addfinalizer(mps.kill_daemons)
@@ -176,8 +183,13 @@ def test_each_provider_reaches_its_containers(
         assert environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == "25"
         assert environment[names.MEMORY_FRACTION_ENV] == "0.2"
         assert machine.inside("mps", environment["CUDA_MPS_PIPE_DIRECTORY"] + "/control").exists()
-        assert machine.enforcement("mps") == ("mps", "watched", "enforced")
-        assert machine.enforcement("hami") == ("hami-core", "enforced", "enforced")
+        assert machine.enforcement("mps") == ("mps", "watched", "watched", UNSEEN)
+        (server := tmp_path / "nvidia-cuda-mps-server").symlink_to(shutil.which("sleep"))
+        with Child([str(server), "600"], tmp_path / "server.log") as running:
+            machine.load(*[[(running.pid, GI, 0)]] * 2)
+            eventually(lambda: machine.enforcement("mps") == ("mps", "watched", "enforced"))
+        machine.load()
+        assert machine.enforcement("hami")[0] == "hami-core"
 
         mps.kill_daemons()
     machine.run("unprotected", slice_limits(100))

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from tests.agent import standin
 from tests.platforms import standin_toolkit
-from tests.platforms.standin_toolkit import CONTROL_NODES, make_node
+from tests.platforms.standin_toolkit import CONTROL_NODES, DRIVER_STATE, make_node
 
 # By minor.
 CARDS = [f"GPU-00000000-0000-0000-0000-0000000000a{minor}" for minor in (0, 1)]
 CUDA_SOURCE = Path(__file__).with_name("standin_cuda.c")
 OPERATOR_DRIVER, OPERATOR_TOOLKIT = "/run/nvidia/driver", "/usr/local/nvidia/toolkit"
 GKE_DRIVER = "/home/kubernetes/bin/nvidia"
+HAMI_IMAGE = "docker.io/projecthami/hami:v2.10.0"
+HAMI_FILE = "/k8s-vgpu/lib/nvidia/libvgpu.so.v2.10.0"
 OPERATOR_CONFIG = f"""\
 [nvidia-container-cli]
 root = "{OPERATOR_DRIVER}"
@@ -43,11 +45,28 @@ class HostFiles:
         for name, source in (("libcuda", CUDA_SOURCE), ("libnvidia-ml", standin.SOURCE)):
             link = self.path(f"{root}/{libraries}/{name}.so.1")
             library = link.with_name(f"{name}.so.{version}")
-            standin.compile_library(source, library, link.name, "-DWITH_CARDS")
+            has_limits = source != CUDA_SOURCE and int(version.partition(".")[0]) >= 615
+            more = [str(CUDA_SOURCE.with_name("standin_limits.c"))] * has_limits
+            standin.compile_library(source, library, link.name, "-DWITH_CARDS", *more)
             old = [path for path in link.parent.glob(f"{name}.so.*") if path != library]
             for path in old:
                 path.unlink()
             link.symlink_to(library.name)
+
+    def driver_state(self):
+        """From now on, the containers of a card share its memory."""
+        for minor in range(len(CARDS)):
+            self.path(f"{DRIVER_STATE}/pages.{minor}").touch()
+            self.path(f"{DRIVER_STATE}/pages.{minor}").chmod(0o666)
+
+    def hami_core(self, library, *flags, libraries="/usr/lib64"):
+        """Linked to this driver, as the real one is."""
+        linked = (str(self.path(f"{libraries}/lib{it}.so.1")) for it in ("cuda", "nvidia-ml"))
+        source = CUDA_SOURCE.with_name("standin_hami.c")
+        standin.compile_library(
+            source, library, "libvgpu.so", "-Wl,--no-as-needed", *linked, *flags
+        )
+        return library
 
     def list_devices(self, driver_root, devices):
         """Each UUID's device nodes, or None for a card that is lost."""

@@ -8,6 +8,7 @@ from gpuslice.domain import names
 from gpuslice.kube.devices import DETAILS_ANNOTATION
 from tests.accounts import NAMESPACE, credentials
 from tests.install.chart import CHART, render
+from tests.platforms.standin_toolkit import DRIVER_STATE
 from tests.stack import allocated
 from tests.support import kubelet as real
 from tests.support.cluster import DEVICES, NAMESPACES, NODES, PODS, RUNTIME_CLASSES
@@ -52,12 +53,27 @@ class Site:
         for at, path in enumerate({sys.prefix, str(CHART.parent), str(kubeconfig.parent)}):
             main["volumeMounts"].append({"name": f"test-{at}", "mountPath": path, "readOnly": True})
             spec["volumes"].append({"name": f"test-{at}", "hostPath": {"path": path}})
+        if self.node.path(DRIVER_STATE).exists():
+            main["volumeMounts"].append({"name": "driver", "mountPath": DRIVER_STATE})
+            spec["volumes"].append({"name": "driver", "hostPath": {"path": DRIVER_STATE}})
+        self._run(component, daemon_set, spec)
+
+    def deliver_library(self, *settings):
+        objects = render(*settings, namespace=NAMESPACE)
+        daemon_set = self.admin.apply(DAEMON_SETS, objects["DaemonSet", "gpuslice-library"])
+        self._run("library", daemon_set, daemon_set["spec"]["template"]["spec"])
+
+    def _run(self, component, daemon_set, spec):
         spec |= {"nodeName": self.node.name, "hostNetwork": True}
+        owner = {key: daemon_set["metadata"][key] for key in ("name", "uid")}
+        owner |= {"apiVersion": "apps/v1", "kind": "DaemonSet"}
         pods = f"{NAMESPACES}/{NAMESPACE}/pods"
         earlier = f"{pods}?fieldSelector=metadata.name={component}"
         self.admin.delete(earlier, grace_seconds=None)
         eventually(lambda: not self.admin.list(earlier), 40)
-        self.admin.create(pods, {"metadata": {"name": component}, "spec": spec})
+        self.admin.create(
+            pods, {"metadata": {"name": component, "ownerReferences": [owner]}, "spec": spec}
+        )
 
     def details(self):
         device = self.admin.get(f"{DEVICES}/{self.node.name}")

@@ -12,6 +12,8 @@ import tomllib
 from pathlib import Path
 
 CONTROL_NODES = {"nvidiactl": (195, 255), "nvidia-uvm": (510, 0)}
+# In place of what the kernel module knows.
+DRIVER_STATE = "/run/standin-driver"
 _CONFIGS = ("usr/local/nvidia/toolkit/.config", "etc")
 _MOUNTS = "/var/run/nvidia-container-devices/"
 _AUTOMATIC = "runtime.nvidia.com/gpu="
@@ -51,6 +53,10 @@ def _spec(host, driver_root, dev_root, wanted):
         }
         for path in libraries
     ]
+    if on_host(f"{DRIVER_STATE}/pages.0").exists():
+        mounts.append(
+            {"hostPath": DRIVER_STATE, "containerPath": DRIVER_STATE, "options": ["rbind"]}
+        )
     devices["all"] = [node for each in devices.values() for node in each]
     return {
         "cdiVersion": "0.5.0",

@@ -8,11 +8,11 @@ import json
 import pytest
 
 from gpuslice.domain import names
-from tests.agent.standin import compile_library
 from tests.platforms.hosts import (
     CARDS,
-    CUDA_SOURCE,
     GKE_DRIVER,
+    HAMI_FILE,
+    HAMI_IMAGE,
     MOUNTS_ONLY,
     OPERATOR_CONFIG,
     OPERATOR_DRIVER,
@@ -59,6 +59,7 @@ def test_a_new_node_under_the_gpu_operator(stack, start_node, files, version):
 
     found = site.doctor("--probe")
     assert found.pop("probe").startswith("warning: A pod on real-node saw exactly its card, but")
+    assert "memory limits are not enforced (" in found.pop("limits")
     assert not any(found.values())
 
     host.driver(OPERATOR_DRIVER, version="580.1")
@@ -75,9 +76,7 @@ def test_nvidia_as_the_default_runtime_and_a_library_from_its_image(
     files.driver()
     runtime = files.toolkit()
     node = start_node(NodeSetup(reads_cdi=True, nvidia_runtime=runtime, default_handler="nvidia"))
-    compile_library(CUDA_SOURCE, library := tmp_path / "limit.so", "libvgpu.so", "-DLIMIT_LIBRARY")
-    image = "docker.io/projecthami/hami:v2.10.0"
-    node.load_image(image, {"/k8s-vgpu/lib/nvidia/libvgpu.so.v2.10.0": library})
+    node.load_image(HAMI_IMAGE, {HAMI_FILE: files.hami_core(tmp_path / "limit.so")})
     site = Site(stack, node)
     site.install("agent.isolation=hami-core")
     site.wait_for_slots()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 IMAGE = "localhost/busybox:test"
 PYTHON_IMAGE = "localhost/python:test"
-_APPLETS = {"sh", "sleep", "env", "ls", "cat", "cp", "chroot"}
+_APPLETS = {"sh", "sleep", "env", "ls", "cat", "cp", "mv", "chroot"}
 _UNUSED = re.compile(r"/(test|site-packages|__pycache__|idlelib|ensurepip|config-3[^/]*)/")
 
 

@@ -17,6 +17,7 @@ from gpuslice.reports.status.cards import (
     describe_excess,
     totals_of,
 )
+from gpuslice.reports.status.limits import by_means, why_not_better
 from gpuslice.reports.status.reservations import Reservation
 from gpuslice.reports.status.teams import TeamUse
 
@@ -82,6 +83,8 @@ def _node(node: NodeUse, screen: Screen) -> Iterator[str]:
     sliced = any(card.sells_slices for card in node.cards)
     limits = f"  ({_limits(node.enforcement)})" if sliced else ""
     yield screen.text(node.name, bold=True) + screen.text(limits, dim=True)
+    if sliced and (why := why_not_better(node.enforcement)):
+        yield from screen.wrap(why, "  ")
     if node.fault:
         yield from screen.wrap(f"Takes no new GPU pods: {node.fault}", "  ", "red")
     for card in node.cards:
@@ -90,10 +93,13 @@ def _node(node: NodeUse, screen: Screen) -> Iterator[str]:
 
 
 def _limits(limits: Enforcement) -> str:
+    def said(control: Control) -> str:
+        return by_means(limits) if control is Control.ENFORCED else control
+
     if limits.memory is not limits.compute:
-        return f"memory limits are {limits.memory}, compute limits are {limits.compute}"
+        return f"memory limits are {said(limits.memory)}, compute limits are {said(limits.compute)}"
     if limits.memory is Control.ENFORCED:
-        return "limits are enforced"
+        return f"limits are {said(limits.memory)}"
     return f"limits are {limits.memory}, not enforced"
 
 

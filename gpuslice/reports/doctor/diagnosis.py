@@ -6,6 +6,7 @@ from gpuslice.reports.doctor import node_checks as nodes
 from gpuslice.reports.doctor.autoscaler_checks import check_autoscalers
 from gpuslice.reports.doctor.findings import Check
 from gpuslice.reports.doctor.gang_checks import check_gangs
+from gpuslice.reports.doctor.limit_checks import check_limits
 from gpuslice.reports.doctor.probe import ProbeOptions, run_probes
 from gpuslice.reports.doctor.quota_checks import check_quotas
 from gpuslice.reports.opt_in import check_requests
@@ -53,5 +54,6 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
         ("quotas", "No ElasticQuota is malformed or overruled, and the mins fit."): quotas,
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]
+    checks.append(check_limits(snapshot))
     checks.append(await check_autoscalers(api, snapshot, enabled=scales))
     return [crd, *checks, *(await run_probes(api, snapshot, namespace, probe) if probe else ())]

@@ -223,8 +223,8 @@ def check_grants(snapshot: Snapshot) -> Iterator[Finding]:
             for excess in gpu.over_grant:
                 yield warning(
                     f"On gpu-{gpu.minor} of {name}, {describe_excess(excess)}.",
-                    f"Raise its {names.GPU_MEMORY}, or have it use less. The agent's --isolation "
-                    "can hold containers to their grants.",
+                    f"Raise its {names.GPU_MEMORY}, or have it use less. It is evicted if it "
+                    "stays in memory that a neighbour was granted.",
                 )
 
 

@@ -12,7 +12,7 @@ import msgspec
 from gpuslice.domain import names
 from gpuslice.domain.allocation import RecordError
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.inventory import Inventory, Share
+from gpuslice.domain.inventory import Gpu, Inventory, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.kube.api import Api, ApiError, Json, KubeError
@@ -31,6 +31,7 @@ PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.5
 _AT_ONCE = 32
 _RESULT = "/dev/termination-log"
+_MEETING = "/meeting"
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,9 @@ class _Template:
 class _ProbePod(Pod):
     status: FullStatus = msgspec.field(default_factory=FullStatus)
 
-    @property
-    def state(self) -> StateDetails:
-        states = (it.state.terminated or it.state.waiting for it in self.status.container_statuses)
-        return next(states, None) or StateDetails()
+    def state(self, container: str) -> StateDetails:
+        own = (it.state for it in self.status.container_statuses if it.name == container)
+        return next((it.terminated or it.waiting for it in own), None) or StateDetails()
 
 
 async def run_probes(
@@ -72,11 +72,14 @@ async def run_probes(
     template, turns = await _template(api, namespace, image), asyncio.Semaphore(_AT_ONCE)
 
     async def check(node: str) -> Check:
+        card = _card_to_probe(snapshot.state(node), inventories[node])
+        subject = f"A pod on {node} saw exactly its card"
+        if isinstance(card, Finding):
+            return Check(name="probe", subject=f"{subject}.", findings=[card])
         async with turns:
-            findings = _why_not_probed(snapshot.state(node), inventories[node]) or (
-                await _probe_node(api, template, node, inventories[node])
-            )
-        subject = f"A pod on {node} saw exactly its card, and kept to its memory."
+            findings = await _probe_node(api, template, node, card, inventories[node])
+        held = ". It was refused memory past its slice, while its neighbour ran on"
+        subject += f"{held}." if card.memory_bytes else "."
         return Check(name="probe", subject=subject, findings=findings)
 
     return await asyncio.gather(*map(check, dict.fromkeys(nodes) or inventories))
@@ -98,17 +101,15 @@ async def _template(api: Api, namespace: str | None, image: str | None) -> _Temp
     )
 
 
-def _manifest(template: _Template, node: str, *, has_size: bool) -> Json:
+def _manifest(template: _Template, node: str, card: Gpu) -> Json:
     program = Path(__file__).with_name("probe_program.py").read_text()
-    # A card of unknown size is sold only whole.
-    request = {names.GPU_MEMORY: str(GRANT_BYTES)} if has_size else {names.GPU: "100"}
+    request = {names.GPU_MEMORY: str(GRANT_BYTES)} if card.memory_bytes else {names.GPU: "100"}
     this_node = {"key": "metadata.name", "operator": "In", "values": [node]}
     required = {"nodeSelectorTerms": [{"matchFields": [this_node]}]}
     container = {
-        "name": "probe",
         "image": template.image,
         "imagePullPolicy": "IfNotPresent",
-        "command": ["python3", "-c", program, str(GRANT_BYTES), _RESULT],
+        "volumeMounts": [{"name": "meeting", "mountPath": _MEETING}],
         # As CUDA images have it, for GKE.
         "env": [{"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"}],
         "resources": {
@@ -118,8 +119,12 @@ def _manifest(template: _Template, node: str, *, has_size: bool) -> Json:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": RESTRICTED | {"runAsUser": 65532},
     }
+    arguments = str(GRANT_BYTES), _RESULT, _MEETING
     return {
-        "metadata": {"generateName": "gpuslice-probe-"},
+        "metadata": {
+            "generateName": "gpuslice-probe-",
+            "annotations": {names.INCLUDE_UUIDS: card.uuid},
+        },
         "spec": {
             **template.spec,
             "affinity": {
@@ -130,31 +135,37 @@ def _manifest(template: _Template, node: str, *, has_size: bool) -> Json:
             # In case we are killed before we delete it.
             "activeDeadlineSeconds": 2 * PATIENCE_SECONDS,
             "terminationGracePeriodSeconds": 1,
-            "containers": [container],
+            "volumes": [{"name": "meeting", "emptyDir": {}}],
+            "containers": [
+                container | {"name": role, "command": ["python3", "-c", program, role, *arguments]}
+                for role in _roles(card)
+            ],
         },
     }
 
 
-def _why_not_probed(node: NodeState, inventory: Inventory) -> list[Finding]:
+def _roles(card: Gpu) -> tuple[str, ...]:
+    # A card of unknown size is sold only whole.
+    return ("greedy", "neighbour") if card.memory_bytes else ("alone",)
+
+
+def _card_to_probe(node: NodeState, inventory: Inventory) -> Gpu | Finding:
     if inventory.driver_version == "simulated":
-        return [
-            warning(f"Not probed: the cards of {node.name} are simulated.", "Probe a real node.")
-        ]
-    # Without room, the pod could evict a less urgent one.
-    if not any(
-        gpu.in_service and Share(0, min(GRANT_BYTES, gpu.memory_bytes), 1).within(node.free(card))
-        for card, gpu in enumerate(node.gpus)
-    ):
-        problem = f"Not probed: no card of {node.name} has 1Gi free."
-        return [warning(problem, f"See gpuslice status {node.name}")]
-    return []
+        return warning(f"Not probed: the cards of {node.name} are simulated.", "Probe a real node.")
+    for card, gpu in enumerate(node.gpus):
+        slices = len(_roles(gpu))
+        needed = Share(0, slices * GRANT_BYTES if gpu.memory_bytes else 0, slices)
+        # Without room, the pod could evict a less urgent one.
+        if gpu.in_service and needed.within(node.free(card)):
+            return gpu
+    problem = f"Not probed: no card of {node.name} has 2Gi free."
+    return warning(problem, f"See gpuslice status {node.name}")
 
 
 async def _probe_node(
-    api: Api, template: _Template, node: str, inventory: Inventory
+    api: Api, template: _Template, node: str, card: Gpu, inventory: Inventory
 ) -> list[Finding]:
-    has_size = any(gpu.memory_bytes for gpu in inventory.gpus if gpu.in_service)
-    manifest = _manifest(template, node, has_size=has_size)
+    manifest = _manifest(template, node, card)
     try:
         created = await api.create(PODS, manifest, template.namespace)
     except ApiError as error:
@@ -170,20 +181,21 @@ async def _probe_node(
     finally:
         with suppress(KubeError):
             await api.delete(PODS, name, template.namespace)
-    return _findings(pod, node, inventory)
+    return _findings(pod, node, card, inventory)
 
 
-def _findings(pod: _ProbePod, node: str, inventory: Inventory) -> list[Finding]:
+def _findings(pod: _ProbePod, node: str, card: Gpu, inventory: Inventory) -> list[Finding]:
     if waits := pod.unschedulable:
         problem = f"Not probed: the pod found no room on {node}: {waits.message}"
-        return [warning(problem, "Probe again once one of its cards has 1Gi free.")]
-    state = pod.state
-    try:
-        seen = msgspec.json.decode(state.message, type=Seen)
-        (granted,) = allocation_of(pod).grants[0].slices
-    except (msgspec.DecodeError, RecordError):
-        reason = f"exit code {state.exit_code}" if state.exit_code else state.reason
-        cause = pod.status.message or ": ".join(filter(None, (reason, state.message[-300:])))
-        problem = f"The probe pod for {node} gave no result: {cause or 'no scheduler placed it'}"
-        return [fault(problem, "Correct that and any fault above, then probe again.")]
-    return list(judge(node, seen, granted, inventory))
+        return [warning(problem, "Probe again once one of its cards has 2Gi free.")]
+    results = []
+    for state in map(pod.state, _roles(card)):
+        try:
+            results.append(msgspec.json.decode(state.message, type=Seen))
+            (granted,) = allocation_of(pod).grants[0].slices
+        except (msgspec.DecodeError, RecordError, RecursionError):
+            reason = f"exit code {state.exit_code}" if state.exit_code else state.reason
+            cause = pod.status.message or ": ".join(filter(None, (reason, state.message[-300:])))
+            said = f"The probe pod for {node} gave no result: {cause or 'no scheduler placed it'}"
+            return [fault(said, "Correct that and any fault above, then probe again.")]
+    return list(judge(node, granted, inventory, *results))

@@ -4,10 +4,11 @@
     scratch/*           what its library writes; emptied before each start
     the rest            its library's files; mounted read-only
 
-The agent reads and writes nothing in scratch/, where a container could leave a link.
+The agent opens nothing in the folders of scratch/, where a container could leave a link.
 """
 
 import asyncio
+import os
 import re
 import shutil
 from pathlib import Path
@@ -71,14 +72,30 @@ class ContainerDirectory:
     def scratch(self, name: str, container_path: str) -> Mount:
         return Mount(self.folder(f"scratch/{name}", 0o777), container_path)
 
+    def scratch_file(self, name: str, container_path: str) -> Mount:
+        """Whichever of the container's users comes first, the others can write it too."""
+        if not (path := self.folder("scratch") / name).exists():
+            create_for_all(path)
+        return Mount(path, container_path)
+
     def file(self, name: str, content: str, container_path: str) -> Mount:
         write_atomically(path := self.folder("files") / name, content.encode())
         return Mount(path, container_path, read_only=True)
 
     def empty_scratch(self) -> None:
-        for folder in list(self.path.glob("scratch/*")):
-            shutil.rmtree(folder)
-            self.folder(f"scratch/{folder.name}", 0o777)
+        for path in list(self.path.glob("scratch/*")):
+            if path.is_dir():
+                shutil.rmtree(path)
+                self.folder(f"scratch/{path.name}", 0o777)
+            else:
+                path.unlink()
+                create_for_all(path)
+
+
+def create_for_all(path: Path) -> None:
+    """An empty file that anyone may write. It follows no link that a container has left."""
+    with path.open("xb") as file:
+        os.fchmod(file.fileno(), 0o666)
 
 
 async def remove_orphans(root: Path, pods: NodePods) -> None:

@@ -1,66 +1,83 @@
 """Adds the node's provider to each slice that is handed over, and checks it before each start."""
 
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from gpuslice.domain.allocation import Grant
 from gpuslice.domain.inventory import Gpu
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
+from gpuslice_nodeagent.isolation.exemptions import (
+    interference,
+    opts_out,
+    volume_over,
+    why_exempt,
+)
+from gpuslice_nodeagent.isolation.means import Choice
 from gpuslice_nodeagent.isolation.provider import IsolatedContainer, Provider
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.plugin import Refused
-from gpuslice_nodeagent.pods.node_pod import NodeContainer, NodePod
-from gpuslice_nodeagent.settings.isolation import HAMI_CORE, NONE, VGPU_MANAGER, IsolationSettings
+from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.settings.isolation import (
+    AUTO,
+    DRIVER,
+    HAMI_CORE,
+    NONE,
+    VGPU_MANAGER,
+    IsolationSettings,
+)
 
 # In the reply, which the kubelet checkpoints: the flag may have changed since.
 _PROVIDER = "gpuslice.io/isolation"
-# HAMi's and vgpu-manager's. Only a device plugin reads them.
-_SWITCHES = ("CUDA_DISABLE_CONTROL", "DISABLE_VGPU_CONTROL")
+_EXEMPTION = "gpuslice.io/isolation-exemption"
 
 
 def provider_of(entry: CheckpointEntry) -> str:
     return entry.annotations.get(_PROVIDER, NONE)
 
 
+def exemption_of(entry: CheckpointEntry) -> str:
+    """Why the container was not given its node's provider."""
+    return entry.annotations.get(_EXEMPTION, "")
+
+
 def hides_rest_of_card(edits: ContainerEdits) -> bool:
-    """The libraries make CUDA give the grant as the card's total. MPS leaves the total alone."""
-    return edits.annotations.get(_PROVIDER) in (HAMI_CORE, VGPU_MANAGER)
-
-
-def interference(container: NodeContainer, provider: Provider) -> str | None:
-    """What in the container's spec would lift the provider's limits. Its own values would win."""
-    for variable in container.env:
-        if variable.name.startswith(provider.variables):
-            return f"sets {variable.name[:80]}"
-    for mount in container.volume_mounts:
-        path = PurePosixPath("/", mount.mount_path.lstrip("/"))
-        if any(path.is_relative_to(guarded) for guarded in provider.paths):
-            return f"mounts a volume at {mount.mount_path[:80]}"
-    return None
+    """These make CUDA give the grant as the card's total. MPS leaves the total alone."""
+    return edits.annotations.get(_PROVIDER) in (DRIVER, HAMI_CORE, VGPU_MANAGER)
 
 
 class IsolationManager:
-    def __init__(self, settings: IsolationSettings, provider: Provider | None, root: Path) -> None:
+    def __init__(
+        self,
+        settings: IsolationSettings,
+        chosen: Latest[Choice],
+        root: Path,
+        lasting: Mapping[str, Provider],
+    ) -> None:
+        """`lasting` has the providers that serve their containers even when another is chosen."""
         self._settings = settings
-        self._provider = provider
+        self._chosen = chosen
         self._root = root
+        self._lasting = lasting
 
     async def container_edits(
         self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu]
     ) -> ContainerEdits:
-        if self._provider is None or self._opts_out(pod.container(grant.container), self._provider):
+        provider, container = self._chosen.value.provider, pod.container(grant.container)
+        if provider is None:
             return ContainerEdits()
-        target = self._target(pod, grant, gpus)
-        try:
-            edits = await self._provider.container_edits(target)
-            # A token budget may have been there first.
-            if not target.directory.limits.exists():
-                target.directory.write_limits(grant.slices)
-        except OSError as error:
-            raise Refused(f"cannot write the container's limits: {error}") from error
-        edits.mounts.append(target.directory.limits_mount())
-        edits.annotations[_PROVIDER] = self._settings.provider
+        is_auto, gpus = self._settings.provider == AUTO, list(gpus)
+        if is_auto:
+            exemption = why_exempt(container, grant, gpus, provider)
+        else:
+            exemption = opts_out(container, provider) if self._settings.allow_opt_out else ""
+        if exemption:
+            return ContainerEdits(annotations={_EXEMPTION: exemption})
+        edits = await self._write_files(provider, self._target(pod, grant, gpus), grant)
+        if is_auto:
+            # It can do without these, and in a read-only volume they would stop the container.
+            edits.mounts = [m for m in edits.mounts if not volume_over(container, m.container_path)]
         return edits
 
     async def before_start(
@@ -69,8 +86,8 @@ class IsolationManager:
         """A refusal here leaves the pod waiting. In Allocate, its controller would make another."""
         if given == NONE:
             return
-        target = self._target(pod, grant, gpus)
-        provider = self._provider if given == self._settings.provider else None
+        target, chosen = self._target(pod, grant, gpus), self._chosen.value
+        provider = chosen.provider if given == chosen.name else self._lasting.get(given)
         if provider and (reason := interference(pod.container(grant.container), provider)):
             raise Refused(
                 f"container {grant.container} {reason}, which would lift its GPU limits; remove it"
@@ -83,12 +100,22 @@ class IsolationManager:
             raise Refused(f"cannot empty the container's directory: {error}") from error
         if provider:
             if not target.directory.limits.exists():
-                await self.container_edits(pod, grant, gpus)
+                await self._write_files(provider, target, grant)
             await provider.check(target)
 
-    def _opts_out(self, container: NodeContainer, provider: Provider) -> bool:
-        switched = any(v.name in _SWITCHES and v.value.lower() == "true" for v in container.env)
-        return self._settings.allow_opt_out and bool(switched or interference(container, provider))
+    async def _write_files(
+        self, provider: Provider, target: IsolatedContainer, grant: Grant
+    ) -> ContainerEdits:
+        try:
+            edits = await provider.container_edits(target)
+            # A token budget may have been there first.
+            if not target.directory.limits.exists():
+                target.directory.write_limits(grant.slices)
+        except OSError as error:
+            raise Refused(f"cannot write the container's limits: {error}") from error
+        edits.mounts.append(target.directory.limits_mount())
+        edits.annotations[_PROVIDER] = provider.name
+        return edits
 
     def _target(self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu]) -> IsolatedContainer:
         # A container numbers its cards by bus address, however they were listed to it.

@@ -19,6 +19,7 @@ _NAME = "slices"
 
 
 class MpsSlices(Provider):
+    name = MPS
     variables = ("CUDA_MPS_",)
     paths = ("/var/run/nvidia-mps", "/run/nvidia-mps")
 

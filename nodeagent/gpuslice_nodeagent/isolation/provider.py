@@ -20,6 +20,7 @@ class IsolatedContainer:
 
 
 class Provider(Protocol):
+    name: str
     variables: tuple[str, ...]
     """How the names begin of the variables that would lift its limits."""
     paths: tuple[str, ...]

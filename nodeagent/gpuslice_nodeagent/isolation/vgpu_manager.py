@@ -14,9 +14,11 @@ from gpuslice_nodeagent.isolation.library import PRELOAD, Library
 from gpuslice_nodeagent.isolation.provider import IsolatedContainer, Provider
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits, Mount
 from gpuslice_nodeagent.node.state import write_atomically
+from gpuslice_nodeagent.settings.isolation import VGPU_MANAGER
 
 _HOME = "/etc/vgpu-manager"
-_LIBRARY = f"{_HOME}/driver/libvgpu-control.so"
+FILE_NAME = "libvgpu-control.so"
+_LIBRARY = f"{_HOME}/driver/{FILE_NAME}"
 # The library has no version to ask for. Builds that check the file's layout contain this text.
 _CHECKS_LAYOUT = b"config header mismatch"
 # Builds with this text find a container's processes through its pod's cgroup directory.
@@ -33,6 +35,7 @@ def counts_all_use(envs: Mapping[str, str]) -> bool:
 
 
 class VgpuManager(Provider):
+    name = VGPU_MANAGER
     variables = (
         "CUDA_MEM_LIMIT",
         "CUDA_MEM_RATIO",

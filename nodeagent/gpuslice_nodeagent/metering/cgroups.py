@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,12 +71,43 @@ def _quota(percent: int, period: int) -> int:
 
 
 def find_cpu_group(cgroup_root: Path, container_id: str) -> CpuGroup | None:
-    """Searched for by name: in a cgroup namespace, the paths in /proc are relative to our own."""
     top = cgroup_root if is_unified(cgroup_root) else cgroup_root / "cpu"
+    group = container_groups(top).get(container_id)
+    return CpuGroup(cgroup_root, group.relative_to(top)) if group else None
+
+
+def container_groups(top: Path) -> dict[str, Path]:
+    """By ID. Searched for: in a cgroup namespace, the paths in /proc are relative to our own."""
+    groups = {}
     for directory, children, _ in os.walk(top):
         for name in list(children):
             if found := _CONTAINER.fullmatch(name):
-                if found[1] == container_id:
-                    return CpuGroup(cgroup_root, Path(directory, name).relative_to(top))
+                groups[found[1]] = Path(directory, name)
                 children.remove(name)
-    return None
+    return groups
+
+
+def with_runtimes_leaf(group: Path) -> list[Path]:
+    """crun keeps a container's processes one level down."""
+    return [group, *filter(Path.exists, [group / "container"])]
+
+
+def group_of(top: Path, pid: int) -> Path | None:
+    """None for a process in the root, which is everybody's."""
+    groups = (Path(directory, it) for directory, children, _ in os.walk(top) for it in children)
+    return next((group for group in groups if str(pid) in _processes(group)), None)
+
+
+def mounts_in(group: Path, proc_root: Path) -> str:
+    """The mountinfo of a container's first process, or nothing while it has none."""
+    for pid in (pid for leaf in with_runtimes_leaf(group) for pid in _processes(leaf)):
+        with suppress(OSError):
+            return (proc_root / pid / "mountinfo").read_text(errors="replace")
+    return ""
+
+
+def _processes(group: Path) -> list[str]:
+    try:
+        return (group / "cgroup.procs").read_text().split()
+    except OSError:
+        return []

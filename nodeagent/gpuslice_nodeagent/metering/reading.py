@@ -52,6 +52,8 @@ class CardReading:
     """Processes missing from /proc, which could be anyone's."""
     mps_servers: dict[int, Share] = field(default_factory=dict)
     """They have no grant, and belong there all the same."""
+    pids: dict[ContainerKey, list[int]] = field(default_factory=dict)
+    """The processes behind `granted`."""
 
     @property
     def unmanaged(self) -> Share:
@@ -73,6 +75,9 @@ class Reading:
     def use(self, container: MeteredContainer, uuid: str) -> Share | None:
         card = self.cards.get(uuid)
         return None if card is None else card.granted.get(container.key, NOTHING)
+
+    def pids(self, container: MeteredContainer) -> set[int]:
+        return {pid for card in self.cards.values() for pid in card.pids.get(container.key, ())}
 
 
 def metered_containers(
@@ -125,6 +130,7 @@ def attribute(
             # Before the servers, or a process could hide from its grant by taking their name.
             if container and any(piece.uuid == uuid for piece in container.granted):
                 card.granted[container.key] = card.granted.get(container.key, NOTHING) + share
+                card.pids.setdefault(container.key, []).append(process.pid)
             elif process.pid in mps_servers:
                 card.mps_servers[process.pid] = share
             elif container:

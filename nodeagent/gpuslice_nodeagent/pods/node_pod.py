@@ -3,6 +3,7 @@
 import msgspec
 
 from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, PodStatus
+from gpuslice.kube.pod_status import ContainerState
 
 
 class _Variable(Fields):
@@ -26,6 +27,7 @@ class _Spec(PodSpec):
 
 class _ContainerStatus(Fields):
     name: str = ""
+    state: ContainerState = msgspec.field(default_factory=ContainerState)
     container_id: str = msgspec.field(default="", name="containerID")
 
 
@@ -41,6 +43,12 @@ class NodePod(Pod):
     def container(self, name: str) -> NodeContainer:
         every = (self.spec.init_containers or []) + (self.spec.containers or [])
         return next(container for container in every if container.name == name)
+
+    @property
+    def waiting_reason(self) -> str:
+        """Why the kubelet has not started a container, if it has said so."""
+        waiting = (it.state.waiting for it in self.status.container_statuses)
+        return next((it.reason for it in waiting if it), "")
 
     @property
     def container_ids(self) -> dict[str, str]:

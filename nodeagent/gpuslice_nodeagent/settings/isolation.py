@@ -1,4 +1,4 @@
-"""Which library holds containers to their slices, and how much of a card is sold."""
+"""What holds containers to their slices, and how much of a card is sold."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +8,16 @@ from msgspec.structs import replace
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import Inventory
 
-NONE, MPS, HAMI_CORE, VGPU_MANAGER = PROVIDERS = ("none", "mps", "hami-core", "vgpu-manager")
+PROVIDERS = ("auto", "none", "mps", "hami-core", "vgpu-manager")
+AUTO, NONE, MPS, HAMI_CORE, VGPU_MANAGER = PROVIDERS
+# Only `auto` chooses it, as only the node can tell whether it works.
+DRIVER = "driver"
 _MAX_OVERCOMMIT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class IsolationSettings:
-    provider: str = NONE
+    provider: str = AUTO
     library: Path | None = None
     allow_opt_out: bool = False
 
@@ -24,7 +27,7 @@ class IsolationSettings:
                 f"--isolation: {self.provider[:40]!r} is not one of {', '.join(PROVIDERS)}"
             )
         if self.library and self.provider in (NONE, MPS):
-            raise UserError(f"--isolation-library needs --isolation {HAMI_CORE} or {VGPU_MANAGER}")
+            raise UserError(f"--isolation {self.provider} takes no --isolation-library")
 
 
 @dataclass(frozen=True, kw_only=True)
