@@ -62,7 +62,8 @@ def test_under_gkes_quota_rule_beside_koordinator_and_through_a_driver_upgrade(c
     def label(key, value):
         admin.patch(f"{NODES}/n", {"metadata": {"labels": {f"nvidia.com/gpu.deploy.{key}": value}}})
 
-    eventually(lambda: components() == {"agent", "scheduler", "webhook", "reconciler"}, 60)
+    wanted = {"agent", "library", "scheduler", "webhook", "reconciler"}
+    eventually(lambda: components() == wanted, 60)
     for key in ("client", "operator-validator"):
         path = f"{NAMESPACES}/gpuslice/pods/{eventually(agent_pod)}"
         admin.create(
@@ -116,6 +117,22 @@ def test_what_argo_cd_renders():
     binding = "RoleBinding", "gpuslice-scc-privileged"
     assert binding not in first
     assert binding in rendered("--api-versions=security.openshift.io/v1")
+
+
+def test_by_default_the_agent_needs_neither_the_librarys_image_nor_its_file():
+    def rendered(*settings):
+        objects = render(*settings)
+        (agent,) = containers_of(objects["DaemonSet", "gpuslice-agent"])
+        assert "--isolation=auto" in agent["args"]
+        assert "library" not in [mount["name"] for mount in agent["volumeMounts"]]
+        library = objects.get(("DaemonSet", "gpuslice-library"))
+        return agent["args"], library and containers_of(library)[0]["image"]
+
+    assert rendered()[1] == "docker.io/projecthami/hami:v2.10.0"
+    assert rendered("agent.isolationImage=mirror/it:1")[1] == "mirror/it:1"
+    flags, image = rendered("agent.isolationLibrary=/opt/it.so")
+    assert ("--isolation-library=/host/opt/it.so" in flags, image) == (True, None)
+    assert ("DaemonSet", "gpuslice-library") not in render("agent.isolation=none")
 
 
 def test_a_library_that_is_on_the_nodes_is_not_copied():
