@@ -4,6 +4,7 @@ import pytest
 
 from gpuslice.scheduling.plan import Facts, NodeFacts
 from tests.scheduling.play import Play, quota
+from tests.stack import container
 
 CLAIMS = {"pod of a team": (1, {"team": "red"}), "gang": (2, {"priority": 9, "team": "blue"})}
 claims = pytest.mark.parametrize(("members", "claim"), CLAIMS.values(), ids=CLAIMS)
@@ -75,3 +76,18 @@ def test_a_gang_waits_out_the_grace_period_of_a_pod_whose_port_it_needs():
     submit(play, 2, gpu=10, team="blue", priority=9)
     play.run(70), play.end("filler-0")
     assert play.run(1) == {"claim": 2}
+
+
+def test_no_other_pod_takes_the_port_of_one_whose_victims_are_leaving():
+    play = Play(a=[80, 80])
+    play.pods("filler", 2, gpu=60)
+    play.hangs = lambda uid: True
+    tell(play)
+    ports = {"ports": [{"containerPort": 80, "hostPort": 80}]}
+    play.submit("claim", container(gpu=50) | ports, priority=9)
+    play.run(5)
+    play.submit("other", container(gpu=10) | ports, priority=9)
+    assert (play.run(5), len(play.evicted)) == ({"filler": 2}, 1)
+    play.offers = lambda spec, node: not {"claim", "other"} & play.nodes.keys()
+    play.end(*play.evicted)
+    assert play.run(1) == {"filler": 1, "claim": 1}

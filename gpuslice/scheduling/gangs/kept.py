@@ -58,11 +58,11 @@ class KeptRoom:
     def lift(self, gang: Gang) -> None:
         """Inside a trial: drop all that is kept for the gang."""
         vacated = [uid for uid in self._vacated if self._roster.vacancies[uid] is gang]
-        for uid in (*vacated, *(gang.nominees.keys() & self._nominated.keys())):
+        for uid in (*vacated, *filter(self._nominated.__contains__, gang.nominees)):
             self._ledger.drop(uid)
 
     def drop_nominations(self, gang: Gang) -> None:
-        for uid in gang.nominees.keys() & self._nominated.keys():
+        for uid in filter(self._nominated.__contains__, gang.nominees):
             self._ledger.drop(uid)
         gang.nominees, gang.reserved_until = {}, None
 

@@ -277,7 +277,7 @@ class Waitlist:
                 self._fitter.grant(pod, node, State.NOMINATED, budget, **details), Refusal
             ):
                 return False
-            for uid in reserved.keys() - {pod.uid}:
+            for uid in (uid for uid in reserved if uid != pod.uid):
                 ledger.put(uid, reserved[uid])
             trial.commit()
         self.wake(pod, now)

@@ -1,7 +1,7 @@
 """What kube-scheduler would object to on a node, as the books change under a search."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from gpuslice.domain.names import SLICE_RESOURCES
 from gpuslice.scheduling.plan import Facts, NodeFacts
@@ -12,8 +12,11 @@ from gpuslice.scheduling.state.books import Books
 _IN_THE_BOOKS = SLICE_RESOURCES | {"cpu", "memory"}
 
 
-def obstructs(facts: NodeFacts, pods: Iterable[PendingPod]) -> bool:
-    """Whether the node, as it was read, keeps them out by something that the books do not count."""
+def obstructs(facts: NodeFacts, pods: Collection[PendingPod]) -> bool:
+    """Whether something that the books do not count keeps them off the node, or soon could."""
+    # The next pod there might take a host port, or be one that they must keep away from.
+    if any(pod.spec.pod_rules for pod in pods):
+        return True
     wanted = sum((Counter(pod.spec.requests) for pod in pods), Counter[str]())
     for requests in facts.requests.values():
         wanted.update({it: requests[it] for it in wanted.keys() & requests.keys()})
