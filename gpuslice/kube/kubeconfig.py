@@ -17,6 +17,7 @@ from gpuslice.domain.errors import UserError
 from gpuslice.formats.yaml_reader import YamlLimits, load_documents
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_HOME_FILE = "~/.kube/config"
 
 
 class _Kebab(Struct, rename="kebab", kw_only=True):
@@ -108,22 +109,34 @@ class Target:
 
 
 def find_target(kubeconfig: Path | None, context: str | None, environ: Mapping[str, str]) -> Target:
-    """From `kubeconfig`, else KUBECONFIG, else in-cluster credentials, else ~/.kube/config."""
-    listed = environ.get("KUBECONFIG", "")
-    if not (kubeconfig or listed or context) and (own := _in_cluster(environ)):
-        return own
+    """From `kubeconfig`, else KUBECONFIG, else ~/.kube/config.
+
+    Only if that chooses no context does a pod use its own account.
+    """
+    listed, own = environ.get("KUBECONFIG", ""), _in_cluster(environ)
     try:
-        if kubeconfig or not listed:
-            paths = [Path(os.path.expanduser(kubeconfig or "~/.kube/config"))]  # noqa: PTH111
+        if kubeconfig:
+            paths = [_expanded(kubeconfig)]
         else:
-            # A file that is listed may be absent.
-            paths = [Path(p) for p in listed.split(os.pathsep) if p and Path(p).exists()]
-        if not paths:
+            usual = filter(None, listed.split(os.pathsep)) if listed else [_expanded(_HOME_FILE)]
+            paths = [path for path in map(Path, usual) if path.exists()]
+        files = [_read(path, name_it=len(paths) > 1) for path in paths]
+        # The first file to set the current context wins.
+        name = context or next(filter(None, (file.current_context for file in files)), "")
+        if own and not name:
+            return own
+        if not files:
             raise UserError("there is no such file")
-        return _select([_read(path, name_it=len(paths) > 1) for path in paths], context)
+        # A pod's own namespace is the default even on another cluster.
+        return _select(files, name, own.namespace if own else "default")
     except (UserError, OSError) as error:
-        source = kubeconfig or listed or "~/.kube/config"
+        source = kubeconfig or listed or _HOME_FILE
         raise UserError(f"cannot use the kubeconfig {source}: {error}") from None
+
+
+def _expanded(path: Path | str) -> Path:
+    # Path.expanduser raises for a user without a home, as a container's often is.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _in_cluster(environ: Mapping[str, str]) -> Target | None:
@@ -183,9 +196,8 @@ def _resolve_paths(file: _File, directory: Path) -> None:
             user.plugin.command = resolved(user.plugin.command)
 
 
-def _select(files: Sequence[_File], name: str | None) -> Target:
-    """The first file to set the current context wins, as does the first to define a name."""
-    name = name or next((file.current_context for file in files if file.current_context), "")
+def _select(files: Sequence[_File], name: str, default_namespace: str) -> Target:
+    """The first file to define a name wins."""
     if not name:
         raise UserError("it has no current context; add --context")
     contexts = {each.name: each.context for file in reversed(files) for each in file.contexts}
@@ -201,7 +213,7 @@ def _select(files: Sequence[_File], name: str | None) -> Target:
         raise UserError(f"its context needs a cluster and a user, and there is no {absent}")
     if problem := _problem(cluster, user):
         raise UserError(f"in context {name[:200]!r}, {problem}")
-    return Target(cluster, user, context.namespace or "default")
+    return Target(cluster, user, context.namespace or default_namespace)
 
 
 def _problem(cluster: Cluster, user: User) -> str | None:

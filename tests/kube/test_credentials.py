@@ -176,6 +176,7 @@ async def test_a_failed_plugin_is_named_and_nobody_goes_on_anonymously(
 async def test_a_pods_token_is_read_again(plane, token, another_token, tmp_path, monkeypatch):
     monkeypatch.setattr(kubeconfig, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(plane.port))
     save(tmp_path / "ca.crt", plane.ca_file.read_text())

@@ -62,17 +62,48 @@ def test_the_flag_names_one_file_and_outranks_the_environment(tmp_path):
     assert find_target(save(tmp_path / "a:b", A), None, environ).user.token == "a"
 
 
-def test_a_pod_uses_its_account_unless_it_has_none_or_a_context_is_named(tmp_path, monkeypatch):
+@pytest.fixture
+def in_pod(tmp_path, monkeypatch):
+    """The server and namespace that a command chooses in a pod of the namespace `own`."""
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(kubeconfig, "SERVICE_ACCOUNT", tmp_path)
-    save(tmp_path / ".kube" / "config", A)
-    assert find_target(None, None, POD).user.token == "a"
-    token = save(tmp_path / "token", "own")
-    save(tmp_path / "namespace", "home")
-    own = find_target(None, None, POD)
-    assert (own.cluster.server, own.user.token_file) == ("https://[::1]:443", str(token))
-    assert own.namespace == "home"
-    assert find_target(None, "a", POD).user.token == "a"
+    save(tmp_path / "token", "own")
+    save(tmp_path / "namespace", "own")
+
+    def choose(home=None, flag=None, context=None, **environ):
+        if home is not None:
+            save(tmp_path / ".kube" / "config", home)
+        target = find_target(flag, context, POD | environ)
+        return target.cluster.server, target.namespace
+
+    return choose
+
+
+def test_a_pod_uses_its_account_only_if_no_kubeconfig_chooses_a_context(in_pod, tmp_path):
+    hosting = "https://[::1]:443", "own"
+    assert in_pod() == in_pod("") == in_pod(A | {"current-context": ""}) == hosting
+    assert in_pod(context="a") == in_pod(A) == ("https://a.invalid", "team-a")
+    # KUBECONFIG takes the home file's place, whatever it holds.
+    assert in_pod(A, KUBECONFIG=str(tmp_path / "absent")) == hosting
+
+
+def test_a_pods_namespace_serves_a_context_that_names_none(in_pod):
+    assert in_pod(B) == ("https://b.invalid", "own")
+    assert in_pod(B, POD_NAMESPACE="told")[1] == "told"
+    assert in_pod(document(SERVER, {}, namespace="default"))[1] == "default"
+    assert in_pod(B, KUBERNETES_SERVICE_HOST="")[1] == "default"
+
+
+def test_a_mistake_in_a_pod_does_not_lead_to_the_hosting_cluster(in_pod, tmp_path):
+    for mistake in (
+        {"context": "a"},
+        {"flag": tmp_path / "absent"},
+        {"home": "[1]"},
+        {"home": A | {"current-context": "b"}},
+        {"home": A | {"clusters": []}},
+    ):
+        with pytest.raises(UserError, match="cannot use the kubeconfig"):
+            in_pod(**mistake)
 
 
 @pytest.mark.parametrize(
