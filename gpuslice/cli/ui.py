@@ -9,7 +9,7 @@ from gpuslice.runtime.address import Address
 
 def ui(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Off loopback, it needs --password-file.")
+        str, typer.Option(metavar="HOST:PORT", help="Off loopback, it needs a password and TLS.")
     ] = "127.0.0.1:8470",
     password_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Ask for the password on its first line.")
@@ -21,6 +21,9 @@ def ui(
     tls_dir: Annotated[
         Path | None, typer.Option(help="Serve HTTPS with the tls.crt and tls.key here.")
     ] = None,
+    plain_http: Annotated[
+        bool, typer.Option("--plain-http", help="Serve without TLS even off loopback.")
+    ] = False,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
@@ -41,15 +44,19 @@ def ui(
     from gpuslice.ui.observer import observe
 
     password = read_password(password_file) if password_file else None
-    access = Access(Address.parse(listen), tuple(allow_host or ()), password)
+    access = Access(
+        Address.parse(listen),
+        tuple(allow_host or ()),
+        password,
+        tls=tls_dir is not None,
+        plain_http=plain_http,
+    )
     tls = server_context() if tls_dir else None
     certificates = [MountedCertificate(tls_dir, tls)] if tls_dir and tls else []
-    if not (tls or access.listen.is_loopback):
-        typer.echo("With no --tls-dir, the password and the page travel in clear.", err=True)
 
     def announce(bound: Address) -> None:
         host = "localhost" if bound.host in ("", "0.0.0.0", "::") else bound.host
-        url = f"{'https' if tls else 'http'}://{Address(host, bound.port)}/"
+        url = f"{'https' if tls else 'http'}://{Address(host, bound.port)}{access.root}"
         typer.echo(f"The page is at {url} until Ctrl-C.")
 
     async def run() -> None:

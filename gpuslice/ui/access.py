@@ -1,4 +1,4 @@
-"""Who may see the page: the names that it answers to, and its password."""
+"""Who may see the page: the names that it answers to, and its token or password."""
 
 import base64
 import re
@@ -19,6 +19,9 @@ class Access:
     listen: Address
     other_hosts: tuple[str, ...] = ()
     password: bytes | None = field(default=None, repr=False)
+    tls: bool = False
+    plain_http: bool = False
+    _token: str = field(default_factory=lambda: secrets.token_hex(16), init=False, repr=False)
 
     def __post_init__(self) -> None:
         for host in self.other_hosts:
@@ -28,6 +31,25 @@ class Access:
             raise UserError(f"{self.listen} is not loopback, so it needs --password-file")
         if self.password is None and self.other_hosts:
             raise UserError("--allow-host lets others in, so it needs --password-file")
+        if self.tls and self.plain_http:
+            raise UserError("give --tls-dir or --plain-http, not both")
+        if not (self.tls or self.plain_http or self.listen.is_loopback):
+            raise UserError(
+                f"on {self.listen} the password and the page would travel in clear; "
+                "pass --tls-dir, or --plain-http behind a proxy that adds TLS"
+            )
+
+    @property
+    def root(self) -> str:
+        """The page's path, which is the secret if there is no password.
+
+        A cookie would also be sent to every other port of this host, whoever listens there.
+        """
+        return f"/{self._token}/" if self.password is None else "/"
+
+    def knows_path(self, path: str) -> bool:
+        given = path[: len(self.root)].encode(errors="replace")
+        return secrets.compare_digest(given, self.root.encode())
 
     def knows_host(self, header: str, local_address: str) -> bool:
         """Any other name may be a web site's, pointed here so that its scripts can read us.

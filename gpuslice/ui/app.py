@@ -43,11 +43,11 @@ def page_app(board: Board, access: Access) -> FastAPI:
         response.headers.update(_HEADERS)
         return response
 
-    @app.get("/news")
+    @app.get(access.root + "news")
     async def news(known: str = "") -> Response:
         return Response(board.news(known.split(",")), media_type="application/json")
 
-    @app.get("/{name:path}")
+    @app.get(access.root + "{name:path}")
     async def file(name: str) -> Response:
         if found := static.get(name or "index.html"):
             return Response(found[0], media_type=found[1])
@@ -59,6 +59,8 @@ def page_app(board: Board, access: Access) -> FastAPI:
 def _refusal(request: Request, access: Access) -> Response | None:
     if not access.knows_host(request.headers.get("host", ""), request.scope["server"][0]):
         return PlainTextResponse("gpuslice ui does not go by this name. See --allow-host.\n", 421)
+    if not access.knows_path(request.scope["path"]):
+        return PlainTextResponse("Open the whole address that gpuslice ui printed.\n", 403)
     if not access.admits(request.headers.get("authorization", "")):
         challenge = {"WWW-Authenticate": 'Basic realm="gpuslice", charset="UTF-8"'}
         return PlainTextResponse("Give the password, with any user name.\n", 401, challenge)

@@ -41,10 +41,11 @@ def chromium():
 def serving(board, port=0, password=None):
     """Yields the page's URL."""
     address, started = Address("127.0.0.1", port), queue.Queue()
+    access = Access(address, password=password)
 
     async def run():
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        app = page_app(board, Access(address, password=password))
+        app = page_app(board, access)
         with contextlib.suppress(asyncio.CancelledError):
             await serve(app, address, announce=lambda bound: started.put((loop, task, bound)))
 
@@ -52,7 +53,7 @@ def serving(board, port=0, password=None):
     thread.start()
     loop, task, bound = started.get(timeout=30)
     try:
-        yield f"http://{bound}/"
+        yield f"http://{bound}{access.root}"
     finally:
         loop.call_soon_threadsafe(task.cancel)
         thread.join()

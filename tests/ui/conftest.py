@@ -3,7 +3,10 @@ import os
 import pytest
 from playwright.sync_api import expect
 
+from tests.cli.conftest import gpuslice
 from tests.support.browser import chromium, find_chromium
+
+__all__ = ["gpuslice"]
 
 expect.set_options(timeout=30_000)
 

@@ -36,6 +36,17 @@ def test_every_route_needs_our_name_and_the_password(client, path):
     assert client.post(path).status_code == 405
 
 
+@pytest.mark.parametrize("path", ["", "main.js", "news"])
+def test_with_no_password_every_route_needs_this_runs_token(path):
+    with serving(Board()) as url, serving(Board()) as other, httpx.Client(trust_env=False) as web:
+        origin, token, _ = url.rsplit("/", 2)
+        assert len(token) == 32
+        assert web.get(url + path).status_code == 200
+        for wrong in ("", f"{token[:-1]}/", f"{token}0/", "%C3%A9%FF/", other.split("/", 3)[3]):
+            answer = web.get(f"{origin}/{wrong}{path}")
+            assert (answer.status_code, token in answer.text) == (403, False)
+
+
 def test_only_the_pages_own_files_are_served(client):
     for path in ("%2e%2e/app.py", "app.py", "docs", "openapi.json", "metrics"):
         assert client.get(path).status_code == 404
@@ -57,7 +68,7 @@ def test_only_the_pages_own_files_are_served(client):
     ],
 )
 def test_the_names_that_it_answers_to(host, known):
-    access = Access(Address("", 8470), ("gpus.example",), b"password")
+    access = Access(Address("", 8470), ("gpus.example",), b"password", tls=True)
     assert access.knows_host(host, "::ffff:192.0.2.7") is known
 
 
@@ -65,6 +76,15 @@ def test_the_names_that_it_answers_to(host, known):
 def test_it_leaves_loopback_only_with_a_password(listen):
     with pytest.raises(UserError, match="needs --password-file"):
         Access(Address.parse(listen))
+
+
+def test_it_leaves_loopback_in_clear_only_if_told_to(gpuslice, tmp_path):
+    (file := tmp_path / "password").write_text(PASSWORD)
+    # With no kubeconfig, a command that gets past its flags ends before it listens.
+    flags = "ui", "--listen=:8470", f"--password-file={file}", f"--kubeconfig={tmp_path}/absent"
+    assert "would travel in clear" in gpuslice(*flags).err
+    assert "cannot use the kubeconfig" in gpuslice(*flags, "--plain-http").err
+    assert "not both" in gpuslice(*flags, "--plain-http", f"--tls-dir={tmp_path}").err
 
 
 def test_another_name_needs_a_password_and_must_be_a_name():

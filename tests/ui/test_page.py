@@ -250,6 +250,15 @@ def test_it_outlasts_its_server_behind_a_password(page, board):
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
+def test_it_says_when_its_token_is_of_an_earlier_run(tab, board):
+    with serving(board, port := free_port()) as url:
+        tab.goto(url)
+        expect(card(tab, "a/gpu-0")).to_be_visible()
+    with serving(board, port):
+        expect(tab.get_by_role("alert")).to_contain_text("Open the new address")
+        tab.goto("about:blank")
+
+
 def test_a_large_cluster_is_a_map_and_pages(page, url, board):
     busy_fleet(128).post_to(board)
     page.goto(url)

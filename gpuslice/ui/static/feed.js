@@ -3,6 +3,7 @@
 const EVERY_MS = 1000;
 // The server is silent while it works through a very large cluster.
 const PATIENCE_MS = 30_000;
+const NEW_ADDRESS = "It was started again. Open the new address that it printed.";
 
 /** Calls back with the latest of each topic, and with `lost`, which says why there is no news. */
 export async function follow(onChange) {
@@ -14,7 +15,7 @@ export async function follow(onChange) {
     try {
       news = await ask(Object.values(versions));
     } catch (error) {
-      lost = error.cause ?? "Start it again, and this page will carry on.";
+      lost = error.cause ?? "Start it again.";
     }
     const changes = Object.entries(news);
     if (changes.length || lost !== reports.lost) {
@@ -37,6 +38,7 @@ async function ask(known) {
   // Not a relative address, which would inherit a password from the page's and be refused.
   const address = new URL(`news?known=${known}`, location.origin + location.pathname);
   const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (response.status === 403) throw new Error("refused", { cause: NEW_ADDRESS });
   if (!response.ok) throw new Error("refused", { cause: `Its answer is ${response.status}.` });
   return response.json();
 }
