@@ -28,7 +28,7 @@ class Level(StrEnum):
 
 Kubeconfig = Annotated[
     Path | None,
-    typer.Option(help="Else KUBECONFIG, else in-cluster credentials, else ~/.kube/config."),
+    typer.Option(help="Else KUBECONFIG, else ~/.kube/config, else in-cluster credentials."),
 ]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig context to use.")]
 Namespace = Annotated[
@@ -44,6 +44,13 @@ ProbeAddress = Annotated[
     str | None,
     typer.Option(
         "--listen", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics here."
+    ),
+]
+MetricsAuth = Annotated[
+    bool | None,
+    typer.Option(
+        "--metrics-auth/--no-metrics-auth",
+        help="Whether /metrics needs a token. By default it does, except on loopback.",
     ),
 ]
 

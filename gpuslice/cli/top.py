@@ -38,6 +38,7 @@ def top(
     from gpuslice.cli.text.top import top_lines
     from gpuslice.domain.duration import parse_duration
     from gpuslice.domain.errors import UserError
+    from gpuslice.kube.agents import Agents
     from gpuslice.reports.snapshot import read_snapshot
     from gpuslice.reports.status.cards import Selection
     from gpuslice.reports.usage.metering import read_metering
@@ -56,7 +57,7 @@ def top(
             if namespace in (None, pod.metadata.namespace)
         }
         asked = [name for name in snapshot.devices if name in used and wanted.has_node(name)]
-        return await read_metering(api, snapshot, nodes=asked, idle_after=seconds)
+        return await read_metering(Agents(api), snapshot, nodes=asked, idle_after=seconds)
 
     metering = ask_cluster(read, kubeconfig, context)
     show(top_of(metering, by.value, seconds, namespace, idle), output, top_lines)

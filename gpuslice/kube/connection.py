@@ -84,12 +84,14 @@ class Connection:
         body: object,
         content_type: str,
         timeout: float,
+        more_headers: Mapping[str, str] | None = None,
     ) -> aiohttp.ClientResponse:
         async def attempt(credential: Credential) -> aiohttp.ClientResponse:
             _, url, own, _, _ = await self._client.param_serialize(
                 method, path, query_params=list((query or {}).items())
             )
             headers = CIMultiDict([*own.items(), *self._headers, ("Content-Type", content_type)])
+            headers.update(more_headers or {})
             if credential.authorization:
                 headers["Authorization"] = credential.authorization
             reply = await self._client.call_api(

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -24,6 +24,8 @@ KEEP_ALIVE_SECONDS = 120
 T = TypeVar("T")
 # Says what is wrong, if anything is.
 Check = Callable[[], str | None]
+# Given a request's headers, the status and the reason with which it is refused, if it is.
+Guard = Callable[[Mapping[str, str]], Awaitable[tuple[int, str] | None]]
 log = structlog.get_logger()
 
 
@@ -37,7 +39,9 @@ def json_response(body: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
-def create_app(ready: Sequence[Check] = (), live: Sequence[Check] = ()) -> FastAPI:
+def create_app(
+    ready: Sequence[Check] = (), live: Sequence[Check] = (), metrics_guard: Guard | None = None
+) -> FastAPI:
     """An app with /healthz, /readyz and /metrics. `live` checks for what a restart may mend."""
     app = FastAPI(openapi_url=None)
 
@@ -50,7 +54,9 @@ def create_app(ready: Sequence[Check] = (), live: Sequence[Check] = ()) -> FastA
         return _verdict((*live, *ready))
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        if metrics_guard and (refusal := await metrics_guard(request.headers)):
+            return Response(f"{refusal[1]}\n", refusal[0], media_type="text/plain")
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(BadRequestError)
@@ -59,6 +65,11 @@ def create_app(ready: Sequence[Check] = (), live: Sequence[Check] = ()) -> FastA
         return json_response({"Error": str(error)}, error.status)
 
     return app
+
+
+def is_guarded(address: Address, chosen: bool | None) -> bool:
+    """Whether metrics that tell of tenants need a token there."""
+    return not address.is_loopback if chosen is None else chosen
 
 
 def _verdict(checks: Sequence[Check]) -> Response:

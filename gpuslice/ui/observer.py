@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from gpuslice.domain.errors import UserError
+from gpuslice.kube.agents import Agents
 from gpuslice.kube.api import Api
 from gpuslice.kube.elastic_quotas import QuotaWatch
 from gpuslice.kube.gangs import named_membership
@@ -99,11 +100,12 @@ class _Reading:
                 self._to_explain.set()
 
     async def _measure(self) -> None:
+        agents = Agents(self._api)
         while await self._reported.wait():
             await self._board.until_wanted("use")
             # This asks every node's agent.
             async with _paced(least_seconds=5, rest=3):
-                self._board.post("use", use_view(await read_metering(self._api, self._snapshot)))
+                self._board.post("use", use_view(await read_metering(agents, self._snapshot)))
 
     async def _explain(self) -> None:
         while await self._to_explain.wait():

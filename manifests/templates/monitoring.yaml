@@ -26,7 +26,12 @@ spec:
     matchLabels: {app.kubernetes.io/name: gpuslice}
   endpoints:
     # An agent's namespace, pod and container labels name the workload, not the agent.
-    - {port: metrics, honorLabels: true}
+    - port: metrics
+      honorLabels: true
+      {{- if dig "auth" true $monitoring }}
+      authorization:
+        credentials: {name: gpuslice-metrics, key: token}
+      {{- end }}
     # Each webhook replica has a self-signed certificate of its own.
     - {port: https, scheme: https, tlsConfig: {insecureSkipVerify: true}}
 {{- end }}
