@@ -54,6 +54,12 @@ class StandIn:
     def process(self, index: int, pid: int, memory: int, percent: int) -> None:
         self._library.standin_process(index, pid, ctypes.c_ulonglong(memory), percent)
 
+    def untraced(self, index: int, memory: int) -> None:
+        self._library.standin_untraced(index, ctypes.c_ulonglong(memory))
+
+    def end_soon(self, index: int) -> None:
+        self._library.standin_end_soon(index)
+
     def ecc(self, index: int, count: int) -> None:
         self._library.standin_ecc(index, count)
 

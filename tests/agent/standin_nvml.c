@@ -20,8 +20,8 @@ typedef struct {
 typedef struct {
     char uuid[96], name[96];
     unsigned minor, bus, links, architecture;
-    u64 total, reserved, ecc_errors, event_types, process_memory;
-    unsigned pid, sm;
+    u64 total, reserved, ecc_errors, event_types, process_memory, untraced;
+    unsigned pid, sm, ends;
     int peer_bus[MAX_LINKS];
 } card;
 
@@ -114,16 +114,29 @@ int nvmlDeviceGetCudaComputeCapability(card *c, int *major, int *minor) { ENTER(
 int nvmlDeviceGetMinorNumber(card *c, unsigned *out) { ENTER(c - cards); *out = c->minor; return OK; }
 int nvmlDeviceGetPciInfo_v3(card *c, pci_info *out) { ENTER(c - cards); return pci(out, c->bus); }
 
+/* Memory in use that no process is charged with, as managed memory is. */
+void standin_untraced(int index, u64 memory) { cards[index].untraced = memory; }
+/* The card's process ends just after the next reading of the card's memory. */
+void standin_end_soon(int index) { cards[index].ends = 1; }
+
+static u64 read_used(card *c) {
+    u64 used = c->untraced + (c->pid ? c->process_memory : 0), usable = c->total - c->reserved;
+    if (c->ends) c->pid = c->sm = c->ends = 0;
+    return used < usable ? used : usable;
+}
+
 int nvmlDeviceGetMemoryInfo(card *c, memory_v1 *out) {
     ENTER(c - cards);
-    *out = (memory_v1){c->total, c->total - c->reserved, c->reserved};
+    u64 used = c->reserved + read_used(c);
+    *out = (memory_v1){c->total, c->total - used, used};
     return OK;
 }
 
 int nvmlDeviceGetMemoryInfo_v2(card *c, memory_v2 *out) {
     ENTER(c - cards);
     if (out->version != (sizeof *out | 2 << 24)) return VERSION_MISMATCH;
-    *out = (memory_v2){out->version, c->total, c->reserved, c->total - c->reserved, 0};
+    u64 used = read_used(c);
+    *out = (memory_v2){out->version, c->total, c->reserved, c->total - c->reserved - used, used};
     return OK;
 }
 

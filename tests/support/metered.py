@@ -9,6 +9,7 @@ from prometheus_client import generate_latest
 from gpuslice.domain import names
 from gpuslice.domain.allocation import encode_allocation
 from gpuslice.domain.inventory import Gpu, Inventory, Share
+from gpuslice.domain.pod_labels import DEFAULT_KEYS
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.pods import allocation_of
 from gpuslice_nodeagent.metering.metrics import UseCollector
@@ -52,16 +53,16 @@ class MeteredNode:
 
     def __init__(self, name, model="H100", interval=60):
         self.name, self.inventory, self._interval = name, inventory_of(name, model), interval
-        self.now, self._reading, self._known = 0, Reading(), {}
+        self.now, self.reading, self._known = 0, Reading(), {}
         self._pods = SimpleNamespace(live=Latest({}))
         clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
         self.collector = UseCollector(
-            name, self._pods, lambda: (self.inventory, self._reading), clock
+            name, self._pods, lambda: (self.inventory, self.reading), frozenset(DEFAULT_KEYS), clock
         )
 
     def read(self, now, *uses, **card):
         """Each use is a manifest, a percent of compute and GiB. `card` describes every card."""
-        card = {"core_known": True} | card
+        card = {"core_known": True, "untraced_bytes": 0} | card
         cards = {gpu.uuid: CardReading(**card) for gpu in self.inventory.gpus}
         records = {}
         for manifest, core, gibibytes in uses:
@@ -71,7 +72,7 @@ class MeteredNode:
                 uuid = record.allocation.grant_for("main").slices[0].uuid
                 cards[uuid].granted[uid, "main"] = Share(core, int(gibibytes * GI))
         self._pods.live.value = records
-        self.now, self._reading = now, Reading(now, metered_containers(records, ()), cards)
+        self.now, self.reading = now, Reading(now, metered_containers(records, ()), cards)
         self.collector.record(self._interval)
 
     def _record(self, manifest):

@@ -1,14 +1,20 @@
 """What the agent adds up for each slice."""
 
+import re
+
 import pytest
+import yaml
 
 from gpuslice.domain.allocation import Grant, Slice, peak_shares
 from gpuslice.domain.demand import Role
+from gpuslice.domain.errors import UserError
 from gpuslice.domain.holding import gpus_in, held_shares
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.objects import Metadata, OwnerReference
 from gpuslice_nodeagent.metering.workload import workload_of
+from gpuslice_nodeagent.settings.metrics import MetricsSettings, parse_pod_labels
+from tests.install.chart import CHART
 from tests.support.metered import MeteredNode, asking, bound_pod
 
 POD = bound_pod("ml/train", "a", 50, 20)
@@ -86,6 +92,18 @@ def test_a_tally_outlives_its_pod_by_ten_minutes():
     assert node.values("pod_label_time_seconds") == [1000]
     node.read(1602)
     assert node.values("slice_info") == node.values("pod_label_time_seconds") == []
+
+
+def test_only_listed_label_keys_are_exported():
+    labels = {"team": "x", "app": "y", "customer": "secret"}
+    (node := MeteredNode("a")).read(0, (bound_pod("ml/p", "a", 50, 20, labels=labels), 0, 0))
+    assert re.findall(r'key="(.*?)"', node.text()) == ["app", "team"]
+    chart = yaml.safe_load((CHART / "values.yaml").read_text())["monitoring"]["podLabels"]
+    assert parse_pod_labels(" ,".join(chart)) == MetricsSettings().pod_labels
+    assert parse_pod_labels("") == set()
+    for bad in ("team=x", "*", ",".join(map(str, range(65)))):
+        with pytest.raises(UserError, match="--pod-labels"):
+            parse_pod_labels(bad)
 
 
 def test_an_init_container_holds_only_what_the_others_do_not():

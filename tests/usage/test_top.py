@@ -12,11 +12,13 @@ import yaml
 from gpuslice.domain.quantity import GI
 from gpuslice.kube import agents
 from gpuslice.kube.devices import device_manifest
+from gpuslice.kube.metrics_access import REFUSAL, TOKEN_HEADER
 from tests.build import decode
 from tests.install.chart import render
 from tests.support.cluster import DEVICES, NODES, PODS
 from tests.support.metered import MeteredNode, asking, bound_pod, inventory_of
 
+TOKEN = "/api/v1/namespaces/gpuslice/serviceaccounts/gpuslice-metrics/token"
 NOW = "2026-01-01T00:00:00Z"
 LABELS = {"app.kubernetes.io/name": "gpuslice", "app.kubernetes.io/component": "agent"}
 NOTEBOOK = bound_pod("lab/notebook", "a", 100, 80, init=[asking("fetch", 10, 8)])
@@ -53,6 +55,7 @@ def served(monkeypatch, tmp_path):
         NODES: [{"metadata": {"name": name}} for name in "ab"],
         DEVICES: [device_manifest(name, name, inventory_of(name), NOW) for name in "ab"],
         "/api/v1/pods": [NOTEBOOK, CHAT, PAUSED, FAR, agent_pod("a"), agent_pod("b")],
+        TOKEN: (201, '{"status": {"token": "made"}}'),
         proxied("a"): (200, node.text()),
         proxied("b"): (503, "connection refused"),
     }
@@ -60,11 +63,17 @@ def served(monkeypatch, tmp_path):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             answer = answers.get(self.path.partition("?")[0], (404, ""))
+            if self.path == proxied("a") and self.headers[TOKEN_HEADER] != "made":
+                answer = 403, REFUSAL
             if isinstance(answer, list):
                 answer = 200, json.dumps({"metadata": {}, "items": answer})
             self.send_response(answer[0])
             self.end_headers()
             self.wfile.write(answer[1].encode())
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.do_GET()
 
         def log_message(self, *_):
             """Standard error is the command's."""
@@ -145,6 +154,31 @@ def test_an_agent_that_cannot_be_believed_is_named(gpuslice, served, answer, rea
     assert reason in result.said
 
 
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ((403, "{}"), "you may not create serviceaccounts/token for gpuslice-metrics in namespace"),
+        ((404, "gone"), "its agent needs a token of gpuslice/gpuslice-metrics, but"),
+        ((201, "<html>"), "its agent needs a token"),
+        ((201, '{"status": {"token": "old"}}'), "its agent refuses the token"),
+    ],
+)
+def test_no_token_matters_only_to_an_agent_that_asks_for_one(gpuslice, served, answer, reason):
+    (node := MeteredNode("b")).read(0, (FAR, 5, 3))
+    served |= {TOKEN: answer, proxied("b"): (200, node.text())}
+    result = gpuslice("top")
+    assert f"cannot read a: {reason}" in result.said
+    assert "ml/far 0.50 50% 5% 20Gi 3Gi -" in rows(result)
+
+
+def test_memory_that_no_process_accounts_for_is_shown_by_card(gpuslice, served):
+    (node := MeteredNode("b")).read(0, (FAR, 5, 3), untraced_bytes=9 * GI)
+    served[proxied("b")] = 200, node.text()
+    assert "Untraced 9Gi on b/gpu-0 and 9Gi on b/gpu-1, which no" in gpuslice("top").said
+    assert "Untraced 9Gi on b/gpu-0, which no" in gpuslice("top", "-n", "ml").said
+    assert "Untraced" not in gpuslice("top", "a").said
+
+
 def test_an_agent_that_sees_no_processes_makes_nothing_idle(gpuslice, served):
     node = MeteredNode("b")
     for minute in range(30):
@@ -174,7 +208,9 @@ async def test_agents_that_hang_are_asked_a_few_at_a_time(monkeypatch, limit, as
     monkeypatch.setattr(agents, limit, 0.02)
     waiting, crowds = set(), []
 
-    async def hang(_, path):
+    async def hang(method, path, *_, **__):
+        if method == "POST":
+            return b'{"status": {"token": "made"}}'
         waiting.add(path)
         crowds.append(len(waiting))
         try:
@@ -184,7 +220,7 @@ async def test_agents_that_hang_are_asked_a_few_at_a_time(monkeypatch, limit, as
 
     nodes = [str(number) for number in range(100)]
     pods = [decode(agent_pod(node)) for node in nodes]
-    answers = await agents.read_agents(SimpleNamespace(request=hang), pods, nodes)
+    answers = await agents.Agents(SimpleNamespace(request=hang)).read(pods, nodes)
 
     assert (max(crowds), len(crowds), waiting) == (agents.AT_ONCE, asked, set())
     assert [reason in str(answer) for answer in answers.values()] == [True] * 100

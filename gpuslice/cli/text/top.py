@@ -28,6 +28,12 @@ def top_lines(top: Top, screen: Screen) -> Iterator[str]:
     if total.unknown_slices:
         unknown = f"the use of {counted(total.unknown_slices, 'slice')}, shown as ? or +?"
         yield from screen.wrap(unknown, "Unknown   ", "yellow")
+    if cards := [
+        f"{readable_bytes(it.memory_bytes)} on {it.node}/gpu-{it.minor}"
+        for it in top.untraced_cards
+    ]:
+        untraced = f"{listed(cards, 5)}, which no process accounts for and USED leaves out"
+        yield from screen.wrap(untraced, "Untraced  ", "yellow")
     by_reason: dict[str, list[str]] = {}
     for node in top.unread_nodes:
         by_reason.setdefault(node.reason, []).append(node.name)

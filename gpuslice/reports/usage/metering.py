@@ -9,14 +9,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpuslice.domain.allocation import RecordError
 from gpuslice.domain.holding import IDLE_SECONDS, gpus_in, held_shares
 from gpuslice.domain.inventory import Gpu, Share
-from gpuslice.kube.agents import read_agents
-from gpuslice.kube.api import Api, KubeError
+from gpuslice.kube.agents import Agents
+from gpuslice.kube.api import KubeError
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import allocation_of
 from gpuslice.reports.base import Report
 from gpuslice.reports.snapshot import Snapshot
 
 _PREFIX, _METERING = "gpuslice_container_", "gpuslice_agent_metering"
+_UNTRACED = "gpuslice_gpu_memory_untraced_bytes"
 # Namespace, pod, container and card.
 _Key = tuple[str, ...]
 _Values = dict[str, float]
@@ -49,14 +50,24 @@ class UnreadNode(Report, kw_only=True):
     reason: str
 
 
+class UntracedCard(Report, kw_only=True):
+    """Memory in use that no process accounts for, so that no slice's use includes it."""
+
+    node: str
+    uuid: str
+    minor: int
+    memory_bytes: int
+
+
 class Metering(Report, kw_only=True):
     slices: list[SliceUse]
     # Their slices are listed too, with unknown use.
     unread_nodes: list[UnreadNode]
+    untraced_cards: list[UntracedCard] = []
 
 
 async def read_metering(
-    api: Api,
+    agents: Agents,
     snapshot: Snapshot,
     *,
     nodes: Collection[str] | None = None,
@@ -64,12 +75,12 @@ async def read_metering(
 ) -> Metering:
     """Ask the agent of each GPU node, or of `nodes`, what its slices use.
 
-    It takes at most 30 s, and a node that cannot be read raises nothing. The user needs the right
-    to get `pods/proxy` in the agents' namespace.
+    It takes at most 30 s, and a node that cannot be read raises nothing. The user needs the rights
+    of the chart's Role gpuslice-use-reader.
     """
     names = snapshot.devices if nodes is None else nodes
     with_cards = sorted(name for name in names if snapshot.state(name).gpus)
-    answers = await read_agents(api, snapshot.pods.values(), with_cards)
+    answers = await agents.read(snapshot.pods.values(), with_cards)
     return metering_of(snapshot, answers, idle_after)
 
 
@@ -77,13 +88,19 @@ def metering_of(
     snapshot: Snapshot, answers: Mapping[str, str | KubeError], idle_after: float = IDLE_SECONDS
 ) -> Metering:
     """`answers` has, by node, the text of its agent's /metrics or why there is none."""
-    slices, unread = [], []
+    slices, unread, untraced = [], [], []
     for node, answer in answers.items():
-        measured = str(answer) if isinstance(answer, KubeError) else _parse(answer)
-        if isinstance(measured, str):
-            unread.append(UnreadNode(name=node, reason=measured))
-            measured = {}
+        parsed = str(answer) if isinstance(answer, KubeError) else _parse(answer)
+        if isinstance(parsed, str):
+            unread.append(UnreadNode(name=node, reason=parsed))
+            parsed = {}, {}
+        measured, by_card = parsed
         cards = {gpu.uuid: gpu for gpu in snapshot.state(node).gpus}
+        untraced += [
+            UntracedCard(node=node, uuid=uuid, minor=cards[uuid].minor, memory_bytes=size)
+            for uuid, size in by_card.items()
+            if size > 0 and uuid in cards
+        ]
         pods = [snapshot.pods[uid] for uid in snapshot.view.footprints_on(node)]
         for key, share in _held(pods, measured):
             values = measured.get(key, {})
@@ -91,26 +108,30 @@ def metering_of(
             if share.core or share.memory_bytes or share.slots or values.get("memory_used_bytes"):
                 slices.append(_use(node, key, cards.get(key[3]), share, values, idle_after))
     slices.sort(key=lambda it: (it.namespace, it.pod, it.container, it.uuid))
-    return Metering(slices=slices, unread_nodes=unread)
+    return Metering(slices=slices, unread_nodes=unread, untraced_cards=untraced)
 
 
-def _parse(text: str) -> dict[_Key, _Values] | str:
+def _parse(text: str) -> tuple[dict[_Key, _Values], dict[str, int]] | str:
+    """Each slice's values and each card's untraced memory, or why there are none."""
     if "gpuslice_" not in text:
         return "its agent's answer has none of gpuslice's metrics"
     # The parser is slow, and most lines are of no use here.
-    lines = (line for line in text.splitlines() if line.startswith((_PREFIX, _METERING)))
+    lines = (it for it in text.splitlines() if it.startswith((_PREFIX, _METERING, _UNTRACED)))
+    untraced: dict[str, int] = {}
     measured: dict[_Key, _Values] = {}
     try:
         for family in text_string_to_metric_families("\n".join(lines)):
             for name, labels, value, *_ in family.samples:
                 if name == _METERING and not value:
                     return "its agent has no recent reading of the cards"
+                if name == _UNTRACED and isfinite(value):
+                    untraced[labels["uuid"]] = int(value)
                 if name.startswith(_PREFIX) and isfinite(value):
                     key = tuple(labels[it] for it in ("namespace", "pod", "container", "uuid"))
                     measured.setdefault(key, {})[name.removeprefix(_PREFIX)] = value
     except (ValueError, LookupError):
         return "its agent's metrics are malformed"
-    return measured
+    return measured, untraced
 
 
 def _held(pods: list[Pod], measured: Mapping[_Key, _Values]) -> Iterator[tuple[_Key, Share]]:

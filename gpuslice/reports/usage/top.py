@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from gpuslice.reports.base import Report
-from gpuslice.reports.usage.metering import Metering, SliceUse, UnreadNode
+from gpuslice.reports.usage.metering import Metering, SliceUse, UnreadNode, UntracedCard
 
 _NAMES: dict[str, Callable[[SliceUse], str]] = {
     "pod": lambda it: f"{it.namespace}/{it.pod}",
@@ -37,6 +37,7 @@ class Top(Report, kw_only=True):
     total: TopRow
     slices: list[SliceUse]
     unread_nodes: list[UnreadNode]
+    untraced_cards: list[UntracedCard]
 
 
 def top_of(
@@ -49,6 +50,8 @@ def top_of(
         groups.setdefault(_NAMES[by](each), []).append(each)
     rows = [_row(name, slices) for name, slices in groups.items()]
     rows.sort(key=lambda it: (-it.idle_gpus, -it.granted_gpus, it.name))
+    used = {it.uuid for it in chosen}
+    untraced = (it for it in metering.untraced_cards if namespace is None or it.uuid in used)
     return Top(
         by=by,
         idle_after_seconds=idle_after,
@@ -56,6 +59,7 @@ def top_of(
         total=_row("", chosen),
         slices=listed,
         unread_nodes=metering.unread_nodes,
+        untraced_cards=sorted(untraced, key=lambda it: -it.memory_bytes),
     )
 
 

@@ -48,7 +48,7 @@ export function bars(card, stressed = () => true) {
       card.unmanagedBytes > 0 &&
         h("span.slice.unmanaged", {
           style: width(card.unmanagedBytes, memory),
-          title: `${bytes(card.unmanagedBytes)} is used by processes without a slice`,
+          title: `${bytes(card.unmanagedBytes)} is in use outside any slice`,
         }),
     ),
     h(

@@ -34,7 +34,7 @@ function about(card) {
     Model: `${card.model}, ${sizeOf(card)}`,
     UUID: h("code", null, card.uuid),
     Free: card.sliced && (card.freeMemoryBytes ? free : "Nothing"),
-    "No slice": card.unmanagedBytes && `Other processes use ${bytes(card.unmanagedBytes)}`,
+    "No slice": card.unmanagedBytes && `${bytes(card.unmanagedBytes)} is in use outside any slice`,
     Isolation: card.sliced && limitsOf(node),
   };
   const fact = ([title, text]) => text && [h("dt", null, title), h("dd", { key: title }, text)];

@@ -30,6 +30,8 @@ class SimulatedCard(_Strict, frozen=True):
     xids: tuple[_Count, ...] = ()
     ecc_errors: _Count = 0
     processes: tuple[SimulatedProcess, ...] = ()
+    # In use besides the processes' own, as managed memory is.
+    untraced_bytes: _Count = 0
 
 
 class _File(_Strict, frozen=True):

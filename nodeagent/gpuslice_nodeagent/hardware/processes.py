@@ -2,17 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import pynvml
 
 from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.quantity import GI, MI
 from gpuslice_nodeagent.hardware.conditions import ConditionsFile
 
 # The driver samples about six times a second, so a shorter window could be empty.
 _LEAST_WINDOW_SECONDS = 1
+# The driver keeps some memory for itself and for each context, and charges no process with it.
+_CARD_OVERHEAD_BYTES = 512 * MI
+_PROCESS_OVERHEAD_BYTES = 32 * MI
+# For a driver that does not state its reserve.
+_MOST_RESERVE_BYTES = GI
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +33,8 @@ class Process:
 class Activity:
     processes: tuple[Process, ...]
     core_known: bool = True
+    untraced_bytes: int | None = 0
+    """In use, and no process accounts for it, as with managed memory. None means unknown."""
 
 
 class ProcessSource(Protocol):
@@ -46,7 +54,8 @@ class SimulatedProcesses:
             if card is None or not card.lost:
                 listed = card.processes if card else ()
                 processes = (Process(p.pid, p.memory_bytes, p.core_percent) for p in listed)
-                found[gpu.uuid] = Activity(tuple(processes))
+                untraced = card.untraced_bytes if card else 0
+                found[gpu.uuid] = Activity(tuple(processes), untraced_bytes=untraced)
         return found
 
 
@@ -63,7 +72,8 @@ class NvmlProcesses:
         for gpu in gpus:
             try:
                 handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
-                memory = _memory_by_pid(handle)
+                # On both sides, or a process that starts or ends meanwhile would look untraced.
+                before, memory, after = _used(handle), _memory_by_pid(handle), _used(handle)
             except pynvml.NVMLError:
                 # Whether the card is unwell is for the scan to say.
                 continue
@@ -71,8 +81,28 @@ class NvmlProcesses:
             processes = (
                 Process(pid, used, (core or {}).get(pid, 0)) for pid, used in memory.items()
             )
-            found[gpu.uuid] = Activity(tuple(processes), core_known=core is not None)
+            untraced = (
+                None if before is None or after is None else _untraced(min(before, after), memory)
+            )
+            found[gpu.uuid] = Activity(tuple(processes), core is not None, untraced)
         return found
+
+
+def _used(handle: Any) -> int | None:
+    """Without the driver's reserve. None for a part that shares the node's RAM."""
+    with contextlib.suppress(pynvml.NVMLError):
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+        # Not `used`: NVML's headers disagree on whether that includes the reserve.
+        return int(memory.total - memory.reserved - memory.free) if memory.total else None
+    with contextlib.suppress(pynvml.NVMLError):
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        return int(memory.used) - _MOST_RESERVE_BYTES if memory.total else None
+    return None
+
+
+def _untraced(used: int, by_pid: Mapping[int, int]) -> int:
+    rest = used - sum(by_pid.values())
+    return rest if rest >= _CARD_OVERHEAD_BYTES + _PROCESS_OVERHEAD_BYTES * len(by_pid) else 0
 
 
 def _memory_by_pid(handle: Any) -> dict[int, int]:

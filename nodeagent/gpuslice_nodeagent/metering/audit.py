@@ -51,5 +51,10 @@ def audit_processes(reading: Reading) -> Iterator[str]:
                 f"processes of no pod hold memory on {uuid}; find them with nvidia-smi on the "
                 "node and stop them, or cordon the card"
             )
+        if reading.untraced_beyond_grants(uuid) >= STEP_BYTES:
+            yield (
+                f"memory that no process accounts for is in use on {uuid}, and is kept from new "
+                "pods; give a pod that uses managed memory a whole card, or reset an empty card"
+            )
         if card.unseen:
             yield f"the agent cannot see the processes on {uuid}; run it with hostPID"

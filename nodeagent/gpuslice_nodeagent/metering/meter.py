@@ -44,6 +44,7 @@ class Meter:
         self._entries: Sequence[CheckpointEntry] = ()
         self._node = settings.node_name
         self._settings = settings.metering
+        self._pod_labels = settings.metrics.pod_labels
         self._paths = paths
         self._monitor = monitor
         self._pods = pods
@@ -64,7 +65,10 @@ class Meter:
 
     async def run(self) -> None:
         collector = UseCollector(
-            self._node, self._pods, lambda: (self._monitor.inventory, self.readings.value)
+            self._node,
+            self._pods,
+            lambda: (self._monitor.inventory, self.readings.value),
+            self._pod_labels,
         )
         REGISTRY.register(collector)
         try:
@@ -92,8 +96,9 @@ class Meter:
             (uuid for uuid, card in reading.cards.items() if card.unseen), now
         )
         self._update_enforcement([seen for uuid, seen in activity.items() if uuid not in blind])
-        measured = dict.fromkeys(self._unmanaged.shown, 0) | {
-            uuid: card.unmanaged.memory_bytes for uuid, card in reading.cards.items()
+        kept = self._unmanaged.shown
+        measured = dict.fromkeys(kept, 0) | {
+            uuid: reading.kept_from_new_pods(uuid, kept.get(uuid, 0)) for uuid in reading.cards
         }
         self._unmanaged.update(measured, now)
         self._file.save(self._unmanaged.shown)

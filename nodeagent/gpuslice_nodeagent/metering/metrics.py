@@ -23,8 +23,9 @@ _FAMILIES = {
     "agent_metering": ("1 while the last reading of the cards is recent.", ("node",)),
     "gpu_memory_bytes": ("Usable memory.", _CARD),
     "gpu_memory_granted_bytes": ("Memory granted to pods.", _CARD),
-    "gpu_memory_used_bytes": ("Memory held by processes.", _CARD),
+    "gpu_memory_used_bytes": ("Memory in use.", _CARD),
     "gpu_memory_unmanaged_bytes": ("Memory held by processes that belong to no grant.", _CARD),
+    "gpu_memory_untraced_bytes": ("Memory in use that no process accounts for.", _CARD),
     "gpu_core_granted_percent": ("Compute granted to pods.", _CARD),
     "gpu_core_used_percent": ("Compute in use.", _CARD),
     "container_memory_granted_bytes": ("GPU memory granted.", _CONTAINER),
@@ -40,6 +41,7 @@ _FAMILIES = {
     "slice_compute_gpu_seconds_total": ("Compute used, in seconds of the whole card.", _TALLY),
     "slice_memory_gpu_seconds_total": ("Memory held, in seconds of the whole card.", _TALLY),
     "slice_memory_peak_bytes": ("The most memory held.", _TALLY),
+    "slice_untraced_peak_bytes": ("The most untraced memory that could be its own.", _TALLY),
     "slice_core_peak_percent": ("Compute used in its busiest minute.", _TALLY),
     "pod_label_time_seconds": ("When a label was first seen.", ("node", "pod_uid", "key", "value")),
 }
@@ -57,13 +59,14 @@ class UseCollector(Collector):
         node: str,
         pods: NodePods,
         current: Callable[[], tuple[Inventory, Reading]],
+        label_keys: frozenset[str],
         clock: _Clock = time,
     ) -> None:
         self._node = node
         self._pods = pods
         self._current = current
         self._clock = clock
-        self._tallies = Tallies()
+        self._tallies = Tallies(label_keys)
         self._longest_step = 0.0
 
     def record(self, interval_seconds: float) -> None:
@@ -99,6 +102,8 @@ class UseCollector(Collector):
             if card := reading.cards.get(gpu.uuid):
                 yield "gpu_memory_used_bytes", labels, card.total.memory_bytes
                 yield "gpu_memory_unmanaged_bytes", labels, card.unmanaged.memory_bytes
+                if card.untraced_bytes is not None:
+                    yield "gpu_memory_untraced_bytes", labels, card.untraced_bytes
                 if card.core_known:
                     yield "gpu_core_used_percent", labels, min(100, card.total.core)
 
@@ -135,6 +140,8 @@ def _tallied(tallies: Tallies, recent: bool) -> Iterator[_Sample]:
         yield "slice_compute_gpu_seconds_total", labels, it.compute_gpu_seconds
         yield "slice_memory_gpu_seconds_total", labels, it.memory_gpu_seconds
         yield "slice_memory_peak_bytes", labels, it.peak_memory_bytes
+        if it.peak_untraced_bytes is not None:
+            yield "slice_untraced_peak_bytes", labels, it.peak_untraced_bytes
         yield "slice_core_peak_percent", labels, it.peak_core
     for uid, pairs in tallies.labels.items():
         for pair, since in pairs.items():

@@ -52,6 +52,8 @@ class CardReading:
     """Processes missing from /proc, which could be anyone's."""
     mps_servers: dict[int, Share] = field(default_factory=dict)
     """They have no grant, and belong there all the same."""
+    untraced_bytes: int | None = None
+    """In use, and no process accounts for it. None where the card cannot tell."""
 
     @property
     def unmanaged(self) -> Share:
@@ -60,7 +62,8 @@ class CardReading:
 
     @property
     def total(self) -> Share:
-        return sum((*self.granted.values(), *self.unseen.values()), self.unmanaged)
+        untraced = Share(memory_bytes=self.untraced_bytes or 0)
+        return sum((*self.granted.values(), *self.unseen.values(), untraced), self.unmanaged)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +76,29 @@ class Reading:
     def use(self, container: MeteredContainer, uuid: str) -> Share | None:
         card = self.cards.get(uuid)
         return None if card is None else card.granted.get(container.key, NOTHING)
+
+    def untraced_beyond_grants(self, uuid: str) -> int:
+        """The most of a card's untraced memory that can lie outside every grant.
+
+        It may belong to any process there, so only the smallest unused grant is sure to cover it.
+        """
+        card = self.cards[uuid]
+        unused = [
+            max(0, piece.memory_bytes - use.memory_bytes)
+            for key, use in card.granted.items()
+            for piece in self.containers[key].granted
+            if piece.uuid == uuid
+        ]
+        others = card.ungranted or card.host_processes or card.unseen or card.mps_servers
+        return max(0, (card.untraced_bytes or 0) - (0 if others else min(unused, default=0)))
+
+    def kept_from_new_pods(self, uuid: str, before: int) -> int:
+        """Besides containers' excess. `before` is what was kept until now."""
+        card = self.cards[uuid]
+        traced = card.unmanaged.memory_bytes
+        # A grant that comes later does not cover what was there before it.
+        still_there = min(before, traced + (card.untraced_bytes or 0))
+        return max(still_there, traced + self.untraced_beyond_grants(uuid))
 
 
 def metered_containers(
@@ -114,7 +140,7 @@ def attribute(
     by_id = {found: each for each in containers if (found := each.pod.container_ids.get(each.name))}
     cards = {}
     for uuid, seen in activity.items():
-        card = cards[uuid] = CardReading(seen.core_known)
+        card = cards[uuid] = CardReading(seen.core_known, untraced_bytes=seen.untraced_bytes)
         for process in seen.processes:
             share = Share(process.core_percent, process.memory_bytes)
             container_id = container_ids[process.pid]

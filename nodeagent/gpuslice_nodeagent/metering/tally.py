@@ -6,7 +6,6 @@ went between two scrapes.
 """
 
 import hashlib
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,13 +15,14 @@ from gpuslice.domain.holding import IDLE_SECONDS, gpus_in, held_shares
 from gpuslice.domain.inventory import NOTHING, Gpu, Inventory, Share
 from gpuslice.kube.objects import Metadata
 from gpuslice.kube.pods import containers_of
+from gpuslice_nodeagent.metering.debounce import Debouncer
 from gpuslice_nodeagent.metering.reading import CardReading, MeteredContainer, Reading
 
 LINGER_SECONDS = 600
-MAX_LABELS = 64
 # Nearly every kernel fills the card for an instant, so compute peaks are means over this long.
 _PEAK_SECONDS = 60
-_GENERATED_LABEL = re.compile(r"(.*/)?(controller-uid|pod-template-hash|controller-revision-hash)")
+# The driver frees a process's memory some time after it has stopped listing the process.
+_UNTRACED_SECONDS = 10
 
 
 @dataclass(slots=True)
@@ -43,6 +43,8 @@ class Tally:
     compute_gpu_seconds: float = 0
     memory_gpu_seconds: float = 0
     peak_memory_bytes: int = 0
+    # The most on its card that no process accounted for, and that could have been its own.
+    peak_untraced_bytes: int | None = None
     # Since it last did compute. Time that was not measured is left out.
     quiet_seconds: float = 0
     known: bool = False
@@ -89,16 +91,20 @@ class Tally:
 
 @dataclass
 class Tallies:
+    label_keys: frozenset[str]
     by_slice: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
     labels: dict[str, dict[tuple[str, str], float]] = field(default_factory=dict)
-    """By pod UID, its labels and when each was first seen."""
+    """By pod UID, its labels of those keys, and when each was first seen."""
     at: float | None = None
+    _untraced: Debouncer[str] = field(default_factory=lambda: Debouncer(_UNTRACED_SECONDS))
 
     def add(self, inventory: Inventory, reading: Reading, now: float, longest_step: float) -> None:
         """`now` is since 1970. A reading says nothing of a pause beyond `longest_step`."""
         step = 0 if self.at is None else reading.at - self.at
         self.at = reading.at
         cards = {gpu.uuid: gpu for gpu in inventory.gpus}
+        untraced = (uuid for uuid, card in reading.cards.items() if card.untraced_bytes)
+        lasting = self._untraced.settled(untraced, reading.at)
         for container in reading.containers.values():
             for piece in container.granted:
                 key = (*container.key, piece.uuid)
@@ -106,7 +112,12 @@ class Tallies:
                     self.by_slice[key] = _open(container, piece, cards[piece.uuid], reading, now)
                 if tally := self.by_slice.get(key):
                     seconds = min(step, reading.at - tally.seen) if step <= longest_step else 0
-                    tally.add(*_use(reading.cards.get(piece.uuid), container), seconds)
+                    card = reading.cards.get(piece.uuid)
+                    tally.add(*_use(card, container), seconds)
+                    if card and card.untraced_bytes is not None:
+                        there = container.key in card.granted or card.unseen
+                        amount = card.untraced_bytes if there and piece.uuid in lasting else 0
+                        tally.peak_untraced_bytes = max(tally.peak_untraced_bytes or 0, amount)
                     tally.seen = reading.at
                     self._note_labels(container.pod.metadata, now)
         kept = reading.at - LINGER_SECONDS
@@ -115,8 +126,8 @@ class Tallies:
 
     def _note_labels(self, pod: Metadata, now: float) -> None:
         since = self.labels.get(pod.uid, {})
-        pairs = sorted(it for it in pod.labels.items() if not _GENERATED_LABEL.fullmatch(it[0]))
-        self.labels[pod.uid] = {pair: since.get(pair, now) for pair in pairs[:MAX_LABELS]}
+        pairs = sorted(it for it in pod.labels.items() if it[0] in self.label_keys)
+        self.labels[pod.uid] = {pair: since.get(pair, now) for pair in pairs}
 
 
 def _use(card: CardReading | None, container: MeteredContainer) -> tuple[Share | None, bool]:
