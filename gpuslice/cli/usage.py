@@ -23,8 +23,9 @@ def usage(
         str, typer.Option(metavar="URL", help="A Prometheus that scrapes the agents.")
     ],
     since: Annotated[
-        str, typer.Option(metavar="TIME", help="How far back, or a date such as 2026-03-01.")
-    ] = "30d",
+        str | None,
+        typer.Option(metavar="TIME", help="Such as 30d or 2026-03-01. By default, the first data."),
+    ] = None,
     until: Annotated[
         str | None, typer.Option(metavar="TIME", help="The same for the end. By default, now.")
     ] = None,
@@ -80,7 +81,8 @@ def usage(
     if output is not Form.CSV:
         show(hours, Format(output.value), partial(hours_lines, only_suggestions=suggestions))
         return
-    text = csv_of(Suggestion, hours.suggestions) if suggestions else csv_of(HoursRow, hours.rows)
+    dated = partial(csv_of, since=hours.since, until=hours.until)
+    text = dated(Suggestion, hours.suggestions) if suggestions else dated(HoursRow, hours.rows)
     typer.echo(text, nl=False)
     for note in notes_on(hours):
         typer.echo(f"gpuslice: {printable(note)}", err=True)

@@ -11,7 +11,8 @@ import yaml
 from gpuslice.domain.quantity import GI
 from gpuslice.reports.usage.period import timestamp
 from tests.install.chart import CHART
-from tests.support.prometheus import prometheus_with, promtool
+from tests.support.metered import MeteredNode
+from tests.support.prometheus import prometheus_with, promtool, scraped
 from tests.usage import story
 from tests.usage.story import at
 
@@ -92,6 +93,40 @@ def test_periods_that_meet_add_up(report, cut):
         rows = [row for row in parts if row["name"] == name]
         assert sum(row["usedGpuHours"] for row in rows) == pytest.approx(used, abs=2e-4)
         assert sum(row["grantedGpuHours"] for row in rows) == pytest.approx(granted, abs=2e-4)
+
+
+@pytest.mark.parametrize("end", [story.MINUTES + 0.7, 20 * 1440 + 2, 1440 + 1])
+def test_with_no_start_it_begins_at_the_first_data(gpuslice, prometheus, end):
+    flags = "usage", f"--prometheus={prometheus}", f"--until={timestamp(at(end))}"
+    whole = json.loads(gpuslice(*flags, "-o", "json").out)
+    assert (whole["since"], whole["sinceFirstData"]) == (timestamp(at(0)), True)
+    assert by_name(whole) == EXPECTED
+    assert timestamp(at(0)) not in [gap["start"] for gap in whole["gaps"]]
+
+
+def test_text_and_csv_say_where_the_first_data_is(gpuslice, prometheus, usage):
+    since, until = timestamp(at(0)), timestamp(at(60))
+    flags = "usage", f"--prometheus={prometheus}", f"--until={until}"
+    assert f"from {since}, the first data in Prometheus, to {until}" in gpuslice(*flags).said
+    rows = csv.DictReader(io.StringIO(gpuslice(*flags, "-o", "csv").out))
+    assert {(row["since"], row["until"]) for row in rows} == {(since, until)}
+    assert "first data" not in usage().said
+    assert "has nothing from gpuslice's agents" in gpuslice(*flags, "--match=job=none").err
+
+
+def test_a_label_that_is_not_exported_is_named(report):
+    assert "monitoring.podLabels" in report("--by=label:customer")["warnings"][0]
+
+
+def test_untraced_memory_withholds_a_suggestion(gpuslice, tmp_path):
+    node, lines = MeteredNode("a"), []
+    for minute in range(0, 81, 2):
+        node.read(at(minute), (story.NOTEBOOK, 5, 1), untraced_bytes=60 * GI * (10 < minute < 20))
+        lines += scraped(node.collector.collect(), at(minute), {"job": "chart"})
+    with prometheus_with(lines, tmp_path) as url:
+        period = "--since=80m", f"--until={timestamp(at(80))}"
+        said = gpuslice("usage", f"--prometheus={url}", *period).said
+    assert "No smaller request is suggested. ! no smaller request is suggested for lab/Pod" in said
 
 
 def test_gaps_are_reported_but_not_a_node_that_came_and_went(report):
@@ -182,6 +217,7 @@ def test_every_dashboard_query_has_an_answer(prometheus):
         "granted": 160 * GI,
         "used": 34 * GI,
         "unmanaged": 0,
+        "untraced": 0,
     }
     assert shown["Teams against their min (over 100% is borrowed)"] == {"red koordinator.sh/gpu": 2}
     assert shown["Teams against their max"] == {"red koordinator.sh/gpu": 0.5}

@@ -10,7 +10,7 @@ from gpuslice.reports.usage.tenures import Tenure
 NOW = 100_000
 
 
-def tenure(pod, grant, peak, *, measured=7200, end=NOW, **details):
+def tenure(pod, grant, peak, *, measured=7200, end=NOW, untraced=0, **details):
     """Two hours of a slice. `grant` and `peak` are a percent of compute and GiB."""
     names = dict.fromkeys(("slice", "pod", "pod_uid", "uuid"), pod)
     place = {"run": "0", "node": "a", "namespace": "ml", "workload": "Job/x", "model": "H100"}
@@ -26,11 +26,12 @@ def tenure(pod, grant, peak, *, measured=7200, end=NOW, **details):
         memory_gpu_seconds=0,
         peak_core=peak[0],
         peak_memory_bytes=peak[1] * GI,
+        peak_untraced_bytes=untraced,
     )
 
 
 def advice(*tenures):
-    found = suggestions_of(tenures, NOW, {})
+    found, _ = suggestions_of(tenures, NOW, {})
     freed = cards_freed((it.info for it in tenures if it.end == NOW), found)
     return [(it.suggested_core, it.suggested_memory_bytes // GI) for it in found], freed
 
@@ -56,6 +57,16 @@ def test_the_peak_is_of_every_pod_and_the_request_of_the_newest():
     old = tenure("old", (100, 80), (10, 30), end=50_000)
     assert advice(old, tenure("new", (100, 80), (10, 5)))[0] == [(15, 36)]
     assert advice(old, tenure("new", (15, 36), (10, 5)))[0] == []
+
+
+def test_nothing_is_advised_from_a_peak_that_may_leave_memory_out():
+    def outcome(*untraced):
+        pods = [tenure(str(it), (100, 80), (25, 1), untraced=it) for it in untraced]
+        found, doubted = suggestions_of(pods, NOW, {})
+        return len(found), doubted
+
+    assert outcome(0, 60 * GI) == outcome(None) == (0, ["ml/Job/x"])
+    assert outcome(0, None) == (1, [])
 
 
 def test_only_slices_that_can_share_a_card_free_one():

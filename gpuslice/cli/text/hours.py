@@ -14,7 +14,8 @@ MAX_LISTED = 10
 
 
 def hours_lines(hours: Hours, screen: Screen, *, only_suggestions: bool) -> Iterator[str]:
-    yield f"GPU-hours from {hours.since} to {hours.until}"
+    first = ", the first data in Prometheus," if hours.since_first_data else ""
+    yield from screen.wrap(f"GPU-hours from {hours.since}{first} to {hours.until}")
     yield ""
     if not hours.rows:
         yield "No slice was granted."

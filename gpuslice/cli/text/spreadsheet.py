@@ -19,14 +19,14 @@ _NOT_TEXT = re.compile(
 )
 
 
-def csv_of(kind: type[Report], rows: Iterable[Report]) -> str:
-    """A column for each field, named as in JSON."""
+def csv_of(kind: type[Report], rows: Iterable[Report], **same: str) -> str:
+    """A column for each field, named as in JSON, and then for each of `same`, which is our text."""
     out = io.StringIO()
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(field.encode_name for field in msgspec.structs.fields(kind))
+    writer.writerow([*(field.encode_name for field in msgspec.structs.fields(kind)), *same])
     for row in rows:
-        cells = msgspec.structs.astuple(row)
-        writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
+        cells = (_as_text(it) if isinstance(it, str) else it for it in msgspec.structs.astuple(row))
+        writer.writerow([*cells, *same.values()])
     return out.getvalue()
 
 

@@ -1,13 +1,13 @@
 """GPU-hours granted and used over a period, and what they cost."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 from gpuslice.domain.demand import names_model
 from gpuslice.domain.duration import HOUR
 from gpuslice.domain.errors import UserError
+from gpuslice.domain.pod_labels import LABEL_KEY
 from gpuslice.domain.prices import price_of
-from gpuslice.reports.base import Report
+from gpuslice.reports.base import Report, listed
 from gpuslice.reports.usage.gaps import Gap, gaps_of
 from gpuslice.reports.usage.period import STEP_SECONDS, timestamp
 from gpuslice.reports.usage.rightsizing import Suggestion, cards_freed, suggestions_of
@@ -19,7 +19,6 @@ _NAMES: dict[str, Callable[[SliceInfo], str]] = {
     "workload": lambda it: f"{it.namespace}/{it.workload}",
     "model": lambda it: it.model,
 }
-_BY_LABEL = re.compile(r"label:((?:[a-z0-9.-]{1,253}/)?[A-Za-z0-9][A-Za-z0-9_.-]{0,62})")
 
 
 class HoursRow(Report, kw_only=True):
@@ -41,6 +40,8 @@ class HoursRow(Report, kw_only=True):
 class Hours(Report, kw_only=True):
     since: str
     until: str
+    # Whether no start was given, so that `since` is the time of the first data.
+    since_first_data: bool
     by: str
     rows: list[HoursRow]
     total: HoursRow
@@ -53,8 +54,8 @@ class Hours(Report, kw_only=True):
 
 def label_in(by: str) -> str | None:
     """The pod label that `by` names, if any."""
-    if match := _BY_LABEL.fullmatch(by):
-        return match[1]
+    if by.startswith("label:") and LABEL_KEY.fullmatch(key := by.removeprefix("label:")):
+        return key
     if by not in _NAMES:
         raise UserError(f"--by: {by[:80]!r} is not {', '.join(_NAMES)} or label:KEY")
     return None
@@ -73,22 +74,32 @@ def hours_of(
         groups.setdefault(name_of(it.info), []).append(it)
     rows = [_row(name, group, prices) for name, group in groups.items()]
     running_after = history.period.end - STEP_SECONDS
-    suggestions = suggestions_of(tenures, running_after, prices)
+    suggestions, doubted = suggestions_of(tenures, running_after, prices)
     running = (it.info for it in tenures if it.end >= running_after)
     unused = (it for it in stated if it and not any(names_model([it], each) for each in models))
+    warnings = [f"Prometheus warns: {it}" for it in history.warnings]
+    warnings += [f"the price for {it} fits no card that was granted" for it in unused]
+    if (label := label_in(by)) and tenures and not history.labels:
+        warnings.append(
+            f"no pod is known to have the label {label}; "
+            "agents export only the keys in the chart's monitoring.podLabels"
+        )
+    if doubted:
+        warnings.append(
+            f"no smaller request is suggested for {listed(doubted, 5)}, since memory that no "
+            "process accounts for, such as managed memory, was seen or could not be ruled out"
+        )
     return Hours(
         since=timestamp(history.period.start),
         until=timestamp(history.period.end),
+        since_first_data=history.period.from_first_data,
         by=by,
         rows=sorted(rows, key=lambda it: (-it.granted_gpu_hours, it.name)),
         total=_row("", tenures, prices),
         suggestions=suggestions,
         cards_freed=cards_freed(running, suggestions),
         gaps=gaps_of(history, every),
-        warnings=[
-            *(f"Prometheus warns: {it}" for it in history.warnings),
-            *(f"the price for {it} fits no card that was granted" for it in unused),
-        ],
+        warnings=warnings,
     )
 
 

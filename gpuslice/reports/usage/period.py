@@ -18,6 +18,8 @@ class Period:
 
     start: int
     end: int
+    # Whether it is to begin at the first data after `start`.
+    from_first_data: bool = False
 
     @property
     def seconds(self) -> int:
@@ -29,10 +31,11 @@ class Period:
         return [Period(max(self.start, end - DAY), end) for end in reversed(ends)]
 
 
-def parse_period(since: str, until: str | None, now: int) -> Period:
+def parse_period(since: str | None, until: str | None, now: int) -> Period:
     """A length of time counts back: from now for `until`, and from `until` for `since`."""
     end = now if until is None else _moment(until, "--until", now)
-    period = Period(_moment(since, "--since", end), min(end, now))
+    start = min(end, now) - MAX_DAYS * DAY if since is None else _moment(since, "--since", end)
+    period = Period(start, min(end, now), from_first_data=since is None)
     if period.seconds < STEP_SECONDS:
         raise UserError("--since must be at least 5m before now, and before --until")
     if period.seconds > MAX_DAYS * DAY or period.start < 0:

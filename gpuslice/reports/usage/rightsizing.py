@@ -46,12 +46,24 @@ class Suggestion(Report, kw_only=True):
 
 def suggestions_of(
     tenures: Iterable[Tenure], running_after: float, prices: Mapping[str, float]
-) -> list[Suggestion]:
+) -> tuple[list[Suggestion], list[str]]:
+    """Also the workloads that get none only because their peaks may leave memory out."""
     groups: dict[_Key, list[Tenure]] = {}
     for it in tenures:
         groups.setdefault(_key(it.info), []).append(it)
-    found = (_suggestion(group, running_after, prices) for group in groups.values())
-    return sorted(filter(None, found), key=lambda it: (-it.saved_gpu_hours, _key(it)))
+    found, doubted = [], set()
+    for group in groups.values():
+        if suggestion := _suggestion(group, running_after, prices):
+            if _is_all_traced(group):
+                found.append(suggestion)
+            else:
+                doubted.add(f"{suggestion.namespace}/{suggestion.workload}")
+    return sorted(found, key=lambda it: (-it.saved_gpu_hours, _key(it))), sorted(doubted)
+
+
+def _is_all_traced(group: Sequence[Tenure]) -> bool:
+    shown = sum(it.measured_seconds for it in group if it.peak_untraced_bytes == 0)
+    return shown >= LEAST_MEASURED_SECONDS and not any(it.peak_untraced_bytes for it in group)
 
 
 def _key(it: SliceInfo | Suggestion) -> _Key:

@@ -9,14 +9,15 @@ import asyncio
 import json
 import re
 from collections.abc import Coroutine, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from math import isfinite
 from typing import Any, TypeVar
 
 import msgspec
 
 from gpuslice.domain.errors import UserError
-from gpuslice.kube.prometheus import Prometheus, Series
+from gpuslice.kube.prometheus import AT_ONCE, Prometheus, Series
 from gpuslice.reports.usage.period import STEP_SECONDS, Period
 
 HELD = "held_seconds_total"
@@ -25,6 +26,7 @@ IDLE = "idle_seconds_total"
 COMPUTE = "compute_gpu_seconds_total"
 MEMORY = "memory_gpu_seconds_total"
 PEAK_MEMORY = "memory_peak_bytes"
+PEAK_UNTRACED = "untraced_peak_bytes"
 PEAK_CORE = "core_peak_percent"
 _SUMS = (MEASURED, IDLE, COMPUTE, MEMORY)
 
@@ -88,6 +90,10 @@ async def read_history(
 ) -> History:
     history = History(period)
     reader = _Reader(prometheus, matchers, history)
+    if period.from_first_data:
+        if (first := await reader.first_sample(period)) is None:
+            raise _no_data(prometheus)
+        period = history.period = replace(period, start=min(first, period.end - STEP_SECONDS))
     eve = Period(period.start - STEP_SECONDS, period.start)
     history.before = await reader.amounts("max", (HELD, *_SUMS), eve)
     for day in period.days():
@@ -96,12 +102,16 @@ async def read_history(
             if label is not None:
                 await reader.read_label(day, label)
     if not history.heard:
-        raise UserError(
-            f"{prometheus.name} has nothing from gpuslice's agents in that time; "
-            "check that it scrapes them, as the chart's monitoring.serviceMonitor arranges"
-        )
+        raise _no_data(prometheus)
     history.warnings = sorted(prometheus.warnings)
     return history
+
+
+def _no_data(prometheus: Prometheus) -> UserError:
+    return UserError(
+        f"{prometheus.name} has nothing from gpuslice's agents in that time; check that it "
+        "scrapes them with a token, as the chart's monitoring.serviceMonitor arranges"
+    )
 
 
 @dataclass
@@ -114,6 +124,25 @@ class _Reader:
         selector = ",".join((*self.matchers, *more))
         fixed = "" if at is None else f" @ {at}"
         return f"{verb}_over_time(gpuslice_{name}{{{selector}}}[{seconds}s]{fixed})"
+
+    async def first_sample(self, period: Period) -> int | None:
+        """When an agent was first scraped. The search narrows from days to steps to seconds."""
+
+        def heard(seconds: int) -> str:
+            return f"count({self._over('present', 'agent_metering', seconds)})"
+
+        async def first_in(span: Period, step: int) -> int:
+            start = span.end - (span.seconds - 1) // step * step
+            found = await self.prometheus.query_range(heard(STEP_SECONDS), start, span.end, step)
+            return min((int(at) for series in found for at, _ in series.values), default=span.end)
+
+        days = period.days()
+        for some in (days[at : at + AT_ONCE] for at in range(0, len(days), AT_ONCE)):
+            answers = await _all(self.prometheus.query(heard(it.seconds), it.end) for it in some)
+            for day in compress(some, answers):
+                end = await first_in(day, STEP_SECONDS)
+                return max(period.start, await first_in(Period(end - STEP_SECONDS, end), 1))
+        return None
 
     async def amounts(self, verb: str, names: Sequence[str], day: Period) -> Amounts:
         queries = (
@@ -144,7 +173,7 @@ class _Reader:
             first = await self.amounts("min", _SUMS, day)
             history.before |= {key: first[key] for key in undated & first.keys()}
         history.infos |= new
-        last = await self.amounts("max", (HELD, *_SUMS, PEAK_MEMORY, PEAK_CORE), day)
+        last = await self.amounts("max", (HELD, *_SUMS, PEAK_MEMORY, PEAK_UNTRACED, PEAK_CORE), day)
         for key, amounts in last.items():
             history.after.setdefault(key, {}).update(amounts)
 

@@ -11,6 +11,7 @@ from gpuslice.reports.usage.tallies import (
     MEMORY,
     PEAK_CORE,
     PEAK_MEMORY,
+    PEAK_UNTRACED,
     History,
     SliceInfo,
     TallyKey,
@@ -30,6 +31,8 @@ class Tenure:
     memory_gpu_seconds: float
     peak_core: float
     peak_memory_bytes: int
+    # Memory on its card that no process accounted for. None if no agent could tell.
+    peak_untraced_bytes: float | None
 
 
 def tenures_of(history: History) -> list[Tenure]:
@@ -61,6 +64,7 @@ def _tenure(history: History, runs: list[TallyKey], counted: float | None) -> Te
     elif start < history.period.start - STEP_SECONDS:
         start = history.period.start
     measured = min(gained(MEASURED), end - start)
+    untraced = (history.after[it].get(PEAK_UNTRACED) for it in runs)
     return Tenure(
         info=history.infos[runs[-1]],
         end=end,
@@ -71,4 +75,5 @@ def _tenure(history: History, runs: list[TallyKey], counted: float | None) -> Te
         memory_gpu_seconds=gained(MEMORY),
         peak_core=max(history.after[it].get(PEAK_CORE, 0) for it in runs),
         peak_memory_bytes=int(max(history.after[it].get(PEAK_MEMORY, 0) for it in runs)),
+        peak_untraced_bytes=max((it for it in untraced if it is not None), default=None),
     )
