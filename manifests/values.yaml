@@ -99,6 +99,8 @@ cleanup:
   enabled: true
 
 monitoring:
+  auth: true # The agents' and the extender's metrics tell of tenants, so they need a token.
+  podLabels: [team, project, cost-center, app, app.kubernetes.io/name] # For gpuslice usage --by label:KEY.
   # These two need the Prometheus Operator.
   serviceMonitor: false
   alerts: false

@@ -13,10 +13,11 @@ from gpuslice.domain.errors import UserError
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.feed import metadata_of
+from gpuslice.kube.metrics_access import MetricsGuard
 from gpuslice.runtime import clock
 from gpuslice.runtime.address import Address
 from gpuslice.runtime.certificates import MountedCertificate, server_context
-from gpuslice.runtime.http import create_app, serve
+from gpuslice.runtime.http import create_app, is_guarded, serve
 from gpuslice.runtime.process import Job, run_together
 from gpuslice.scheduling.actions import (
     Action,
@@ -53,6 +54,8 @@ class ExtenderSettings:
     # Holds tls.crt, tls.key and the ca.crt that signs the scheduler's certificate.
     tls_dir: Path | None = None
     probe_listen: Address | None = None
+    # For `probe_listen`. `listen` is on loopback, or demands a certificate.
+    metrics_auth: bool | None = None
     scheduler_lease: tuple[str, str] | None = None
     scheduler_host: str | None = None
     patience: Patience = field(default_factory=Patience)
@@ -101,8 +104,10 @@ class Extender:
         jobs: list[Job] = [self._serve(app), self._events.run(), self._tick()]
         jobs += [self._view.run(self._why_closed), self._autoscaling.run()]
         jobs.append(self._executor.evictor.run())
-        if self._settings.probe_listen:
-            jobs.append(serve(create_app(ready), self._settings.probe_listen))
+        if probes := self._settings.probe_listen:
+            guarded = is_guarded(probes, self._settings.metrics_auth)
+            guard = MetricsGuard(self._api) if guarded else None
+            jobs.append(serve(create_app(ready, metrics_guard=guard), probes))
         if self._leadership:
             jobs.append(self._leadership.run())
         try:

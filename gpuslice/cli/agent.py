@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import HostRoot, Kubeconfig, Level, LogLevel, ProbeAddress, run_server
+from gpuslice.cli.options import (
+    HostRoot,
+    Kubeconfig,
+    Level,
+    LogLevel,
+    MetricsAuth,
+    ProbeAddress,
+    run_server,
+)
+from gpuslice.domain.pod_labels import DEFAULT_KEYS
 from gpuslice.domain.tokens import Tariff
 
 
@@ -135,6 +144,10 @@ def agent(
     proc_root: Annotated[Path, typer.Option(help="The host's /proc.")] = Path("/proc"),
     cgroup_root: Annotated[Path, typer.Option(help="The host's cgroups.")] = Path("/sys/fs/cgroup"),
     listen: ProbeAddress = None,
+    metrics_auth: MetricsAuth = None,
+    pod_labels: Annotated[
+        str, typer.Option(metavar="LIST", help="The keys of the pod labels to export in metrics.")
+    ] = ",".join(DEFAULT_KEYS),
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
@@ -148,6 +161,7 @@ def agent(
     from gpuslice_nodeagent.settings.health import HealthPolicy, parse_xids
     from gpuslice_nodeagent.settings.isolation import IsolationSettings, Overcommit
     from gpuslice_nodeagent.settings.metering import MeterSettings
+    from gpuslice_nodeagent.settings.metrics import MetricsSettings, parse_pod_labels
     from gpuslice_nodeagent.settings.tokens import TokenSettings
 
     settings = AgentSettings(
@@ -180,6 +194,7 @@ def agent(
             observe_only=tokens_observe_only,
         ),
         listen=None if listen is None else Address.parse(listen),
+        metrics=MetricsSettings(auth=metrics_auth, pod_labels=parse_pod_labels(pod_labels)),
         config=config,
         config_map=parse_reference(config_map),
         default_config=default_config,

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import Kubeconfig, Level, LogLevel, run_server
+from gpuslice.cli.options import Kubeconfig, Level, LogLevel, MetricsAuth, run_server
 from gpuslice.domain.demand import Policy
 from gpuslice.kube.resources import parse_reference
 from gpuslice.runtime.address import Address
@@ -31,6 +31,7 @@ def extender(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Also serve the probes and metrics, alone, here."),
     ] = None,
+    metrics_auth: MetricsAuth = None,
     reserve_after: Annotated[
         int,
         typer.Option(
@@ -79,6 +80,7 @@ def extender(
         listen=Address.parse(listen),
         tls_dir=tls_dir,
         probe_listen=Address.parse(probe_listen) if probe_listen else None,
+        metrics_auth=metrics_auth,
         scheduler_lease=parse_reference(scheduler_lease) if scheduler_lease else None,
         scheduler_host=scheduler_host,
         patience=Patience(reserve_after, release_after, move_after, moves_per_hour, min_runtime),

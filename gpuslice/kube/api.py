@@ -109,6 +109,7 @@ class Api:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
         timeout: float = TIMEOUT_SECONDS,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
         """`timeout` bounds each attempt."""
         retries = self._retries
@@ -117,7 +118,7 @@ class Api:
                 with self._reaching():
                     async with asyncio.timeout(timeout):
                         send = self._connection.send(
-                            method, path, query, body, content_type, timeout
+                            method, path, query, body, content_type, timeout, headers
                         )
                         async with await send as response:
                             await _raise_for_status(response)
@@ -207,7 +208,7 @@ async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
 async def connect(
     kubeconfig: Path | None = None, context: str | None = None, *, retries: int = RETRIES
 ) -> AsyncIterator[Api]:
-    """Use `kubeconfig`, else KUBECONFIG, else in-cluster credentials, else ~/.kube/config."""
+    """Use `kubeconfig`, else KUBECONFIG, else ~/.kube/config, else in-cluster credentials."""
     target = find_target(kubeconfig, context, os.environ)
     async with aclosing(Connection(target)) as connection:
         # Before any request's timeout runs, since a plugin may wait for the user to log in.

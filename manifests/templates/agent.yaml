@@ -50,6 +50,10 @@ spec:
           args:
             - agent
             - --listen=:8891
+            - --{{ ternary "" "no-" (dig "auth" true .Values.monitoring) }}metrics-auth
+            {{- if hasKey .Values.monitoring "podLabels" }}
+            - {{ join "," .Values.monitoring.podLabels | printf "--pod-labels=%s" | quote }}
+            {{- end }}
             - {{ printf "--kubelet-dir=%s" $agent.kubeletDir | quote }}
             - --device-list-strategy={{ $agent.deviceListStrategy }}
             {{- if $real }}

@@ -27,6 +27,7 @@ spec:
             - extender
             - --listen=127.0.0.1:8888
             - --probe-listen=:8889
+            - --{{ ternary "" "no-" (dig "auth" true .Values.monitoring) }}metrics-auth
             - --scheduler-lease={{ .Release.Namespace }}/gpuslice-scheduler
             - --node-policy={{ .Values.extender.nodePolicy }}
             - --card-policy={{ .Values.extender.cardPolicy }}

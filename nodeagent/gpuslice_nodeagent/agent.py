@@ -7,7 +7,8 @@ from pathlib import Path
 
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import EventRecorder
-from gpuslice.runtime.http import create_app, serve
+from gpuslice.kube.metrics_access import MetricsGuard
+from gpuslice.runtime.http import create_app, is_guarded, serve
 from gpuslice.runtime.process import Job, run_together
 from gpuslice_nodeagent.handover.controller import HandOverController
 from gpuslice_nodeagent.hardware.backend import BackendError, GpuBackend
@@ -55,7 +56,8 @@ async def run_agent(api: Api, settings: AgentSettings) -> None:
     agent = _Agent(api, settings)
     jobs: list[Job] = [agent.run()]
     if settings.listen is not None:
-        app = create_app(ready=[agent.why_unready], live=[agent.why_stuck])
+        guard = MetricsGuard(api) if is_guarded(settings.listen, settings.metrics.auth) else None
+        app = create_app(ready=[agent.why_unready], live=[agent.why_stuck], metrics_guard=guard)
         jobs.append(serve(app, settings.listen))
     await run_together(*jobs)
 

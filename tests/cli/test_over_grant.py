@@ -34,7 +34,7 @@ def test_its_excess_is_not_sold_and_each_report_names_it(cluster, gpuslice, monk
     assert "Stop the unmanaged processes that hold 1Gi" in said
     assert "the largest free share is 7Gi" in said
     assert "It fits on node once default/greedy ends." in said
-    assert f"! {NAMED} ! 1Gi is used by processes without a slice" in gpuslice("status").said
+    assert f"! {NAMED} ! 1Gi is in use outside any slice" in gpuslice("status").said
     monkeypatch.setattr(status, "MAX_CARDS_IN_DETAIL", 0)
     assert f"! On gpu-0 of node, {NAMED}" in gpuslice("status").said
     assert f"warn grants On gpu-0 of node, {NAMED}. Fix: Raise" in gpuslice("doctor").said

@@ -99,9 +99,15 @@ class Release:
 
     def metrics(self):
         served = set()
+        account = f"{NAMESPACES}/{NAMESPACE}/serviceaccounts/gpuslice-metrics"
+        token = self.admin.create(f"{account}/token", {"spec": {}})["status"]["token"]
         for component, port in self.ports.items():
             url = f"{'https' if component == 'webhook' else 'http'}://127.0.0.1:{port}/metrics"
-            text = httpx.get(url, verify=False, trust_env=False).text
+            with httpx.Client(verify=False, trust_env=False) as client:
+                to_anyone = client.get(url)
+                text = client.get(url, headers={"Authorization": f"Bearer {token}"}).text
+            assert to_anyone.status_code == (403 if component in ("agent", "scheduler") else 200)
+            assert not re.search(r"[{,](namespace|pod|pod_uid|team)=", to_anyone.text)
             own = set(re.findall(r"^gpuslice_\w+", text, re.MULTILINE))
             assert own, f"{component} serves no metric"
             # This cluster has no team; tests/usage runs their panels on one that has.

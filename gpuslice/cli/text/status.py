@@ -132,7 +132,7 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
     for excess in card.over_grant:
         yield from screen.wrap(describe_excess(excess), "    ! ", "yellow")
     if card.unmanaged_bytes:
-        held = f"{readable_bytes(card.unmanaged_bytes)} is used by processes without a slice"
+        held = f"{readable_bytes(card.unmanaged_bytes)} is in use outside any slice"
         yield from screen.wrap(held, "    ! ", "yellow")
 
 

@@ -10,6 +10,7 @@ from gpuslice_nodeagent.settings.handover import HandOver, Platform
 from gpuslice_nodeagent.settings.health import HealthPolicy
 from gpuslice_nodeagent.settings.isolation import MPS, IsolationSettings, Overcommit
 from gpuslice_nodeagent.settings.metering import MeterSettings
+from gpuslice_nodeagent.settings.metrics import MetricsSettings
 from gpuslice_nodeagent.settings.tokens import TokenSettings
 
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
@@ -32,6 +33,7 @@ class AgentSettings:
     metering: MeterSettings = field(default_factory=MeterSettings)
     tokens: TokenSettings = field(default_factory=TokenSettings)
     listen: Address | None = None
+    metrics: MetricsSettings = field(default_factory=MetricsSettings)
     hand_over: HandOver = field(default_factory=HandOver)
     # Where the host's root is mounted. None takes the driver and the runtime on trust.
     host_root: Path | None = None
