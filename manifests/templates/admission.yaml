@@ -1,4 +1,4 @@
-{{- /* The API server picks out GPU pods by itself, so no other pod depends on the webhook. */}}
+{{- /* The API server picks out GPU pods by itself, so no other pod is refused when the webhook is down. */}}
 
 {{- /* Whether a container of a pod spec has a resource `name` in `amounts` of some kind. */}}
 {{- define "gpuslice.asksFor" -}}
@@ -39,6 +39,7 @@
 {{- $asksForSlice := include "gpuslice.asksFor" (list "object.spec" $sliceOrOptedIn) }}
 {{- $asksForNvidia := printf "!%s.hasValue() && %s" $choice (include "gpuslice.asksFor" (list "object.spec" $nvidia)) }}
 {{- $template := "object.spec.?jobTemplate.?spec.orValue(object.spec).?template.?spec.orValue({})" }}
+{{- $picksCards := printf "(%s.?containers.orValue([]) + %s.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'))" $template $template }}
 {{- $misplaced := "[object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})].exists(keys, keys.exists(name, name.matches('^(koordinator[.]sh|nvidia[.]com|gpuslice[.]io)/v?gpu($|mem|cores|-(core|mem|number))')))" }}
 
 {{- $annotations := "object.metadata.?annotations.orValue({})" }}
@@ -62,13 +63,22 @@
   "object.spec != oldObject.spec")) }}
 {{- $first = append $first (dict "name" "workloads" "rules" $workloads "when" (list
   "has(object.spec) && (oldObject == null || object.?spec != oldObject.?spec)"
-  (printf "!(request.kind.group in ['apps', 'batch']) || %s" (include "gpuslice.asksFor" (list $template $gpuLike))))) }}
+  (printf "!(request.kind.group in ['apps', 'batch']) || %s || %s" (include "gpuslice.asksFor" (list $template $gpuLike)) $picksCards))) }}
 
 {{- /* A webhook that did not match a pod is not called again when a later one adds a GPU to it. */}}
 {{- $unrouted := printf "%s != 'gpuslice' || !%s" $scheduler (include "gpuslice.asksFor" (list "object.spec" "name == 'koordinator.sh/gpu.shared'")) }}
 {{- $last := list
   (dict "name" "late-pods" "rules" $pods "when" (list $ours $unrouted $asksForSlice))
   (dict "name" "late-namespaces" "rules" $pods "when" (list $ours $asksForNvidia) "namespaces" $namespaces) }}
+
+{{- /* Every other container is kept from the cards. This comes last, to see injected sidecars. */}}
+{{- $hidingRules := append $pods (merge (dict "resources" (list "pods" "pods/ephemeralcontainers") "operations" (list "UPDATE")) (first $pods)) }}
+{{- $notExempt := dict "matchExpressions" (list
+  (dict "key" "gpuslice.io/hide-cards" "operator" "NotIn" "values" (list "false"))
+  (dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" (list "kube-system"))) }}
+{{- $notOwn := printf "request.namespace != '%s' || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'gpuslice'" .Release.Namespace }}
+{{- $edited := printf "oldObject == null || object.spec != oldObject.spec || %s.exists(key, key.contains('cdi.k8s.io/'))" $annotations }}
+{{- $last = append $last (dict "name" "hiding" "path" "/hide" "rules" $hidingRules "when" (list $ours $notOwn $edited) "namespaces" $notExempt) }}
 
 {{- range $name, $webhooks := dict "gpuslice" $first "zz-gpuslice" $last }}
 ---
@@ -96,7 +106,7 @@ webhooks:
     # Another webhook, or a LimitRange, may add a GPU request after us.
     reinvocationPolicy: IfNeeded
     clientConfig:
-      service: {namespace: {{ $.Release.Namespace | quote }}, name: gpuslice-webhook, path: /mutate}
+      service: {namespace: {{ $.Release.Namespace | quote }}, name: gpuslice-webhook, path: {{ .path | default "/mutate" }}}
     rules: {{ toJson .rules }}
     {{- with .namespaces }}
     namespaceSelector: {{ toJson . }}

@@ -70,10 +70,11 @@ kind: ClusterRole
 metadata:
   name: gpuslice-webhook
 rules:
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces, nodes], verbs: [get]}
   - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
   - {apiGroups: [scheduling.x-k8s.io, nos.nebuly.com], resources: [elasticquotas, compositeelasticquotas], verbs: [list]}
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   {{- if not $certManager.enabled }}
   - apiGroups: [admissionregistration.k8s.io]

@@ -39,9 +39,13 @@ def account_kubeconfig(plane, namespace, component, node=None):
     return plane.kubeconfig_for(plane.admin.create(path, {"spec": spec})["status"]["token"])
 
 
-def call_webhook_on_loopback(admin, port):
+def call_webhook_on_loopback(admin, port, configurations=("gpuslice", "zz-gpuslice")):
     """There is no Service network here. The webhook's certificate follows the new address."""
-    target = {"service": None, "url": f"https://127.0.0.1:{port}/mutate"}
-    for path in (f"{MUTATING_WEBHOOKS}/gpuslice", f"{MUTATING_WEBHOOKS}/zz-gpuslice"):
-        hooks = [{"name": it["name"], "clientConfig": target} for it in admin.get(path)["webhooks"]]
+
+    def on_loopback(hook):
+        url = f"https://127.0.0.1:{port}{hook['clientConfig']['service']['path']}"
+        return {"name": hook["name"], "clientConfig": {"service": None, "url": url}}
+
+    for path in (f"{MUTATING_WEBHOOKS}/{name}" for name in configurations):
+        hooks = [on_loopback(it) for it in admin.get(path)["webhooks"]]
         admin.request("PATCH", path, {"webhooks": hooks}, "application/strategic-merge-patch+json")

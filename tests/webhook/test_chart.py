@@ -14,6 +14,7 @@ from gpuslice.domain import names
 from gpuslice.runtime.certificates import self_signed, server_context
 from gpuslice.sim.cluster import AdminError
 from gpuslice.sim.installation import is_ready
+from gpuslice_extender.webhook.hiding import HIDE_CARDS
 from tests.install.chart import call_webhook_on_loopback, containers_of, render
 from tests.stack import cards, container, limits, pod_manifest
 from tests.support.cluster import MUTATING_WEBHOOKS, NAMESPACES
@@ -25,6 +26,7 @@ POLICY = {
     "ValidatingAdmissionPolicyBinding": f"{ADMISSION}/validatingadmissionpolicybindings",
 }
 CONTAINER = "/spec/containers/0"
+VOID = {"name": names.VISIBLE_DEVICES_ENV, "value": "void"}
 
 
 class Installed:
@@ -88,6 +90,8 @@ def check_applying_again(chart):
         container("uneven", memory="10Gi", shared=3),
         container("hami", **hami),
         container("whole", nvidia=1),
+        container("side"),
+        container("side-with-habits") | {"env": [*habits["env"], {"name": "A", "value": "1"}]},
         container("alias", memory="1Gi", **{"kubernetes.io/gpu-core": 5}),
     )
     opted_in = {names.CONVERT_NVIDIA_GPU: "true"}
@@ -223,6 +227,42 @@ def check_later_webhooks(chart):
         eventually(lambda: "another webhook" in chart.try_out(pod(labels={"by": "zzz"}))[1])
 
 
+def check_hiding(chart):
+    def hidden(manifest, namespace="default"):
+        stored, _ = chart.try_out(manifest, namespace)
+        return [it["name"] for it in stored["spec"]["containers"] if VOID in it.get("env", ())]
+
+    chart.admin.create(NAMESPACES, {"metadata": {"name": "all", "labels": {HIDE_CARDS: "false"}}})
+    chart.admin.create(NAMESPACES, {"metadata": {"name": "gpuslice"}})
+    with_sidecar = pod("p", container(gpu=30), container("side"))
+    assert (hidden(pod()), hidden(with_sidecar)) == (["main"], ["side"])
+    for namespace in ("all", "kube-system"):
+        assert hidden(pod(), namespace) == hidden(with_sidecar, namespace) == []
+    own = pod(labels={"app.kubernetes.io/name": "gpuslice"})
+    assert (hidden(own, "gpuslice"), hidden(own)) == ([], ["main"])
+
+    injects = [{"op": "add", "path": "/spec/containers/-", "value": container("proxy")}]
+    with another_webhook(chart.admin, "zzz-mesh", injects):
+        eventually(lambda: hidden(pod(labels={"by": "zzz-mesh"})) == ["main", "proxy"])
+    adds = [{"op": "add", "path": f"{CONTAINER}/resources", "value": {"limits": limits(nvidia=1)}}]
+    with another_webhook(chart.admin, "zzz-gpu", adds):
+        eventually(lambda: hidden(pod(labels={"by": "zzz-gpu"})) == [])
+    for name in ("zzz-mesh", "zzz-gpu"):
+        chart.admin.delete(f"{MUTATING_WEBHOOKS}/{name}")
+
+    other = {"name": "A", "value": "1"}
+    habit = container("habit") | {"env": [VOID | {"value": "all"}, other]}
+    for name, flags in (("cpu-client", ()), ("cpu-server", ("--server-side",))):
+        manifest = pod(name, container() | {"env": [other]}, container("bare"), habit)
+        first, told = chart.kubectl(manifest, "apply", *flags)
+        assert "'habit' asks for no GPU" in told
+        second, error = chart.kubectl(manifest, "apply", *flags)
+        assert second and second["spec"] == first["spec"], error
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "j"}}
+    job["spec"] = {"template": {"spec": {"containers": [habit], "restartPolicy": "Never"}}}
+    assert "'habit' asks for no GPU" in chart.try_out(job)[1]
+
+
 def test_default_values(install, stack):
     stack.add_gpu_node("n", gpus=cards("n", 16), by_agent=True)
     chart = install()
@@ -233,6 +273,7 @@ def test_default_values(install, stack):
     check_warnings_on_workloads(chart)
     check_ray(chart)
     check_limit_ranges(chart)
+    check_hiding(chart)
     check_later_webhooks(chart)
     assert "Traceback" not in chart.webhook.output()
 

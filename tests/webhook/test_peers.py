@@ -157,7 +157,7 @@ def test_hamis_priority_and_a_beaten_percentage_are_dropped_with_a_warning():
 def test_koordinators_other_devices_are_refused_beside_a_slice(name):
     with pytest.raises(RequestError, match=f"{name} would get no device"):
         admit(gpu=100, **{name: 1})
-    assert admit(**{name: 1})[0].patch == []
+    assert [step["path"] for step in admit(**{name: 1})[0].patch] == ["/spec/containers/0/env"]
 
 
 @pytest.mark.parametrize(

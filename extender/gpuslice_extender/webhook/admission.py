@@ -2,7 +2,8 @@
 
 import asyncio
 import base64
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -16,15 +17,16 @@ from gpuslice.domain.request import RequestError
 from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.autoscalers import is_stand_in
+from gpuslice.kube.dra import find_claim_spec, served_prefix
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
-from gpuslice.kube.objects import Fields, KubeObject
-from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, RESOURCE_QUOTAS
+from gpuslice.kube.objects import Fields, KubeObject, Node
+from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, NODES, RESOURCE_QUOTAS
 from gpuslice.kube.salvage import decode_object
 from gpuslice.kube.team_lookup import team_of
 from gpuslice.runtime.http import BadRequestError, decode_json
-from gpuslice_extender.webhook import disruption
+from gpuslice_extender.webhook import disruption, hiding
 from gpuslice_extender.webhook.gang_members import as_made_by
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
 from gpuslice_extender.webhook.mutation import (
@@ -37,12 +39,15 @@ from gpuslice_extender.webhook.mutation import (
 from gpuslice_extender.webhook.new_pod import NewPod
 from gpuslice_extender.webhook.quota import check_quota
 from gpuslice_extender.webhook.ray import miscounts_in_template
-from gpuslice_extender.webhook.reapply import restore
+from gpuslice_extender.webhook.reapply import restore, restore_visibility
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES
 from gpuslice_extender.webhook.workloads import MAX_TEMPLATES, left_on_the_workload, templates_in
 
 # The API server takes no object over 3 MiB, and an update carries two.
 MAX_BODY_BYTES = 8 << 20
+# The API server waits 3 s for us to hide cards, and then admits the pod as it is.
+_READ_SECONDS = 1
+_MAX_CLAIMS_READ = 16
 
 
 class _Kind(Fields):
@@ -82,26 +87,33 @@ class Admission:
         rules: Rules,
         gpu_nodes: Callable[[], GpuNodes],
         teams: Callable[[str], Awaitable[str | None]] | None = None,
+        namespaces: Mapping[str, dict[str, str]] = {},
     ) -> None:
-        """`teams` answers as `team_of` does, for a caller that knows of quotas to come."""
+        """For a caller that knows of objects to come, `teams` answers as `team_of` does, and
+        `namespaces` has their labels.
+        """
+        self._namespaces = namespaces
         self._team_of = teams or partial(team_of, api)
         self._api = api
         self._rules = rules
         self._gpu_nodes = gpu_nodes
 
-    async def review(self, review: Review) -> dict[str, Any]:
-        response = {"uid": review.request.uid} | await self._verdict(review.request)
+    async def review(self, review: Review, *, only_hide: bool = False) -> dict[str, Any]:
+        answer = self._hide if only_hide else self._answer
+        response = {"uid": review.request.uid} | await self._verdict(review.request, answer)
         return {
             "apiVersion": "admission.k8s.io/v1",
             "kind": "AdmissionReview",
             "response": response,
         }
 
-    async def _verdict(self, request: _Request) -> dict[str, Any]:
+    async def _verdict(
+        self, request: _Request, answer: Callable[[_Request], Awaitable[Mutation]]
+    ) -> dict[str, Any]:
         if not is_name(request.namespace):
             raise BadRequestError("bad request body: its namespace is not a name")
         try:
-            mutation = await self._answer(request)
+            mutation = await answer(request)
         except RequestError as error:
             return {"allowed": False, "status": {"code": 400, "message": str(error)}}
         except KubeError as error:
@@ -124,6 +136,31 @@ class Admission:
         stored = decode_json(request.old_object, NewPod)
         return Mutation(patch=restore(pod, stored, self._rules.scheduler_name))
 
+    async def _hide(self, request: _Request) -> Mutation:
+        """For every pod of the cluster, so it does nothing else, and no failed read refuses one.
+
+        The API server has left out the exempt namespaces.
+        """
+        pod = decode_json(request.object, NewPod)
+        if pod.spec.scheduler_name in self._rules.leave_schedulers:
+            return Mutation()
+        if request.operation == "CREATE":
+            hiding.refuse_picked_cards(pod, pod.metadata.annotations.items())
+            claims, _ = await asyncio.gather(
+                self._card_claims(pod, request.namespace), self._drop_unoffered(pod)
+            )
+            cardless = hiding.cardless(pod, pod.containers(), claims)
+            patch = hiding.show_own_cards(pod.containers())
+        else:
+            stored = decode_json(request.old_object, NewPod)
+            edited = pod.metadata.annotations.items() - stored.metadata.annotations.items()
+            hiding.refuse_picked_cards(pod, sorted(edited))
+            known = {container.name for _, container in stored.debug_containers()}
+            added = (each for each in pod.debug_containers() if each[1].name not in known)
+            cardless, patch = hiding.cardless(pod, added), restore_visibility(pod, stored)
+        warnings = list(islice(hiding.overruled(cardless), MAX_WARNINGS))
+        return Mutation(patch=patch + hiding.hide_cards(cardless), warnings=warnings)
+
     async def mutation(self, pod: NewPod, namespace: str) -> Mutation:
         """Raises RequestError to refuse the pod."""
         if pod.spec.scheduler_name in self._rules.leave_schedulers or is_stand_in(pod):
@@ -136,15 +173,17 @@ class Admission:
         return mutation
 
     async def _mutation(self, pod: NewPod, namespace: str) -> Mutation:
+        exempt = await self._is_exempt(pod, namespace)
+        claims = None if exempt else await self._card_claims(pod, namespace)
         if GPU_RESOURCES.isdisjoint(pod.resource_names()):
             labels = await self._namespace_labels(pod, namespace)
-            return mutate(pod, self._rules, self._gpu_nodes(), (), labels)
+            return mutate(pod, self._rules, self._gpu_nodes(), (), labels, claims)
         # These reads go to the API server, since a cache would let pods past a new quota.
         ranges, labels = await asyncio.gather(
             list_all(self._api, LIMIT_RANGES, LimitRange, namespace),
             self._namespace_labels(pod, namespace),
         )
-        mutation = mutate(pod, self._rules, self._gpu_nodes(), ranges, labels)
+        mutation = mutate(pod, self._rules, self._gpu_nodes(), ranges, labels, claims)
         if mutation.demand.containers:
             quotas = await list_all(self._api, RESOURCE_QUOTAS, _Quota, namespace)
             limits = (key for quota in quotas for key in quota.spec.hard)
@@ -180,6 +219,42 @@ class Admission:
         if (undecided and names.NVIDIA_GPU in pod.resource_names()) or named_membership(
             pod.metadata
         ):
-            body = await self._api.find(NAMESPACES, namespace) or b"{}"
-            return decode_object(body, KubeObject).metadata.labels
+            return await self._labels_of(namespace)
         return {}
+
+    async def _is_exempt(self, pod: NewPod, namespace: str) -> bool:
+        """Read only for a pod that it could change. One that cannot be read is not exempt."""
+        labels = {}
+        picks = hiding.picking_annotation(pod.metadata.annotations.items())
+        if picks or hiding.cardless(pod, pod.containers()):
+            with suppress(KubeError):
+                labels = await self._labels_of(namespace)
+        return hiding.is_exempt(namespace, labels)
+
+    async def _labels_of(self, namespace: str) -> dict[str, str]:
+        body = await self._api.find(NAMESPACES, namespace) or b"{}"
+        return decode_object(body, KubeObject).metadata.labels | self._namespaces.get(namespace, {})
+
+    async def _drop_unoffered(self, pod: NewPod) -> None:
+        """A kubelet ignores a resource that its node lacks, and no scheduler checks this pod."""
+        containers = [it for _, it in pod.containers() if hiding.asks_for_a_card(it)]
+        if not (containers and is_name(pod.spec.node_name)):
+            return
+        with suppress(KubeError, TimeoutError):
+            async with asyncio.timeout(_READ_SECONDS):
+                body = await self._api.get(NODES, pod.spec.node_name)
+            offered = decode_object(body, Node).status.allocatable
+            for own in (container.resources for container in containers):
+                own.requests = {name: it for name, it in own.requests.items() if name in offered}
+                own.limits = {name: it for name, it in own.limits.items() if name in offered}
+
+    async def _card_claims(self, pod: NewPod, namespace: str) -> set[str]:
+        claims, found = (pod.spec.resource_claims or [])[:_MAX_CLAIMS_READ], set()
+        with suppress(KubeError, TimeoutError):
+            async with asyncio.timeout(_READ_SECONDS):
+                if claims and (prefix := await served_prefix(self._api)):
+                    for claim in claims:
+                        spec = await find_claim_spec(self._api, prefix, claim, namespace)
+                        if hiding.claims_a_card(spec):
+                            found.add(claim.name)
+        return found

@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import islice
 
 from gpuslice.domain import names
+from gpuslice_extender.webhook.hiding import HIDE_CARDS
 from gpuslice_extender.webhook.peer_annotations import PEER_ANNOTATIONS
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES, KOORDINATOR_DEVICES
 
@@ -37,7 +38,7 @@ _PLACES = (
     dict.fromkeys(sorted(GPU_RESOURCES | KOORDINATOR_DEVICES), RESOURCE)
     | dict.fromkeys(sorted(POD_LABELS), LABEL)
     | dict.fromkeys(sorted(POD_ANNOTATIONS), ANNOTATION)
-    | {names.QUOTA_EXEMPT: _ON_NAMESPACE, names.MIN_RUNTIME: _ON_QUOTA}
+    | {names.QUOTA_EXEMPT: _ON_NAMESPACE, HIDE_CARDS: _ON_NAMESPACE, names.MIN_RUNTIME: _ON_QUOTA}
 )
 _HOMES = {
     RESOURCE: "a container's resources.limits",

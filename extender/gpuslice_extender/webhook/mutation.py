@@ -1,6 +1,6 @@
 """What to change in a new pod, what to warn its author of, or why to refuse it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -14,8 +14,8 @@ from gpuslice.domain.tokens import Tariff
 from gpuslice.kube.autoscalers import NEVER, SCALE_UP_DELAY, speaks_for_itself
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.pods import demand_of, resources_of
-from gpuslice_extender.webhook import gang_members
-from gpuslice_extender.webhook.bypasses import hide_other_cards, refuse_bypasses, unheeded_variables
+from gpuslice_extender.webhook import gang_members, hiding
+from gpuslice_extender.webhook.bypasses import DROPPED_VALUES, refuse_bypasses, unheeded_variables
 from gpuslice_extender.webhook.disruption import unheeded_value
 from gpuslice_extender.webhook.frameworks import frameworks_of, unheeded_sizing
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
@@ -92,8 +92,12 @@ def mutate(
     nodes: GpuNodes,
     limit_ranges: Sequence[LimitRange] = (),
     namespace_labels: Mapping[str, str] = {},
+    card_claims: Collection[str] | None = (),
 ) -> Mutation:
-    """Raises RequestError to refuse the pod."""
+    """Raises RequestError to refuse the pod.
+
+    `card_claims` names its claims that are for a card. It is None if its namespace hides no cards.
+    """
     metadata, resources = pod.metadata, pod.resource_names()
     in_our_gang = gang_members.is_ours(pod, rules.scheduler_name, namespace_labels)
     choice = own_choice_to_convert(pod, rules)
@@ -103,6 +107,8 @@ def mutate(
     respelt = respell(pod, LimitRanges(limit_ranges, metadata.annotations), convert=convert)
     _check_tokens(pod, respelt.requests, rules.tariff)
     patch = respelt.patch.copy()
+    containers = list(respelt.pod.containers())
+    cardless = [] if card_claims is None else hiding.cardless(pod, containers, card_claims)
     partitioned = any(name.startswith(_PARTITION_PREFIXES) for name in resources)
     has_stand_in = rules.autoscaler and respelt.requests and not speaks_for_itself(pod)
     if respelt.requests or partitioned:
@@ -122,19 +128,21 @@ def mutate(
     if respelt.requests or in_our_gang:
         gang_members.check_gang(pod)
     if respelt.requests:
-        refuse_bypasses(pod, respelt.requests)
+        refuse_bypasses(respelt.pod, cardless)
         _refuse_other_devices(resources)
         demand, annotations, unheeded = _translated(respelt, nodes)
         annotations |= {SCALE_UP_DELAY: NEVER} if has_stand_in else {}
         # An autoscaler puts daemons on its templates too, where no stand-in would then fit.
         if rules.autoscaler and not metadata.is_daemon:
             patch += label(pod, names.HAS_SLICES, "true")
-        patch += annotate(pod, annotations) + hide_other_cards(pod, respelt.requests)
+        patch += annotate(pod, annotations) + hiding.show_own_cards(containers, DROPPED_VALUES)
         if pod.spec.scheduler_name != rules.scheduler_name:
             patch += add("/spec/schedulerName", rules.scheduler_name)
         sizing = unheeded_sizing(pod, frameworks_of(pod), respelt.requests)
         warnings = chain(warnings, unheeded, sizing, _about_a_slice_pod(pod, rules))
     else:
+        if card_claims is not None:
+            hiding.refuse_picked_cards(pod, metadata.annotations.items())
         if names.FRAMEWORKS in metadata.annotations and partitioned:
             warnings = chain(warnings, [f"{names.FRAMEWORKS} has an effect only on a slice"])
         if in_our_gang:
@@ -147,6 +155,8 @@ def mutate(
         # Another scheduler may well know what to do with it.
         elif respelt.keeps_nvidia_gpu and pod.spec.scheduler_name in ("", DEFAULT_SCHEDULER):
             warnings = chain(warnings, _how_to_opt_in(pod, nodes.only_slices and choice is None))
+    patch += hiding.hide_cards(cardless)
+    warnings = chain(warnings, hiding.overruled(cardless))
     for key in (names.ALLOCATION, names.KOORDINATOR_ALLOCATION, names.PROTECTED, names.EVICTING):
         if key in metadata.annotations:
             patch += remove(annotation_path(key))

@@ -8,6 +8,7 @@ import msgspec
 from gpuslice.domain import names
 from gpuslice.domain.node_rules import Taint, Toleration
 from gpuslice.domain.quantity import Quantity
+from gpuslice.kube.dra import PodClaim
 from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES
 
@@ -23,11 +24,38 @@ class Variable(Fields):
     value_from: msgspec.Raw = msgspec.Raw()
 
 
-class _Mount(Fields):
+class _Named(Fields):
+    name: str = ""
+
+
+class _Mount(_Named):
     mount_path: str = ""
 
 
+class _HostPath(Fields):
+    path: str = ""
+
+
+class _Volume(_Named):
+    host_path: _HostPath | None = None
+
+
+class _Capabilities(Fields):
+    add: list[str] | None = None
+
+
+class _SecurityContext(Fields):
+    privileged: bool | None = None
+    capabilities: _Capabilities | None = None
+
+
+class _Resources(Resources):
+    claims: list[_Named] | None = None
+
+
 class NewContainer(Container):
+    resources: _Resources = msgspec.field(default_factory=_Resources)
+    security_context: _SecurityContext | None = None
     args: list[str] | None = None
     env: list[Variable] = []
     volume_mounts: list[_Mount] = []
@@ -36,7 +64,10 @@ class NewContainer(Container):
 class _NewSpec(PodSpec):
     init_containers: list[NewContainer] | None = None  # type: ignore[assignment]
     containers: list[NewContainer] | None = None  # type: ignore[assignment]
+    ephemeral_containers: list[NewContainer] | None = None
+    resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
     tolerations: list[Toleration] | None = None
+    volumes: list[_Volume] | None = None
 
 
 class NewPod(Pod):
@@ -48,6 +79,10 @@ class NewPod(Pod):
             yield f"/spec/initContainers/{index}", container
         for index, container in enumerate(self.spec.containers or ()):
             yield f"/spec/containers/{index}", container
+
+    def debug_containers(self) -> Iterator[tuple[str, NewContainer]]:
+        for index, container in enumerate(self.spec.ephemeral_containers or ()):
+            yield f"/spec/ephemeralContainers/{index}", container
 
     def resource_names(self) -> set[str]:
         return {
@@ -99,13 +134,13 @@ def tolerate(pod: NewPod, taints: Iterable[Taint]) -> Patch:
     return [step for each in tolerations for step in add("/spec/tolerations/-", each)]
 
 
-def with_gpu_amounts(resources: Resources, amounts: Mapping[str, Quantity]) -> Resources:
+def with_gpu_amounts(resources: _Resources, amounts: Mapping[str, Quantity]) -> _Resources:
     """With these in place of its GPU requests and limits."""
     requests, limits = (
         {name: amount for name, amount in side.items() if name not in GPU_RESOURCES} | {**amounts}
         for side in (resources.requests, resources.limits)
     )
-    return Resources(requests=requests, limits=limits)
+    return _Resources(requests=requests, limits=limits, claims=resources.claims)
 
 
 def set_resources(path: str, old: Resources, new: Resources) -> Patch:

@@ -12,14 +12,16 @@ from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError, normal_form, parse_request
 from gpuslice.kube.objects import Container
 from gpuslice.kube.pods import resources_of
-from gpuslice_extender.webhook.bypasses import hide_other_cards
+from gpuslice_extender.webhook.bypasses import DROPPED_VALUES
 from gpuslice_extender.webhook.gang_members import is_marked
+from gpuslice_extender.webhook.hiding import is_hidden, show_own_cards, visibility
 from gpuslice_extender.webhook.new_pod import (
     GPU_TAINT,
     STARTING_TAINT,
     NewPod,
     Patch,
     add,
+    remove,
     set_resources,
     tolerate,
     with_gpu_amounts,
@@ -36,12 +38,29 @@ def restore(pod: NewPod, stored: NewPod, scheduler_name: str) -> Patch:
             restored = with_gpu_amounts(container.resources, kept)
             patch += set_resources(path, container.resources, restored)
     with_gpu = {name for name, amounts in before.items() if names.GPU_SHARED in amounts}
-    if (with_gpu or is_marked(stored)) and stored.spec.scheduler_name == scheduler_name:
-        if pod.spec.scheduler_name != scheduler_name:
-            patch += add("/spec/schedulerName", scheduler_name)
-        # A pod from before the webhook may still have the variable.
-        if with_gpu and not hide_other_cards(stored, with_gpu):
-            patch += hide_other_cards(pod, with_gpu)
+    was_routed = (with_gpu or is_marked(stored)) and stored.spec.scheduler_name == scheduler_name
+    if was_routed and pod.spec.scheduler_name != scheduler_name:
+        patch += add("/spec/schedulerName", scheduler_name)
+    return patch + restore_visibility(pod, stored)
+
+
+def restore_visibility(pod: NewPod, stored: NewPod) -> Patch:
+    """The variable's place in `env` counts too."""
+    patch, before = [], {container.name: container for _, container in stored.containers()}
+    for path, container in pod.containers():
+        old = before.get(container.name, container)
+        kept, applied = visibility(old), visibility(container)
+        if not kept:
+            patch += show_own_cards([(path, container)], DROPPED_VALUES)
+        elif kept != applied and is_hidden(old):
+            patch += [] if container.env else add(f"{path}/env", [])
+            for index in reversed(applied):
+                patch += remove(f"{path}/env/{index}")
+            # With other variables added or gone, the update is refused anyway.
+            length = len(container.env) - len(applied)
+            for count, (index, variable) in enumerate(kept.items()):
+                entry = {"name": variable.name, "value": variable.value}
+                patch += add(f"{path}/env/{min(index, length + count)}", entry)
     return patch
 
 

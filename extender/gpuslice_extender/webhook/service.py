@@ -42,11 +42,18 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
     admission = Admission(api, settings.rules, gpu_nodes.summary)
     app = create_app(ready=[certificate.why_untrusted, gpu_nodes.why_unsure])
 
-    @app.post("/mutate")
-    async def mutate(request: Request) -> Response:
+    async def respond(request: Request, *, only_hide: bool) -> Response:
         review = decode_json(await read_body(request, MAX_BODY_BYTES), Review)
-        answer = await admission.review(review)
+        answer = await admission.review(review, only_hide=only_hide)
         (_ALLOWED if answer["response"]["allowed"] else _REFUSED).inc()
         return json_response(answer)
+
+    @app.post("/mutate")
+    async def mutate(request: Request) -> Response:
+        return await respond(request, only_hide=False)
+
+    @app.post("/hide")
+    async def hide(request: Request) -> Response:
+        return await respond(request, only_hide=True)
 
     await run_together(serve(app, settings.listen, context), certificate.run(), gpu_nodes.run())

@@ -1,6 +1,6 @@
 """`doctor`'s checks of the CRD, the webhook and the scheduler."""
 
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -26,19 +26,19 @@ PATIENCE = timedelta(seconds=45)
 _WEBHOOK_LOG = "Check that the gpuslice-webhook pods are ready, and read their logs."
 _SCHEDULER_LOG = "Check that the gpuslice-scheduler pods are ready, and read both containers' logs."
 OTHER_NAMESPACE = "Pass -n with a namespace in which you may create pods."
-_TRIAL_POD = {
-    "metadata": {"generateName": "gpuslice-doctor-"},
-    "spec": {
-        "containers": [
-            {
-                "name": "probe",
-                "image": "none",
-                "resources": {"limits": {names.GPU: "1", "cpu": "10m", "memory": "16Mi"}},
-                "securityContext": RESTRICTED,
-            }
-        ]
-    },
-}
+
+
+async def try_pod(api: Api, namespace: str, limits: Mapping[str, str]) -> bytes:
+    """A pod as it would be stored."""
+    container = {
+        "name": "probe",
+        "image": "none",
+        "resources": {"limits": {**limits, "cpu": "10m", "memory": "16Mi"}},
+        "securityContext": RESTRICTED,
+    }
+    pod = {"metadata": {"generateName": "gpuslice-doctor-"}, "spec": {"containers": [container]}}
+    path = PODS.path(namespace=namespace)
+    return await api.request("POST", path, pod, query={"dryRun": "All"}, timeout=30)
 
 
 async def if_permitted(check: Awaitable[list[Finding]]) -> list[Finding]:
@@ -83,8 +83,7 @@ async def check_certificate(api: Api) -> list[Finding]:
 
 async def check_webhook(api: Api, namespace: str) -> list[Finding]:
     try:
-        path = PODS.path(namespace=namespace)
-        body = await api.request("POST", path, _TRIAL_POD, query={"dryRun": "All"}, timeout=30)
+        body = await try_pod(api, namespace, {names.GPU: "1"})
     except ApiError as error:
         if 'gpuslice.io" denied the request' in error.message:
             return []  # It answered, and this namespace's quota is not our subject.
