@@ -4,8 +4,10 @@ from gpuslice.kube.api import Api
 from gpuslice.reports.doctor import cluster_checks as cluster
 from gpuslice.reports.doctor import node_checks as nodes
 from gpuslice.reports.doctor.autoscaler_checks import check_autoscalers
+from gpuslice.reports.doctor.dra_checks import check_dra
 from gpuslice.reports.doctor.findings import Check
 from gpuslice.reports.doctor.gang_checks import check_gangs
+from gpuslice.reports.doctor.hiding_checks import check_hiding
 from gpuslice.reports.doctor.probe import ProbeOptions, run_probes
 from gpuslice.reports.doctor.quota_checks import check_quotas
 from gpuslice.reports.opt_in import check_requests
@@ -26,6 +28,8 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
     webhook = await cluster.check_webhook(api, namespace or api.namespace)
     scheduler = await cluster.if_permitted(cluster.check_scheduler(api, snapshot))
     hand_over = await cluster.check_hand_over(api, snapshot)
+    hiding = await cluster.if_permitted(check_hiding(api, snapshot, namespace or api.namespace))
+    rivals = [*nodes.check_rivals(snapshot), *await check_dra(api, snapshot)]
     scales = (await installed_rules(api)).autoscaler
     agents = nodes.check_agents(snapshot, may_be_empty=scales)
     quotas = check_quotas(snapshot, may_grow=scales)
@@ -35,8 +39,9 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
         ("scheduler", "No Lease is stale, and no pod is stuck in the scheduler."): scheduler,
         ("agents", "No Device is missing or unreadable, and no agent is down."): agents,
         ("handover", "No node reports a card that it cannot attach."): hand_over,
+        ("hiding", "No pod that asks for no GPU is left in sight of the cards."): hiding,
         ("cards", "No card is unhealthy or cordoned."): nodes.check_cards(snapshot),
-        ("rivals", "No other device plugin offers the same cards."): nodes.check_rivals(snapshot),
+        ("rivals", "No other device plugin or DRA driver offers the same cards."): rivals,
         ("totals", "No node's GPU resources differ from its Device."): nodes.check_totals(snapshot),
         (
             "allocations",

@@ -1,6 +1,7 @@
 """A template's pod as the API server would store it: with its defaults, priority and mutation."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,17 +15,19 @@ from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota
+from gpuslice.kube.fit.device_claims import DeviceClaims
 from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, pod_group_of
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.pods import containers_of, resources_of
 from gpuslice.kube.resources import LIMIT_RANGES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Resource
+from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.limit_ranges import fill_in, out_of_range
 from gpuslice.reports.explain.manifests import Manifest, title_of
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import Quota
-from gpuslice.reports.explain.templates import Template, mapping_at
+from gpuslice.reports.explain.templates import Template
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice_extender.webhook.admission import Admission
 from gpuslice_extender.webhook.gpu_nodes import summarise
@@ -78,6 +81,15 @@ class AdmissionChain:
     async def quotas(self, namespace: str) -> list[Quota]:
         return await self._objects(RESOURCE_QUOTAS, "ResourceQuota", Quota, namespace)
 
+    async def device_claims(self) -> DeviceClaims | None:
+        def declared(kind: str, shape: type[T]) -> Iterator[T]:
+            for each in (self._decoded(it, shape) for it in self._manifest.of_kind(kind)):
+                if kind in ("DeviceClass", "ResourceSlice"):
+                    each.metadata.namespace = ""
+                yield each
+
+        return await read_device_claims(self._api, self._snapshot, declared)
+
     async def admit(
         self, title: str, template: Template, namespace: str, controller: Json | None = None
     ) -> Admitted:
@@ -87,7 +99,11 @@ class AdmissionChain:
             self._ranges[namespace] = found
         if self._webhook is None:
             rules = await installed_rules(self._api)
-            self._webhook = Admission(self._api, rules, lambda: self._gpu_nodes, self._team_of)
+            declared = (self._decoded(it, KubeObject) for it in self._manifest.of_kind("Namespace"))
+            labels = {it.metadata.name: it.metadata.labels for it in declared}
+            self._webhook = Admission(
+                self._api, rules, lambda: self._gpu_nodes, self._team_of, labels
+            )
         ranges, pod = self._ranges[namespace], copy.deepcopy(template.pod)
         try:
             msgspec.convert(pod, ExplainedPod)  # So that the next steps can trust its shape.
@@ -95,7 +111,6 @@ class AdmissionChain:
             if controller:
                 pod["metadata"]["ownerReferences"] = [controller | {"controller": True}]
             fill_in(pod, ranges)
-            self._inherit_opt_in(pod["metadata"], namespace)
             pod["spec"] |= await self._priority(pod["spec"].get("priorityClassName"))
             new = msgspec.json.decode(msgspec.json.encode(pod), type=NewPod)
             mutation = await self._webhook.mutation(new, namespace)
@@ -160,14 +175,6 @@ class AdmissionChain:
             "priority": chosen.value,
             "preemptionPolicy": chosen.preemption_policy,
         }
-
-    def _inherit_opt_in(self, metadata: Json, namespace: str) -> None:
-        """The webhook's code would look for the label in the cluster, where it is not yet."""
-        for each in self._manifest.of_kind("Namespace"):
-            labels = mapping_at(each, "metadata", "labels")
-            is_own = mapping_at(each, "metadata").get("name") == namespace
-            if is_own and labels.get(names.CONVERT_NVIDIA_GPU) == "true":
-                metadata.setdefault("labels", {}).setdefault(names.CONVERT_NVIDIA_GPU, "true")
 
     async def _objects(
         self, resource: Resource, kind: str, shape: type[T], namespace: str = ""

@@ -16,6 +16,7 @@ from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.fit.clashes import clash_objection
+from gpuslice.kube.fit.device_claims import DeviceClaims
 from gpuslice.kube.fit.inquiry import Found, Inquiry
 from gpuslice.kube.fit.reader import Reader
 from gpuslice.kube.fit.totals import node_objection
@@ -24,6 +25,7 @@ from gpuslice.kube.marks import marks_of
 from gpuslice.kube.nodes import traits_of
 from gpuslice.kube.pods import demand_of
 from gpuslice.reports.explain.change import Change
+from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.imagined import ImaginedReader
 from gpuslice.reports.explain.partitions import Partitions, is_partition, need_of
 from gpuslice.reports.explain.pods import ExplainedPod
@@ -78,6 +80,10 @@ class DryRun:
         self.snapshot = snapshot
         self.pods = {pod.metadata.uid: pod for pod in pods}
         self.partitions = Partitions.of(snapshot.nodes.values())
+        # Read only once a pod has a resource claim.
+        self.device_claims: DeviceClaims | None = None
+        # By key, the node of the first placed pod that uses each ResourceClaim.
+        self._claimed: dict[str, str] = {}
         self._scheduler = snapshot.scheduler
         self._api = api
         self._evictions_by_budget = Counter[str]()
@@ -113,7 +119,10 @@ class DryRun:
         snapshot, pods = await read_with_pods(api, ExplainedPod, edit, least)
         await read_gangs(api, snapshot)
         await read_consents(api, snapshot)
-        return cls(api, snapshot, pods)
+        dry_run = cls(api, snapshot, pods)
+        if any(pod.spec.resource_claims for pod in pods):
+            dry_run.device_claims = await read_device_claims(api, snapshot)
+        return dry_run
 
     def new_uid(self) -> str:
         return next(self._uids)
@@ -141,7 +150,24 @@ class DryRun:
     ) -> str | None:
         """If `others` were on the node too."""
         node, beside = self.snapshot.nodes[name], (*self.neighbours[name], *others)
-        return node_objection(pod, node, beside, ignoring) or clash_objection(pod, node, beside)
+        return (
+            node_objection(pod, node, beside, ignoring)
+            or clash_objection(pod, node, beside)
+            or self._claim_objection(pod, name, beside)
+        )
+
+    def _claim_objection(
+        self, pod: ExplainedPod, node: str, beside: Iterable[ExplainedPod]
+    ) -> str | None:
+        if not (self.device_claims and pod.spec.resource_claims):
+            return None
+        return self.device_claims.objection(
+            pod.claimant,
+            self._traits[node],
+            (other.claimant for other in beside),
+            has_left=lambda uid: uid in self.snapshot.pods and uid not in self.pods,
+            elsewhere=[key for key, its_node in self._claimed.items() if its_node != node],
+        )
 
     def tolerable_nodes(self, pod: ExplainedPod) -> list[str]:
         """Those that its selectors, affinity and tolerations allow."""
@@ -173,6 +199,11 @@ class DryRun:
         self.snapshot.pods.setdefault(placed.uid, replace(new.pod, metadata=metadata))
         self._set_neighbours(placed.node, (*self.neighbours[placed.node], new.pod))
         new.placed.add(placed.uid)
+        for claim in new.pod.spec.resource_claims or ():
+            key = f"{new.pod.metadata.namespace}/{claim.resource_claim_name}"
+            if claim.resource_claim_name and key not in self._claimed:
+                self._claimed = self._claimed | {key: placed.node}
+                self._objections.clear()
 
     def reader(self, imagined: Mapping[str, FullPod] = {}) -> Reader:
         return ImaginedReader(
@@ -195,10 +226,11 @@ class DryRun:
             return Blocked()
 
     async def evict_for(
-        self, uid: str, pods: Mapping[str, FullPod], barred: Collection[str] = ()
+        self, uid: str, pods: Mapping[str, ExplainedPod], barred: Collection[str] = ()
     ) -> tuple[dict[str, Placed], dict[str, Protection]]:
         """Where each member goes, or else which pods were protected from it."""
         protected: dict[str, Protection] = {}
+        barred = {*barred, *self._without_devices(pods.values())}
         remedies = self._scheduler.room.remedies(uid, self.snapshot.now)
         for remedy in (it for it in remedies if it.preempts):
             found = await self.search(uid, remedy, pods, barred)
@@ -207,6 +239,13 @@ class DryRun:
             elif self.commit(found):
                 return self._seats_of(found.plan), {}
         return {}, protected
+
+    def _without_devices(self, pods: Iterable[ExplainedPod]) -> Iterator[str]:
+        """Nobody is evicted for a claim, as in kube-scheduler."""
+        for pod in {id(it): it for it in pods if it.spec.resource_claims}.values():
+            for node, beside in self.neighbours.items():
+                if self._claim_objection(pod, node, beside):
+                    yield node
 
     def commit(self, found: Found) -> bool:
         """With no facts, since a node is closed only until the claimant is bound."""
@@ -243,11 +282,11 @@ class DryRun:
     def what_if(self) -> Iterator[None]:
         """Whatever is placed or removed inside is undone."""
         saved = dict(self.pods), dict(self.neighbours), self._quotas, self.partitions
-        evictions = self._evictions_by_budget.copy()
+        evictions, claimed = self._evictions_by_budget.copy(), self._claimed
         with self._scheduler.what_if():
             yield
         self.pods, self.neighbours, self._quotas, self.partitions = saved
-        self._evictions_by_budget = evictions
+        self._evictions_by_budget, self._claimed = evictions, claimed
         self._objections.clear()
         self._planned.clear()
 

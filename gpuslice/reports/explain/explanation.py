@@ -157,6 +157,7 @@ def caveats(pod: ExplainedPod) -> Iterator[str]:
         ),
         "spread constraints": pod.spreads("DoNotSchedule"),
         "volume claims": pod.volume_claims,
+        "resource claims' constraints and rarer selectors": pod.spec.resource_claims,
     }
     if unchecked := [name for name, present in rules.items() if present]:
         yield f"This answer does not consider its {listed(unchecked, len(rules))}."

@@ -45,6 +45,7 @@ async def _single(
         spec.rules,
         spec.marks.protected,
         frozenset(requests_of(pod).items()),
+        repr(pod.spec.resource_claims),
     )
     try:
         new, nodes = Newcomer(subject, pod, exists=True), list(dry_run.snapshot.nodes)

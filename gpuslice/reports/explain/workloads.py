@@ -9,6 +9,7 @@ from gpuslice.domain.gang import MAX_GANG_SIZE
 from gpuslice.domain.node_rules import Toleration
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, Json
+from gpuslice.kube.dra import KINDS
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.gangs import named_membership
@@ -82,6 +83,7 @@ class WorkloadExplainer:
         self._live = live
         self._chain = AdmissionChain(api, dry_run.snapshot, manifest, namespace)
         self._namespaces_seen: set[str] = set()
+        self._has_read_claims = False
 
     async def explain(self, *workloads: WorkloadObject) -> list[Explanation]:
         """Gangs come last, since their members may be in several workloads."""
@@ -163,6 +165,9 @@ class WorkloadExplainer:
                 raise
             self.skipped.append(str(error))  # It may only look like a pod template.
             return None
+        if new.pod.spec.resource_claims and not self._has_read_claims:
+            self._has_read_claims = True
+            self._dry_run.device_claims = await self._chain.device_claims()
         replicas = template.replicas if stored.replicas is None else stored.replicas
         if workload.kind == "DaemonSet":
             new.pod.spec.tolerations = (*(new.pod.spec.tolerations or ()), *_DAEMON_TOLERATIONS)
@@ -277,8 +282,11 @@ class WorkloadExplainer:
     def _outcome(self, group: _Group, placed: list[Placed], tried: int) -> Explanation:
         return outcome(self._dry_run.snapshot, group.new, placed, group.replicas, tried)
 
+    def _unread_claims(self) -> set[str]:
+        return self._dry_run.snapshot.forbidden & KINDS if self._has_read_claims else set()
+
     def _unread(self) -> Iterator[str]:
-        if forbidden := sorted(self._chain.forbidden):
+        if forbidden := sorted(self._chain.forbidden | self._unread_claims()):
             yield f"This answer ignores {listed(forbidden, 3)}, which you may not list."
 
 
