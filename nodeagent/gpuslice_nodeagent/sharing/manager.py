@@ -26,6 +26,7 @@ from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointError
 from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.pod_resources import PodResourcesError
+from gpuslice_nodeagent.mps.tenants import warn_of_mixed_clients
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.pods.watch import NodePods
@@ -116,10 +117,18 @@ class SharingManager:
             serve_plugins(self._plugin_context, self._plugins),
             self._keep_reconciling(),
             self._follow_health(),
+            self._watch_mps_clients(),
         )
 
     async def watch_only(self) -> None:
         """Change no card, and still take one off sale when someone turns MIG on."""
+        await run_together(self._keep_publishing(), self._watch_mps_clients())
+
+    async def _watch_mps_clients(self) -> None:
+        state, checkpoint = self._context.state_dir, self._plugins.paths.checkpoint
+        await warn_of_mixed_clients(state, checkpoint, self._monitor, self._pods, self._events)
+
+    async def _keep_publishing(self) -> None:
         while True:
             await asyncio.sleep(self._settings.scan_seconds)
             await self._refresh_cards()

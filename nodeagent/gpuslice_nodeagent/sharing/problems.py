@@ -59,7 +59,9 @@ class ProblemReporter:
             self._events.warn("Node", node, events[message], message)
         if events.keys() != self._warned:
             self._monitor.report("sharing", filter(None, [bad_config, *failures, *troubles]))
-            self._monitor.amend("warnings", lambda it: replace(it, warnings=warnings))
+            self._monitor.amend(
+                "warnings", lambda it: replace(it, warnings=(*it.warnings, *warnings))
+            )
         self._warned = set(events)
         _CONFIG_VALID.labels(node.name).set(not bad_config)
 
