@@ -39,13 +39,13 @@ def account_kubeconfig(plane, namespace, component, node=None):
     return plane.kubeconfig_for(plane.admin.create(path, {"spec": spec})["status"]["token"])
 
 
-def call_webhook_on_loopback(admin, port, configurations=("gpuslice", "zz-gpuslice")):
+def call_webhook_on_loopback(admin, port):
     """There is no Service network here. The webhook's certificate follows the new address."""
 
     def on_loopback(hook):
         url = f"https://127.0.0.1:{port}{hook['clientConfig']['service']['path']}"
         return {"name": hook["name"], "clientConfig": {"service": None, "url": url}}
 
-    for path in (f"{MUTATING_WEBHOOKS}/{name}" for name in configurations):
+    for path in (f"{MUTATING_WEBHOOKS}/gpuslice", f"{MUTATING_WEBHOOKS}/zz-gpuslice"):
         hooks = [on_loopback(it) for it in admin.get(path)["webhooks"]]
         admin.request("PATCH", path, {"webhooks": hooks}, "application/strategic-merge-patch+json")

@@ -4,6 +4,7 @@ import json
 
 from gpuslice.domain import names
 from gpuslice.domain.attachment import Attachment
+from gpuslice.sim.installation import is_ready
 from gpuslice_extender.webhook.hiding import HIDE_CARDS
 from tests.install.chart import call_webhook_on_loopback, render
 from tests.platforms.hosts import HostFiles
@@ -20,9 +21,12 @@ def test_a_container_that_asks_for_no_gpu_sees_none(stack, start_node, socket_di
     files, admin = HostFiles(socket_dir / "files"), stack.admin
     files.driver()
     node = start_node(real.NodeSetup(nvidia_runtime=files.toolkit(), default_handler="nvidia"))
-    admin.create(MUTATING_WEBHOOKS, render()["MutatingWebhookConfiguration", "zz-gpuslice"])
-    call_webhook_on_loopback(admin, stack.webhook_port, ["zz-gpuslice"])
-    webhook = stack.start_webhook()
+    for (kind, _), manifest in render().items():
+        if kind == "MutatingWebhookConfiguration":
+            admin.create(MUTATING_WEBHOOKS, manifest)
+    call_webhook_on_loopback(admin, stack.webhook_port)
+    webhook = stack.start("webhook", f"--listen=127.0.0.1:{stack.webhook_port}")
+    webhook.wait_until(lambda: is_ready(stack.webhook_port, tls=True))
     stack.add_namespace("monitoring", {HIDE_CARDS: "false"})
     for namespace in ("default", "monitoring"):
         cuda = {"metadata": {"name": "cuda"}, "data": {names.VISIBLE_DEVICES_ENV: "all"}}
@@ -60,4 +64,5 @@ def test_a_container_that_asks_for_no_gpu_sees_none(stack, start_node, socket_di
     doctor = stack.start("doctor", "--output=json")
     assert doctor.wait(60) == 1
     (check,) = (it for it in json.loads(doctor.output()) if it["name"] == "hiding")
-    assert "not hidden from default/outage." in check["findings"][-1]["problem"]
+    new, running = (finding["problem"] for finding in check["findings"])
+    assert "not hidden from new pods" in new and "not hidden from default/outage." in running
