@@ -1,13 +1,13 @@
 """Dynamic resource allocation's objects, in each version that clusters from 1.31 serve."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api
-from gpuslice.kube.objects import Fields, KubeObject, NodeSelector
+from gpuslice.kube.objects import Fields, KubeObject, Metadata, NodeSelector
 from gpuslice.kube.optional import is_served
 from gpuslice.kube.resources import Resource
 from gpuslice.kube.salvage import decode_object
@@ -36,6 +36,13 @@ class PodClaim(Fields):
     name: str = ""
     resource_claim_name: str | None = None
     resource_claim_template_name: str | None = None
+
+
+class Claimant(NamedTuple):
+    pod: Metadata
+    claims: Sequence[PodClaim]
+    # Whether it is on its node already, and so has its devices.
+    is_bound: bool = False
 
 
 class Attribute(Fields):

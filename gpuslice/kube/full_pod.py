@@ -7,6 +7,7 @@ import msgspec
 from gpuslice.domain.node_rules import NodeRules, Toleration
 from gpuslice.domain.selectors import Selector
 from gpuslice.kube.api import Api
+from gpuslice.kube.dra import Claimant, PodClaim
 from gpuslice.kube.objects import Affinity, Container, Fields, Pod, PodSpec, Spread
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.resources import PODS
@@ -81,6 +82,7 @@ class FullSpec(PodSpec):
     tolerations: tuple[Toleration, ...] | None = None
     volumes: list[Volume] | None = None
     scheduling_gates: list[_SchedulingGate] | None = None
+    resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
 
 
 class FullPod(Pod):
@@ -129,6 +131,10 @@ class FullPod(Pod):
             for volume in self.spec.volumes or ()
             if (claim := volume.persistent_volume_claim) or volume.ephemeral
         )
+
+    @property
+    def claimant(self) -> Claimant:
+        return Claimant(self.metadata, self.spec.resource_claims or (), bool(self.spec.node_name))
 
     def spread_constraints(self, when_unsatisfiable: str) -> list[Spread]:
         constraints = self.spec.topology_spread_constraints or ()

@@ -156,6 +156,8 @@ metadata:
 rules:
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch{{ if $agent.nvidiaPluginLabel }}, delete{{ end }}]}
   - {apiGroups: [""], resources: [events{{ if $agent.evictOverGrant }}, pods/eviction{{ end }}], verbs: [create]}

@@ -20,6 +20,7 @@ from gpuslice_nodeagent.host.driver import DriverLoader
 from gpuslice_nodeagent.host.root import HostError, Root
 from gpuslice_nodeagent.host.selinux import share_with_containers
 from gpuslice_nodeagent.inventory.conflicts import PluginConflicts
+from gpuslice_nodeagent.inventory.dra import DraConflicts
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.inventory.pod_events import warn_affected_pods
 from gpuslice_nodeagent.inventory.publisher import Publisher
@@ -70,6 +71,7 @@ class _Agent:
         self._monitor = Monitor(self._backend, settings)
         self._monitor.amend("size", partial(with_size, settings.unified_memory_bytes))
         self._monitor.amend("overcommit", settings.overcommit.applied_to)
+        self._dra = DraConflicts(api, settings, self._monitor)
         self._node = OwnNode(api, settings.node_name)
         self._publisher = Publisher(api, self._node, self._monitor)
         self._not_started: str | None = "it is starting"
@@ -86,6 +88,7 @@ class _Agent:
     async def run(self) -> None:
         try:
             await self._open_driver()
+            await self._dra.start()
             await self._monitor.scan()
             if self._settings.kubelet_dir is None:
                 await self._work()
@@ -96,7 +99,8 @@ class _Agent:
 
     async def _work(self, *jobs: Job) -> None:
         self._not_started = None
-        await run_together(self._monitor.run(), self._node.run(), self._publisher.run(), *jobs)
+        always = self._monitor.run(), self._node.run(), self._publisher.run(), self._dra.run()
+        await run_together(*always, *jobs)
 
     async def _open_driver(self) -> None:
         """On a new node the driver comes minutes after us. Meanwhile the Device says so."""

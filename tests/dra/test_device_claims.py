@@ -7,7 +7,7 @@ import pytest
 from gpuslice.domain.device_selector import OPAQUE, device_value, selects
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.kube import dra
-from gpuslice.kube.fit.device_claims import Claimant, DeviceClaims
+from gpuslice.kube.fit.device_claims import DeviceClaims
 from gpuslice.kube.objects import Metadata
 from tests.build import decode
 from tests.dra.objects import (
@@ -87,7 +87,7 @@ def objection(*objects, node="a", others=0, shared=False, slices=(NICS,), **deta
         of_kind("ResourceClaimTemplate", dra.ClaimTemplate),
     )
     source = "resource_claim_name" if shared else "resource_claim_template_name"
-    pod = Claimant(Metadata(namespace="team"), [dra.PodClaim(name="nic", **{source: "c"})])
+    pod = dra.Claimant(Metadata(namespace="team"), [dra.PodClaim(name="nic", **{source: "c"})])
     return claims.objection(pod, NodeTraits(name=node), [pod] * others, **details)
 
 

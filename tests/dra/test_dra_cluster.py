@@ -29,8 +29,10 @@ from tests.dra.objects import (
     template,
     using,
 )
+from tests.extender.test_gangs import HOSTNAME, add_nodes, runs, submit
 from tests.stack import allocated, container, pod_manifest
 from tests.support.cluster import DEVICES
+from tests.support.kinds import priority_class
 from tests.support.wait import eventually_async as until
 
 SLICES, CLASSES = f"{API}/resourceslices", f"{API}/deviceclasses"
@@ -131,3 +133,17 @@ def test_a_slice_and_a_claim_for_a_nic(cluster, admin, gpuslice, tmp_path):  # n
     assert [it["reason"] for it in told["obstacles"]] == [
         "has no free devices for the pod's claim nic"
     ]
+
+
+def test_pods_are_evicted_only_where_the_claim_can_be_met(stack, admin):
+    add_nodes(stack, "bare", "wired", cards=1)
+    stack.start_scheduling()
+    admin.create(CLASSES, device_class(NETWORK))
+    admin.create(SLICES, resource_slice("wired", NETWORK, device("nic-0")))
+    admin.create(CLAIMS, claim("c", request()))
+    # The victim on the node with no NIC is the cheaper one.
+    dearer = priority_class(admin, "dearer", 10)
+    stack.run("cheap", gpu=100, spec={"nodeSelector": {HOSTNAME: "bare"}})
+    stack.run("dear", gpu=100, spec=dearer)
+    submit(stack, "job", 2, gpu=50, spec=priority_class(admin, "urgent", 1_000) | using("c"))
+    runs(stack, cheap=1, job=2)

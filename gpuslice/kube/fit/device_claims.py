@@ -4,41 +4,33 @@ Devices are counted, by class and selector. Whatever is not read is taken to be 
 taints, counters that devices share, and selectors that `selects` cannot read.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
-from typing import NamedTuple
 
 from gpuslice.domain.device_selector import OPAQUE, device_value, selects
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.kube.dra import (
+    Claimant,
     ClaimSpec,
     ClaimTemplate,
     DeviceClass,
     DeviceDetails,
     DeviceId,
     DeviceRequest,
-    PodClaim,
     Reach,
     ResourceClaim,
     ResourceSlice,
 )
-from gpuslice.kube.objects import Metadata, NodeSelector
+from gpuslice.kube.objects import NodeSelector
 
 # Kubernetes gives one claim at most 32 devices.
 _MAX_DEVICES = 32
 # Of the ways to choose among `firstAvailable` requests. With more, the claims count as met.
 _MAX_CHOICES = 64
 _MADE_FOR = "resource.kubernetes.io/pod-claim-name"
-
-
-class Claimant(NamedTuple):
-    pod: Metadata
-    claims: Sequence[PodClaim]
-    # Whether it is on its node already, and so has its devices.
-    is_bound: bool = False
 
 
 @dataclass(frozen=True, eq=False)

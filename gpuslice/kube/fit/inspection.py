@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 
+from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.kube.fit.clashes import (
     Match,
     clash_in_topology,
@@ -46,6 +47,7 @@ class Inspector:
             beside += [it for it, its_node in members[:index] if its_node == name]
             if node is None or not _fits_beside(pod, node, beside):
                 refused.add(name)
+            refused |= await self._without_devices(pod, name, beside, going)
             if pod.pod_affinity.required_terms or pod.pod_anti_affinity.required_terms:
                 others = [*staying, *members[:index], *members[index + 1 :]]
                 if key := self._broken_affinity(pod, name, others):
@@ -53,6 +55,26 @@ class Inspector:
             if key := self._broken_spread(pod, name, chain(staying, members[:index])):
                 refused |= self._like(name, key) - {it for _, it in members[:index]} | {name}
         return refusals
+
+    async def _without_devices(
+        self, pod: FullPod, name: str, beside: Sequence[FullPod], going: Collection[str]
+    ) -> set[str]:
+        """If the node cannot meet the pod's resource claims: it, and those that never could."""
+        if not pod.spec.resource_claims or not (claims := await self._reader.device_claims()):
+            return set()
+
+        def traits(node: str) -> NodeTraits:
+            return NodeTraits(name=node, labels=self._view.labels(node))
+
+        others = (it.claimant for it in beside)
+        if not claims.objection(pod.claimant, traits(name), others, going.__contains__):
+            return set()
+        lacking = {name}
+        for node in list(self._view.node_names):
+            await asyncio.sleep(0)
+            if claims.objection(pod.claimant, traits(node), has_left=lambda _: True):
+                lacking.add(node)
+        return lacking
 
     async def _related(self, members: Sequence[Sited]) -> list[Sited]:
         """The bound pods that the members' affinity or spread may be about."""

@@ -7,9 +7,11 @@ import msgspec
 
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.text import is_name
+from gpuslice.kube import dra
 from gpuslice.kube.api import Api
 from gpuslice.kube.claims import rules_of_claim
 from gpuslice.kube.fit.budgets import Budget
+from gpuslice.kube.fit.device_claims import DeviceClaims
 from gpuslice.kube.full_pod import FullPod, LivePod, find_pod
 from gpuslice.kube.informer import field_equals, list_all
 from gpuslice.kube.objects import Fields, KubeObject, Node
@@ -62,6 +64,7 @@ class Reader:
         self._budgets: dict[str, list[Budget]] = {}
         self._rules: dict[str, NodeRules] = {}
         self._exclusive: dict[str, bool] = {}
+        self._device_claims: DeviceClaims | None = None
 
     async def node(self, name: str) -> Node | None:
         if name not in self._nodes:
@@ -121,6 +124,17 @@ class Reader:
         if key not in self._rules:
             self._rules[key] = await rules_of_claim(self.api, key)
         return self._rules[key]
+
+    async def device_claims(self) -> DeviceClaims | None:
+        """With no templates, since a pod's claims are made from those before it is scheduled."""
+        if self._device_claims is None and (prefix := await dra.served_prefix(self.api)):
+            self._device_claims = DeviceClaims(
+                await list_all(self.api, Resource(prefix, dra.SLICES), dra.ResourceSlice),
+                await list_all(self.api, Resource(prefix, dra.CLASSES), dra.DeviceClass),
+                await list_all(self.api, Resource(prefix, dra.CLAIMS), dra.ResourceClaim),
+                templates=(),
+            )
+        return self._device_claims
 
     async def is_exclusive(self, claim: str) -> bool:
         """Whether it is ReadWriteOncePod."""

@@ -11,6 +11,7 @@ from gpuslice.domain.inventory import Inventory, Mode, Share
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.sharing.labels import REPLICAS_LABEL, discovery_labels
 from gpuslice.kube.cordons import cordons_in
+from gpuslice.kube.dra import LEFT_TO_DRIVER
 from gpuslice.kube.nodes import allocatable
 from gpuslice.kube.objects import Node, Pod
 from gpuslice.kube.pods import containers_of, resources_of
@@ -118,7 +119,7 @@ def _runtime_findings(snapshot: Snapshot) -> Iterator[Finding]:
     if exposed := [name for name, it in nodes.items() if it.obeys_any_pod]:
         yield warning(
             f"On {listed(exposed, 3)}, a pod with no request gets every card if its image sets "
-            f"{names.VISIBLE_DEVICES_ENV}, as CUDA images do.",
+            f"{names.VISIBLE_DEVICES_ENV} and it is created while the webhook is down.",
             "In the toolkit's config.toml, set accept-nvidia-visible-devices-envvar-when-"
             "unprivileged = false and accept-nvidia-visible-devices-as-volume-mounts = true.",
         )
@@ -150,7 +151,7 @@ def check_cards(snapshot: Snapshot) -> Iterator[Finding]:
             card, undo = f"gpu-{gpu.minor} of {name}", f"gpuslice uncordon {name} {gpu.uuid}"
             if gpu.uuid in orders and orders[gpu.uuid].cordoned:
                 yield warning(f"{card} is cordoned.", undo)
-            elif not gpu.healthy and not gpu.note.startswith(NOT_ATTACHABLE):
+            elif not gpu.healthy and not gpu.note.startswith((NOT_ATTACHABLE, LEFT_TO_DRIVER)):
                 yield fault(
                     f"{card} is unhealthy: {gpu.note}" if gpu.note else f"{card} is unhealthy.",
                     f"Reset or replace it. If it stays unhealthy, run: {undo} --clear-faults",

@@ -57,5 +57,8 @@ class ImaginedReader(Reader):
             if isinstance(pod, FullPod)
         }
 
+    async def device_claims(self) -> None:
+        """The dry run has barred the nodes that lack a pod's devices."""
+
     def allowance(self, budget: Budget) -> int:
         return budget.allowance - self._spent[budget.metadata.key]

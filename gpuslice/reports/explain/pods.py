@@ -2,8 +2,6 @@
 
 import msgspec
 
-from gpuslice.kube.dra import PodClaim
-from gpuslice.kube.fit.device_claims import Claimant
 from gpuslice.kube.full_pod import FullSpec, LivePod
 from gpuslice.kube.objects import Pod
 
@@ -19,15 +17,10 @@ _OWNER_LABELS = {
 class _Spec(FullSpec):
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
-    resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
 
 
 class ExplainedPod(LivePod):
     spec: _Spec = msgspec.field(default_factory=_Spec)
-
-    @property
-    def claimant(self) -> Claimant:
-        return Claimant(self.metadata, self.spec.resource_claims or (), bool(self.spec.node_name))
 
 
 def deployment_of(pod: Pod) -> str | None:
