@@ -133,7 +133,8 @@ def test_no_spelling_slips_past_a_quota(stack):
     assert f"so add {names.GPU_CORE}" in refusal(stack, ratio=100, **in_compute)
     for key in (names.GPU, names.NVIDIA_GPU):
         blind = quota(key.split(".")[0], {f"requests.{key}": "1"})
-        assert "cannot count GPU slices" in refusal(stack, nvidia=4, **blind)
+        for amounts in ({"nvidia": 4}, {"gpu": 400}, {"memory": "8Gi"}):
+            assert "cannot count GPU slices" in refusal(stack, **amounts, **blind)
 
 
 def test_bad_input(stack):

@@ -175,6 +175,8 @@ def check_limit_ranges(chart):
     refused(compute(cpu=1), "to 0")
     refused(namespace("shorthand", max=limits(gpu=50))(gpu=30), names.GPU_MEMORY_RATIO)
     refused(namespace("per-pod", type="Pod", max=limits(gpu=50))(gpu=30), "does not keep")
+    whole = namespace("whole-cards", max=limits(nvidia=1), default=limits(nvidia=0))
+    refused(whole(gpu=400), "bounds nvidia.com/gpu")
 
 
 @contextmanager

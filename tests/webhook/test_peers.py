@@ -222,7 +222,7 @@ def test_a_plain_request_is_told_how_to_opt_in():
     assert admit(nvidia=1, nodes=GpuNodes())[0].warnings == []
     theirs = {"nvidia.com/use-gputype": "A100"}
     assert "use-gputype has no effect" in warning(nvidia=1, annotations=theirs, nodes=GpuNodes())
-    assert admit(nvidia=1, rules=Rules(convert_nvidia_gpu=True))[0].converted
+    assert admit(nvidia=1, rules=Rules(convert_nvidia_gpu=True))[0].demand.containers
 
 
 def test_taking_over_from_another_scheduler_is_said():

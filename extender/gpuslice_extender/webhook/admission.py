@@ -187,7 +187,7 @@ class Admission:
         if mutation.demand.containers:
             quotas = await list_all(self._api, RESOURCE_QUOTAS, _Quota, namespace)
             limits = (key for quota in quotas for key in quota.spec.hard)
-            check_quota(mutation.demand, limits, converted=mutation.converted)
+            check_quota(mutation.demand, limits)
         return mutation
 
     async def _advice(self, request: _Request) -> list[str]:

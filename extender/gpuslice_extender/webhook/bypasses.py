@@ -44,7 +44,10 @@ def unheeded_variables(pod: NewPod) -> Iterator[str]:
             if shows_all and asks_for_a_card(container):
                 yield f"{who}=all is dropped, and it sees only the cards that it asks for"
             elif variable.name in _LIMIT_SWITCHES:
-                yield f"{who} has no effect here; ask for a whole card to run with no limit"
+                yield (
+                    f"{who} at most switches a limit library off; the container must still keep "
+                    "to its GPU memory"
+                )
 
 
 def _override(container: NewContainer) -> str | None:

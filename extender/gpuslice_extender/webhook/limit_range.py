@@ -84,23 +84,19 @@ class LimitRanges:
     def is_default(self, container: str, side: str, resource: str) -> bool:
         return (container, side, resource) in self._filled_in
 
-    def check(self, container: str, before: WrittenAmounts, after: Amounts) -> None:
+    def check(self, container: str, after: Amounts) -> None:
         """Raises RequestError if the API server would refuse `after`, or could not check it."""
         for name, item in self._items:
             for resource in sorted(GPU_RESOURCES & {*item.max, *item.min}):
-                if problem := next(self._problems(item, resource, before, after), None):
+                if problem := next(self._problems(item, resource, after), None):
                     raise RequestError(
                         f"container {container[:63]!r}: the LimitRange {name[:63]!r} {problem}"
                     )
 
-    def _problems(
-        self, item: LimitRangeItem, resource: str, before: WrittenAmounts, after: Amounts
-    ) -> Iterator[str]:
+    def _problems(self, item: LimitRangeItem, resource: str, after: Amounts) -> Iterator[str]:
         bounded = {name for _, each in self._items for name in (*each.max, *each.min)}
         if resource not in names.NORMAL_RESOURCES:
-            # Like a quota on it, a bound on nvidia.com/gpu is about unconverted pods.
-            aside = resource == names.NVIDIA_GPU and resource not in before.asked
-            if resource not in after or not (aside or bounded & _MEMORY):
+            if resource not in after or not bounded & _MEMORY:
                 yield (
                     f"bounds {resource}, which a slice does not keep; have its owner bound "
                     f"{names.GPU_MEMORY_RATIO} or {names.GPU_MEMORY} instead, with a default of 0"

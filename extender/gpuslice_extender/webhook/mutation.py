@@ -69,7 +69,6 @@ class Mutation:
     patch: Patch = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # Whether nvidia.com/gpu was taken out of the pod, so that a quota on it sees nothing.
-    converted: bool = False
 
 
 def choice_by_label(labels: Mapping[str, str]) -> bool | None:
@@ -160,7 +159,7 @@ def mutate(
     for key in (names.ALLOCATION, names.KOORDINATOR_ALLOCATION, names.PROTECTED, names.EVICTING):
         if key in metadata.annotations:
             patch += remove(annotation_path(key))
-    return Mutation(demand, patch, list(islice(warnings, MAX_WARNINGS)), respelt.converted)
+    return Mutation(demand, patch, list(islice(warnings, MAX_WARNINGS)))
 
 
 def _translated(respelt: Respelling, nodes: GpuNodes) -> tuple[Demand, dict[str, str], list[str]]:

@@ -12,15 +12,13 @@ from gpuslice.domain.request import GpuRequest, RequestError
 from gpuslice_extender.webhook.spellings import FOREIGN_RESOURCES
 
 
-def check_quota(demand: Demand, hard_limits: Iterable[str], *, converted: bool) -> None:
-    """`hard_limits` are the keys of the namespace's quotas; `converted` means nvidia.com/gpu."""
+def check_quota(demand: Demand, hard_limits: Iterable[str]) -> None:
+    """`hard_limits` are the keys of the namespace's quotas."""
     keys = set(hard_limits)
     limited = {key.removeprefix("requests.") for key in keys if key.startswith("requests.")}
     if not limited & names.NORMAL_RESOURCES:
         # Quotas on these would see nothing, because the normal form does not have them.
-        blind = (
-            names.SLICE_RESOURCES | FOREIGN_RESOURCES | ({names.NVIDIA_GPU} if converted else set())
-        )
+        blind = names.SLICE_RESOURCES | FOREIGN_RESOURCES | {names.NVIDIA_GPU}
         for key in sorted(keys):
             if key.removeprefix("requests.").removeprefix("limits.") in blind:
                 raise RequestError(

@@ -33,8 +33,6 @@ class Respelling:
     requests: dict[str, GpuRequest] = field(default_factory=dict)
     patch: Patch = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Whether nvidia.com/gpu was taken out of the pod, so that a quota on it sees nothing.
-    converted: bool = False
     keeps_nvidia_gpu: bool = False
 
 
@@ -58,10 +56,9 @@ def respell(pod: NewPod, ranges: LimitRanges, *, convert: bool) -> Respelling:
                     f"at most {MAX_GPU_CONTAINERS} containers of a pod can ask for a GPU"
                 )
             amounts = sources.zeros | normal_form(request)
-            ranges.check(container.name, sources, amounts)
+            ranges.check(container.name, amounts)
             container.resources = with_gpu_amounts(old, amounts)
             result.requests[container.name] = request
-            result.converted |= asks_nvidia
             if sources.defaults.keys() == sources.asked.keys():
                 result.warnings.append(f"{who} gets a slice by default{blame(sources.defaults)}")
         elif HAMI_PRIORITY in sources.asked:

@@ -151,7 +151,10 @@ def _held_outside_grants(request: GpuRequest, demand: Demand, nodes: Sequence[No
         sentences.append(f"On {where}, {users}. The room comes back when that use falls or ends.")
     if gpu.outsiders_bytes:
         held = readable_bytes(gpu.outsiders_bytes)
-        sentences.append(f"Stop the unmanaged processes that hold {held} on {where}.")
+        sentences.append(
+            f"Stop the unmanaged processes that hold {held} on {where}. If nvidia-smi lists none, "
+            "a pod there uses managed memory beyond its slice."
+        )
     return " ".join(sentences)
 
 
