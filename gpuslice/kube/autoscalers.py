@@ -16,6 +16,9 @@ SCALE_UP_DELAY, NEVER = "cluster-autoscaler.kubernetes.io/pod-scale-up-delay", "
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+NODE_POOL_LABEL = "karpenter.sh/nodepool"
+# Karpenter drains a node that has expired, whatever its annotations say.
+NEVER_EXPIRES = "Never"
 _KEEP_NODE = (SCALE_DOWN_DISABLED, DO_NOT_DISRUPT)
 # Of a node: which of those two we have set.
 KEPT = "gpuslice.io/kept"
@@ -81,13 +84,6 @@ def keep_node(annotations: Mapping[str, str], *, busy: bool) -> Json:
 def is_kept_by_others(annotations: Mapping[str, str]) -> bool:
     ours = _set_by_us(annotations)
     return any(annotations.get(key) == "true" and key not in ours for key in _KEEP_NODE)
-
-
-def keeps_its_node(pod: Metadata) -> bool:
-    """Whether the autoscalers would leave a node for this pod's sake."""
-    annotations = pod.annotations
-    unreplaced = not pod.owner_references and annotations.get(SAFE_TO_EVICT) != "true"
-    return unreplaced or annotations.get(SAFE_TO_EVICT) == "false" or DO_NOT_DISRUPT in annotations
 
 
 def _set_by_us(annotations: Mapping[str, str]) -> list[str]:

@@ -95,7 +95,9 @@ def in_startup_taints(template, overlay):
     [
         (lambda template, overlay: None, ""),
         (in_startup_taints, "Move it there from startupTaints"),
-        (lambda template, overlay: template.pop("spec"), "lacks the taint"),
+        (lambda template, overlay: template["spec"].pop("taints"), "lacks the taint"),
+        (lambda template, overlay: template["spec"].pop("expireAfter"), "has expireAfter 720h"),
+        (lambda template, overlay: template["spec"].update(expireAfter="48h"), "to Never"),
         (
             lambda template, overlay: template["metadata"]["labels"].pop(names.CARD_MEMORY_LABEL),
             "lacks the labels nvidia.com/gpu.memory",

@@ -10,14 +10,12 @@ from gpuslice.kube.autoscalers import (
     KEPT,
     NEVER,
     READY_RESOURCE,
-    SAFE_TO_EVICT,
     SCALE_DOWN_DISABLED,
     SCALE_UP_DELAY,
     is_kept_by_others,
     keep_node,
-    keeps_its_node,
 )
-from gpuslice.kube.objects import Metadata, Node, NodeStatus, OwnerReference
+from gpuslice.kube.objects import Metadata, Node, NodeStatus
 from gpuslice.kube.pods import footprint_on_node
 from gpuslice_reconciler.autoscaler_plugin import AutoscalerPlugin, is_on_sale
 from gpuslice_reconciler.cleanup import leftovers
@@ -56,21 +54,6 @@ def test_the_record_of_version_1_is_read_and_names_no_other_annotation():
     assert applied({KEPT: "[" * 9_999, DO_NOT_DISRUPT: "true"}, busy=False) == {
         DO_NOT_DISRUPT: "true"
     }
-
-
-@pytest.mark.parametrize(
-    ("owned", "annotations", "stays"),
-    [
-        (True, {}, False),
-        (False, {}, True),
-        (False, {SAFE_TO_EVICT: "true"}, False),
-        (True, {SAFE_TO_EVICT: "false"}, True),
-        (True, {DO_NOT_DISRUPT: "true"}, True),
-    ],
-)
-def test_the_pods_for_which_an_autoscaler_would_leave_an_emptied_node(owned, annotations, stays):
-    metadata = Metadata(owner_references=[OwnerReference()] * owned, annotations=annotations)
-    assert keeps_its_node(metadata) == stays
 
 
 @pytest.mark.parametrize(("owner", "occupied"), [("DaemonSet", False), ("ReplicaSet", True)])

@@ -44,6 +44,7 @@ def test_each_provider_gets_the_same_node_in_its_own_spelling(gpuslice):
     overlay = yaml.safe_load(text)["spec"]
     assert overlay["capacity"] == resources
     assert pool_part(text)["metadata"]["labels"] == labels
+    assert pool_part(text)["spec"]["expireAfter"] == "Never"
     assert all([labels[it["key"]]] == it["values"] for it in overlay["requirements"])
 
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable, Container
 
 from gpuslice.kube.api import Api, KubeError
-from gpuslice.kube.autoscalers import keeps_its_node
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.fit.inquiry import MAX_ROUNDS, Found, paced
 from gpuslice.kube.fit.reader import Reader
+from gpuslice.kube.fit.removal import would_be_kept
 from gpuslice.kube.objects import Metadata
 from gpuslice.runtime import clock
 from gpuslice.scheduling.scheduler import Scheduler
@@ -27,6 +27,7 @@ class Emptier:
     ) -> None:
         self._api = api
         self._emptying = scheduler.emptying
+        self._view = scheduler.view
         self._events = events
         self._executor = executor
         self._why_closed = why_closed
@@ -50,7 +51,6 @@ class Emptier:
             if not plan.victims:
                 return
             if isinstance(found := await inquiry.check(plan), Found):
-                pods = await Reader(self._api).pods_on(node)
-                if not any(keeps_its_node(pod.metadata) for pod in pods):
+                if not await would_be_kept(Reader(self._api), self._view, node, found.victims):
                     await self._executor.carry_out(found)
                 return

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import yaml
 
 from gpuslice.domain import names
+from gpuslice.kube.autoscalers import NEVER_EXPIRES
 from gpuslice.reports.autoscaling.node_template import AGENT_SELECTOR, NodeTemplate
 
 _TAG_PREFIX = "k8s.io/cluster-autoscaler/node-template"
@@ -29,11 +30,13 @@ def karpenter(template: NodeTemplate) -> str:
         "spec": {"requirements": requirements, "capacity": template.resources},
     }
     taint = {"key": names.STARTUP_TAINT, "value": "true", "effect": "NoSchedule"}
-    pool = {"spec": {"template": {"metadata": {"labels": labels}, "spec": {"taints": [taint]}}}}
+    claim = {"expireAfter": NEVER_EXPIRES, "taints": [taint]}
+    pool = {"spec": {"template": {"metadata": {"labels": labels}, "spec": claim}}}
     return _document(
         "Karpenter needs the feature gate NodeOverlay=true.\n"
         "Add this to a NodePool whose instance types all have these cards. The taint belongs in\n"
-        f"taints, and not in startupTaints.\n\n{_yaml(pool)}",
+        "taints, and not in startupTaints. By default Karpenter drains even a busy node after 30\n"
+        f"days, which expireAfter turns off.\n\n{_yaml(pool)}",
         overlay,
     )
 

@@ -8,6 +8,7 @@ from gpuslice.domain import names
 from gpuslice.domain.node_rules import Taint
 from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.selectors import Requirement
+from gpuslice.kube.autoscalers import NEVER_EXPIRES, NODE_POOL_LABEL
 from gpuslice.kube.objects import Condition, Fields, KubeObject
 from gpuslice.kube.resources import Resource
 from gpuslice.reports.base import listed
@@ -16,7 +17,6 @@ from gpuslice.reports.snapshot import Snapshot
 
 NODE_POOLS = Resource("/apis/karpenter.sh/v1", "nodepools")
 NODE_OVERLAYS = Resource("/apis/karpenter.sh/v1alpha1", "nodeoverlays")
-_POOL_LABEL = "karpenter.sh/nodepool"
 _ASKED_FOR = (names.GPU, names.GPU_MEMORY, names.GPU_SHARED)
 _SELECTED_BY = (names.MODEL_LABEL, names.CARD_COUNT_LABEL, names.CARD_MEMORY_LABEL)
 _PRINT = "gpuslice node-template MODEL:COUNT --for karpenter"
@@ -25,6 +25,7 @@ _PRINT = "gpuslice node-template MODEL:COUNT --for karpenter"
 class _ClaimSpec(Fields):
     taints: list[Taint] = []
     startup_taints: list[Taint] = []
+    expire_after: str = "720h"
 
 
 class _Template(KubeObject):
@@ -54,7 +55,7 @@ class NodeOverlay(KubeObject):
 
     def may_apply_to(self, pool: NodePool) -> bool:
         """Karpenter's own labels and the clouds' belong to instance types, which we cannot see."""
-        labels = pool.spec.template.metadata.labels | {_POOL_LABEL: pool.metadata.name}
+        labels = pool.spec.template.metadata.labels | {NODE_POOL_LABEL: pool.metadata.name}
         rules = (it for it in self.spec.requirements if it.key in (*labels, *_SELECTED_BY))
         return all(it.matches(labels) or it.operator in ("Gte", "Lte") for it in rules)
 
@@ -67,7 +68,7 @@ def check_karpenter(
             problem = f"{kind} {metadata.name} cannot be read: {metadata.unreadable}."
             yield fault(problem, "Edit or delete it.")
     nodes = (snapshot.nodes[name] for name in snapshot.devices.keys() & snapshot.nodes.keys())
-    with_cards = {node.metadata.labels.get(_POOL_LABEL) for node in nodes}
+    with_cards = {node.metadata.labels.get(NODE_POOL_LABEL) for node in nodes}
     ours = [
         pool
         for pool in pools
@@ -90,6 +91,12 @@ def _check_template(pool: NodePool) -> Iterator[Finding]:
             f"{title} lacks the taint {names.STARTUP_TAINT} in its taints, so Karpenter counts "
             "waiting pods beside their stand-ins, and launches too many nodes.",
             "Move it there from startupTaints." if misplaced else "Add it, with effect NoSchedule.",
+        )
+    if template.spec.expire_after != NEVER_EXPIRES:
+        yield warning(
+            f"{title} has expireAfter {template.spec.expire_after[:40]}, so Karpenter drains each "
+            "of its nodes at that age, whatever runs there.",
+            f"Set spec.template.spec.expireAfter to {NEVER_EXPIRES}. That reaches only new nodes.",
         )
     if missing := [it for it in _SELECTED_BY if it not in template.metadata.labels]:
         yield warning(
