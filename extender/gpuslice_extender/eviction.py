@@ -85,6 +85,26 @@ class Executor:
         else:
             await self._answer(pod, inquiry.objection, ends=not inquiry.met_a_budget)
 
+    async def stop_excess(self, node: str) -> None:
+        refused: set[str] = set()
+        async with self.turn:
+            while plan := self._room.find_offender(node, clock.now(), refused):
+                (victim,), reader = plan.victims, Reader(self._api)
+                inquiry, pod = Inquiry(reader, self._scheduler, clock.now), None
+                try:
+                    pod = (await reader.bound({victim.uid: victim.promise})).get(victim.uid)
+                    found = await inquiry.check(plan)
+                    if isinstance(found, Found) and await self.carry_out(found):
+                        continue
+                    objection = inquiry.objection
+                except KubeError as error:
+                    objection = str(error)
+                if not (pod and objection):  # The books are behind, so the next count decides.
+                    return
+                refused.add(victim.uid)
+                message = f"not evicted yet for staying over its GPU memory grant: {objection}"
+                self._events.warn("Pod", pod.metadata, "GpuEvictionFailed", message)
+
     async def refuse(self, move: RefuseMove) -> None:
         pod = Metadata(name=move.name, namespace=move.namespace, uid=move.uid)
         await self._answer(pod, move.reason, ends=True)
@@ -103,7 +123,7 @@ class Executor:
         # Those under a budget go first, since someone else may yet use that up.
         victims = sorted(plan.victims, key=lambda it: it.uid not in found.budgets)
         causes = [
-            (found.victims[it.uid], _cause(plan, it)) for it in victims if it.uid in found.victims
+            (found.victims[it.uid], _cause(found, it)) for it in victims if it.uid in found.victims
         ]
         try:
             # Before anybody goes, so that the next leader knows whom the room is for.
@@ -136,8 +156,9 @@ class Executor:
             await annotate(self._api, pod, {**withdrawn, names.MOVE_REFUSED: refusal})
 
 
-def _cause(plan: Plan, victim: Victim) -> Cause:
-    claimant = plan.claimant
+def _cause(found: Found, victim: Victim) -> Cause:
+    plan = found.plan
+    claimant = found.neighbour.metadata if found.neighbour else plan.claimant
     return Cause(
         reason=victim.reason,
         team=victim.team,

@@ -29,6 +29,7 @@ from gpuslice.scheduling.actions import (
     RefuseMove,
     Report,
     Settle,
+    StopExcess,
     Wake,
 )
 from gpuslice.scheduling.patience import Patience
@@ -144,6 +145,8 @@ class Extender:
                 self._tick_due.set()  # The next claim need not wait.
             case Evict(plan):
                 await self._executor.move_on_request(plan)
+            case StopExcess(node):
+                await self._executor.stop_excess(node)
             case RefuseMove():
                 await self._executor.refuse(action)
             case Keep(node):

@@ -9,7 +9,7 @@ class Cause(Struct, frozen=True, kw_only=True):
     reason: Reason
     # The victim's.
     team: str = ""
-    # NAMESPACE/NAME of the pod that it makes room for.
+    # NAMESPACE/NAME of the pod that it makes room for, or whose memory it has taken.
     for_pod: str = ""
     for_gang: str = ""
     for_team: str = ""
@@ -43,4 +43,5 @@ def _why(cause: Cause) -> str:
         case Reason.DRAINED:
             return "by gpuslice drain --force"
         case Reason.OVER_GRANT:
-            return "for staying over its GPU memory grant"
+            taken = claimant and f", in memory that {claimant} was granted"
+            return f"for staying over its GPU memory grant{taken}"

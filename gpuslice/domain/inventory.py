@@ -12,6 +12,7 @@ from gpuslice.domain.names import CARD_MODE_LABEL, CARD_MODEL_LABEL
 
 SLOTS_PER_GPU = 100
 MAX_GPUS_PER_NODE = 64
+LASTING_STEP_SECONDS = 10
 
 
 class Share(Struct, frozen=True, gc=False):
@@ -66,7 +67,16 @@ class Mode(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Excess(Struct, frozen=True, kw_only=True, rename="camel"):
+class Lasting(Struct, frozen=True, kw_only=True, rename="camel"):
+    """That a container has been over its grant at every reading of the agent's grace period."""
+
+    # For how long, rounded down to `LASTING_STEP_SECONDS`.
+    seconds: Annotated[int, Meta(ge=0, le=1 << 50)]
+    # The least that all the containers of its pod have used of the card in that period.
+    pod_bytes: Annotated[int, Meta(ge=0, le=1 << 50)]
+
+
+class Excess(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     """What a container uses of one card's memory beyond its grant."""
 
     pod_uid: str
@@ -76,6 +86,8 @@ class Excess(Struct, frozen=True, kw_only=True, rename="camel"):
     granted_bytes: Annotated[int, Meta(ge=0, le=1 << 50)]
     # Its recent peak, rounded up.
     excess_bytes: Annotated[int, Meta(ge=0, le=1 << 50)]
+    # Only where its pod may have to go for it.
+    lasting: Lasting | None = None
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -185,6 +197,8 @@ class Inventory(Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     offers: tuple[Offer, ...] = ()
     traits: Traits = Traits()
+    # Whether a pod that stays over its grant goes even if it harms nobody.
+    evict_over_grant: bool = False
 
     @property
     def model(self) -> str | None:

@@ -78,6 +78,7 @@ class _Details(Fields, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     offers: Annotated[tuple[Offer, ...], msgspec.Meta(max_length=8 * MAX_GPUS_PER_NODE)] = ()
     traits: Traits = Traits()
+    evict_over_grant: bool = False
 
 
 def label_value(text: str) -> str:
@@ -125,6 +126,7 @@ def inventory_of(device: Device) -> Inventory:
         warnings=details.warnings,
         offers=details.offers,
         traits=details.traits,
+        evict_over_grant=details.evict_over_grant,
     )
 
 
@@ -208,6 +210,7 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
             warnings=tuple(map(printable, inventory.warnings)),
             offers=inventory.offers,
             traits=inventory.traits,
+            evict_over_grant=inventory.evict_over_grant,
         )
     ).decode()
     owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}

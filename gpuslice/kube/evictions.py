@@ -37,7 +37,7 @@ from gpuslice.kube.resources import PODS
 __all__ = ["Cause", "Evictor", "evict"]
 
 AT_ONCE = 16
-# A younger stamp may be a command's or an agent's, or its request may still be in the API server.
+# A younger stamp may be a command's, or its request may still be in the API server.
 ABANDONED_SECONDS = 60.0
 REPAIR_SECONDS = 1.0
 _WARNINGS = (Reason.RELEASED, Reason.OVER_GRANT)

@@ -50,6 +50,12 @@ class Evict(Struct, frozen=True):
     plan: Plan
 
 
+class StopExcess(Struct, frozen=True):
+    """Check and carry out each plan that `Room.find_offender` has for the node."""
+
+    node: str
+
+
 class Keep(Struct, frozen=True):
     """Show `Room.kept_on` in the node's annotation, or tell `Room.not_shown_on`."""
 
@@ -80,4 +86,16 @@ class RefuseMove(Struct, frozen=True):
     reason: str
 
 
-Action = Wake | Settle | Bind | Dismiss | MakeRoom | Evict | Keep | Report | Announce | RefuseMove
+Action = (
+    Wake
+    | Settle
+    | Bind
+    | Dismiss
+    | MakeRoom
+    | Evict
+    | StopExcess
+    | Keep
+    | Report
+    | Announce
+    | RefuseMove
+)

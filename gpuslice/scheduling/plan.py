@@ -22,6 +22,8 @@ class Remedy(Enum):
     RELEASE = auto()
     # Wait for pods to end, and keep others from their place.
     RESERVE = auto()
+    # Evict a pod that stays over its memory grant, for the bound pods beside it.
+    BACKSTOP = auto()
 
     @property
     def preempts(self) -> bool:
@@ -85,9 +87,16 @@ class Victim(Struct, frozen=True):
     destination: Promise | None = None
 
 
+class Neighbour(Struct, frozen=True):
+    """A bound pod whose memory a victim has taken."""
+
+    uid: str
+    promise: Promise
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     remedy: Remedy
-    # The pod that it is for, or one member of that gang. None for a move that no pod waits for.
+    # The pod that it is for, or one member of that gang. None if no pod waits for it.
     claimant: UnboundPod | None = None
     gang: str = ""
     team: str = ""
@@ -100,9 +109,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     displaced: tuple[str, ...] = ()
     # By the UID of a victim: what its team must have left.
     floors: Mapping[str, Amounts] = {}
-    # For a move that no pod waits for: why, and the request if somebody made one.
+    # For a plan that no pod waits for: why, and the request if somebody made one.
     detail: str = ""
     request: MoveRequest | None = None
+    # For the backstop: whom it protects, and the offenders whose eviction has been refused.
+    neighbour: Neighbour | None = None
+    refused: frozenset[str] = frozenset()
 
     @property
     def is_needless(self) -> bool:

@@ -18,15 +18,16 @@ from gpuslice.domain.marks import NO_MARKS, Marks
 from gpuslice.domain.names import ISOLATION_PROVIDER
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.placement import Placement, SearchBudget
-from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.selectors import Selector
 from gpuslice.domain.steps import Steps
 from gpuslice.domain.team_quota import TeamQuota
-from gpuslice.scheduling.actions import Action, Settle
+from gpuslice.scheduling.actions import Action, Settle, Wake
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.patience import OVERDUE_SECONDS, Patience
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
 from gpuslice.scheduling.placing.attempts import Attempts, Filtered
+from gpuslice.scheduling.placing.backoff import Backoff
 from gpuslice.scheduling.placing.holds import Holds
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
 from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, serial_of
@@ -65,9 +66,10 @@ class Scheduler:
         self._gangs = Gangs(books, waitlist)
         self._moves = Moves(books)
         self._reservations = Reservations(books, waitlist)
+        self._backoff = backoff = Backoff()
         # The rest of the way in: questions, making room, and what an autoscaler needs.
         self.view = View(books, self._reservations)
-        self.room = Room(books, waitlist, self._gangs, self._moves, self._reservations)
+        self.room = Room(books, waitlist, self._gangs, self._moves, self._reservations, backoff)
         self.shortage, self.emptying = Shortage(books, self._gangs), Emptying(books, self._moves)
         self._steps_per_call = steps_per_call
         self._arrivals = count()
@@ -77,7 +79,7 @@ class Scheduler:
     @property
     def waiting_pods(self) -> int:
         """The GPU pods that have no slice yet, whatever keeps them."""
-        return sum(
+        return len(self._backoff.waiting) + sum(
             uid not in self._unwatched and not self._has_slice(uid)
             for uid, pod in self._pods.items()
             if pod.spec.asks_for_gpu
@@ -103,6 +105,7 @@ class Scheduler:
 
     def device_changed(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
         self._ledger.set_inventory(node, inventory, fault)
+        self.room.device_changed(node, inventory)
 
     def quotas_changed(self, quotas: Sequence[TeamQuota]) -> None:
         if self._teams.set_quotas(quotas):
@@ -132,6 +135,8 @@ class Scheduler:
 
         `clashes` is whether it failed for other pods in some other way, such as their ports.
         """
+        if self._backs_off(spec, now):
+            return
         pod = self.track(spec, now)
         self._unwatched.pop(spec.uid, None)
         pod.tried |= lacks_room is not None
@@ -195,6 +200,7 @@ class Scheduler:
         self._nodes.set_pod_affinity(uid, ())
         self._replicas.set_bound(uid, None)
         self._moves.pod_gone(uid, now)
+        self._backoff.pod_gone(uid)
         if self._ledger.get(uid) and not self._gangs.kept.vacate(uid, now):
             self._ledger.drop(uid)
             self._waitlist.victim_gone(uid, now)
@@ -259,6 +265,8 @@ class Scheduler:
 
         `sampled` says that kube-scheduler may have stopped before it had seen every node.
         """
+        if self._backs_off(spec, now):
+            return Filtered([], {Refusal(Cause.BACKING_OFF): list(nodes)})
         self._holds.follow_volumes(now)
         pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
         self._offer_room(now, self._steps_per_call / 2)
@@ -277,7 +285,8 @@ class Scheduler:
 
         Those are for a pod with no GPU whose victims have none either. Any other waits for a plan.
         """
-        if spec.request_error or spec.membership:  # A gang evicts for all its members at once.
+        # A gang evicts for all its members at once.
+        if spec.request_error or spec.membership or self._backs_off(spec, now):
             return []
         plain = [node for node, uids in victims.items() if all(map(self._is_plain, uids))]
         if plain and not spec.demand.containers:
@@ -344,6 +353,7 @@ class Scheduler:
         for uid in self._overdue(State.UNKNOWN, now):
             self._ledger.amend(uid, state=State.BINDING)
             actions.append(Settle(self._pods[uid].spec))
+        actions += map(Wake, self._backoff.take_due(now))
         if leading:
             self._holds.follow_volumes(now)
         self._expire(now)
@@ -383,6 +393,11 @@ class Scheduler:
         self.room.reconsider()
         self._ledger.room_version += 1
 
+    def _backs_off(self, spec: UnboundPod, now: float) -> bool:
+        """Such a pod is not tracked, so that it gets no room, victim or node while it waits."""
+        is_new = spec.uid not in self._pods and not self._ledger.get(spec.uid)
+        return is_new and self._backoff.holds(spec, now)
+
     def _is_plain(self, uid: str) -> bool:
         """Whether none of our rules is about the pod."""
         promise = self._ledger.get(uid)
@@ -398,6 +413,7 @@ class Scheduler:
     def _forget(self, uid: str, now: float, membership: Membership | None = None) -> None:
         """As a pending pod. A bound one keeps its `membership`."""
         self._unwatched.pop(uid, None)
+        self._backoff.waiting.pop(uid, None)
         if pod := self._pods.pop(uid, None):
             self._waitlist.remove(pod)
             bound = uid in self._ledger.in_state(State.BOUND)

@@ -45,9 +45,6 @@ spec:
     - {name: edits, expression: "request.operation == 'UPDATE' && variables.kind != 'devices'"}
     - {name: before, expression: "oldObject.metadata.?annotations.orValue({})"}
     - {name: after, expression: "object.metadata.?annotations.orValue({})"}
-    # An eviction takes this finalizer off a Job's pod, and puts it back if it is refused.
-    - name: free
-      expression: "{{ if .Values.agent.evictOverGrant }}variables.kind == 'pods' ? 'batch.kubernetes.io/job-tracking' : {{ end }}''"
   validations:
     - expression: >-
         variables.node != '' &&
@@ -58,8 +55,7 @@ spec:
         !variables.edits || (
           object.?spec == oldObject.?spec &&
           object.metadata.?labels == oldObject.metadata.?labels &&
-          object.metadata.?finalizers.orValue([]).filter(name, name != variables.free) ==
-            oldObject.metadata.?finalizers.orValue([]).filter(name, name != variables.free) &&
+          object.metadata.?finalizers == oldObject.metadata.?finalizers &&
           object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
           [variables.before, variables.after].all(annotations, annotations.all(key,
             key.matches('^(gpuslice[.]io/|nos[.]nebuly[.]com/status-)') ||
@@ -79,11 +75,8 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [configmaps], operations: [CREATE, UPDATE]}
   matchConditions:
-    - name: from-an-evictor
-      expression: >-
-        request.userInfo.username in [
-          'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-scheduler',
-          'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-agent']
+    - name: from-the-scheduler
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-scheduler'
   variables:
     - {name: before, expression: "oldObject == null ? dyn({}) : oldObject.metadata"}
   validations:

@@ -193,17 +193,18 @@ async def test_a_forged_stamp_does_no_harm(admin, api):
     assert recorded(admin) == ["a", "b"]
 
 
-async def test_an_agent_can_evict_and_undo_and_touch_no_other_finalizer(stack, admin):
+async def test_an_agent_can_neither_evict_nor_untrack_a_pod_nor_write_history(stack, admin):
     stack.add_node("n")
-    victims = workers(admin, "a", "b")
-    allow(admin, 1)
+    ((pod, _),) = workers(admin, "a")
     async with connect(credentials(stack.plane, "agent", "n")) as api:
-        with pytest.raises(ApiError, match="disruption budget"):
-            await Evictor(api, None).evict(victims)
-        assert [marks(admin, it) for it in "ab"] == [{"terminating", "stamped"}, {"tracked"}]
-        assert recorded(admin) == ["a"]
+        with pytest.raises(ApiError, match="403"):
+            await evictions.evict(api, pod.metadata)
+        with pytest.raises(ApiError, match="403"):
+            await api.patch(CONFIG_MAPS, "gpuslice-history", {"data": {}}, "default")
         with pytest.raises(ApiError, match="only its own"):
-            await api.patch(POD_RESOURCE, "b", {"metadata": {"finalizers": None}}, "default")
+            untracked = {"metadata": {"finalizers": ["example.com/theirs"]}}
+            await api.patch(POD_RESOURCE, "a", untracked, "default")
+    assert marks(admin, "a") == {"tracked"}
 
 
 async def test_the_scheduler_may_write_only_the_historys_data_and_kept_room(stack, admin, api):

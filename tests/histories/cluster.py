@@ -3,6 +3,7 @@
 Nothing here is lost or late. `tests/scheduling/world.py` has those histories.
 """
 
+import random
 from collections import Counter
 from itertools import count, islice
 from math import inf
@@ -12,16 +13,16 @@ from msgspec.structs import replace
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Policy
 from gpuslice.domain.footprint import footprint_of
-from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.kept_room import decode_kept, encode_kept
 from gpuslice.domain.node_rules import NodeTraits
-from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling import actions
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Stale
 from gpuslice.scheduling.pods import JobTerms, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
+from tests.histories.greed import Greed
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, TEAMS, Pod, random_workload
 from tests.scheduling.play import quota
 from tests.stack import cards
@@ -31,7 +32,7 @@ GRACE_SECONDS = 5
 
 
 class Cluster:
-    def __init__(self, rng, referee, *, patient=False):
+    def __init__(self, rng, referee, *, patient=False, greedy=False):
         """In a patient cluster few pods may preempt and time flies, so that waits run out."""
         self._patient = patient
         self.rng, self.now, self.seen, self.referee = rng, 1.7e9, Counter(), referee(self)
@@ -48,6 +49,7 @@ class Cluster:
         self.workloads, self.pods, self.kept, self.busy = {}, {}, {}, True
         # The percent of the cluster that is asked for.
         self._load, self._names = rng.choice([60, 90, 130]), count()
+        self.greed = Greed(self, random.Random(repr(rng.getstate())), 0.3 * greedy)
         self.fail_over()
 
     def labels(self, node):
@@ -69,8 +71,8 @@ class Cluster:
         """The new leader has only what the API server shows, and a new kube-scheduler."""
         self.scheduler = scheduler = Scheduler(Placer(self.policy, self.policy), inf, self.patience)
         self._search, self._in_bind, self._queue = None, {}, {}
-        for node, gpus in self.gpus.items():
-            scheduler.device_changed(node, Inventory(gpus=gpus, served_by_agent=False))
+        for node, inventory in self.greed.devices.items():
+            scheduler.device_changed(node, inventory)
             traits = NodeTraits(name=node, labels=self.labels(node))
             scheduler.node_changed(traits, (1_000 * CPUS, 0), decode_kept(self.kept.get(node)))
         self.configure(scheduler)
@@ -104,7 +106,8 @@ class Cluster:
             chances = [0.1 if it.backs_off_until > self.now - 60 else 1 for it in workloads]
             self.delete(done := rng.choices(workloads, chances)[0])
             demand -= done.percent * done.replicas
-        self.start(self.new_workload())
+        self.greed.tempt(new := self.new_workload())
+        self.start(new)
         if rng.random() < (0.5 if self._patient else 0.1) and (
             bound := [it for it in self.pods.values() if it.node]
         ):
@@ -120,6 +123,7 @@ class Cluster:
             self._remove(pod)
         for workload in self.workloads.values():
             self._top_up(workload)
+        self.greed.step()
         for _ in range(3):
             for action in self.scheduler.tick(self.now):
                 self._carry_out(action)
@@ -187,7 +191,12 @@ class Cluster:
         suitable = [workload.node] if workload.node else list(self.gpus)
         taken = {it.node for it in self.pods.values() if it.workload.port} if workload.port else ()
         offered = [it for it in suitable if cpus[it] + workload.cpu <= CPUS and it not in taken]
-        passed = offered and scheduler.filter(pod.spec, offered, self.now, pick=True).nodes
+        passed, refused = (
+            scheduler.filter(pod.spec, offered, self.now, pick=True) if offered else ([], {})
+        )
+        backs_off = Refusal(Cause.BACKING_OFF) in refused
+        pod.backs_off_since = (pod.backs_off_since or self.now) if backs_off else None
+        self.seen["back-offs"] += backs_off
         if not passed:
             if pod.spec.unschedulable_since is None:
                 pod.edit(unschedulable_since=self.now)
@@ -222,6 +231,8 @@ class Cluster:
         match action:
             case actions.MakeRoom(spec):
                 self._search = self._make_room(spec.uid)
+            case actions.StopExcess(node):
+                self._stop_excess(node)
             case actions.Keep(node):
                 self.kept[node] = encode_kept(self.scheduler.room.kept_on(node))
             case actions.Bind(spec, node, grants):
@@ -270,6 +281,13 @@ class Cluster:
                 helped = self._commit(plan, facts)
                 break
         room.done(uid, self.now, helped=helped)
+
+    def _stop_excess(self, node):
+        refused = set()
+        while plan := self.scheduler.room.find_offender(node, self.now, refused):
+            if not self._commit(plan, Facts()):
+                refused.add(plan.victims[0].uid)
+                self.seen["offenders under a budget"] += 1
 
     def _commit(self, plan, facts):
         victims = [pod for it in plan.victims if (pod := self.pods.get(it.uid)) and not pod.ends_by]

@@ -6,13 +6,17 @@ from math import inf
 
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.marks import SYSTEM_CRITICAL
+from gpuslice.domain.quantity import GI
 from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.plan import Remedy
 from tests.histories.cluster import CPUS
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, Workload
 
+CARD_BYTES = 80 * GI
 # From when its victims have gone until a claimant must have started.
 START_SECONDS = 30
+# Until an offender must have gone, at an agent's third count, and until a back-off must have ended.
+OFFENCE_SECONDS, BACK_OFF_SECONDS = 31, 600
 
 
 def percent_of(pods):
@@ -33,6 +37,8 @@ class Referee:
         self.cluster, self.claims, self.last_eviction = cluster, [], {}
         # For the workloads that a test follows: the victims of each of their plans.
         self.victims_of = {}
+        # By card: since when it has had offenders that could go and must.
+        self._short_since = {}
 
     def team(self, workload):
         """None for one that is in no team, and "" for the namespaces with no quota."""
@@ -66,6 +72,9 @@ class Referee:
 
     def committed(self, plan, victims):
         cluster = self.cluster
+        if plan.remedy is Remedy.BACKSTOP:
+            self._judge_offender(plan, *victims)
+            return
         claimant = cluster.pods[plan.claimant.uid].workload
         reasons = {victim.uid: victim.reason for victim in plan.victims}
         for pod in victims:
@@ -86,9 +95,14 @@ class Referee:
             awaited = [cluster.pods[uid] for uid in plan.awaited if uid in cluster.pods]
             self.claims.append(Claim(claimant, pods, nodes, victims + awaited, cluster.now))
 
+    def lost_memory(self, node):
+        """A new excess may have taken room that was made for a claim."""
+        self.claims = [it for it in self.claims if node not in it.nodes]
+
     def after_step(self):
-        """Each eviction lets its claimant start."""
+        """Each eviction lets its claimant start, and no neighbour lacks its memory for long."""
         cluster = self.cluster
+        self._assert_offenders_go()
         for claim in list(self.claims):
             waits_for = [pod for pod in claim.waits_for if pod.uid in cluster.pods]
             claim.since = cluster.now if waits_for else claim.since
@@ -114,6 +128,48 @@ class Referee:
                     there = [it for it in cluster.pods.values() if it.node == node]
                     staying = [it for it in there if not self._is_surely_borrowed(it, team)]
                     assert not self._fits(workload, node, staying), workload
+
+    def _on_card(self, card):
+        """The grant of each pod that runs there."""
+        pods = (it for it in self.cluster.pods.values() if it.node and not it.ends_by)
+        shares = ((it, peak_shares(it.grants).get(card)) for it in pods)
+        return {pod: share.memory_bytes for pod, share in shares if share}
+
+    def _lacks_memory(self, card, offenders):
+        grants = self._on_card(card)
+        taken = sum(grants.values()) + sum(it.workload.excess for it in offenders)
+        return taken > CARD_BYTES and grants.keys() - offenders
+
+    def _judge_offender(self, plan, pod):
+        cluster, greed, (card,) = self.cluster, self.cluster.greed, peak_shares(pod.grants)
+        assert greed.measured_at[pod.node] == cluster.now and greed.has_stayed_over(pod)
+        if plan.neighbour:
+            offenders = set(filter(greed.has_stayed_over, self._on_card(card)))
+            assert cluster.pods[plan.neighbour.uid] in (self._lacks_memory(card, offenders) or ())
+        else:
+            assert pod.node in greed.strict
+        cluster.seen[Reason.OVER_GRANT if plan.neighbour else "harmless offenders"] += 1
+        self.last_eviction[Reason.OVER_GRANT] = cluster.now
+        cluster.seen["protected offenders"] += self.is_protected(pod)
+        cluster.seen["offenders in gangs"] += bool(pod.workload.minimum)
+        # Its gang may have to wait for the replacement.
+        self.claims = [it for it in self.claims if it.workload is not pod.workload]
+
+    def _assert_offenders_go(self):
+        cluster, greed, by_card = self.cluster, self.cluster.greed, {}
+        for pod in cluster.pods.values():
+            assert cluster.now <= (pod.backs_off_since or inf) + BACK_OFF_SECONDS
+            if greed.has_stayed_over(pod) and not pod.ends_by:
+                by_card.setdefault((pod.node, *peak_shares(pod.grants)), set()).add(pod)
+        since, self._short_since = self._short_since, {}
+        for (node, card), pods in by_card.items():
+            may_go = all(
+                it.workload.budget is None or it.workload.disruptions_allowed for it in pods
+            )
+            must_go = node in greed.strict or self._lacks_memory(card, pods)
+            if may_go and must_go and greed.measured_at[node] == cluster.now:
+                self._short_since[card] = since.get(card, cluster.now)
+                assert cluster.now < self._short_since[card] + OFFENCE_SECONDS
 
     def _judge(self, claimant, pod, reason, plan, victims):
         cluster, workload = self.cluster, pod.workload

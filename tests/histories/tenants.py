@@ -49,6 +49,9 @@ class Workload:
     port: bool = False
     # How many of its pods its disruption budget lets be missing.
     budget: int | None = None
+    # The bytes that each pod uses beyond its grant, from its start and for this long.
+    excess: int = 0
+    excess_seconds: float = 0.0
     backs_off_until: float = 0.0
     pods: dict[str, "Pod"] = field(default_factory=dict)
 
@@ -88,6 +91,8 @@ class Pod:
     grants: tuple = ()
     started: int = 0
     moved_from: str = ""
+    # Since when filter has refused it for the evictions of those that it replaces.
+    backs_off_since: float | None = None
     # Once it terminates: the end of its grace period, and when it is really gone.
     ends_by: float | None = None
     gone_at: float = 0.0

@@ -1,4 +1,4 @@
-"""Random histories of teams, gangs, priorities, moves, ports, budgets, stuck victims and failovers.
+"""Random histories of teams, gangs, priorities, moves, ports, budgets, excess, hangs and failovers.
 
 `make histories` runs a million pods. HISTORY_PODS and HISTORY_SEED change that.
 """
@@ -13,7 +13,7 @@ import pytest
 from gpuslice.domain.reasons import Reason
 from tests.histories.cluster import Cluster
 from tests.histories.oracle import predict
-from tests.histories.referee import Referee
+from tests.histories.referee import BACK_OFF_SECONDS, Referee
 
 PODS_EACH = 1_000
 FIRST = int(os.environ.get("HISTORY_SEED", "0"))
@@ -38,12 +38,13 @@ def assert_that_explain_predicts_the_scheduler(cluster):
 @cache
 def live(seed):
     patient = seed % 3 == 2
-    cluster = Cluster(random.Random(seed), Referee, patient=patient)
+    cluster = Cluster(random.Random(seed), Referee, patient=patient, greedy=seed % 2 == 1)
     while cluster.seen["pods"] < PODS_EACH:
         cluster.churn()
         flies = patient and not cluster.referee.claims
         cluster.step(cluster.rng.choice([1, 10, 30] if flies else [1, 1, 2, 4]))
-    cluster.calm_down(200)
+    backs_off_until = cluster.referee.last_eviction.get(Reason.OVER_GRANT, 0) + BACK_OFF_SECONDS
+    cluster.calm_down(200 + max(backs_off_until - cluster.now, 0))
     settled = cluster.now
     cluster.calm_down(60)
     last = cluster.referee.last_eviction
@@ -62,4 +63,5 @@ def test_the_histories_have_every_kind_of_event():
     seen = sum(map(live, range(6)), Counter())
     kinds = [Reason.PREEMPTED, Reason.RECLAIMED, Reason.MOVED, Reason.RELEASED, "gangs shrunk"]
     kinds += ["gangs ended", "claims met", "failovers", "hung", "stale", "reservations"]
+    kinds += [Reason.OVER_GRANT, "protected offenders", "offenders in gangs", "back-offs"]
     assert all(seen[kind] for kind in kinds), seen

@@ -13,7 +13,16 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.team_quota import parse_quota
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import FullPod
-from gpuslice.scheduling.actions import Announce, Bind, Dismiss, Evict, MakeRoom, RefuseMove, Wake
+from gpuslice.scheduling.actions import (
+    Announce,
+    Bind,
+    Dismiss,
+    Evict,
+    MakeRoom,
+    RefuseMove,
+    StopExcess,
+    Wake,
+)
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Budgets, Facts, Stale
@@ -195,6 +204,10 @@ class Play:
             case Evict(plan):
                 assert not isinstance(self.scheduler.room.commit(plan, self.now), Stale)
                 self._evict(plan.victims)
+            case StopExcess(node):
+                while plan := self.scheduler.room.find_offender(node, self.now):
+                    assert not isinstance(self.scheduler.room.commit(plan, self.now), Stale)
+                    self._evict(plan.victims)
             case RefuseMove(uid, reason=reason):
                 self.refusals[uid] = reason
             case Announce(pod, reserved) if pod.uid in self.specs:

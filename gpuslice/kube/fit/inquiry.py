@@ -55,6 +55,7 @@ class Found:
     victims: Mapping[str, FullPod]
     budgets: Mapping[str, str]
     facts: Facts
+    neighbour: FullPod | None = None
 
 
 class Inquiry:
@@ -118,8 +119,13 @@ class Inquiry:
             return None
         if plan.remedy is Remedy.RELEASE and not await self.jobs_survive(victims.values()):
             return Blocked()
+        neighbour = None
+        if named := plan.neighbour:
+            neighbour = (await self._reader.bound({named.uid: named.promise})).get(named.uid)
+            if neighbour is None or neighbour.metadata.deletion_timestamp:
+                return Blocked()
         budgets = {it: key for it in victims if (key := self._budget_of.get(it))}
-        return Found(plan, victims, budgets, Facts(nodes={**self._nodes}))
+        return Found(plan, victims, budgets, Facts(nodes={**self._nodes}), neighbour)
 
     async def within_budgets(self, victims: Collection[FullPod]) -> bool:
         """The rest of a namespace is read only once one of its budgets is in the way."""

@@ -9,6 +9,7 @@ from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.turns import IN_VAIN_SECONDS
 from gpuslice.scheduling.patience import EVICTION_SECONDS, RESERVATION_SECONDS
+from gpuslice.scheduling.placing.backoff import Backoff
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
 from gpuslice.scheduling.plan import Facts, Plan, Remedy, Victim
 from gpuslice.scheduling.pods import PendingPod
@@ -95,6 +96,7 @@ class Commits:
         gangs: Gangs,
         moves: Moves,
         reservations: Reservations,
+        backoff: Backoff,
     ) -> None:
         self._books = books
         self._ledger = books.ledger
@@ -103,6 +105,7 @@ class Commits:
         self._gangs = gangs
         self._moves = moves
         self._reservations = reservations
+        self._backoff = backoff
 
     def commit(self, plan: Plan, now: float, facts: Facts) -> None:
         """Of a plan that still holds."""
@@ -120,6 +123,8 @@ class Commits:
         for victim in plan.victims:
             if victim.destination:
                 self._moves.begin(victim, victim.destination, now, asked=bool(plan.request))
+            elif victim.reason is Reason.OVER_GRANT:
+                self._backoff.evicting(victim.uid, victim.promise, now)
             else:
                 self._note_loss(victim.promise)
             if ledger.get(victim.uid) and victim.uid not in ledger.leaving:
@@ -204,6 +209,7 @@ class Commits:
     def _reprieve(self, uid: str) -> None:
         if (promise := self._ledger.leaving.get(uid)) and not promise.terminating:
             self._set_leaving(uid, None)
+            self._backoff.reprieved(uid, promise)
 
     def _set_leaving(self, uid: str, by: float | None) -> None:
         self._ledger.amend(uid, leaves_by=by)

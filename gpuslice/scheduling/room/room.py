@@ -4,16 +4,19 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.kept_room import Kept
 from gpuslice.domain.steps import Steps, finish
 from gpuslice.scheduling.actions import Action, Keep
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.planner import Task
+from gpuslice.scheduling.placing.backoff import Backoff
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.plan import NO_FACTS, Blocked, Budgets, Facts, Plan, Remedy, Stale
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.agenda import PROPOSAL_SECONDS, Agenda
+from gpuslice.scheduling.room.backstop import Backstop
 from gpuslice.scheduling.room.commit import Commits, still_holds
 from gpuslice.scheduling.room.handover import Handover
 from gpuslice.scheduling.room.moves import Moves
@@ -34,6 +37,7 @@ class Room:
         gangs: Gangs,
         moves: Moves,
         reservations: Reservations,
+        backoff: Backoff,
     ) -> None:
         self._books = books
         self._ledger = books.ledger
@@ -42,7 +46,8 @@ class Room:
         self._moves = moves
         self._reservations = reservations
         self._agenda = Agenda(books, waitlist, gangs, moves, reservations)
-        self._commits = Commits(books, waitlist, gangs, moves, reservations)
+        self._commits = Commits(books, waitlist, gangs, moves, reservations, backoff)
+        self._backstop = Backstop(books)
         self._handover = Handover(books, gangs.kept, moves, self._commits)
 
     # Making room.
@@ -70,13 +75,21 @@ class Room:
         facts = replace(facts, budgets=Budgets(facts.budgets.of, allowed))
         return (yield from find_room(books.fork(), task, remedy, facts, now))
 
+    def find_offender(self, node: str, now: float, refused: Collection[str] = ()) -> Plan | None:
+        """The backstop's next plan for the node, given whose eviction has been `refused`."""
+        return self._backstop.find(node, now, refused)
+
     def commit(self, plan: Plan, now: float, facts: Facts = NO_FACTS) -> Sequence[Keep] | Stale:
         """Keep the plan's room. Do what this returns, evict, and tell if that `failed`."""
         claimant, pods = plan.claimant, self._books.pods
         waits = claimant is None or self._task(claimant.uid, plan.remedy) is not None
         if plan.is_needless or not (waits and plan.placements.keys() <= pods.keys()):
             return Stale()
-        if not still_holds(self._books, plan, now):
+        if plan.remedy is Remedy.BACKSTOP:  # No protection holds against it, and it keeps no room.
+            holds = self._backstop.still_holds(plan, now)
+        else:
+            holds = still_holds(self._books, plan, now)
+        if not holds:
             return Stale()
         self._commits.commit(plan, now, facts)
         return self._handover.take_changed()
@@ -134,6 +147,9 @@ class Room:
         """The replacement of a bound pod could not run on these nodes."""
         self._books.replicas.bar(uid, nodes, now)
 
+    def device_changed(self, node: str, inventory: Inventory | None) -> None:
+        self._backstop.device_changed(node, inventory)
+
     def reconsider(self) -> None:
         self._agenda.reconsider()
 
@@ -156,6 +172,7 @@ class Room:
         if self._books.replicas.expire(now):
             self.reconsider()
         actions: list[Action] = [*self._agenda.take_due(now)] if leading else []
+        actions += self._backstop.tick(now, leading=leading)
         actions += self._moves.tick(now, leading=leading)
         actions += self._reservations.tick(now, leading=leading)
         if not leading:

@@ -61,7 +61,7 @@ class DampedExcess:
         figures, shown = {}, ExcessByCard()
         for key, container in sorted(reading.containers.items()):
             # A grant of no bytes is the whole of a card of unknown size.
-            for piece in (piece for piece in container.slices if piece.memory_bytes):
+            for piece in (piece for piece in container.granted if piece.memory_bytes):
                 use = reading.use(container, piece.uuid)
                 measured = max(0, use.memory_bytes - piece.memory_bytes) if use else 0
                 figure = figures[key, piece.uuid] = self._figures.get((key, piece.uuid), _Figure(0))

@@ -1,24 +1,24 @@
-"""Names, and may evict, a container that stays over its memory grant."""
+"""Names a container that stays over its memory grant, in an event and for the extender."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from cachetools import TTLCache
 from prometheus_client import Counter
 
+from gpuslice.domain import names
 from gpuslice.domain.allocation import Slice
 from gpuslice.domain.quantity import readable_bytes
-from gpuslice.domain.reasons import Reason
-from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.events import EventRecorder
-from gpuslice.kube.evictions import Cause, Evictor
-from gpuslice.kube.objects import Pod
+from gpuslice.runtime.process import run_together
+from gpuslice_nodeagent.inventory.monitor import Monitor
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.metering.debounce import Debouncer
+from gpuslice_nodeagent.metering.lasting import LastingExcess
+from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
-from gpuslice_nodeagent.node.latest import Latest
+from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.metering import MeterSettings
 
-_RETRY_SECONDS = 30
-_EVICTIONS = Counter("gpuslice_agent_evictions", "Pods evicted for using too much GPU memory.")
+_EVICTIONS = Counter("gpuslice_agent_evictions", "Pods evicted while they stayed over their grant.")
 
 
 def over_grant(reading: Reading) -> Iterator[tuple[ContainerKey, Slice]]:
@@ -30,33 +30,48 @@ def over_grant(reading: Reading) -> Iterator[tuple[ContainerKey, Slice]]:
                 yield key, piece
 
 
-async def watch_overuse(
-    api: Api, readings: Latest[Reading], events: EventRecorder, settings: MeterSettings
-) -> None:
-    debouncer = Debouncer[tuple[ContainerKey, Slice]](settings.grace_seconds)
-    evictor = Evictor(api, events)
-    told: set[tuple[ContainerKey, Slice]] = set()
-    tried: TTLCache[str, bool] = TTLCache(4096, _RETRY_SECONDS)
-    async for reading in readings.follow():
-        overusing = debouncer.settled(over_grant(reading), reading.at)
-        for key, piece in overusing:
-            container = reading.containers[key]
-            pod = container.pod.metadata
-            if (key, piece) not in told:
-                used = readable_bytes(reading.cards[piece.uuid].granted[key].memory_bytes)
-                message = (
-                    f"container {container.name} uses {used} of {piece.uuid}, "
-                    f"and was granted {readable_bytes(piece.memory_bytes)}"
-                )
-                events.warn("Pod", pod, "GpuMemoryOverGrant", message)
-            if settings.evict and not pod.deletion_timestamp and pod.uid not in tried:
-                tried[pod.uid] = True
-                await _evict(evictor, container.pod, events)
-        told = overusing
+class OveruseWatch:
+    def __init__(self, monitor: Monitor, events: EventRecorder, settings: MeterSettings) -> None:
+        """After `Meter.prepare`, to whose list of excesses it adds."""
+        self._monitor = monitor
+        self._events = events
+        self._debouncer = Debouncer[tuple[ContainerKey, Slice]](settings.grace_seconds)
+        self._lasting = LastingExcess(settings)
+        monitor.amend("lasting", self._lasting.added_to)
 
+    async def run(
+        self, meter: Meter, pods: NodePods, is_limited: Callable[[CheckpointEntry], bool]
+    ) -> None:
+        await run_together(self._follow(meter, is_limited), self._count_evictions(pods))
 
-async def _evict(evictor: Evictor, pod: Pod, events: EventRecorder) -> None:
-    try:
-        await evictor.evict([(pod, Cause(reason=Reason.OVER_GRANT))], lambda _: _EVICTIONS.inc())
-    except KubeError as error:
-        events.warn("Pod", pod.metadata, "GpuEvictionFailed", f"not evicted yet: {error}")
+    async def _follow(self, meter: Meter, is_limited: Callable[[CheckpointEntry], bool]) -> None:
+        told: set[tuple[ContainerKey, Slice]] = set()
+        async for reading in meter.readings.follow():
+            limited = {(it.pod_uid, it.container) for it in meter.checkpoint if is_limited(it)}
+            self._lasting.update(reading, limited)
+            self._monitor.amend("lasting", self._lasting.added_to)
+            overusing = self._debouncer.settled(over_grant(reading), reading.at)
+            for key, piece in overusing - told:
+                self._warn(reading, key, piece)
+            told = overusing
+
+    def _warn(self, reading: Reading, key: ContainerKey, piece: Slice) -> None:
+        container = reading.containers[key]
+        used = readable_bytes(reading.cards[piece.uuid].granted[key].memory_bytes)
+        message = (
+            f"container {container.name} uses {used} of {piece.uuid}, "
+            f"and was granted {readable_bytes(piece.memory_bytes)}"
+        )
+        self._events.warn("Pod", container.pod.metadata, "GpuMemoryOverGrant", message)
+
+    async def _count_evictions(self, pods: NodePods) -> None:
+        before: set[str] = set()
+        async for live in pods.live.follow():
+            evicted = {
+                uid
+                for uid, record in live.items()
+                if (pod := record.stored.metadata).deletion_timestamp
+                and names.EVICTING in pod.annotations
+            }
+            _EVICTIONS.inc(len((evicted - before) & self._lasting.pods))
+            before = evicted

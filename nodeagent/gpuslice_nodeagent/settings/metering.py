@@ -11,6 +11,7 @@ class MeterSettings:
     interval_seconds: float = 2
     # How long something must stay wrong before it is reported or acted on.
     grace_seconds: float = 30
+    # Whether the extender is to evict a pod over its grant even where it harms nobody.
     evict: bool = False
     proc_root: Path = Path("/proc")
     cgroup_root: Path = Path("/sys/fs/cgroup")
