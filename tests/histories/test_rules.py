@@ -38,7 +38,7 @@ def assert_that_explain_predicts_the_scheduler(cluster):
 @cache
 def live(seed):
     patient = seed % 3 == 2
-    cluster = Cluster(random.Random(seed), Referee, patient=patient, greedy=seed % 2 == 1)
+    cluster = Cluster(random.Random(seed), Referee, patient=patient, greedy=seed % 5 in (2, 4))
     while cluster.seen["pods"] < PODS_EACH:
         cluster.churn()
         flies = patient and not cluster.referee.claims
@@ -64,4 +64,5 @@ def test_the_histories_have_every_kind_of_event():
     kinds = [Reason.PREEMPTED, Reason.RECLAIMED, Reason.MOVED, Reason.RELEASED, "gangs shrunk"]
     kinds += ["gangs ended", "claims met", "failovers", "hung", "stale", "reservations"]
     kinds += [Reason.OVER_GRANT, "protected offenders", "offenders in gangs", "back-offs"]
+    kinds += ["offenders under a budget"]
     assert all(seen[kind] for kind in kinds), seen
