@@ -72,8 +72,10 @@ class Lasting(Struct, frozen=True, kw_only=True, rename="camel"):
 
     # For how long, rounded down to `LASTING_STEP_SECONDS`.
     seconds: Annotated[int, Meta(ge=0, le=1 << 50)]
-    # The least that all the containers of its pod have used of the card in that period.
+    # The least that all the containers of its pod have used of the card in that period, and the
+    # least that was traced to processes with no grant there.
     pod_bytes: Annotated[int, Meta(ge=0, le=1 << 50)]
+    outsiders_bytes: Annotated[int, Meta(ge=0, le=1 << 50)] = 0
 
 
 class Excess(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):

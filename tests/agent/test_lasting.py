@@ -22,7 +22,7 @@ CARD = Gpu(uuid="A", minor=0, memory_bytes=80 * GI)
 MAIN, SIDE, CALM = ("u", "main"), ("u", "side"), ("v", "main")
 
 
-def devices(uses, calm_gi=50, limited=(), evict=False, kind="slices", side=0):
+def devices(uses, calm_gi=50, limited=(), evict=False, kind="slices", side=0, host=()):
     """After each reading of `uses`, at the agent's default pace and grace. The grant is 20Gi."""
     containers = {
         key: MeteredContainer(
@@ -33,6 +33,7 @@ def devices(uses, calm_gi=50, limited=(), evict=False, kind="slices", side=0):
     peaks, lasting, shown = DampedExcess(30, {}), LastingExcess(MeterSettings(evict=evict)), []
     for index, used in enumerate(uses):
         card = CardReading(True, {MAIN: Share(0, used or 0), SIDE: Share(0, side)})
+        card.host_processes[1] = Share(0, host[index] if host else 0)
         reading = Reading(2 * index, containers, {} if used is None else {"A": card})
         peaks.update(reading)
         lasting.update(reading, limited)
@@ -69,6 +70,12 @@ def test_the_pods_other_containers_count_with_what_they_use():
     assert evidence([25 * GI] * 16, side=3 * GI)[-1].pod_bytes == 28 * GI
 
 
+def test_processes_with_no_grant_count_with_their_least_use_too():
+    host = [20 * GI] * 5 + [12 * GI] + [20 * GI] * 10 + [11 * GI, 0]
+    shown = evidence([30 * GI] * 18, calm_gi=30, host=host)[15:]
+    assert [it and it.outsiders_bytes for it in shown] == [12 * GI, 11 * GI, None]
+
+
 @pytest.mark.parametrize("evict", [False, True])
 def test_a_limited_container_is_forgiven_its_cuda_contexts(evict):
     contexts = [20 * GI + 700 * MI] * 16
@@ -90,7 +97,7 @@ def test_the_device_only_gains_fields_and_reads_without_them():
     details = msgspec.json.decode(annotations[DETAILS_ANNOTATION])
     (excess,) = details["cards"]["A"]["overGrant"]
     assert (details["version"], details.pop("evictOverGrant")) == (1, True)
-    assert excess.pop("lasting") == {"seconds": 30, "podBytes": 30 * GI}
+    assert excess.pop("lasting") == {"seconds": 30, "podBytes": 30 * GI, "outsidersBytes": 0}
     annotations[DETAILS_ANNOTATION] = msgspec.json.encode(details).decode()
     old = inventory_of(decode(manifest, Device))
     assert old.gpus[0].over_grant == (replace(inventory.gpus[0].over_grant[0], lasting=None),)

@@ -29,7 +29,7 @@ def node_with(patience=None, overcommit=100, **grants_gi):
 
 
 def report(play, uses_gi, node="n", strict=False, lasts=True, outsiders=0, **changes):
-    """As an agent does. Each pod's peak is the whole card, which must count for nothing."""
+    """As an agent does. What is held back is far too much, which must count for nothing."""
     over = tuple(
         Excess(
             pod_uid=uid,
@@ -38,12 +38,16 @@ def report(play, uses_gi, node="n", strict=False, lasts=True, outsiders=0, **cha
             container="main",
             granted_bytes=GI,
             excess_bytes=80 * GI,
-            lasting=Lasting(seconds=next(SECONDS), pod_bytes=int(size * GI)) if lasts else None,
+            lasting=Lasting(
+                seconds=next(SECONDS), pod_bytes=int(size * GI), outsiders_bytes=outsiders
+            )
+            if lasts
+            else None,
         )
         for uid, size in uses_gi.items()
     )
     first, *others = play.scheduler.view.node(node).gpus
-    held_back = 80 * GI * len(over) + outsiders
+    held_back = 95 * GI * len(over)
     first = replace(first, unmanaged_bytes=held_back, over_grant=over, **changes)
     inventory = Inventory(gpus=(first, *others), served_by_agent=False, evict_over_grant=strict)
     play.scheduler.device_changed(node, inventory)
@@ -87,9 +91,9 @@ def test_overcommit_lends_only_memory_that_the_card_has(calm, gone):
 
 
 @pytest.mark.parametrize(
-    ("outsiders", "gone"), [(10 * GI + 256 * MI, []), (11 * GI, ["a"]), (45 * GI, [])]
+    ("outsiders", "gone"), [(10 * GI, []), (10 * GI + MI, ["a"]), (45 * GI, [])]
 )
-def test_outsiders_count_without_their_rounding_and_only_if_an_eviction_helps(outsiders, gone):
+def test_outsiders_count_only_if_an_eviction_helps(outsiders, gone):
     assert evicted(node_with(a=20, calm=40), {"a": 30}, outsiders=outsiders) == gone
 
 

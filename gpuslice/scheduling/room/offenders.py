@@ -8,14 +8,11 @@ from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from gpuslice.domain.inventory import Gpu, Mode
-from gpuslice.domain.quantity import MI, readable_bytes
+from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.plan import Neighbour, Plan, Remedy, Victim
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
-
-# The most by which a Device overstates the memory of processes that have no grant.
-_OUTSIDERS_ROUNDING = 384 * MI
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class _Card:
             return True
         # The real size, since what overcommit sells beyond it is not there to lend.
         free = self.gpu.memory_bytes - sum(n for uid, n in self.grants.items() if uid not in going)
-        taken = max(self.gpu.outsiders_bytes - _OUTSIDERS_ROUNDING, 0)
+        taken = min(it.lasting.outsiders_bytes for it in self.gpu.over_grant if it.lasting)
         taken += sum(self.excess(uid) for uid in self.uses if uid in staying)
         if taken <= free + sum(self.grants[uid] for uid in left):
             free -= taken

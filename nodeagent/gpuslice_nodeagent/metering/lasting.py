@@ -6,7 +6,6 @@ of a whole grace period, and goes with the first reading that is within the gran
 
 from collections import Counter, deque
 from collections.abc import Container
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -19,35 +18,51 @@ from gpuslice_nodeagent.settings.metering import MeterSettings
 CONTEXT_BYTES = GI
 
 
-@dataclass(slots=True)
+class _Least:
+    """Of the readings of the last `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        # The time and amount of each that no later one has been below.
+        self._lows = deque[tuple[float, int]]()
+
+    def after(self, amount: int, now: float) -> int:
+        while self._lows and self._lows[-1][1] >= amount:
+            self._lows.pop()
+        self._lows.append((now, amount))
+        while self._lows[0][0] < now - self._seconds:
+            self._lows.popleft()
+        return self._lows[0][1]
+
+
 class _Spell:
     """Of one container over its grant on one card, without a break."""
 
-    since: float
-    # The time and the pod's use at each recent reading that no later one has been below.
-    lows: deque[tuple[float, int]] = field(default_factory=deque)
-    shown: Lasting | None = None
+    def __init__(self, since: float, grace: float) -> None:
+        self.shown: Lasting | None = None
+        self._since, self._grace = since, grace
+        self._pod, self._outsiders = _Least(grace), _Least(grace)
 
-    def update(self, pod_bytes: int, now: float, grace: float) -> None:
-        while self.lows and self.lows[-1][1] >= pod_bytes:
-            self.lows.pop()
-        self.lows.append((now, pod_bytes))
-        while self.lows[0][0] < now - grace:
-            self.lows.popleft()
-        if now - self.since < grace:
+    def update(self, pod_bytes: int, outsiders_bytes: int, now: float) -> None:
+        pod, outsiders = (
+            self._pod.after(pod_bytes, now),
+            self._outsiders.after(outsiders_bytes, now),
+        )
+        if now - self._since < self._grace:
             return
-        seconds = int(now - self.since) // LASTING_STEP_SECONDS * LASTING_STEP_SECONDS
-        least = self.lows[0][1]
-        # Growth waits for the next step, so that the Device is not rewritten at each reading.
-        if self.shown is None or seconds > self.shown.seconds or least < self.shown.pod_bytes:
-            self.shown = Lasting(seconds=seconds, pod_bytes=least)
+        seconds = int(now - self._since) // LASTING_STEP_SECONDS * LASTING_STEP_SECONDS
+        if self.shown and self.shown.seconds == seconds:
+            # Growth waits for the next step, so that the Device is not rewritten at each reading.
+            pod = min(pod, self.shown.pod_bytes)
+            outsiders = min(outsiders, self.shown.outsiders_bytes)
+        self.shown = Lasting(seconds=seconds, pod_bytes=pod, outsiders_bytes=outsiders)
 
 
 class LastingExcess:
     def __init__(self, settings: MeterSettings) -> None:
         self._settings = settings
         self._spells: dict[tuple[ContainerKey, str], _Spell] = {}
-        # By card: the sum of each container's grant or use, whichever is more.
+        # By card: the sum of each container's grant or use, whichever is more, and outsiders' use.
         self._claimed = Counter[str]()
 
     @property
@@ -57,7 +72,8 @@ class LastingExcess:
 
     def update(self, reading: Reading, limited: Container[ContainerKey]) -> None:
         """`limited` are the containers that an isolation provider holds to their grants."""
-        over, by_pod, self._claimed = [], Counter[tuple[str, str]](), Counter()
+        outsiders = {uuid: it.unmanaged.memory_bytes for uuid, it in reading.cards.items()}
+        over, by_pod, self._claimed = [], Counter[tuple[str, str]](), Counter(outsiders)
         for key, container in reading.containers.items():
             # A grant of no bytes is the whole of a card of unknown size.
             for piece in (piece for piece in container.granted if piece.memory_bytes):
@@ -69,9 +85,10 @@ class LastingExcess:
                 self._claimed[piece.uuid] += max(used, granted)
                 if used > granted:
                     over.append((key, piece.uuid))
-        self._spells = {it: self._spells.get(it) or _Spell(reading.at) for it in over}
+        grace = self._settings.grace_seconds
+        self._spells = {it: self._spells.get(it) or _Spell(reading.at, grace) for it in over}
         for ((uid, _), uuid), spell in self._spells.items():
-            spell.update(by_pod[uid, uuid], reading.at, self._settings.grace_seconds)
+            spell.update(by_pod[uid, uuid], outsiders[uuid], reading.at)
 
     def added_to(self, inventory: Inventory) -> Inventory:
         gpus = tuple(map(self._added_to_card, inventory.gpus))
@@ -84,7 +101,7 @@ class LastingExcess:
             spell = self._spells.get(((excess.pod_uid, excess.container), gpu.uuid))
             return replace(excess, lasting=spell.shown if spell else None)
 
-        is_short = self._claimed[gpu.uuid] + gpu.outsiders_bytes > gpu.memory_bytes
+        is_short = self._claimed[gpu.uuid] > gpu.memory_bytes
         if not (is_short or self._settings.evict):
             return gpu
         return replace(gpu, over_grant=tuple(map(with_evidence, gpu.over_grant)))
