@@ -63,5 +63,5 @@ def test_a_pod_in_its_neighbours_memory_goes_and_the_neighbour_runs_on(
             "Running",
             pids["calm"],
         )
-        assert counted(port, "agent_evictions")
+        eventually(lambda: counted(port, "agent_evictions"))
         assert counted(stack.extender_port, "extender_over_grant_pods")

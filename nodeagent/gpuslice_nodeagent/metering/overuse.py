@@ -65,13 +65,12 @@ class OveruseWatch:
         self._events.warn("Pod", container.pod.metadata, "GpuMemoryOverGrant", message)
 
     async def _count_evictions(self, pods: NodePods) -> None:
-        before: set[str] = set()
+        """When a pod has gone with the extender's stamp: it may never be seen terminating."""
+        going: set[str] = set()
         async for live in pods.live.follow():
-            evicted = {
+            _EVICTIONS.inc(len(going - live.keys()))
+            going = {
                 uid
-                for uid, record in live.items()
-                if (pod := record.stored.metadata).deletion_timestamp
-                and names.EVICTING in pod.annotations
+                for uid in (going | self._lasting.pods) & live.keys()
+                if names.EVICTING in live[uid].stored.metadata.annotations
             }
-            _EVICTIONS.inc(len((evicted - before) & self._lasting.pods))
-            before = evicted
