@@ -78,7 +78,7 @@ agent:
   isolation: none # none, mps, hami-core or vgpu-manager
   isolationImage: "" # The image to copy its library from, if not that project's own.
   isolationLibrary: "" # Or its path on the nodes, where you install it yourself.
-  evictOverGrant: false # Lets every agent evict pods, which no policy can confine to its node.
+  evictOverGrant: false # Evict a pod that stays over its memory grant even where it harms nobody.
   extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 150Mi}

@@ -30,6 +30,7 @@ EVICTED_PODS = {
         (Reason.RECLAIMED, "reclaimed", "from borrowed room"),
         (Reason.RELEASED, "released", "from part-bound gangs"),
         (Reason.MOVED, "moved", "to a slice elsewhere"),
+        (Reason.OVER_GRANT, "over_grant", "for staying over their memory grant"),
     )
 }
 STAND_INS = Gauge("gpuslice_extender_stand_ins", "Waiting pods for which new nodes are asked.")

@@ -112,7 +112,11 @@ def agent(
         float, typer.Option(help="How long overuse or unmanaged use must last to count.")
     ] = 30,
     evict_over_grant: Annotated[
-        bool, typer.Option("--evict-over-grant", help="Evict pods that stay over their memory.")
+        bool,
+        typer.Option(
+            "--evict-over-grant",
+            help="Have any pod that stays over its memory evicted, even if it harms nobody.",
+        ),
     ] = False,
     memory_overcommit: Annotated[
         float, typer.Option(metavar="FACTOR", help="Sell this multiple of each card's memory.")

@@ -41,6 +41,7 @@ class Cause(Enum):
     NODE_KEPT = auto()
     TEAM_MAX = auto()
     GANG = auto()
+    BACKING_OFF = auto()
 
 
 _CROWDING = {
@@ -91,6 +92,10 @@ _ABOUT_THE_NODE = {
     Cause.NODE_KEPT: "node(s) are kept for another GPU pod until that is bound",
     Cause.TEAM_MAX: "node(s) had no GPU room within the pod's ElasticQuota: ",
     Cause.GANG: "node(s) wait for the pod's gang: ",
+    Cause.BACKING_OFF: (
+        "node(s) take the pod only after a back-off of up to 10 minutes as those it replaces were "
+        "evicted for staying over their GPU memory grant"
+    ),
 }
 
 

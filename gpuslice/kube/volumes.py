@@ -46,6 +46,7 @@ class _EmptyDir(Fields):
 class Volume(Fields):
     name: str = ""
     empty_dir: _EmptyDir | None = None
+    host_path: Fields | None = None
     persistent_volume_claim: _ClaimReference | None = None
     ephemeral: Fields | None = None
     gce_persistent_disk: _GceDisk | None = None
@@ -56,6 +57,12 @@ class Volume(Fields):
     @property
     def is_scratch_disk(self) -> bool:
         return self.empty_dir is not None and self.empty_dir.medium == ""
+
+    @property
+    def is_local(self) -> bool:
+        """As cluster-autoscaler counts it."""
+        on_disk = self.empty_dir is not None and self.empty_dir.medium != "Memory"
+        return on_disk or self.host_path is not None
 
     @property
     def disks(self) -> list[Disk]:

@@ -158,12 +158,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch{{ if $agent.nvidiaPluginLabel }}, delete{{ end }}]}
-  - {apiGroups: [""], resources: [events{{ if $agent.evictOverGrant }}, pods/eviction{{ end }}], verbs: [create]}
-  {{- if $agent.evictOverGrant }}
-  - {apiGroups: [""], resources: [pods], verbs: [get]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
-  - {{ include "gpuslice.historyRule" . }}
-  {{- end }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

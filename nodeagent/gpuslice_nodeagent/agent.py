@@ -26,7 +26,7 @@ from gpuslice_nodeagent.inventory.publisher import Publisher
 from gpuslice_nodeagent.isolation.directories import remove_orphans
 from gpuslice_nodeagent.isolation.enforcement import annotate_device, annotate_pods
 from gpuslice_nodeagent.isolation.hami_core import HamiCore
-from gpuslice_nodeagent.isolation.manager import IsolationManager
+from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
 from gpuslice_nodeagent.isolation.mps import MpsSlices
 from gpuslice_nodeagent.isolation.provider import Provider
 from gpuslice_nodeagent.isolation.vgpu_manager import VgpuManager
@@ -34,12 +34,12 @@ from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.metering.cgroups import is_unified
 from gpuslice_nodeagent.metering.meter import Meter
-from gpuslice_nodeagent.metering.overuse import watch_overuse
+from gpuslice_nodeagent.metering.overuse import OveruseWatch
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import make_directory
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
-from gpuslice_nodeagent.settings.isolation import HAMI_CORE, MPS, VGPU_MANAGER
+from gpuslice_nodeagent.settings.isolation import HAMI_CORE, MPS, NONE, VGPU_MANAGER
 from gpuslice_nodeagent.sharing.manager import SharingManager
 from gpuslice_nodeagent.slices.device_plugin import SlicePlugin
 from gpuslice_nodeagent.slices.prepare import Preparer
@@ -180,12 +180,13 @@ class _Agent:
         isolation = IsolationManager(settings.isolation, _provider(settings, state, mps), directory)
         await meter.prepare()
         annotate_device(monitor, meter, provider)
+        overuse = OveruseWatch(monitor, events, settings.metering)
         jobs: list[Job] = [
             meter.run(),
             mps.run(monitor, meter, pods, in_use=provider == MPS),
             remove_orphans(directory, pods),
             annotate_pods(api, meter),
-            watch_overuse(api, meter.readings, events, settings.metering),
+            overuse.run(meter, pods, lambda entry: provider_of(entry) != NONE),
         ]
         if (tokens := settings.tokens).count:
             governor = Governor(tokens, meter.readings, directory, settings.metering.cgroup_root)

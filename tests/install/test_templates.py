@@ -51,7 +51,7 @@ def test_the_scheduler_follows_the_cluster_and_has_the_printed_config():
     )
 
 
-def test_a_min_runtime_is_passed_on_and_only_an_agent_that_evicts_may_write_history():
+def test_a_min_runtime_is_passed_on_and_no_agent_may_evict():
     def flags(objects):
         arguments = containers_of(objects["Deployment", "gpuslice-scheduler"])[0]["args"]
         return [it for it in arguments if it.startswith("--min-runtime")]
@@ -60,11 +60,11 @@ def test_a_min_runtime_is_passed_on_and_only_an_agent_that_evicts_may_write_hist
         rules = objects["ClusterRole", "gpuslice-agent"]["rules"]
         policy = str(objects["ValidatingAdmissionPolicy", "gpuslice-agent-own-node"])
         resources = {resource for rule in rules for resource in rule["resources"]}
-        return resources & {"configmaps", "jobs"}, "job-tracking" in policy
+        return resources & {"configmaps", "jobs", "pods/eviction"}, "job-tracking" in policy
 
     default, chosen = render(), render("extender.minRuntime=3600000", "agent.evictOverGrant=true")
     assert (flags(default), flags(chosen)) == ([], ["--min-runtime=3600000"])
-    assert (rights(default), rights(chosen)) == ((set(), False), ({"configmaps", "jobs"}, True))
+    assert rights(default) == rights(chosen) == (set(), False)
 
 
 def test_only_the_agent_runs_as_root_and_only_on_real_cards_is_it_privileged():

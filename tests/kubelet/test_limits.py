@@ -14,6 +14,7 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.devices import DETAILS_ANNOTATION
 from gpuslice.sim.cluster import Child, free_port
+from tests.stack import Stack
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS
 from tests.support.grants import bind, published_uuids, slice_limits
 from tests.support.kubelet import KubeletNode, container, pod
@@ -185,7 +186,8 @@ def test_each_provider_reaches_its_containers(
     assert machine.pod("unprotected")["status"]["phase"] != "Running"
 
 
-def test_a_greedy_pod_is_evicted_and_tokens_follow_the_load(machine: Machine) -> None:
+def test_a_greedy_pod_is_evicted_and_tokens_follow_the_load(machine: Machine, stack: Stack) -> None:
+    stack.start_extender()
     machine.restart_agent("--evict-over-grant", "--tokens=900")
     eventually(lambda: machine.offered(TOKENS) == "900")
     machine.run("greedy", slice_limits(1024))

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.kube.autoscalers import HOSTNAME
 from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.objects import Pod
@@ -138,6 +139,11 @@ def held_back(pod: ExplainedPod, told: Explanation) -> Iterator[str]:
         yield f"The scheduler {scheduler} has not tried it yet. If that lasts, run gpuslice doctor."
     elif scheduled.reason == "SchedulerError":
         yield f"The scheduler's last try failed: {scheduled.message}"
+    elif str(Refusal(Cause.BACKING_OFF)) in scheduled.message:
+        yield (
+            "It waits for up to 10 minutes, because the pods that it replaces were evicted for "
+            "staying over their GPU memory grant. Raise its request, or have it use less."
+        )
     elif told.verdict is Verdict.FITS:
         yield (
             "It should be bound within 15 s of having room. If not, the cause is one that explain "
