@@ -28,18 +28,18 @@ from gpuslice_nodeagent.isolation.directories import remove_orphans
 from gpuslice_nodeagent.isolation.driver import DriverLimits
 from gpuslice_nodeagent.isolation.enforcement import Announcer
 from gpuslice_nodeagent.isolation.evidence import Evidence
-from gpuslice_nodeagent.isolation.manager import IsolationManager
+from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
 from gpuslice_nodeagent.isolation.means import Means
 from gpuslice_nodeagent.isolation.mps import MpsSlices
 from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.metering.meter import Meter
-from gpuslice_nodeagent.metering.overuse import watch_overuse
+from gpuslice_nodeagent.metering.overuse import OveruseWatch
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import make_directory
 from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
-from gpuslice_nodeagent.settings.isolation import DRIVER, MPS
+from gpuslice_nodeagent.settings.isolation import DRIVER, MPS, NONE
 from gpuslice_nodeagent.sharing.manager import SharingManager
 from gpuslice_nodeagent.slices.device_plugin import SlicePlugin
 from gpuslice_nodeagent.slices.prepare import Preparer
@@ -192,6 +192,7 @@ class _Agent:
         await meter.prepare()
         isolation = IsolationManager(settings.isolation, means.chosen, directory, {DRIVER: driver})
         evidence = Evidence(driver, settings.metering.proc_root)
+        overuse = OveruseWatch(monitor, events, settings.metering)
         jobs: list[Job] = [
             meter.run(),
             mps.run(monitor, meter, pods, in_use=provider == MPS),
@@ -199,7 +200,7 @@ class _Agent:
             means.run(),
             driver.run(),
             Announcer(api, monitor, meter, means.chosen, evidence).run(),
-            watch_overuse(api, meter.readings, events, settings.metering),
+            overuse.run(meter, pods, lambda entry: provider_of(entry) != NONE),
         ]
         if (tokens := settings.tokens).count:
             governor = Governor(tokens, meter.readings, directory, settings.metering.cgroup_root)
