@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from gpuslice.domain.allocation import Slice
+from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.hardware import memory_limits
 from gpuslice_nodeagent.hardware.backend import BackendError
@@ -149,10 +150,11 @@ async def test_only_a_process_with_the_library_at_work_is_evidence(host, tmp_pat
         child.stdout.readline()
         return child.pid
 
-    async def held(*pids, container_id=CONTAINER_ID):
+    async def held(*pids, container_id=CONTAINER_ID, used=GI):
         running = pod(containerID=f"containerd://{container_id}")
         container = MeteredContainer(running, "main", (Slice("A", 0, GI),))
-        reading = Reading(1, {KEY: container}, {"A": CardReading(True, pids={KEY: list(pids)})})
+        card = CardReading(True, {KEY: Share(0, used)}, pids={KEY: list(pids)})
+        reading = Reading(1, {KEY: container}, {"A": card})
         entry = CheckpointEntry(*KEY, frozenset(), {"gpuslice.io/isolation": "hami-core"})
         await evidence.update(reading, [entry])
         return evidence.held.get(KEY)
@@ -162,7 +164,8 @@ async def test_only_a_process_with_the_library_at_work_is_evidence(host, tmp_pat
     under, without = start(LD_PRELOAD=library, CUDA_DEVICE_MEMORY_SHARED_CACHE=cache), start()
     assert [await held(), await held(2**22 + 1), await held(under)] == [None, None, True]
     assert [await held(), await held(under, without), await held(under)] == [True, False, False]
-    assert await held(under, container_id="d" * 64) is True
+    assert await held(under, container_id="d" * 64, used=2 * GI) is True
+    assert await held(under, container_id="d" * 64, used=2 * GI + 1) is False
 
 
 class Cgroups:

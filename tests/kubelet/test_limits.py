@@ -148,7 +148,7 @@ def test_each_provider_reaches_its_containers(
     assert machine.details()["enforcement"]["provider"] == "hami-core"
     # The image's programs are static, so they load no library.
     machine.load([(machine.kubelet.pid("hami"), GI, 0)])
-    eventually(lambda: machine.enforcement("hami")[3].endswith("without the library"))
+    eventually(lambda: machine.enforcement("hami")[3] == "a process has got past it")
     machine.load()
     eventually(lambda: "sets CUDA_DEVICE_SM_LIMIT" in machine.events("cheat"))
     assert machine.pod("cheat")["status"]["phase"] != "Running"

@@ -178,7 +178,7 @@ class Commits:
                 self._reprieve(victim.uid)
         for uid in self._pods.keys() & plan.placements if not evicted else ():
             self._pods[uid].moves_after = 0.0
-        for uid in self._ledger.in_state(State.NOMINATED).keys() & plan.placements:
+        for uid in filter(self._ledger.in_state(State.NOMINATED).__contains__, plan.placements):
             self._ledger.drop(uid)
 
     def expire(self, now: float) -> None:

@@ -55,8 +55,7 @@ def _of_container(
     elif held is None:
         note = _UNSEEN
     elif not held:
-        failed = provider == DRIVER
-        note = "the limit is not set" if failed else "a process has used a card without the library"
+        note = "a process has got past it" if provider != DRIVER else "the limit does not hold"
     shown = enforcement(provider, watching, note, held=bool(held))
     # If it reserved no compute, it has no such limit to enforce.
     return shown if container.slices[0].core else replace(shown, compute=watching.compute)

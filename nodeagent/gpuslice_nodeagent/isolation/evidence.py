@@ -8,6 +8,7 @@ from gpuslice_nodeagent.isolation import hami_core, vgpu_manager
 from gpuslice_nodeagent.isolation.driver import DriverLimits
 from gpuslice_nodeagent.isolation.manager import provider_of
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
+from gpuslice_nodeagent.metering.lasting import CONTEXT_BYTES
 from gpuslice_nodeagent.metering.reading import ContainerKey, MeteredContainer, Reading
 from gpuslice_nodeagent.settings.isolation import DRIVER, HAMI_CORE, MPS, VGPU_MANAGER
 
@@ -45,6 +46,8 @@ class Evidence:
                     if (container_id, pid) not in self._seen and (maps := await self._maps(pid)):
                         loaded = f"/{_MAPPED[given]}".encode() in maps
                         verdicts[container_id] = loaded and verdicts.get(container_id, True)
+            if _is_past_its_limit(container, reading) and given != MPS:
+                verdicts[container_id] = False
         self._verdicts, self._seen = verdicts, seen
         self.held = {started[key][0].key: held for key, held in verdicts.items()}
 
@@ -54,6 +57,12 @@ class Evidence:
             return await asyncio.to_thread((self._proc_root / str(pid) / "maps").read_bytes)
         except OSError:
             return b""
+
+
+def _is_past_its_limit(container: MeteredContainer, reading: Reading) -> bool:
+    """As when a variable from envFrom, which we cannot see, has lifted it."""
+    uses = ((reading.use(container, it.uuid), it.memory_bytes) for it in container.slices)
+    return any(use and size and use.memory_bytes > size + CONTEXT_BYTES for use, size in uses)
 
 
 def _has_mps_server(container: MeteredContainer, reading: Reading) -> bool:
