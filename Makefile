@@ -6,10 +6,11 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/gpuslice demo $(ARGS)
 
-# The tests start hundreds of servers. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
+# The tests often wait for a server, so three workers suit two cores.
+# They start hundreds of servers. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q gpuslice extender reconciler nodeagent
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 histories: $(VENV)/.installed-dev
 	HISTORY_PODS=$${HISTORY_PODS:-1000000} $(BIN)/pytest -n 2 tests/histories

@@ -242,6 +242,7 @@ async def test_a_bind_in_flight_keeps_its_card_and_one_too_late_is_refused(site:
     kubelet = ScriptedKubelet(site.directory)
     await kubelet.start()
     async with site.agent(drain_seconds=1.5):
+        await kubelet.registrations.get()
         plan = site.plan(gpu0={"7g.80gb": 1}, gpu1={"7g.80gb": 1})
         await until(lambda: site.modes() == ["draining", "draining"])
         in_flight = site.bind_slice("in-flight", CARDS[0])

@@ -5,7 +5,6 @@ A workload's name has no dash, and the names of its pods begin with it.
 
 import contextlib
 import copy
-import http.client
 import time
 from itertools import count
 
@@ -63,7 +62,7 @@ class Users:
     def add_pods(self, namespace, *manifests):
         made = set()
         # A pod is refused while the webhook is down.
-        with contextlib.suppress(AdminError, OSError, http.client.HTTPException):
+        with contextlib.suppress(AdminError, OSError):
             for manifest in manifests:
                 self._admin.create(f"{NAMESPACES}/{namespace}/pods", manifest)
                 made.add(manifest["metadata"]["name"])

@@ -29,16 +29,20 @@ def test_every_command_keeps_its_flags_and_their_defaults():
     root = typer.main.get_command(app)
     now = {name: parameters_of(each) for name, each in {"": root, **root.commands}.items()}
     assert sorted(lost(sample("commands.json"), now)) == [
-        # Both on purpose. Without --host-root, which 0.1.0 lacked, auto means envvar.
+        # All on purpose. Without --host-root, which 0.1.0 lacked, auto means envvar.
         "$.agent.--device-list-strategy.default was 'envvar', and is 'auto'",
         "$.agent.--ignore-xids.default was '13,31,43,45,68,109', "
         "and is '13,31,43,45,63,68,92,109,121,137'",
+        "$.agent.--isolation.default was 'none', and is 'auto'",
     ]
 
 
 def test_the_chart_keeps_its_values_and_their_defaults():
     old, new = (yaml.safe_load((each / "values.yaml").read_text()) for each in (SAMPLES, CHART))
-    assert lost(old, new) == ["$.agent.deviceListStrategy was 'envvar', and is 'auto'"]
+    assert sorted(lost(old, new)) == [
+        "$.agent.deviceListStrategy was 'envvar', and is 'auto'",
+        "$.agent.isolation was 'none', and is 'auto'",
+    ]
     assert helm(
         "template", "gpuslice", CHART, "--kube-version=1.34.3", "-f", SAMPLES / "values.yaml"
     )
@@ -54,7 +58,7 @@ def test_simulate_gives_the_same_figures_for_a_seed(gpuslice, flags):
     assert type(printed) is type(sample("simulate.json")[flags])
     for old, new in zip(*runs, strict=True):
         if old["policy"] != "tight":
-            assert lost(old, new) == []
+            assert sorted(lost(old, new)) == []
             continue
         for size in (*old["sizes"], *new["sizes"]):
             # Null if every such pod was placed.

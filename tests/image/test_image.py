@@ -46,7 +46,7 @@ def load_images(kubelet, directory):
     scheduler = kubelet.plane.binaries / "kube-scheduler"
     subprocess.run(["sh", HERE / "build.sh", directory, scheduler], check=True)
     for archive in directory.glob("*.tar"):
-        load = ["ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native", archive]
+        load = ["ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=overlayfs", archive]
         subprocess.run(kubelet._inside(*load), check=True)
         print(f"{archive.name}: {archive.stat().st_size >> 20} MiB")
         archive.unlink()

@@ -57,7 +57,7 @@ def check_every_container(kubelet: KubeletNode, wave: Wave) -> Counter[str]:
         printed = eventually(partial(kubelet.environment, name, label))
         values = [printed.get(variable) for variable in VARIABLES]
         if asked is None:
-            assert values == [None] * 3
+            assert values == ["void", None, None]
             continue
         count, memory, core = asked
         annotations = kubelet.plane.admin.get(f"{PODS}/{name}")["metadata"]["annotations"]

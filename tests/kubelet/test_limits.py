@@ -18,7 +18,7 @@ from gpuslice.sim.cluster import Child, free_port
 from tests.stack import Stack
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS
 from tests.support.grants import bind, published_uuids, slice_limits
-from tests.support.kubelet import KubeletNode, container, pod
+from tests.support.kubelet import NEWEST, OLDEST, KubeletNode, container, pod
 from tests.support.libraries import idle_library
 from tests.support.standin_mps import StandInMps
 from tests.support.wait import eventually
@@ -124,6 +124,7 @@ def machine(kubelet: KubeletNode, tmp_path: Path) -> Machine:
     return Machine(kubelet, tmp_path)
 
 
+@pytest.mark.parametrize("version", [NEWEST])
 def test_each_provider_reaches_its_containers(
     machine: Machine,
     tmp_path: Path,
@@ -198,6 +199,7 @@ def test_each_provider_reaches_its_containers(
     assert machine.pod("unprotected")["status"]["phase"] != "Running"
 
 
+@pytest.mark.parametrize("version", [OLDEST])
 def test_a_greedy_pod_is_evicted_and_tokens_follow_the_load(machine: Machine, stack: Stack) -> None:
     stack.start_extender()
     machine.restart_agent("--evict-over-grant", "--tokens=900")

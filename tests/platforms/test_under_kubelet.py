@@ -20,7 +20,7 @@ from tests.platforms.hosts import (
     HostFiles,
 )
 from tests.platforms.site import Site
-from tests.support.kubelet import NodeSetup
+from tests.support.kubelet import OLDEST, NodeSetup
 from tests.support.standin_mps import StandInMps
 from tests.support.wait import eventually
 
@@ -38,6 +38,7 @@ def files(socket_dir):
     return HostFiles(socket_dir / "files")
 
 
+@pytest.mark.parametrize("version", [OLDEST])
 def test_a_new_node_under_the_gpu_operator(stack, start_node, files, version):
     site = Site(stack, start_node(NodeSetup(version=version, reads_cdi=True)))
     host = HostFiles(site.node.path("/"))

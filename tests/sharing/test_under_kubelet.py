@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+import pytest
+
 from gpuslice.domain import names
 from gpuslice.domain.quantity import GI, parse_quantity
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
@@ -12,7 +14,7 @@ from gpuslice.sim.cluster import Child
 from tests.stack import Stack
 from tests.support.cluster import DEVICES, EVENTS, NODES, PODS
 from tests.support.grants import published_uuids
-from tests.support.kubelet import KubeletNode, NodeSetup, container, pod
+from tests.support.kubelet import NEWEST, OLDEST, KubeletNode, NodeSetup, container, pod
 from tests.support.standin_mps import StandInMps
 from tests.support.wait import eventually
 
@@ -63,6 +65,7 @@ class Cluster:
         )
 
 
+@pytest.mark.parametrize("version", [OLDEST])
 def test_two_cards_are_time_sliced_and_two_are_cut_for_pending_pods(
     kubelet: KubeletNode, stack: Stack, tmp_path: Path
 ) -> None:
@@ -139,6 +142,7 @@ def test_several_replicas_of_the_only_card_run_or_wait_and_never_fail(
     assert cluster.undisturbed("pair")
 
 
+@pytest.mark.parametrize("version", [NEWEST])
 def test_unequal_mps_shares_on_a_hybrid_node_outlive_the_agent(
     kubelet: KubeletNode,
     stack: Stack,

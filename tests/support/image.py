@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tarfile
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
 IMAGE = "localhost/busybox:test"
@@ -18,6 +19,7 @@ _APPLETS = {"sh", "sleep", "env", "ls", "cat", "cp", "mv", "chroot"}
 _UNUSED = re.compile(r"/(test|site-packages|__pycache__|idlelib|ensurepip|config-3[^/]*)/")
 
 
+@cache
 def python_files() -> dict[str, Path]:
     """The interpreter, its standard library, and what they and compiled wheels link to."""
     python = Path(sys.executable).resolve()

@@ -25,7 +25,7 @@ from tests.support.image import IMAGE, write_busybox_image
 from tests.support.wait import eventually
 
 # The newest, and the oldest that we support.
-VERSIONS = (KUBERNETES_VERSION, "1.31.4")
+NEWEST, OLDEST = VERSIONS = (KUBERNETES_VERSION, "1.31.4")
 
 _HERE = Path(__file__).parent
 # With the containerd that fetch_containerd.sh unpacks, if it has.
@@ -45,7 +45,7 @@ disable_hugetlb_controller = true
 disable_apparmor = true
 enable_cdi = {cdi}
 [plugins."io.containerd.grpc.v1.cri".containerd]
-snapshotter = "native"
+snapshotter = "overlayfs"
 default_runtime_name = "{default}"
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "{plugins}"
@@ -232,7 +232,7 @@ class KubeletNode:
         write_busybox_image(
             Path(shutil.which("busybox") or ""), archive, name, files, links.items()
         )
-        load = ["ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native"]
+        load = ["ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=overlayfs"]
         importer = self._start("import", self._inside(*load, str(archive)))
         assert importer.wait(60) == 0, importer.output()
         archive.unlink()

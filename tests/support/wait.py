@@ -15,7 +15,7 @@ def eventually(check: Callable[[], T], timeout: float = 15, interval: float = 0.
 
     A failed assertion, a missing key and a 404 all mean "not yet"; the last one is reported.
     """
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while True:
         cause: Exception | None = None
         try:
@@ -25,10 +25,11 @@ def eventually(check: Callable[[], T], timeout: float = 15, interval: float = 0.
             if isinstance(error, AdminError) and error.status != 404:
                 raise
             cause = error
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - start) > timeout:
             last = repr(cause) if cause else repr(result)
             raise AssertionError(f"still not true after {timeout:g} s: {last}") from cause
-        time.sleep(interval)
+        # A long wait would otherwise spend more CPU on asking than the cluster does on working.
+        time.sleep(max(interval, min(waited / 25, 0.4)))
 
 
 async def eventually_async(check: Callable[[], T], timeout: float = 15) -> T:

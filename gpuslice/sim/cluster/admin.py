@@ -1,11 +1,12 @@
 """A small blocking client for setting a cluster up: paths in, dicts out."""
 
-import http.client
 import json
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import urllib3
 
 Object = dict[str, Any]
 
@@ -23,8 +24,15 @@ class Admin:
     """Calls a loopback API server with one token. Threads may share it."""
 
     def __init__(self, port: int, ca_file: Path, token: str) -> None:
-        self._port = port
-        self._tls = ssl.create_default_context(cafile=ca_file)
+        # A handshake costs both sides more than most requests do.
+        self._pool = urllib3.HTTPSConnectionPool(
+            "127.0.0.1",
+            port,
+            timeout=60,
+            maxsize=32,
+            retries=False,
+            ssl_context=ssl.create_default_context(cafile=ca_file),
+        )
         self._token = token
 
     def get(self, path: str) -> Object:
@@ -59,17 +67,14 @@ class Admin:
         content_type: str = "application/json",
     ) -> Object:
         """Send any request. A reply that is not JSON comes back as `{"message": text}`."""
-        connection = http.client.HTTPSConnection(
-            "127.0.0.1", self._port, timeout=60, context=self._tls
-        )
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": content_type}
+        content = None if body is None else json.dumps(body)
         try:
-            connection.request(method, path, None if body is None else json.dumps(body), headers)
-            response = connection.getresponse()
-            text = response.read().decode(errors="replace")
-        finally:
-            connection.close()
-        is_json = "json" in response.getheader("Content-Type", "")
+            response = self._pool.urlopen(method, path, content, headers)
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(str(error)) from error
+        text = response.data.decode(errors="replace")
+        is_json = "json" in response.headers.get("Content-Type", "")
         reply: Object = json.loads(text) if is_json else {"message": text}
         if response.status >= 300:
             raise AdminError(response.status, reply.get("message", text))

@@ -189,7 +189,7 @@ class ControlPlane:
             admin = Admin(self.port, self.ca_file, self._token)
             admin.get("/readyz")
             admin.get("/api/v1/namespaces/default")
-        except (OSError, http.client.HTTPException, AdminError):
+        except (OSError, AdminError):
             return False
         self.admin = admin
         return True
