@@ -171,16 +171,6 @@ def test_a_gang_that_kube_scheduler_refuses_lets_go_and_rests_ever_longer():
     assert play.run(140) == {"job": 2}
 
 
-def test_gangs_that_may_want_what_the_ledger_does_not_count_take_turns_one_at_a_time():
-    play = four_nodes()
-    play.offers = lambda spec, node: not spec.uid.endswith("1")
-    for gang in ("one", "two"):
-        play.gang(gang, 2, gpu=100, **{"example.com/rdma": 1})
-    play.gang("plain", 2, start=2, gpu=100)
-    assert play.run() == {"plain": 2}
-    assert held(play) == {"one-0", "one-1"}
-
-
 def in_bind():
     """Two of three members wait in bind."""
     play = Play(a=EIGHT)

@@ -1,12 +1,16 @@
-"""Which waiting gang gets a turn. One that is part-bound goes first; the rest queue as pods do."""
+"""Which waiting gang gets a turn. One that is part-bound goes first; the rest queue as pods do.
+
+Only a turn shows whether kube-scheduler will place a gang. So those in doubt go last, in rotation,
+and their slow turns give way to any gang that is less so.
+"""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from gpuslice.domain.gang import Holdup, Wait
-from gpuslice.domain.names import GANG_MEMBER, SLICE_RESOURCES
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.gangs.doubt import Doubt, doubt_of, has_failed_lately, uncounted_wants
 from gpuslice.scheduling.gangs.kept import KeptRoom
 from gpuslice.scheduling.gangs.planner import GangPlanner, Seating, Task
 from gpuslice.scheduling.gangs.turns import Turns
@@ -19,7 +23,6 @@ from gpuslice.scheduling.teams.order import outranks, waiting_order
 from gpuslice.scheduling.teams.usage import Total
 
 _PLAN_STEPS = 8
-_IN_THE_LEDGER = SLICE_RESOURCES | {"cpu", "memory", "pods", GANG_MEMBER}
 
 
 class Line:
@@ -32,8 +35,11 @@ class Line:
         self._planner = planner
         self._turns = turns
         self._kept = kept
+        # The gangs whose turns would give way.
+        self._yielding: dict[Gang, Doubt] = {}
 
     def give_turns(self, now: float, budget: SearchBudget) -> None:
+        self._note_slow_turns(now)
         version = self._ledger.room_version
         due = [
             gang
@@ -43,10 +49,10 @@ class Line:
         ]
         # By what a gang asks for: why one ahead of it in line, which asked the same, waits.
         hopeless: dict[Hashable, Holdup] = {}
-        line = self._in_order(due)
+        line = self._in_order(due, now)
         while line and not (budget.spent and not line[-1].may_be_part_bound):
             if self._try(line.pop(), hopeless, now, budget) and self._books.teams:
-                line = self._in_order(line)
+                line = self._in_order(line, now)
         if line:  # So that room which keeps changing does not keep us from the end of the line.
             self._try(min(line, key=lambda gang: gang.planned_at), hopeless, now, budget)
 
@@ -63,12 +69,28 @@ class Line:
         gang.short_since = gang.part_bound_since = None
         return None
 
-    def _in_order(self, gangs: Sequence[Gang]) -> list[Gang]:
+    def _note_slow_turns(self, now: float) -> None:
+        yielding = {
+            gang: doubt
+            for gang, turn in self._turns.active.items()
+            if turn.is_slow(now) and not (turn.firm or turn.bound)
+            if (doubt := doubt_of(gang, now))
+        }
+        if yielding.items() - self._yielding.items():
+            self._ledger.room_version += 1
+        self._yielding = yielding
+
+    def _in_order(self, gangs: Sequence[Gang], now: float) -> list[Gang]:
         """The first is last."""
         by_lead = {gang.first: gang for gang in gangs}
         leads = sorted(by_lead, key=lambda pod: pod.rank)
         line = map(by_lead.__getitem__, waiting_order(self._books, leads) if leads else ())
-        return sorted(line, key=lambda gang: not gang.may_be_part_bound)[::-1]
+
+        def place(gang: Gang) -> tuple[bool, Doubt, float]:
+            doubt = doubt_of(gang, now)
+            return not gang.may_be_part_bound, doubt, gang.rests_until if doubt else 0.0
+
+        return sorted(line, key=place)[::-1]
 
     def _try(
         self, gang: Gang, hopeless: dict[Hashable, Holdup], now: float, budget: SearchBudget
@@ -86,12 +108,13 @@ class Line:
         obstructed = gang.failed_turns or any(it.closes_node for it in gang.nominees.values())
         if has_evicted and obstructed and self._kept.waits_for_victims(gang):
             return False  # They may be in its way by something that the ledger does not count.
-        if not has_evicted and any(map(_needs_care, self._turns.active)) and _needs_care(gang):
+        if not has_evicted and not self._outlasts_rivals(gang, now):
             gang.holdup = Holdup(Wait.TURN)
             return False
         task = Task.of(short)
         kind = gang if short.placed or self._kept.any_for(gang) else _asked_for(task)
         if kind not in hopeless:
+            firm = short.is_part_bound or self._kept.any_for(gang)
             budget.steps -= _PLAN_STEPS
             plan = self._as_nominated(short) or self._plan(short, gang.declined, now, budget)
             if not plan.complete and gang.declined:
@@ -99,7 +122,7 @@ class Line:
                 plan = self._plan(short, set(), now, budget)
             if plan.complete:
                 gang.nominees, gang.reserved_until = {}, None
-                self._turns.begin(short, plan, now)
+                self._turns.begin(short, plan, now, firm=firm)
                 return True
             hopeless[kind] = Holdup(Wait.ROOM, str(short.minimum))
             if plan.at_max:
@@ -107,6 +130,29 @@ class Line:
         gang.holdup, gang.planned_at = hopeless[kind], self._ledger.room_version
         gang.short_since = since if gang.short_since is None else gang.short_since
         return False
+
+    def _outlasts_rivals(self, gang: Gang, now: float) -> bool:
+        """False while it must wait for a turn that may want the same uncounted thing."""
+        active = self._turns.active
+        wants = uncounted_wants(gang) if active else set()
+        rivals = [it for it in active if wants and wants & uncounted_wants(it)]
+        yielding = self._yielding_to(gang, now)
+        # Side by side both may fail, but only once: they are then in doubt.
+        ventures = not has_failed_lately(gang, now)
+        return all(it in yielding or (ventures and active[it].is_slow(now)) for it in rivals)
+
+    def _yielding_to(self, gang: Gang, now: float) -> list[Gang]:
+        active, own = self._turns.active, doubt_of(gang, now) if self._yielding else Doubt.NONE
+        return [it for it, doubt in self._yielding.items() if doubt > own and it in active]
+
+    def _end_turns_in_the_way(
+        self, gang: Gang, others: Sequence[Gang], displaced: Collection[str], now: float
+    ) -> None:
+        wants = uncounted_wants(gang) if others else set()
+        for other in others:
+            if not other.unbound.keys().isdisjoint(displaced) or wants & uncounted_wants(other):
+                reason = "kube-scheduler had not placed all of it when another gang needed its turn"
+                self._turns.fail(other, reason, now)
 
     def _as_nominated(self, short: Shortfall) -> Seating | None:
         """Each member where room was made for it, which a fresh plan might not find."""
@@ -132,16 +178,23 @@ class Line:
     def _plan(
         self, short: Shortfall, barred: set[str], now: float, budget: SearchBudget
     ) -> Seating:
-        """In free room, and else also in that which is nominated to pods behind it in line."""
-        ledger, pods = self._ledger, self._books.pods
+        """In free room, and else also in that of the pods and turns that are behind it in line."""
+        ledger, pods, gang = self._ledger, self._books.pods, short.gang
+        yielding = self._yielding_to(gang, now)
+        held = {
+            pod.uid: ledger.in_state(State.HELD)[pod.uid]
+            for other in yielding
+            for pod in self._turns.active[other].placements
+        }
         behind = {
             uid: it
             for uid, it in ledger.in_state(State.NOMINATED).items()
-            if uid not in short.gang.nominees and self._goes_before(short, pods[uid], it)
+            if short.is_part_bound or not has_failed_lately(gang, now)
+            if uid not in gang.nominees and self._goes_before(short, pods[uid], it)
         }
-        for lifted in ({}, behind) if behind else ({},):
+        for lifted in [{}, *filter(None, [held, behind and held | behind])]:
             with ledger.what_if() as trial:
-                self._kept.lift(short.gang)
+                self._kept.lift(gang)
                 for uid in lifted:
                     ledger.drop(uid)
                 task = Task.of(short, barred | ledger.closed_nodes())
@@ -149,7 +202,8 @@ class Line:
                     continue
                 displaced = self._put_back(lifted, plan)
                 trial.commit()
-            for uid in displaced:
+            self._end_turns_in_the_way(gang, yielding, displaced, now)
+            for uid in filter(behind.__contains__, displaced):
                 self._waitlist.withdraw(pods[uid], now)
             break
         return plan
@@ -192,14 +246,3 @@ def _asked_for(task: Task) -> Hashable:
     # Joined gangs are each their own kind.
     needs = task.needs.total() if len(task.needs) == 1 else frozenset(task.needs.items())
     return frozenset(members.items()), needs, task.topology_key
-
-
-def _needs_care(gang: Gang) -> bool:
-    """Whether it could want something that the ledger does not count, as another gang might.
-
-    Such gangs take turns one at a time, so that two never hold half of it each.
-    """
-    return bool(gang.failed_turns) or any(
-        pod.spec.pod_rules or pod.spec.volume_claims or pod.spec.requests.keys() - _IN_THE_LEDGER
-        for pod in gang.unbound.values()
-    )

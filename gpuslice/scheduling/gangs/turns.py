@@ -21,6 +21,8 @@ from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 # kube-scheduler backs a pod off for up to 10 s.
 STALL_SECONDS = 15.0
+# A turn that has made no progress for this long keeps no sounder gang waiting.
+SLOW_SECONDS = 3.0
 # Less than the httpTimeout of the printed config, after which kube-scheduler forgets a member.
 MAX_TURN_SECONDS = 240.0
 WAKE_AGAIN_SECONDS = 2.0
@@ -40,6 +42,8 @@ class Turn:
     began: float
     progressed: float
     woken: float
+    # Whether its room was made or kept for it, or it holds cards already.
+    firm: bool = False
     passed: set[PendingPod] = field(default_factory=set)
     in_bind: set[PendingPod] = field(default_factory=set)
     bound: int = 0
@@ -47,6 +51,9 @@ class Turn:
     @property
     def absent(self) -> list[PendingPod]:
         return [pod for pod in self.placements if pod not in self.passed]
+
+    def is_slow(self, now: float) -> bool:
+        return now >= self.progressed + SLOW_SECONDS
 
 
 class Turns:
@@ -59,8 +66,8 @@ class Turns:
         self._roster = books.roster
         self._planner = planner
 
-    def begin(self, short: Shortfall, plan: Seating, now: float) -> None:
-        turn = Turn(short.gang, plan.placements, bool(short.needs), now, now, now)
+    def begin(self, short: Shortfall, plan: Seating, now: float, *, firm: bool) -> None:
+        turn = Turn(short.gang, plan.placements, bool(short.needs), now, now, now, firm)
         self.active[short.gang], short.gang.holdup = turn, Holdup(Wait.TURN)
         self._wake(pod for pod in turn.placements if pod.tried or self._nodes.are_sampled)
 

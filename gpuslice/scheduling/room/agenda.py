@@ -1,6 +1,6 @@
 """For whom room is sought, one at a time, and by which remedies."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import inf
 
 from gpuslice.domain.gang import Wait
@@ -49,6 +49,7 @@ class Agenda:
         # By gang, or by all that a single pod has in common with its replicas.
         self._due_at: dict[Hashable, float] = {}
         self._kind_of_lead: dict[PendingPod, Hashable] = {}
+        self._a_gang_has_reserved = False
 
     def vouched(self, pod: PendingPod, nodes: Mapping[str, frozenset[str]], now: float) -> None:
         """kube-scheduler has said where it would take the pod. New word is worth a new search."""
@@ -61,14 +62,17 @@ class Agenda:
         if self._in_hand is not None or now < self._scan_at:
             return []
         self._scan_at, owed = now + SCAN_SECONDS, self._owed() if self._books.pods else set()
+        self._note_reservation()
         self._kind_of_lead = kinds = {pod: kind for kind, pod in self._leads(now, owed).items()}
         self._due_at = {kind: self._due_at.get(kind, now) for kind in kinds.values()}
         due = [pod for pod, kind in kinds.items() if self._due_at[kind] <= now]
         for pod in waiting_order(self._books, sorted(due, key=lambda it: it.rank)) if due else ():
             if now >= pod.awaits_proposals_until and (remedies := self.remedies(pod, now, owed)):
-                self._in_hand = kinds[pod], self._next_search(pod, remedies, now)
-                self._due_at[kinds[pod]] = inf
-                return [MakeRoom(pod.spec)]
+                lead = self._next_to_reserve(pod, due) if Remedy.RESERVE in remedies else pod
+                remedies = remedies if lead is pod else self.remedies(lead, now, owed)
+                self._in_hand = kinds[lead], self._next_search(lead, remedies, now)
+                self._due_at[kinds[lead]] = inf
+                return [MakeRoom(lead.spec)]
         return []
 
     def done(self, now: float, *, helped: bool) -> None:
@@ -110,6 +114,24 @@ class Agenda:
 
     def is_stuck(self, gang: Gang, now: float) -> bool:
         return _since(gang.part_bound_since, now) >= (self._patience.release_after or inf)
+
+    def _note_reservation(self) -> None:
+        """When the gangs' one reservation comes free, each of them is asked."""
+        gangs = self._books.roster.waiting
+        had, self._a_gang_has_reserved = self._a_gang_has_reserved, any(it.reserved for it in gangs)
+        for gang in gangs if had and not self._a_gang_has_reserved else ():
+            self._due_at.pop(gang, None)
+
+    def _next_to_reserve(self, pod: PendingPod, due: Sequence[PendingPod]) -> PendingPod:
+        """Gangs have that reservation in rotation, since the wait begins anew when one runs out."""
+        books = self._books
+        since = {
+            it: gang.short_since
+            for it in (pod, *due)
+            if (gang := books.roster.gang_of(it.uid)) and gang.short_since is not None
+            if it.spec.priority >= pod.spec.priority or books.teams.are_rivals(pod.spec, it.spec)
+        }
+        return min(since, key=since.__getitem__) if pod in since else pod
 
     def _next_search(self, pod: PendingPod, remedies: list[Remedy], now: float) -> float:
         """After as long as help has been due, but not past the time for the next kind of help."""
