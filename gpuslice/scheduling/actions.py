@@ -68,6 +68,8 @@ class Report(Struct, frozen=True):
     pod: UnboundPod
     bound: int
     failure: str = ""
+    # What else to say of a gang that binds.
+    note: str = ""
 
 
 class Announce(Struct, frozen=True):

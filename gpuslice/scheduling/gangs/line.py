@@ -10,9 +10,11 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.gangs.domains import unknown_required
 from gpuslice.scheduling.gangs.doubt import Doubt, doubt_of, has_failed_lately, uncounted_wants
 from gpuslice.scheduling.gangs.kept import KeptRoom
-from gpuslice.scheduling.gangs.planner import GangPlanner, Seating, Task
+from gpuslice.scheduling.gangs.planner import GangPlanner, Task
+from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.gangs.turns import Turns
 from gpuslice.scheduling.placing.waitlist import Waitlist
 from gpuslice.scheduling.pods import PendingPod
@@ -127,6 +129,8 @@ class Line:
             hopeless[kind] = Holdup(Wait.ROOM, str(short.minimum))
             if plan.at_max:
                 hopeless[kind] = Holdup(Wait.TEAM_MAX, plan.at_max.detail)
+            if unknown := unknown_required(self._books.nodes, gang.stated):
+                hopeless[kind] = Holdup(Wait.UNREADABLE, unknown)
         gang.holdup, gang.planned_at = hopeless[kind], self._ledger.room_version
         gang.short_since = since if gang.short_since is None else gang.short_since
         return False
@@ -240,8 +244,8 @@ def _short_since(short: Shortfall, now: float) -> float:
 
 def _asked_for(task: Task) -> Hashable:
     members = Counter(
-        (it.namespace, it.demand, it.rules, it.membership and it.membership.apart)
-        for it in (pod.spec for pod in task.pods)
+        (it.namespace, it.demand, it.rules, member and (member.apart, member.levels))
+        for it, member in ((pod.spec, pod.spec.membership) for pod in task.pods)
     )
     # Joined gangs are each their own kind.
     needs = task.needs.total() if len(task.needs) == 1 else frozenset(task.needs.items())

@@ -4,20 +4,31 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 from gpuslice.domain.gang import MAX_GANG_SIZE, Membership
 from gpuslice.domain.node_rules import NodeRules
-from gpuslice.domain.placement import Placement, SearchBudget
+from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.steps import Steps, finish
+from gpuslice.scheduling.gangs.domains import (
+    Domain,
+    Supply,
+    levels_of,
+    preferred_by,
+    ranked,
+    required_by,
+)
+from gpuslice.scheduling.gangs.seating import Filling, Seating, Shape
 from gpuslice.scheduling.placing.waitlist import NODES_PER_STEP
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.nodes import Nodes
 from gpuslice.scheduling.state.roster import Shortfall
 
 MAX_DOMAINS_TRIED = 16
+# Before those, this many of each preferred level.
+_MAX_PREFERRED_TRIED = 4
 # Members beyond the minimum are planned this many at a time.
 MAX_EXTRAS = 64
 # Members that differ in more ways than this are not all looked at before a plan is tried.
@@ -27,7 +38,6 @@ _MAX_NODES_IN_VAIN = 16
 
 # Frees room for a pod on a node that is allowed, and returns the nodes that have gained some.
 MakeRoom = Callable[[PendingPod, Callable[[str], bool]], Steps[Collection[str]]]
-Shape = list[PendingPod]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +51,8 @@ class Task:
     # The siblings that have a node already.
     anchors: Sequence[tuple[Membership, str]] = ()
     topology_key: str = ""
+    # Further keys, the widest first, of which they had better have few values.
+    preferred: tuple[str, ...] = ()
     # By UID: the only nodes that a pod may use.
     only: Mapping[str, Collection[str]] = field(default_factory=dict)
     # In place of the nodes that some rules allow now.
@@ -58,24 +70,13 @@ class Task:
             most=most,
             barred=barred,
             anchors=[(members[uid], it.node) for uid, it in short.placed.items()],
-            topology_key=short.gang.topology_key or _common_affinity(short.waiting),
+            topology_key=required_by(short.gang.stated) or _common_affinity(short.waiting),
+            preferred=preferred_by(short.gang.stated),
         )
 
     @property
     def least(self) -> int:
         return self.needs.total() or 1
-
-
-@dataclass
-class Seating:
-    """A node and cards for each member that has room."""
-
-    nodes: dict[PendingPod, str] = field(default_factory=dict)
-    placements: dict[PendingPod, Placement] = field(default_factory=dict)
-    complete: bool = False
-    # The first member that found no room, and the max that stopped one, if any did.
-    stuck: PendingPod | None = None
-    at_max: Refusal | None = None
 
 
 class GangPlanner:
@@ -87,7 +88,7 @@ class GangPlanner:
     def plan(self, task: Task, budget: SearchBudget, *, count: bool = False) -> Seating:
         """A complete plan is held in the ledger. With `count`, another says which members fit."""
         best, shapes = Seating(), shapes_of(task)
-        for domain, room in finish(self.domains(task, budget))[:MAX_DOMAINS_TRIED]:
+        for domain, room in self._closest_first(task, budget):
             if room < task.least and not count:
                 best.at_max = best.at_max or self._fitter.at_limit(shapes[0][0])
                 break
@@ -101,35 +102,34 @@ class GangPlanner:
                     best = plan
         return best
 
-    def domains(self, task: Task, budget: SearchBudget) -> Steps[list[tuple[Collection[str], int]]]:
-        """The sets of nodes to choose from, each with at most how many members it has room for.
+    def domains(self, task: Task, budget: SearchBudget) -> Steps[list[Domain]]:
+        """Those of the required level, the best first. No preference is worth an eviction."""
+        return self._ranked(task, (), (yield from self._supply(task, budget)))
 
-        The smallest that has room for all comes first, and then the roomiest.
-        """
-        key, shapes = task.topology_key, shapes_of(task)
-        values = {self._nodes.labels(node).get(key) for _, node in task.anchors} - {None}
-        domains: dict[str | None, set[str]] = {}
-        for node in self._nodes.names if key else ():
-            value = self._nodes.labels(node).get(key)
-            if value is not None and (value in values or not values):
-                domains.setdefault(value, set()).add(node)
-        unseen = sum(map(len, shapes[_MAX_SHAPES_ESTIMATED:]))
-        room = dict.fromkeys(domains if key else [None], unseen)
-        spare = Counter[str | None]()
-        for shape in shapes[:_MAX_SHAPES_ESTIMATED]:
+    def _closest_first(self, task: Task, budget: SearchBudget) -> list[Domain]:
+        """Those of the narrowest preferred level that hold as many members as any, and so on up."""
+        supply = finish(self._supply(task, budget))
+        domains = self._ranked(task, (), supply)[:MAX_DOMAINS_TRIED]
+        enough = max(domains[0].room if domains else 0, task.least)
+        for depth in range(len(task.preferred)):
+            closer = self._ranked(task, task.preferred[: depth + 1], supply)
+            # A bound member on a node with no such label must not free the rest from its domain.
+            inside = (it for it in closer if _is_within(it, domains) and it.room >= enough)
+            domains[:0] = [*islice(inside, _MAX_PREFERRED_TRIED)]
+        return domains
+
+    def _supply(self, task: Task, budget: SearchBudget) -> Steps[list[Supply]]:
+        supply = []
+        for shape in shapes_of(task)[:_MAX_SHAPES_ESTIMATED]:
             yield
-            copies = Counter[str | None]()
-            for node, some in self._copies(shape[0], self.allowed(task, shape[0]), budget).items():
-                copies[self._nodes.labels(node).get(key) if key else None] += some
-            spare = spare or copies
-            for value in room:
-                room[value] += min(len(shape), copies[value])
+            copies = self._copies(shape[0], self.allowed(task, shape[0]), budget)
+            supply.append(Supply(len(shape), copies))
+        return supply
 
-        def merit(value: str | None) -> tuple[int, int, str]:
-            return -room[value], spare[value], value or ""
-
-        everywhere = self._nodes.names
-        return [(domains.get(value, everywhere), room[value]) for value in sorted(room, key=merit)]
+    def _ranked(self, task: Task, preferred: Sequence[str], supply: list[Supply]) -> list[Domain]:
+        keys = [*filter(None, [task.topology_key]), *preferred]
+        unseen = len(task.pods) - sum(it.members for it in supply)
+        return ranked(self._nodes, keys, (node for _, node in task.anchors), supply, unseen)
 
     def fill(
         self,
@@ -140,16 +140,19 @@ class GangPlanner:
         make_room: MakeRoom | None = None,
     ) -> Steps[Seating]:
         """Hold a slice for each member that fits, until the task is done."""
-        filling = _Filling(self._nodes, task)
-        for shape in shapes:
+        filling = Filling(self._nodes, task.needs, task.most, task.anchors, task.preferred)
+        for at, shape in enumerate(shapes, 1):
             pod = shape[0]
             queue = shape[: filling.wanted(pod)]
+            filling.to_come = (
+                shapes[at:] if task.preferred or levels_of(pod.spec.membership).set_key else ()
+            )
             nodes = dict.fromkeys(it for it in self.allowed(task, pod) if queue and it in domain)
-            yield from self._spread_over([*nodes], queue, filling, budget)
+            yield from self._spread_over(task, [*nodes], queue, filling, budget)
             allowed = partial(filling.admits_among, nodes, pod)
             while queue and make_room and (roomier := (yield from make_room(pod, allowed))):
                 nodes_left = sorted(filter(allowed, roomier))
-                yield from self._spread_over(nodes_left, queue, filling, budget)
+                yield from self._spread_over(task, nodes_left, queue, filling, budget)
             if queue and not filling.plan.stuck:
                 filling.plan.stuck = pod
                 filling.plan.at_max = filling.plan.at_max or self._fitter.at_limit(pod)
@@ -173,7 +176,7 @@ class GangPlanner:
         return {node: min(some, most) for node, some in zip(nodes, copies, strict=True) if some}
 
     def _spread_over(
-        self, nodes: Sequence[str], queue: Shape, filling: "_Filling", budget: SearchBudget
+        self, task: Task, nodes: Sequence[str], queue: Shape, filling: Filling, budget: SearchBudget
     ) -> Steps[None]:
         """Take from `queue` those that fit."""
         if not (queue and nodes):
@@ -182,12 +185,16 @@ class GangPlanner:
         copies = self._copies(queue[0], nodes, budget) if nodes[1:] else {nodes[0]: len(queue)}
         in_vain = 0
         yield
-        for node in self._in_order(queue, copies, filling) if len(copies) > 1 else copies:
+        for node in (
+            it
+            for some in filling.by_domain(queue, copies)
+            for it in self._in_order(queue, some, filling)
+        ):
             for placed in range(min(copies[node], len(queue))):
                 yield
                 pod = queue[0]
                 hosted = self._ledger.placer.node(node).hosts(pod.demand)
-                if not (hosted and filling.admits(pod, node) and filling.is_clear(pod, node)):
+                if not (hosted and filling.admits(pod, node) and task.is_clear(pod, node)):
                     break
                 outcome = self._fitter.grant(pod, node, State.HELD, budget)
                 if isinstance(outcome, Refusal):
@@ -199,9 +206,12 @@ class GangPlanner:
             if not queue or in_vain > _MAX_NODES_IN_VAIN or self._fitter.at_limit(queue[0]):
                 return
 
-    def _in_order(self, queue: Shape, copies: dict[str, int], filling: "_Filling") -> Iterator[str]:
+    def _in_order(self, queue: Shape, copies: Mapping[str, int], filling: Filling) -> Iterator[str]:
         """The roomiest node, until one can take all that are left: then the tightest of those."""
         pod, names = queue[0], list(copies)
+        if not names[1:]:
+            yield from names
+            return
         scores = self._ledger.placer.score(self._fitter.demand(pod), names, SearchBudget(1))
         score, preference = (
             dict(zip(names, scores, strict=True)),
@@ -223,45 +233,9 @@ class GangPlanner:
                 yield node
 
 
-class _Filling:
-    """A plan in the making."""
-
-    def __init__(self, nodes: Nodes, task: Task) -> None:
-        self.plan = Seating()
-        self.used: set[str] = set()
-        self.is_clear = task.is_clear
-        self._nodes = nodes
-        self._task = task
-        self._needs = task.needs.copy()
-        self._taken: set[Hashable] = set()
-        for membership, node in task.anchors:
-            self._occupy(membership, node)
-
-    def wanted(self, pod: PendingPod) -> int:
-        if self._task.needs and pod.spec.membership:
-            return self._needs[pod.spec.membership.name]
-        return self._task.most - len(self.plan.nodes)
-
-    def admits(self, pod: PendingPod, node: str) -> bool:
-        return self._taken.isdisjoint(self._places(pod.spec.membership, node))
-
-    def admits_among(self, nodes: Collection[str], pod: PendingPod, node: str) -> bool:
-        return node in nodes and self.admits(pod, node)
-
-    def add(self, pod: PendingPod, node: str, placement: Placement) -> None:
-        self.plan.nodes[pod], self.plan.placements[pod] = node, placement
-        self._occupy(pod.spec.membership, node)
-        if pod.spec.membership:
-            self._needs[pod.spec.membership.name] -= 1
-
-    def _occupy(self, membership: Membership | None, node: str) -> None:
-        self.used.add(node)
-        self._taken.update(self._places(membership, node))
-
-    def _places(self, membership: Membership | None, node: str) -> Iterator[Hashable]:
-        for key, rule in membership.apart if membership else ():
-            if (value := self._nodes.labels(node).get(key) if key else node) is not None:
-                yield key, rule, value
+def _is_within(domain: Domain, wider: Iterable[Domain]) -> bool:
+    node = next(iter(domain.nodes))
+    return any(node in it.nodes for it in wider)
 
 
 def lead_of(members: Iterable[PendingPod]) -> PendingPod:

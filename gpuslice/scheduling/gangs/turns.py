@@ -13,7 +13,9 @@ from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Action, Bind, Dismiss, Report, Wake
-from gpuslice.scheduling.gangs.planner import GangPlanner, Seating, Task
+from gpuslice.scheduling.gangs.domains import unknown_preferred
+from gpuslice.scheduling.gangs.planner import GangPlanner, Task
+from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
@@ -175,6 +177,7 @@ class Turns:
                 needs=Counter(members[it.uid].name for it in moving),
                 anchors=[*whole.anchors, *((members[it.uid], self._node_of(it)) for it in staying)],
                 topology_key=whole.topology_key,
+                preferred=whole.preferred,
                 only={pod.uid: offered},
             )
             with self._ledger.what_if() as trial:
@@ -203,7 +206,8 @@ class Turns:
         if not turn.placements:
             gang = turn.gang
             if turn.together and pods:
-                self.actions.append(Report(pods[0].spec, turn.bound))
+                note = unknown_preferred(self._nodes, gang.stated)
+                self.actions.append(Report(pods[0].spec, turn.bound, note=note))
             self.end(gang, "")
             gang.declined.clear()
             gang.has_evicted, gang.evicts_after = False, 0.0

@@ -16,7 +16,7 @@ from gpuslice.domain.victims import (
     least_harm,
     permitted,
 )
-from gpuslice.scheduling.gangs.planner import Shape
+from gpuslice.scheduling.gangs.seating import Shape
 from gpuslice.scheduling.plan import Remedy
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise
