@@ -72,18 +72,24 @@ class Executor:
 
     async def move_on_request(self, plan: Plan) -> None:
         """A refusal ends the request. After an error or a spent budget, it is tried again."""
-        (victim,), inquiry = plan.victims, self.inquiry()
-        name = plan.request.pod_name if plan.request else ""
-        pod = Metadata(name=name, namespace=victim.promise.namespace, uid=victim.uid)
+        inquiry = self.inquiry()
+        pods = [
+            Metadata(
+                name=plan.requests[it.uid].pod_name, namespace=it.promise.namespace, uid=it.uid
+            )
+            for it in plan.victims
+        ]
         try:
             async with self.turn:
                 if isinstance(found := await inquiry.check(plan), Found):
                     await self.carry_out(found)
                     return
         except KubeError as error:
-            await self._answer(pod, str(error), ends=False)
+            refusal, ends = str(error), False
         else:
-            await self._answer(pod, inquiry.objection, ends=not inquiry.met_a_budget)
+            refusal, ends = inquiry.objection, not inquiry.met_a_budget
+        for pod in pods:
+            await self._answer(pod, refusal, ends=ends)
 
     async def stop_excess(self, node: str) -> None:
         refused: set[str] = set()

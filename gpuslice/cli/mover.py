@@ -18,6 +18,8 @@ from gpuslice.reports.moves.plans import PodOnCards
 from gpuslice.runtime.logs import configure_logging
 
 _POLL_SECONDS = 0.5
+# Jobs may take days.
+_LONGEST_POLL_SECONDS = 10.0
 _GONE = (404, 409, 422)
 
 
@@ -28,28 +30,32 @@ def metadata_of(pod: PodOnCards) -> Metadata:
 async def carry_out(
     api: Api, pods: Sequence[PodOnCards], deadline: float, say: Callable[[str], None]
 ) -> int:
-    """Returns how many are still there. One with nowhere to go is only evicted."""
+    """Returns how many are still there. One with nowhere to go is only evicted, or awaited."""
     configure_logging("warning")  # To standard error, as the plan may be on the other.
     # Each with what to say of it if the time runs out.
     left, failed = {pod.uid: (pod, "") for pod in pods}, 0
+    began = time.monotonic()
     try:
         for pod in pods:
             if pod.to:
                 await _ask(api, pod, encode_site(pod.to.site))
         while left and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
+            now, only_jobs = time.monotonic(), all(pod.awaited for pod, _ in left.values())
+            rest = min((now - began) / 10, _LONGEST_POLL_SECONDS, deadline - now) * only_jobs
+            await asyncio.sleep(max(rest, _POLL_SECONDS))
             for pod, _ in list(left.values()):
                 ended, why = await _look_at(api, pod)
                 left[pod.uid] = pod, why
                 if ended:
                     del left[pod.uid]
                     failed += bool(why)
-                    done = "moved" if pod.to else "evicted"
+                    done = "moved" if pod.to else "finished" if pod.awaited else "evicted"
                     say(f"{pod.namespace}/{pod.name} {f'stays: {why}' if why else done}")
     finally:
         # Also on an interrupt, or they would be moved when nobody expects it.
         for pod, _ in left.values():
-            await _ask(api, pod, None)
+            if pod.to:
+                await _ask(api, pod, None)
     for pod, why in left.values():
         say(f"{pod.namespace}/{pod.name} is still there: {why or 'the time has run out'}")
     return failed + len(left)
@@ -70,6 +76,8 @@ async def _look_at(api: Api, pod: PodOnCards) -> tuple[bool, str]:
         return True, ""
     if live.metadata.deletion_timestamp:
         return False, "it is terminating"
+    if pod.awaited:
+        return False, "it has not finished"
     if pod.to:
         annotations = live.metadata.annotations
         why = annotations.get(names.MOVE_REFUSED)

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,15 +17,16 @@ if TYPE_CHECKING:
     from gpuslice.kube.api import Api
     from gpuslice.reports.snapshot import Snapshot
 
-_Timeout = Annotated[
-    int, typer.Option(min=1, metavar="SECONDS", help="How long to wait for the pods to go.")
-]
+_TIMEOUT_SECONDS = 300
+_HOW_LONG = "How long to wait for the pods to go."
 
 
 def defrag(
     apply: Annotated[bool, typer.Option("--apply", help="Carry the plan out.")] = False,
     max_moves: Annotated[int, typer.Option(min=1, max=1000, help="Move no more pods.")] = 32,
-    timeout: _Timeout = 300,
+    timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help=_HOW_LONG)
+    ] = _TIMEOUT_SECONDS,
     output: Output = Format.TEXT,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
@@ -61,7 +63,18 @@ def drain(
     force: Annotated[
         bool, typer.Option("--force", help="Also evict pods that have no consent or no room.")
     ] = False,
-    timeout: _Timeout = 300,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Let running Jobs finish, and move only the rest.")
+    ] = False,
+    timeout: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="SECONDS",
+            help=_HOW_LONG,
+            show_default=f"{_TIMEOUT_SECONDS}, or no limit with --wait",
+        ),
+    ] = None,
     output: Output = Format.TEXT,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
@@ -79,7 +92,7 @@ def drain(
         """The plan, and whether any pod is there, even a terminating one."""
         state = await read_for_moves(api)
         site = _site(state.snapshot, node, card)
-        return await plan_drain(state, site), any(bound_on(state.snapshot, site))
+        return await plan_drain(state, site, wait=wait), any(bound_on(state.snapshot, site))
 
     def require_a_way(plan: Drain, outcome: str) -> None:
         if (stuck := sum(bool(it.objection) for it in plan.pods)) and not force:
@@ -91,12 +104,14 @@ def drain(
         require_a_way(plan, "nothing was changed")
         if dry_run:
             return
-        undo, deadline = await _cordon(api, node, card), time.monotonic() + timeout
+        undo = await _cordon(api, node, card)
+        deadline = time.monotonic() + (timeout or (inf if wait else _TIMEOUT_SECONDS))
         say(f"{place_of(plan)} is cordoned; to undo that, run {undo}")
         occupied = True
         while occupied:  # A pod may have arrived before the cordon took effect.
             require_a_way(plan, "it is not empty")
-            if await carry_out(api, plan.pods, deadline, say) or time.monotonic() > deadline:
+            pods = [*plan.pods, *plan.gang_members]
+            if await carry_out(api, pods, deadline, say) or time.monotonic() > deadline:
                 raise UserError(f"{place_of(plan)} is not empty, and stays cordoned")
             await asyncio.sleep(1)
             plan, occupied = await look(api)

@@ -21,6 +21,11 @@ def replacing_controller(pod: Metadata) -> OwnerReference | None:
     return next(owners, None) or job_owner(pod)
 
 
+def is_of_a_job(pod: Metadata) -> bool:
+    """Of a Job, or of an operator's kind that runs to its end too, such as a PyTorchJob."""
+    return any(it.controller and it.kind.endswith("Job") for it in pod.owner_references)
+
+
 def consent_of(metadata: Metadata) -> bool | None:
     """None without the label. Any value but true refuses."""
     value = metadata.labels.get(names.MOVABLE)

@@ -109,9 +109,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     displaced: tuple[str, ...] = ()
     # By the UID of a victim: what its team must have left.
     floors: Mapping[str, Amounts] = {}
-    # For a plan that no pod waits for: why, and the request if somebody made one.
+    # For a plan that no pod waits for: why, and by UID the requests that somebody made.
     detail: str = ""
-    request: MoveRequest | None = None
+    requests: Mapping[str, MoveRequest] = {}
     # For the backstop: whom it protects, and the offenders whose eviction has been refused.
     neighbour: Neighbour | None = None
     refused: frozenset[str] = frozenset()

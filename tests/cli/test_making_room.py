@@ -4,11 +4,13 @@ A cluster with controllers is slow to start, so each test plays several scenes.
 """
 
 import time
+from threading import Timer
 from types import SimpleNamespace
 
 import pytest
 
 from gpuslice.domain import names
+from gpuslice.domain.gang_topology import PREFERRED_TOPOLOGY
 from gpuslice.kube.autoscalers import DO_NOT_DISRUPT, HOSTNAME
 from gpuslice.reports import snapshot
 from tests.cli.tenants import Tenants
@@ -110,6 +112,7 @@ def test_jobs_survive_and_marks_hold(tenants, gpuslice, monkeypatch):
     an_elastic_job_shrinks_before_one_with_its_own_terms_goes(tenants)
     a_gang_evicts_for_another_device(tenants)
     a_drained_gang_starts_afresh_on_another_rack(tenants, gpuslice)
+    a_gang_that_consents_moves_whole_and_drain_can_wait_for_a_job(tenants, gpuslice)
     a_mark_overrules_a_namespaces_consent(tenants, gpuslice)
     a_new_leader_counts_the_wait_so_far(tenants, extender)
     an_overdue_victim_is_named(tenants, gpuslice, monkeypatch)
@@ -151,6 +154,37 @@ def a_drained_gang_starts_afresh_on_another_rack(tenants, gpuslice):
     tenants.until(lambda: sorted(before + nodes()) == ["x1", "x2", "y1", "y2"])
     assert tenants.evicted("train") == {"Drained": 1, "GangReleased": 1}
     assert tenants.failures("red/train") == 0
+
+
+def a_gang_that_consents_moves_whole_and_drain_can_wait_for_a_job(tenants, gpuslice):
+    def pods():
+        return [it for it in tenants.pods("tune") if "deletionTimestamp" not in it["metadata"]]
+
+    def nodes():
+        return sorted(it["spec"].get("nodeName", "") for it in pods())
+
+    tenants.scene(v1=1, v2=1, w1=1, w2=1)
+    gang = {names.GANG_SIZE: "2", names.GANG_TOPOLOGY: "rack", PREFERRED_TOPOLOGY: "rak"}
+    details = {"labels": {names.MOVABLE: "true"}, "spec": {"terminationGracePeriodSeconds": 0}}
+    foretold = tenants.add("red/tune", 2, job={}, annotations=gang, **details)
+    unknown = "no node has the label rak that its topology prefers (did you mean rack?)"
+    assert unknown in foretold
+    tenants.run(tune=2)
+    tenants.until(lambda: unknown in str(tenants.stack.events("GangScheduled", "red")))
+    before = nodes()
+    result = gpuslice("drain", before[0])
+    assert (result.code, result.said.count("with its gang")) == (0, 1), result.said
+    tenants.until(lambda: sorted(before + nodes()) == ["v1", "v2", "w1", "w2"])
+    assert (tenants.evicted("tune"), tenants.failures("red/tune")) == ({"Moved": 2}, 0)
+
+    node, name = pods()[0]["spec"]["nodeName"], pods()[0]["metadata"]["name"]
+    assert "room for all of its gang" in gpuslice("drain", node, "--dry-run").said
+    result = gpuslice("drain", node, "--wait", "--timeout=1")
+    assert (result.code, f"red/{name} is still there: it has not" in result.said) == (1, True)
+    done = f"{NAMESPACES}/red/pods/{name}/status", {"status": {"phase": "Succeeded"}}
+    Timer(1, tenants.admin.patch, done).start()
+    assert f"red/{name} finished node {node} is drained" in gpuslice("drain", node, "--wait").said
+    assert tenants.evicted("tune") == {"Moved": 2}
 
 
 def a_mark_overrules_a_namespaces_consent(tenants, gpuslice):

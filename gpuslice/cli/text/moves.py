@@ -35,19 +35,24 @@ def defrag_lines(plan: Defrag, screen: Screen) -> Iterator[str]:
 
 
 def drain_lines(plan: Drain, screen: Screen) -> Iterator[str]:
-    place, total = place_of(plan), len(plan.pods)
-    fitting = sum(it.to is not None for it in plan.pods)
-    if not total:
+    place, going = place_of(plan), [it for it in plan.pods if not it.awaited]
+    fitting, total = sum(it.to is not None for it in going), len(going)
+    if not plan.pods:
         yield screen.text(f"No pod runs on a slice of {place}.")
-        return
-    verb = "has" if fitting == 1 else "have"
-    summary = f"{fitting:,} of the {counted(total, 'GPU pod')} on {place} {verb} room elsewhere."
-    yield from screen.wrap(summary, colour="green" if fitting == total else "red")
-    for pod in plan.pods:
+    for pod in (it for it in plan.pods if it.awaited):
+        yield from screen.wrap(f"Waiting for {pod.namespace}/{pod.name} to finish.")
+    if going:
+        verb, other = "has" if fitting == 1 else "have", "other " * (total < len(plan.pods))
+        pods = counted(total, f"{other}GPU pod")
+        summary = f"{fitting:,} of the {pods} on {place} {verb} room elsewhere."
+        yield from screen.wrap(summary, colour="green" if fitting == total else "red")
+    for pod in going:
         row = _move(pod) if pod.to else f"{pod.namespace}/{pod.name}"
         if pod.objection:
             row += f"{', but' if pod.to else ':'} {pod.objection}"
         yield from screen.wrap(row, "  Stuck " if pod.objection else "  Move  ")
+    for pod in plan.gang_members:
+        yield from screen.wrap(f"{_move(pod)}, with its gang", "  Move  ")
 
 
 def place_of(plan: Drain) -> str:

@@ -1,7 +1,9 @@
 """What `defrag` and `drain` would move, planned by the extender's own code."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
+
+from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.footprint import Footprint
@@ -10,6 +12,7 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.fit.inquiry import MAX_ROUNDS, Found
 from gpuslice.kube.fit.replacements import unfit_moves
+from gpuslice.kube.moves import is_of_a_job
 from gpuslice.reports.base import Report, listed
 from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.gangs import counts_as_member
@@ -44,6 +47,8 @@ class PodOnCards(Report, kw_only=True):
     to: Cards | None = None
     # Why drain would leave it, unless forced.
     objection: str = ""
+    # Whether drain leaves it to finish.
+    awaited: bool = False
 
 
 class Idle(Report, kw_only=True):
@@ -64,6 +69,8 @@ class Drain(Report, kw_only=True):
     cards: Cards
     whole_node: bool
     pods: list[PodOnCards]
+    # The members elsewhere that move with their gangs.
+    gang_members: list[PodOnCards]
 
 
 async def read_for_moves(api: Api) -> DryRun:
@@ -96,7 +103,11 @@ async def plan_defrag(dry_run: DryRun, most: int) -> Defrag:
     """First for the pods that wait, and then for whole nodes and cards."""
     snapshot, scheduler, now = dry_run.snapshot, dry_run.snapshot.scheduler, dry_run.snapshot.now
     bound = snapshot.view.promises(State.BOUND)
-    before, movable = _idle(snapshot, {}), sum(not scheduler.why_not_moved(it, now) for it in bound)
+    scheduler.let_gangs_move()
+    movable = sum(
+        len(it) for it in _units(dry_run, bound) if not scheduler.why_not_moved(it[0], now)
+    )
+    before = _idle(snapshot, {})
     moves, starts = await _make_room(dry_run, most)
     inquiry = dry_run.inquiry()
     for _ in range(MAX_ROUNDS):
@@ -114,33 +125,73 @@ async def plan_defrag(dry_run: DryRun, most: int) -> Defrag:
     )
 
 
-async def plan_drain(dry_run: DryRun, site: Site) -> Drain:
+async def plan_drain(dry_run: DryRun, site: Site, *, wait: bool = False) -> Drain:
+    """With `wait`, the pods of Jobs and their gangs are left to finish."""
     snapshot, scheduler, now = dry_run.snapshot, dry_run.snapshot.scheduler, dry_run.snapshot.now
-    there = bound_on(snapshot, site)
-    uids = [uid for uid in there if not snapshot.pods[uid].metadata.deletion_timestamp]
+    there = {
+        it for it in bound_on(snapshot, site) if not snapshot.pods[it].metadata.deletion_timestamp
+    }
+    units = _units(dry_run, there)
+    finishing = (
+        it for it in units if wait and any(is_of_a_job(snapshot.pods[uid].metadata) for uid in it)
+    )
+    awaited = set[str]().union(*finishing)
     moves, reasons = dict[str, Promise](), dict[str, str]()
     for _ in range(MAX_ROUNDS):
-        moves = scheduler.evacuate(site, uids, now)
-        if not (unfit := await _unfit(dry_run, moves)):
+        moves = scheduler.evacuate(site, there - awaited, now)
+        unfit = await _unfit(dry_run, moves) | await _gangs_over_budget(dry_run, moves)
+        if not unfit:
             break
-        moves, reasons = {uid: it for uid, it in moves.items() if uid not in unfit}, reasons | unfit
+        for unit in _units(dry_run, unfit):
+            reasons |= dict.fromkeys(unit, next(unfit[it] for it in unit if it in unfit))
+            moves = {uid: it for uid, it in moves.items() if uid not in unit}
 
     def objection(uid: str) -> str:
         if why := scheduler.why_not_moved(uid, now, asked=True):
             return why
         if uid not in moves:
-            return reasons.get(uid, "no other card has room for it")
+            whom = "all of its gang" if snapshot.view.is_in_a_gang(uid) else "it"
+            return reasons.get(uid, f"no other card has room for {whom}")
         return (
             f'it lacks the label {names.MOVABLE}: "true"'
             if scheduler.why_not_moved(uid, now)
             else ""
         )
 
-    pods = [
-        _pod(snapshot, uid, moves[uid].footprint if uid in moves else None, objection(uid))
-        for uid in sorted(uids, key=lambda it: snapshot.pods[it].metadata.key)
-    ]
-    return Drain(cards=_cards(snapshot, site), whole_node=not site.cards, pods=pods)
+    def planned(uid: str) -> PodOnCards:
+        if uid in awaited:
+            return replace(_pod(snapshot, uid), awaited=True)
+        to = moves[uid].footprint if uid in moves else None
+        return _pod(snapshot, uid, to, objection(uid) if uid in there else "")
+
+    by_name = sorted(there | moves.keys(), key=lambda it: snapshot.pods[it].metadata.key)
+    return Drain(
+        cards=_cards(snapshot, site),
+        whole_node=not site.cards,
+        pods=[planned(uid) for uid in by_name if uid in there],
+        gang_members=[planned(uid) for uid in by_name if uid not in there],
+    )
+
+
+def _units(dry_run: DryRun, uids: Iterable[str]) -> list[list[str]]:
+    """Each pod alone, or with the rest of its gang."""
+    units, seen = list[list[str]](), set[str]()
+    for uid in sorted(uids):
+        if uid not in seen:
+            units.append(dry_run.snapshot.scheduler.movers_with(uid))
+            seen.update(units[-1])
+    return units
+
+
+async def _gangs_over_budget(dry_run: DryRun, moves: Mapping[str, Promise]) -> dict[str, str]:
+    """As `_unfit`. A single pod waits for its budget, which may never let a whole gang go."""
+    snapshot, reasons = dry_run.snapshot, dict[str, str]()
+    for unit in (it for it in _units(dry_run, moves) if len(it) > 1):
+        inquiry = dry_run.inquiry()
+        if not await inquiry.within_budgets([dry_run.pods[uid] for uid in unit]):
+            snapshot.scheduler.room.bar(unit[0], snapshot.view.node_names, snapshot.now)
+            reasons[unit[0]] = f"its gang moves whole, and {inquiry.objection}"
+    return reasons
 
 
 async def _make_room(dry_run: DryRun, most: int) -> tuple[dict[str, Promise], list[str]]:

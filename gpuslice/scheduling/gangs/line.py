@@ -13,6 +13,7 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.gangs.domains import unknown_required
 from gpuslice.scheduling.gangs.doubt import Doubt, doubt_of, has_failed_lately, uncounted_wants
 from gpuslice.scheduling.gangs.kept import KeptRoom
+from gpuslice.scheduling.gangs.moved import slices_kept_for, take_up
 from gpuslice.scheduling.gangs.planner import GangPlanner, Task
 from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.gangs.turns import Turns
@@ -110,15 +111,22 @@ class Line:
         obstructed = gang.failed_turns or any(it.closes_node for it in gang.nominees.values())
         if has_evicted and obstructed and self._kept.waits_for_victims(gang):
             return False  # They may be in its way by something that the ledger does not count.
-        if not has_evicted and not self._outlasts_rivals(gang, now):
+        moved = slices_kept_for(self._books, gang)
+        # Until its old members are terminating, the move may yet be called off.
+        is_leaving = moved and not gang.members.keys().isdisjoint(self._ledger.leaving)
+        if is_leaving or not (has_evicted or self._outlasts_rivals(gang, now)):
             gang.holdup = Holdup(Wait.TURN)
             return False
         task = Task.of(short)
-        kind = gang if short.placed or self._kept.any_for(gang) else _asked_for(task)
+        has_kept_room = bool(moved) or self._kept.any_for(gang)
+        kind = gang if short.placed or has_kept_room else _asked_for(task)
         if kind not in hopeless:
-            firm = short.is_part_bound or self._kept.any_for(gang)
+            firm = short.is_part_bound or has_kept_room
             budget.steps -= _PLAN_STEPS
-            plan = self._as_nominated(short) or self._plan(short, gang.declined, now, budget)
+            plan = take_up(self._books, short, moved, budget) if moved else None
+            plan = (
+                plan or self._as_nominated(short) or self._plan(short, gang.declined, now, budget)
+            )
             if not plan.complete and gang.declined:
                 gang.declined.clear()
                 plan = self._plan(short, set(), now, budget)
@@ -199,7 +207,7 @@ class Line:
         for lifted in [{}, *filter(None, [held, behind and held | behind])]:
             with ledger.what_if() as trial:
                 self._kept.lift(gang)
-                for uid in lifted:
+                for uid in (*lifted, *(slices_kept_for(self._books, gang) if short.needs else ())):
                     ledger.drop(uid)
                 task = Task.of(short, barred | ledger.closed_nodes())
                 if not (plan := self._planner.plan(task, budget)).complete:

@@ -6,6 +6,7 @@ from math import inf
 from gpuslice.domain.gang import Wait
 from gpuslice.scheduling.actions import MakeRoom
 from gpuslice.scheduling.gangs.gangs import Gangs
+from gpuslice.scheduling.gangs.moved import slices_kept_for
 from gpuslice.scheduling.gangs.planner import lead_of
 from gpuslice.scheduling.patience import RETRY_SECONDS
 from gpuslice.scheduling.placing.waitlist import MAX_DECLINED, Waitlist
@@ -189,6 +190,7 @@ class Agenda:
         for gang in self._books.roster.waiting:
             short_of_room = gang.holdup and gang.holdup.wait in _SHORT_OF_ROOM
             has_hope = gang in self._turns.active or (gang.nominees and not gang.reserved)
+            has_hope = has_hope or slices_kept_for(self._books, gang)
             if (short_of_room or gang.part_bound_since is not None) and not has_hope:
                 yield gang, lead_of(gang.unbound.values())
 

@@ -69,18 +69,23 @@ def _is_under_way(promise: Promise | None) -> bool:
 def _may_go(books: Books, plan: Plan, victim: Victim, now: float) -> bool:
     uid, promise = victim.uid, books.ledger.in_state(State.BOUND)[victim.uid]
     if victim.destination:
-        asked = plan.request is not None and books.replicas.requests.get(uid) == plan.request
-        return Relocator(books).can_move(uid) and not why_not_moved(books, uid, now, asked=asked)
+        asked = uid in plan.requests and books.replicas.requests.get(uid) == plan.requests[uid]
+        return Relocator(books).is_replaceable(uid) and not why_not_moved(
+            books, uid, now, asked=asked
+        )
     # The search has judged a label that the pod had then.
     borrowed = victim.reason is Reason.RECLAIMED and victim.promise.marks.protected
     return not protection(books, uid, promise, now, borrowed=borrowed)
 
 
 def _keeps_gangs(books: Books, going: Collection[Victim]) -> bool:
-    """Each gang keeps its minimum, or only the members that are protected."""
+    """Each gang keeps its minimum, or only the members that are protected. A move takes all."""
     roster, uids = books.roster, {it.uid for it in going}
+    moved = {it.uid for it in going if it.destination}
     for gang in filter(None, {roster.gang_of(uid) for uid in uids}):
         placed = roster.placed(gang)
+        if moved & placed.keys() and placed.keys() - moved:
+            return False
         losses = Counter(gang.members[uid].name for uid in uids & placed.keys())
         ends = all(uid in uids or books.teams.protects(it) for uid, it in placed.items())
         if not (ends or losses <= roster.beyond_minimum(gang, placed)):
@@ -122,7 +127,7 @@ class Commits:
                 ledger.drop(uid)
         for victim in plan.victims:
             if victim.destination:
-                self._moves.begin(victim, victim.destination, now, asked=bool(plan.request))
+                self._moves.begin(victim, victim.destination, deadline, asked=bool(plan.requests))
             elif victim.reason is Reason.OVER_GRANT:
                 self._backoff.evicting(victim.uid, victim.promise, now)
             else:

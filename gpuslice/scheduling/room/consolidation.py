@@ -5,6 +5,7 @@ Each move is into room that is free now, so the moves of a plan can be made in a
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache, partial
 from typing import TypeVar
 
 from gpuslice.domain.placement import SearchBudget
@@ -12,6 +13,7 @@ from gpuslice.domain.site import Site
 from gpuslice.domain.steps import Steps
 from gpuslice.scheduling.plan import Budgets
 from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.gang_moves import keep_slices, movers_with, why_gang_stays
 from gpuslice.scheduling.room.relocator import Relocator
 from gpuslice.scheduling.room.rules import why_not_moved
 from gpuslice.scheduling.state.books import Books
@@ -64,10 +66,17 @@ def consolidate(fork: Books, most: int, budgets: Budgets, now: float) -> Steps[D
     return gathering.moves
 
 
-def evacuate(fork: Books, site: Site, uids: Iterable[str], now: float) -> Steps[Destinations]:
-    """A place for as many of the pods as can have one, whether they consent or not."""
+def evacuate(fork: Books, site: Site, uids: Collection[str], now: float) -> Steps[Destinations]:
+    """A place for as many of the pods as can have one, whether they consent or not.
+
+    A gang has members elsewhere too, so it gets one only if all of it consents.
+    """
     relocator, moves = Relocator(fork), Destinations()
     fork.ledger.close("the cards that are drained", site.node, site.cards)
+    for gang in filter(None, dict.fromkeys(map(fork.roster.gang_of, _largest_first(fork, uids)))):
+        yield
+        if not why_gang_stays(fork, gang, now):
+            moves |= keep_slices(fork, gang, () if site.cards else [site.node])
     for uid in _largest_first(fork, filter(relocator.can_move, uids)):
         yield
         barred = fork.replicas.unfit_nodes(uid).union(() if site.cards else [site.node])
@@ -94,6 +103,7 @@ class _Gathering:
         self._most = most
         self._budgets = budgets
         self._now = now
+        self._gang_stays = cache(lambda gang: why_gang_stays(books, gang, now))
 
     def cheapest_first(self, tenants: Mapping[K, Collection[str]]) -> list[K]:
         """Of those that have pods, all of which may move."""
@@ -107,8 +117,10 @@ class _Gathering:
         self._books.ledger.close(f"idle {site}", site.node, site.cards)
 
     def move(self, uids: Collection[str], barred: Collection[str]) -> Steps[bool]:
-        """All of them, or none."""
-        relocator, moves = self._relocator, Destinations()
+        """All of them, with their gangs, or none."""
+        books, moves = self._books, Destinations()
+        leads = {books.roster.gang_of(uid) or uid: uid for uid in uids}.values()
+        uids = {it for uid in leads for it in movers_with(books, uid)} - self.moves.keys()
         draws = Counter(filter(None, map(self._budgets.of.get, [*self.moves, *uids])))
         within = all(count <= self._budgets.allowed.get(key, 0) for key, count in draws.items())
         if not (
@@ -118,15 +130,28 @@ class _Gathering:
         with self._books.ledger.what_if() as trial:
             for uid in _largest_first(self._books, uids):
                 yield
-                avoided = relocator.barred_nodes(uid).union(barred)
-                if not (kept := relocator.keep_slice(uid, SearchBudget(_STEPS_PER_POD), avoided)):
-                    return False
-                moves[uid] = kept
+                if uid not in moves:
+                    if not (kept := self._keep_room_for(uid, barred)):
+                        return False
+                    moves |= kept
             trial.commit()
         self.moves |= moves
         return True
 
+    def _keep_room_for(self, uid: str, barred: Collection[str]) -> Destinations:
+        if gang := self._books.roster.gang_of(uid):
+            # Off all its nodes if it can, so that one restart frees as much as it may.
+            own = {it.node for it in self._books.roster.placed(gang).values()}
+            keep = partial(keep_slices, self._books, gang, as_close=True)
+            return keep(own.union(barred)) or keep(barred)
+        avoided = self._relocator.barred_nodes(uid).union(barred)
+        kept = self._relocator.keep_slice(uid, SearchBudget(_STEPS_PER_POD), avoided)
+        return {uid: kept} if kept else {}
+
     def _may_move(self, uid: str) -> bool:
+        if gang := self._books.roster.gang_of(uid):
+            may_move = self._books.replicas.gangs_may_move and self._relocator.is_replaceable(uid)
+            return may_move and not self._gang_stays(gang)
         return self._relocator.can_move(uid) and not why_not_moved(self._books, uid, self._now)
 
 

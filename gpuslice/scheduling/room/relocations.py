@@ -11,6 +11,7 @@ from gpuslice.domain.steps import Steps
 from gpuslice.domain.victims import Eviction
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.gang_moves import keep_slices, why_gang_stays
 from gpuslice.scheduling.room.pricing import Evictions, Prices
 from gpuslice.scheduling.room.relocator import Relocator, replacement_of
 from gpuslice.scheduling.room.victims import Victims
@@ -28,15 +29,17 @@ class Relocations(Evictions):
         nodes: Sequence[str],
         lifted: Mapping[str, Promise],
         budget: SearchBudget,
+        now: float,
     ) -> None:
         """`lifted` are the other pods that the search has taken off the ledger."""
         # No teammate goes, since its replacement would cost the team as much.
         super().__init__(books, prices, victims, nodes, (), budget)
         self._lifted = lifted
+        self._now = now
 
     def _provide_for(self, pod: PendingPod, node: str, eviction: Eviction) -> Steps[bool]:
         """A replacement must not depend on another pod's going, so all of those count again."""
-        ledger, relocator = self._books.ledger, Relocator(self._books)
+        ledger = self._books.ledger
         gone = {**self._lifted, **{uid: it for _, pods in self.taken for uid, it in pods.items()}}
         room = footprint_of(node, pod.demand, peak_shares(eviction.placement))
         with ledger.what_if() as trial:
@@ -47,12 +50,19 @@ class Relocations(Evictions):
             yield from ledger.refreshing()
             for victim in sorted(eviction.victims, key=lambda it: -it.cost):
                 yield
-                barred = relocator.barred_nodes(victim.uid)
-                if not relocator.keep_slice(victim.uid, self._budget, barred):
+                if not self._keep_room_for(victim.uid):
                     return False
             for uid in (_NEWCOMER, *gone):
                 ledger.drop(uid)
             for victim in eviction.victims:  # The trial goes on without them.
-                ledger.amend(replacement_of(victim.uid), charged=True)
+                for uid in self._victims.pods_of(victim):
+                    ledger.amend(replacement_of(uid), charged=True)
             trial.commit()
         return True
+
+    def _keep_room_for(self, uid: str) -> bool:
+        books, relocator = self._books, Relocator(self._books)
+        if gang := books.roster.gang_of(uid):
+            stays = why_gang_stays(books, gang, self._now)
+            return not stays and bool(keep_slices(books, gang, as_close=True))
+        return bool(relocator.keep_slice(uid, self._budget, relocator.barred_nodes(uid)))

@@ -35,11 +35,13 @@ class Relocator:
         self._roomy: dict[tuple[Demand, NodeRules], list[str]] = {}
 
     def can_move(self, uid: str) -> bool:
-        """Whether a controller would replace it alone, and it is not on its way already."""
-        in_a_gang, moving = self._books.roster.gang_of(uid), self._ledger.get(replacement_of(uid))
-        return uid in self._replicas.bound and not (
-            in_a_gang or moving or uid in self._ledger.leaving
-        )
+        """Alone."""
+        return self.is_replaceable(uid) and not self._books.roster.gang_of(uid)
+
+    def is_replaceable(self, uid: str) -> bool:
+        """Whether a controller would replace it, and it is not on its way already."""
+        moving = self._ledger.get(replacement_of(uid)) or uid in self._ledger.leaving
+        return uid in self._replicas.bound and not moving
 
     def has_room_elsewhere(self, uid: str, budget: SearchBudget) -> bool:
         """If it went alone."""

@@ -153,7 +153,9 @@ class Move(Rule):
         self._relocator, self._looks = Relocator(books), SearchBudget(_STEPS_FOR_LOOKS)
 
     def judge(self, case: Case, uid: str, promise: Promise) -> Ground | Protection | None:
-        if not self._relocator.can_move(uid) or case.books.replicas.rests(uid):
+        replicas, gang = case.books.replicas, case.books.roster.gang_of(uid)
+        can_move = self._relocator.is_replaceable(uid) and (replicas.gangs_may_move or not gang)
+        if not can_move or replicas.rests(uid):
             return None
         if why := why_not_moved(case.books, uid, case.now):
             return why

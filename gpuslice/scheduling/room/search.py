@@ -272,7 +272,11 @@ class _Search:
             if it
         }
         return Relocations(
-            *means, [it for it in nodes if it in priced], self._leaving | self._behind, budget
+            *means,
+            [it for it in nodes if it in priced],
+            self._leaving | self._behind,
+            budget,
+            self.case.now,
         )
 
     def _victim(self, uid: str, promise: Promise) -> Victim | None:

@@ -200,6 +200,8 @@ class Victims:
         members, candidate = self._members_of(gang), self.alone(uid)
         if candidate is None or uid not in members.placed or allowances[members.spare_of[uid]] < 1:
             return None
+        if self._reasons[uid] is Reason.MOVED:  # A gang moves whole.
+            return None
         if self._reasons[uid] is Reason.RECLAIMED and not members.placed[uid].footprint.shares:
             return None
         return replace(candidate, draws={**candidate.draws, members.spare_of[uid]: 1})

@@ -38,6 +38,8 @@ class Replicas:
         # The pods of each controller, pending ones too.
         self._siblings: dict[str, set[str]] = {}
         self._movable_namespaces: set[str] = set()
+        # Only in a plan that a person has asked for.
+        self.gangs_may_move = False
         # By UID.
         self.jobs: dict[str, JobTerms] = {}
 
