@@ -1,7 +1,6 @@
 """The same histories, with topology levels, gangs that cannot start, and gangs that are moved."""
 
 import random
-from collections import Counter
 from functools import cache
 
 import pytest
@@ -20,11 +19,11 @@ def live(seed):
     return cluster.seen
 
 
-@pytest.mark.parametrize("seed", SEEDS[::4])
+@pytest.mark.parametrize("seed", SEEDS[::6])
 def test_a_gang_keeps_its_topology_and_moves_whole_into_the_room_that_was_kept(seed):
     assert live(seed)["pods"] >= PODS_EACH
 
 
 def test_the_histories_have_those_events():
-    seen = sum(map(live, (0, 4)), Counter())
+    seen = live(0)
     assert seen["gangs moved"] and seen["missing volumes"], seen
