@@ -169,9 +169,10 @@ class Extender:
                 await self._binder.bind_member(action)
             case Dismiss():
                 self._binder.dismiss(action)
-            case Report(pod, bound, ""):
+            case Report(pod, bound, "", note):
                 metrics.BOUND_TURNS.inc()
                 message = f"binding {bound} member(s) of its gang together"
+                message += note and f", though {note}"
                 self._events.note("Pod", metadata_of(pod), "GangScheduled", message)
             case Report(pod, _, failure):
                 metrics.FAILED_TURNS.inc()

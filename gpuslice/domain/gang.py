@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuslice.domain import names
+from gpuslice.domain.gang_topology import NO_LEVELS, Levels, parse_levels, parse_required
 from gpuslice.domain.request import RequestError
 
 MAX_GANG_SIZE = 10_000
@@ -39,7 +40,6 @@ SIZE_KEYS = (
 )
 
 _NAME = r"[A-Za-z0-9][\w.-]{0,252}"
-_LABEL_KEY = r"([a-z0-9][a-z0-9.-]{0,252}/)?[A-Za-z0-9][\w.-]{0,62}"
 
 
 class PodGroup(Struct, frozen=True):
@@ -57,6 +57,7 @@ class Membership(Struct, frozen=True, kw_only=True, cache_hash=True):
     joined: frozenset[str] = frozenset()
     # A node label of which all members must have the same value.
     topology_key: str = ""
+    levels: Levels = NO_LEVELS
     # The UID of what would replace the pod.
     controller: str = ""
     # Members that have the same topology key and rule here keep apart. No key means the node.
@@ -97,7 +98,8 @@ def parse_membership(
             minimum=minimum,
             api_group=api_group,
             joined=parse_joined(title, annotations),
-            topology_key=_topology_key(annotations),
+            topology_key=parse_required(annotations),
+            levels=parse_levels(labels, annotations),
         )
     except RequestError as error:
         return Membership(name=title, error=str(error))
@@ -127,16 +129,6 @@ def _stated_minimum(written: Mapping[str, str]) -> int:
             )
         return int(text)
     return 0
-
-
-def _topology_key(annotations: Mapping[str, str]) -> str:
-    text = annotations.get(names.GANG_TOPOLOGY, "").strip()
-    if text and not re.fullmatch(_LABEL_KEY, text, re.ASCII):
-        raise RequestError(
-            f"annotation {names.GANG_TOPOLOGY}: {text[:40]!r} is not the key of a node label, "
-            "such as topology.kubernetes.io/zone"
-        )
-    return text
 
 
 class Wait(Enum):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import inf
 from typing import NamedTuple
@@ -10,19 +10,22 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import Demand
-from gpuslice.domain.gang import Holdup
+from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.site import Site
 from gpuslice.domain.steps import finish
-from gpuslice.scheduling.gangs.planner import Seating, Task, lead_of
+from gpuslice.scheduling.gangs.domains import unknown_preferred, unknown_required
+from gpuslice.scheduling.gangs.planner import Task, lead_of
+from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Budgets, Facts, Plan, Remedy
 from gpuslice.scheduling.pods import PendingPod, UnboundPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.consolidation import consolidate, evacuate, tenants_of
+from gpuslice.scheduling.room.gang_moves import movers_with, why_gang_stays
 from gpuslice.scheduling.room.relocator import replacement_of
 from gpuslice.scheduling.room.reservations import reservation_on
 from gpuslice.scheduling.room.rules import why_not_moved
@@ -42,6 +45,8 @@ class GangTrial(NamedTuple):
     # The member by which it claims room.
     lead: str = ""
     topology_key: str = ""
+    # A clause, if no node has a label that it prefers.
+    unknown_level: str = ""
     # The UIDs of the members that hold cards while it is below its minimum.
     bound: Collection[str] = ()
     # Whether it fits. If so its members have their slices. Either way: where each that fits goes.
@@ -144,6 +149,8 @@ class Rehearsal(Scheduler):
         self._gangs.kept.drop_nominations(gang)
         if isinstance(short := self._books.roster.shortfall(gang), Holdup):
             return GangTrial(str(gang), holdup=short)
+        if unknown := unknown_required(self._nodes, gang.stated):
+            return GangTrial(str(gang), holdup=Holdup(Wait.UNREADABLE, unknown))
         trial = GangTrial(str(gang), None, short.minimum, short.needs.total(), short.absent)
         if short.absent:
             return trial
@@ -152,7 +159,8 @@ class Rehearsal(Scheduler):
         extras = self._extras(task, seating) if seating.complete and short.needs else {}
         return trial._replace(
             lead=lead_of(task.pods).uid,
-            topology_key=task.topology_key,
+            topology_key=task.topology_key or max(it.levels.set_key for it in gang.stated),
+            unknown_level=unknown_preferred(self._nodes, gang.stated),
             bound=[*short.placed] if short.is_part_bound else (),
             fits=seating.complete,
             nodes={pod.uid: node for pod, node in (seating.nodes | extras).items()},
@@ -178,6 +186,12 @@ class Rehearsal(Scheduler):
         """A person may move a pod that has just been moved."""
         self._replicas.expire(inf)
 
+    def let_gangs_move(self) -> None:
+        self._replicas.gangs_may_move = True
+
+    def movers_with(self, uid: str) -> list[str]:
+        return movers_with(self._books, uid)
+
     @property
     def any_consent(self) -> bool:
         return self._replicas.any_consent
@@ -187,8 +201,8 @@ class Rehearsal(Scheduler):
 
     def why_not_moved(self, uid: str, now: float, *, asked: bool = False) -> str:
         """Of a bound pod, as a clause. Empty if it may move."""
-        if self._books.roster.gang_of(uid):
-            return "it is a member of a gang"
+        if gang := self._books.roster.gang_of(uid):
+            return why_gang_stays(self._books, gang, now)
         if uid not in self._replicas.bound:
             return "no controller would replace it"
         why = why_not_moved(self._books, uid, now, asked=asked)
@@ -197,7 +211,7 @@ class Rehearsal(Scheduler):
     def consolidate(self, most: int, budgets: Budgets, now: float) -> dict[str, Promise]:
         return finish(consolidate(self._books.fork(), most, budgets, now))
 
-    def evacuate(self, site: Site, uids: Iterable[str], now: float) -> dict[str, Promise]:
+    def evacuate(self, site: Site, uids: Collection[str], now: float) -> dict[str, Promise]:
         return finish(evacuate(self._books.fork(), site, uids, now))
 
     def idle_after(self, moves: Mapping[str, Promise]) -> tuple[int, int]:

@@ -65,6 +65,8 @@ def test_explain_names_the_pods_that_a_gang_waits_for_or_would_evict(pool, expla
 def test_explain_says_what_else_a_gang_lacks(pool, gpuslice, explain):
     said = explain(job(2, gpu=800, annotations={names.GANG_TOPOLOGY: "kubernetes.io/hostname"}))
     assert "the members must have one value of kubernetes.io/hostname" in said
+    said = explain(job(2, gpu=10, annotations={names.GANG_TOPOLOGY: "rak"}))
+    assert "no node has the label rak that its topology requires" in said
     assert "not a number of pods" in explain(job(2, size="many", gpu=10))
 
     label = {"scheduling.x-k8s.io/pod-group": "train"}

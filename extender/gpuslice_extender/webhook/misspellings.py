@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import islice
 
 from gpuslice.domain import names
+from gpuslice.domain.gang_topology import PREFERRED_TOPOLOGY
 from gpuslice_extender.webhook.hiding import HIDE_CARDS
 from gpuslice_extender.webhook.peer_annotations import PEER_ANNOTATIONS
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES, KOORDINATOR_DEVICES
@@ -29,6 +30,7 @@ POD_ANNOTATIONS = PEER_ANNOTATIONS | {
     names.GANG_SIZE,
     names.GANG_NAME,
     names.GANG_TOPOLOGY,
+    PREFERRED_TOPOLOGY,
     names.FRAMEWORKS,
 }
 POD_LABELS = frozenset(
