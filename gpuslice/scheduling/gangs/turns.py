@@ -13,7 +13,9 @@ from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Action, Bind, Dismiss, Report, Wake
-from gpuslice.scheduling.gangs.planner import GangPlanner, Seating, Task
+from gpuslice.scheduling.gangs.domains import unknown_preferred
+from gpuslice.scheduling.gangs.planner import GangPlanner, Task
+from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
@@ -21,6 +23,8 @@ from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 # kube-scheduler backs a pod off for up to 10 s.
 STALL_SECONDS = 15.0
+# A turn that has made no progress for this long keeps no sounder gang waiting.
+SLOW_SECONDS = 3.0
 # Less than the httpTimeout of the printed config, after which kube-scheduler forgets a member.
 MAX_TURN_SECONDS = 240.0
 WAKE_AGAIN_SECONDS = 2.0
@@ -40,6 +44,8 @@ class Turn:
     began: float
     progressed: float
     woken: float
+    # Whether its room was made or kept for it, or it holds cards already.
+    firm: bool = False
     passed: set[PendingPod] = field(default_factory=set)
     in_bind: set[PendingPod] = field(default_factory=set)
     bound: int = 0
@@ -47,6 +53,9 @@ class Turn:
     @property
     def absent(self) -> list[PendingPod]:
         return [pod for pod in self.placements if pod not in self.passed]
+
+    def is_slow(self, now: float) -> bool:
+        return now >= self.progressed + SLOW_SECONDS
 
 
 class Turns:
@@ -59,8 +68,8 @@ class Turns:
         self._roster = books.roster
         self._planner = planner
 
-    def begin(self, short: Shortfall, plan: Seating, now: float) -> None:
-        turn = Turn(short.gang, plan.placements, bool(short.needs), now, now, now)
+    def begin(self, short: Shortfall, plan: Seating, now: float, *, firm: bool) -> None:
+        turn = Turn(short.gang, plan.placements, bool(short.needs), now, now, now, firm)
         self.active[short.gang], short.gang.holdup = turn, Holdup(Wait.TURN)
         self._wake(pod for pod in turn.placements if pod.tried or self._nodes.are_sampled)
 
@@ -168,6 +177,7 @@ class Turns:
                 needs=Counter(members[it.uid].name for it in moving),
                 anchors=[*whole.anchors, *((members[it.uid], self._node_of(it)) for it in staying)],
                 topology_key=whole.topology_key,
+                preferred=whole.preferred,
                 only={pod.uid: offered},
             )
             with self._ledger.what_if() as trial:
@@ -196,7 +206,8 @@ class Turns:
         if not turn.placements:
             gang = turn.gang
             if turn.together and pods:
-                self.actions.append(Report(pods[0].spec, turn.bound))
+                note = unknown_preferred(self._nodes, gang.stated)
+                self.actions.append(Report(pods[0].spec, turn.bound, note=note))
             self.end(gang, "")
             gang.declined.clear()
             gang.has_evicted, gang.evicts_after = False, 0.0
