@@ -26,8 +26,11 @@
 {{- range $group, $resources := dict
   "apps" (list "deployments" "statefulsets" "daemonsets")
   "batch" (list "jobs" "cronjobs")
+  "batch.volcano.sh" (list "jobs")
   "jobset.x-k8s.io" (list "jobsets")
-  "kubeflow.org" (list "pytorchjobs" "mpijobs" "tfjobs")
+  "kubeflow.org" (list "pytorchjobs" "mpijobs" "tfjobs" "xgboostjobs" "paddlejobs" "jaxjobs")
+  "leaderworkerset.x-k8s.io" (list "leaderworkersets")
+  "trainer.kubeflow.org" (list "trainjobs")
   "ray.io" (list "rayclusters" "rayjobs" "rayservices") }}
 {{- $workloads = append $workloads (dict "apiGroups" (list $group) "apiVersions" (list "*") "resources" $resources "operations" (list "CREATE" "UPDATE")) }}
 {{- end }}
@@ -55,6 +58,17 @@
   (dict "name" "namespaces" "required" true "rules" $pods "when" (list $ours $asksForNvidia) "namespaces" $namespaces)
   (dict "name" "gangs" "required" true "rules" $pods "when" (list $ours $noSlice (printf "%s || %s == 'gpuslice' && %s" $ourGang $scheduler $anyGang)))
   (dict "name" "gang-namespaces" "required" true "rules" $pods "when" (list $ours $noSlice $anyGang) "namespaces" (dict "matchLabels" (dict "gpuslice.io/gangs" "true"))) }}
+{{- /* These operators read a slice's amounts as cards, so a new object must not miss us. */}}
+{{- $isSlice := printf "amounts.exists(name, %s && %s)" $slice $nonZero }}
+{{- $perNode := "object.?spec.?trainer.?resourcesPerNode" }}
+{{- $rayGroups := "[object.spec.?headGroupSpec.orValue({})] + object.spec.?workerGroupSpecs.orValue([])" }}
+{{- $groupIsOurs := printf "!(g.?template.?spec.?schedulerName.orValue('') in %s)" (toJson $leave) }}
+{{- range $kind := list
+  (list "trainer.kubeflow.org" "trainjobs" (printf "[%s.?limits.orValue({}), %s.?requests.orValue({})].exists(amounts, %s)" $perNode $perNode $isSlice))
+  (list "ray.io" "rayclusters" (printf "object.?spec.?enableInTreeAutoscaling.orValue(false) && (%s).exists(g, %s && %s)" $rayGroups $groupIsOurs (include "gpuslice.asksFor" (list "g.?template.?spec" (printf "%s && %s" $slice $nonZero))))) }}
+{{- $rules := list (dict "apiGroups" (list (first $kind)) "apiVersions" (list "*") "resources" (list (index $kind 1)) "operations" (list "CREATE")) }}
+{{- $first = append $first (dict "name" (index $kind 1) "required" true "rules" $rules "when" (list (last $kind))) }}
+{{- end }}
 {{- /* A partition's pod gets a toleration and a RuntimeClass. The others get warnings. */}}
 {{- $first = append $first (dict "name" "partitions" "rules" $pods "when" (list $ours $noSlice
   (printf "%s || %s" (include "gpuslice.asksFor" (list "object.spec" $gpuLike)) $misplaced))) }}
@@ -141,3 +155,20 @@ spec:
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-routed-pods" }}
+---
+# To see how Kueue and Kubeflow Trainer will count a request.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-webhook-counts
+rules:
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes, clustertrainingruntimes], verbs: [get]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues, clusterqueues], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kueue-manager-config], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-webhook-counts
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-webhook-counts}
+{{ include "gpuslice.subject" (list . "webhook") }}

@@ -250,9 +250,3 @@ def test_a_soft_affinity_outweighs_packing(pool, explain, operator, node):
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}}
     (told,) = explain(pod_manifest("p", memory="4Gi", spec={"affinity": affinity}))
     assert told["summary"] == f"would go to {node}"
-
-
-def test_a_share_that_ray_would_read_as_a_count_gets_the_webhooks_warning(pool, explain):
-    head = {"template": {"spec": {"containers": [container(gpu=30)]}}}
-    (told,) = explain({"kind": "RayCluster", "spec": {"headGroupSpec": head}})
-    assert told["verdict"] == "fits" and "num-gpus" in told["warnings"][0]

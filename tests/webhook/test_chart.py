@@ -17,8 +17,10 @@ from gpuslice.sim.installation import is_ready
 from gpuslice_extender.webhook.hiding import HIDE_CARDS
 from tests.install.chart import call_webhook_on_loopback, containers_of, render
 from tests.stack import cards, container, limits, pod_manifest
-from tests.support.cluster import MUTATING_WEBHOOKS, NAMESPACES
+from tests.support import kinds
+from tests.support.cluster import CRDS, MUTATING_WEBHOOKS, NAMESPACES
 from tests.support.wait import eventually
+from tests.support.workloads import TRAINER, ray_cluster, runtime, train_job
 
 ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 POLICY = {
@@ -124,22 +126,53 @@ def check_warnings_on_workloads(chart):
     assert "0 asks for nothing" in chart.try_out(cron)[1]
 
 
-def check_ray(chart):
-    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
-    kinds = {"plural": "rayclusters", "kind": "RayCluster"}
-    spec = {"group": "ray.io", "scope": "Namespaced", "names": kinds, "versions": [version]}
-    crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-    chart.admin.create(crds, {"metadata": {"name": "rayclusters.ray.io"}, "spec": spec})
+@contextmanager
+def served(chart, *objects):
+    crds = [f"{CRDS}/{it['kind'].lower()}s.{it['apiVersion'].split('/')[0]}" for it in objects]
+    for each in objects:
+        kinds.install(chart.admin, each["apiVersion"], each["kind"])
+    yield
+    for crd in crds:
+        chart.admin.delete(crd)
 
-    def told(parameters):
-        group = {"rayStartParams": parameters, "template": {"spec": pod(gpu=30)["spec"]}}
-        cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": "r"}}
-        return chart.try_out(cluster | {"spec": {"workerGroupSpecs": [group]}})[1]
 
-    eventually(lambda: "is 30 GPUs" in told({}))
-    assert told({"num-gpus": "1"}) == ""
-    chart.admin.delete(f"{crds}/rayclusters.ray.io")
+def check_operators_that_count(chart):
+    """It ends with the webhook down."""
+
+    def create(manifest, *flags):
+        path = kinds.path_of(manifest["apiVersion"], manifest["kind"])
+        return chart.admin.create("?".join([path, *flags]), manifest)
+
+    def job(framework, **amounts):
+        return train_job(framework, runtime_kind="TrainingRuntime", **amounts)
+
+    mpi, xgboost = (runtime(it, kind="TrainingRuntime") for it in ("mpi", "xgboost"))
+    with served(chart, ray_cluster(), job("mpi"), mpi):
+        create(mpi)
+        create(xgboost)
+        (group,) = create(ray_cluster(gpu=30))["spec"]["workerGroupSpecs"]
+        assert group["rayStartParams"] == {"num-gpus": "1"}
+        stored = create(job("mpi", gpu=200))
+        assert stored["spec"]["trainer"]["numProcPerNode"] == 2
+        again = job("mpi", gpu=200) | {"metadata": stored["metadata"]}
+        path = f"{kinds.path_of(TRAINER, 'TrainJob')}/train"
+        assert chart.admin.request("PUT", path, again)["spec"] == stored["spec"]
+        with pytest.raises(AdminError, match="number of XGBoost workers"):
+            create(job("xgboost", gpu=30), "dryRun=All")
+
+        assert "Traceback" not in chart.webhook.output()
+        chart.webhook.kill()
+        chart.admin.patch(path, {"spec": {"suspend": True}})
+        chart.admin.delete(path)
+        cluster = f"{kinds.path_of('ray.io/v1', 'RayCluster')}/ray"
+        chart.admin.patch(cluster, {"spec": {"suspend": True}})
+        chart.admin.delete(cluster)
+        for manifest in (job("mpi", gpu=30), ray_cluster(gpu=30)):
+            with pytest.raises(AdminError, match="failed calling webhook"):
+                create(manifest)
+        for manifest in (job("mpi", cpu=1), ray_cluster(cpu=1), ray_cluster(nvidia=1)):
+            assert create(manifest, "dryRun=All")["spec"] == manifest["spec"]
+            assert create(manifest | {"spec": {}}, "dryRun=All")
 
 
 def check_limit_ranges(chart):
@@ -273,11 +306,10 @@ def test_default_values(install, stack):
     assert "resources.limits" in chart.try_out(pod(annotations={names.GPU: "30"}))[1]
     check_applying_again(chart)
     check_warnings_on_workloads(chart)
-    check_ray(chart)
     check_limit_ranges(chart)
     check_hiding(chart)
     check_later_webhooks(chart)
-    assert "Traceback" not in chart.webhook.output()
+    check_operators_that_count(chart)
 
 
 def test_a_cluster_that_converts_everything_but_another_schedulers_pods(install):

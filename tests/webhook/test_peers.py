@@ -241,15 +241,6 @@ def test_all_visible_devices_become_the_containers_own():
     assert "NVIDIA_VISIBLE_DEVICES=all is dropped" in mutation.warnings[0]
 
 
-def test_a_ray_pod_that_counts_percent_as_cards_is_warned():
-    def ray(count):
-        return container(gpu=30) | {"args": [f"ulimit -n 65536; ray start --num-gpus={count} -b"]}
-
-    labels = {"ray.io/is-ray-node": "yes"}
-    assert "is 30 GPUs; set num-gpus" in warning(ray(30), labels=labels)
-    assert admit(ray(1), labels=labels)[0].warnings == admit(ray(30))[0].warnings == []
-
-
 def test_too_many_gpu_containers_are_refused_before_the_rest_is_read():
     containers = [container(f"c{number}", gpu=1) for number in range(101)]
     with pytest.raises(RequestError, match="at most 100 containers"):

@@ -15,7 +15,7 @@ from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.text import is_name
-from gpuslice.kube.api import Api, KubeError
+from gpuslice.kube.api import Api, Json, KubeError
 from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.dra import find_claim_spec, served_prefix
 from gpuslice.kube.gangs import named_membership
@@ -26,7 +26,8 @@ from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, NODES, RESOURCE_QU
 from gpuslice.kube.salvage import decode_object
 from gpuslice.kube.team_lookup import team_of
 from gpuslice.runtime.http import BadRequestError, decode_json
-from gpuslice_extender.webhook import disruption, hiding
+from gpuslice_extender.webhook import disruption, hiding, kueue, ray, trainer
+from gpuslice_extender.webhook.documents import mapping_at, slice_in
 from gpuslice_extender.webhook.gang_members import as_made_by
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
 from gpuslice_extender.webhook.mutation import (
@@ -36,9 +37,8 @@ from gpuslice_extender.webhook.mutation import (
     mutate,
     own_choice_to_convert,
 )
-from gpuslice_extender.webhook.new_pod import NewPod
+from gpuslice_extender.webhook.new_pod import NewPod, Patch
 from gpuslice_extender.webhook.quota import check_quota
-from gpuslice_extender.webhook.ray import miscounts_in_template
 from gpuslice_extender.webhook.reapply import restore, restore_visibility
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES
 from gpuslice_extender.webhook.workloads import MAX_TEMPLATES, left_on_the_workload, templates_in
@@ -117,7 +117,9 @@ class Admission:
         except RequestError as error:
             return {"allowed": False, "status": {"code": 400, "message": str(error)}}
         except KubeError as error:
-            message = f"cannot read the pod's namespace or its quotas; try again: {error}"
+            message = (
+                f"cannot read the namespace, or its quotas, queue or runtime; try again: {error}"
+            )
             return {"allowed": False, "status": {"code": 503, "message": message}}
         verdict: dict[str, Any] = {"allowed": True, "warnings": mutation.warnings}
         if mutation.patch:
@@ -129,7 +131,7 @@ class Admission:
         if request.operation not in ("CREATE", "UPDATE"):
             return Mutation()
         if request.kind.kind != "Pod":
-            return Mutation(warnings=await self._advice(request))
+            return await self._workload(request)
         pod = decode_json(request.object, NewPod)
         if request.operation == "CREATE":
             return await self.mutation(pod, request.namespace)
@@ -188,11 +190,44 @@ class Admission:
             quotas = await list_all(self._api, RESOURCE_QUOTAS, _Quota, namespace)
             limits = (key for quota in quotas for key in quota.spec.hard)
             check_quota(mutation.demand, limits)
+            if why := await kueue.queue_objection(
+                self._api, pod.metadata, namespace, mutation.demand
+            ):
+                raise RequestError(why)
         return mutation
 
-    async def _advice(self, request: _Request) -> list[str]:
-        """A workload is never refused: what would stop its pods may yet change."""
-        workload = decode_json(request.object, _Workload)
+    async def _workload(self, request: _Request) -> Mutation:
+        """Only a new one is ever refused, so that a stored one can be edited and deleted."""
+        workload, is_new = decode_json(request.object, _Workload), request.operation == "CREATE"
+        stored = None if is_new else decode_json(request.old_object, _Workload).spec
+        kind, patch, warnings = (request.kind.group, request.kind.kind), Patch(), list[str]()
+        if kind == ("ray.io", "RayCluster"):
+            patch, warnings = ray.count_for_autoscaler(
+                workload.spec, stored, self._rules.leave_schedulers
+            )
+        elif kind == (trainer.GROUP, "TrainJob"):
+            if is_new:
+                patch = await self._new_train_job(workload.spec, request.namespace)
+            else:
+                patch = trainer.keep_count(workload.spec, stored)
+        warnings += await self._advice(request, workload)
+        return Mutation(patch=patch, warnings=list(dict.fromkeys(warnings))[:MAX_WARNINGS])
+
+    async def _new_train_job(self, spec: object, namespace: str) -> Patch:
+        try:
+            runtime = await trainer.find_runtime(self._api, spec, namespace)
+        except KubeError:
+            if slice_in(mapping_at(spec, "trainer", "resourcesPerNode")):
+                raise
+            return []
+        # Trainer itself refuses a job whose runtime is missing.
+        return self.count_processes(spec, runtime) if runtime else []
+
+    def count_processes(self, train_job_spec: object, runtime: Json) -> Patch:
+        return trainer.count_processes(train_job_spec, runtime, self._rules.leave_schedulers)
+
+    async def _advice(self, request: _Request, workload: _Workload) -> list[str]:
+        """Warnings, since what would stop its pods may yet change."""
         templates = list(islice(templates_in(workload.spec), MAX_TEMPLATES))
         warnings = list(left_on_the_workload(workload.metadata, [each.pod for each in templates]))
         for template in templates:
@@ -208,10 +243,7 @@ class Admission:
                 is_gang = mutation.demand.containers and named_membership(pod.metadata)
                 if is_gang and request.kind.group in disruption.JOB_GROUPS:
                     warnings += disruption.about_a_gang_job(template.group)
-                if request.kind.group == "ray.io" and mutation.demand.containers:
-                    parameters = template.group.get("rayStartParams")
-                    warnings += miscounts_in_template(template.pod, parameters)
-        return list(dict.fromkeys(warnings))[:MAX_WARNINGS]
+        return warnings
 
     async def _namespace_labels(self, pod: NewPod, namespace: str) -> dict[str, str]:
         """Read only for a pod that they could change."""

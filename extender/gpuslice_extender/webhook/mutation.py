@@ -40,7 +40,7 @@ from gpuslice_extender.webhook.new_pod import (
     tolerate,
 )
 from gpuslice_extender.webhook.peer_annotations import read_by_koord_scheduler, translate
-from gpuslice_extender.webhook.ray import miscounts_in_pod
+from gpuslice_extender.webhook.ray import correct_command
 from gpuslice_extender.webhook.respelling import Respelling, respell
 from gpuslice_extender.webhook.spellings import KOORDINATOR_DEVICES
 
@@ -68,7 +68,6 @@ class Mutation:
     demand: Demand = field(default_factory=Demand)
     patch: Patch = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Whether nvidia.com/gpu was taken out of the pod, so that a quota on it sees nothing.
 
 
 def choice_by_label(labels: Mapping[str, str]) -> bool | None:
@@ -105,7 +104,7 @@ def mutate(
     convert = rules.convert_nvidia_gpu or in_our_gang if choice is None else choice
     respelt = respell(pod, LimitRanges(limit_ranges, metadata.annotations), convert=convert)
     _check_tokens(pod, respelt.requests, rules.tariff)
-    patch = respelt.patch.copy()
+    patch = respelt.patch + correct_command(pod, respelt.requests)
     containers = list(respelt.pod.containers())
     cardless = [] if card_claims is None else hiding.cardless(pod, containers, card_claims)
     partitioned = any(name.startswith(_PARTITION_PREFIXES) for name in resources)
@@ -191,7 +190,6 @@ def _about_a_slice_pod(pod: NewPod, rules: Rules) -> Iterator[str]:
         if key in metadata.labels or key in metadata.annotations:
             yield f"{key} has no effect on a pod that asks for a slice; remove it"
     yield from unheeded_variables(pod)
-    yield from miscounts_in_pod(pod)
     yield from read_by_koord_scheduler(metadata.annotations, ANNOTATION)
     yield from read_by_koord_scheduler(metadata.labels, LABEL)
 

@@ -56,6 +56,7 @@ class _Resources(Resources):
 class NewContainer(Container):
     resources: _Resources = msgspec.field(default_factory=_Resources)
     security_context: _SecurityContext | None = None
+    command: list[str] | None = None
     args: list[str] | None = None
     env: list[Variable] = []
     volume_mounts: list[_Mount] = []

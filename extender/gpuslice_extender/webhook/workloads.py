@@ -16,6 +16,7 @@ from gpuslice_extender.webhook.misspellings import POD_ANNOTATIONS, POD_LABELS
 from gpuslice_extender.webhook.new_pod import NewPod
 
 MAX_TEMPLATES = 10
+_TEMPLATE_KEYS = ("template", "leaderTemplate", "workerTemplate")
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ def templates_in(spec: object) -> Iterator[WorkloadTemplate]:
         if isinstance(value, list):
             pending += reversed(value)
         elif isinstance(value, dict):
-            if pod := _pod(value.get("template")):
-                yield WorkloadTemplate(pod, value)
-            else:
+            pods = [pod for key in _TEMPLATE_KEYS if (pod := _pod(value.get(key)))]
+            yield from (WorkloadTemplate(pod, value) for pod in pods)
+            if not pods:
                 pending += reversed(value.values())
 
 

@@ -8,6 +8,7 @@ from gpuslice.reports.doctor.dra_checks import check_dra
 from gpuslice.reports.doctor.findings import Check
 from gpuslice.reports.doctor.gang_checks import check_gangs
 from gpuslice.reports.doctor.hiding_checks import check_hiding
+from gpuslice.reports.doctor.kueue_checks import check_kueue
 from gpuslice.reports.doctor.limit_checks import check_limits
 from gpuslice.reports.doctor.probe import ProbeOptions, run_probes
 from gpuslice.reports.doctor.quota_checks import check_quotas
@@ -34,6 +35,7 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
     scales = (await installed_rules(api)).autoscaler
     agents = nodes.check_agents(snapshot, may_be_empty=scales)
     quotas = check_quotas(snapshot, may_grow=scales)
+    kueue = await check_kueue(api, snapshot)
     found = {
         ("certificate", "The webhook's CA bundle has a valid certificate."): certificate,
         ("webhook", "The webhook answered for a GPU pod sent as a dry run."): webhook,
@@ -57,6 +59,7 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
         ),
         ("gangs", "No gang holds cards below its minimum."): check_gangs(snapshot),
         ("quotas", "No ElasticQuota is malformed or overruled, and the mins fit."): quotas,
+        ("kueue", "No workload waits in Kueue for a GPU resource that its queue lacks."): kueue,
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]
     checks.append(check_limits(snapshot))

@@ -24,7 +24,8 @@ from gpuslice.kube.pods import containers_of, resources_of
 from gpuslice.kube.resources import LIMIT_RANGES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Resource
 from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.limit_ranges import fill_in, out_of_range
-from gpuslice.reports.explain.manifests import Manifest, title_of
+from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_of
+from gpuslice.reports.explain.operators import Batch
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import Quota
 from gpuslice.reports.explain.templates import Template
@@ -33,7 +34,7 @@ from gpuslice_extender.webhook.admission import Admission
 from gpuslice_extender.webhook.gpu_nodes import summarise
 from gpuslice_extender.webhook.installed import installed_rules
 from gpuslice_extender.webhook.new_pod import NewPod
-from gpuslice_extender.webhook.ray import miscounts_in_template
+from gpuslice_extender.webhook.trainer import find_runtime, runtime_of
 
 T = TypeVar("T", bound=KubeObject)
 
@@ -42,7 +43,7 @@ _SHARED = ("koordinator.sh/gpu", "kubernetes.io/gpu", "nvidia.com/vgpu-", "nvidi
 
 
 class MalformedError(UserError):
-    """An object has a field of the wrong type."""
+    """An object has a field of the wrong type, or a part that cannot be read."""
 
 
 class _PriorityClass(KubeObject):
@@ -90,13 +91,41 @@ class AdmissionChain:
 
         return await read_device_claims(self._api, self._snapshot, declared)
 
-    async def admit(
-        self, title: str, template: Template, namespace: str, controller: Json | None = None
-    ) -> Admitted:
-        """Raises RequestError for a pod that would be refused. Quotas are left to the caller."""
-        if namespace not in self._ranges:
-            found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
-            self._ranges[namespace] = found
+    async def as_made(self, workload: WorkloadObject, namespace: str) -> WorkloadObject:
+        """Add what its operator makes. Raises RequestError for one that would be refused."""
+        if workload.is_train_job:
+            workload = await self._with_runtime(workload, namespace)
+        if workload.pod_group:
+            group = workload.pod_group.document
+            group["metadata"]["namespace"] = namespace
+            self._apply_pod_group(group)
+        return workload
+
+    async def _with_runtime(self, job: WorkloadObject, namespace: str) -> WorkloadObject:
+        spec, written = (
+            job.document.get("spec"),
+            self._manifest.runtime_for(job, self._default_namespace),
+        )
+        kind, name = (it[:253] for it in runtime_of(spec))
+        try:
+            runtime = (
+                written.document if written else await find_runtime(self._api, spec, namespace)
+            )
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            raise MalformedError(
+                f"{job.title} needs {kind} {name}, which you may not read; add it to the file"
+            ) from None
+        if runtime is None:
+            raise RequestError(f"there is no {kind} {name!r}, in the cluster or in the file")
+        (await self._admission()).count_processes(spec, runtime)
+        try:
+            return job.with_runtime(runtime)
+        except UserError as error:
+            raise MalformedError(f"{job.title}: {error}") from None
+
+    async def _admission(self) -> Admission:
         if self._webhook is None:
             rules = await installed_rules(self._api)
             declared = (self._decoded(it, KubeObject) for it in self._manifest.of_kind("Namespace"))
@@ -104,16 +133,26 @@ class AdmissionChain:
             self._webhook = Admission(
                 self._api, rules, lambda: self._gpu_nodes, self._team_of, labels
             )
+        return self._webhook
+
+    async def admit(self, title: str, template: Template, namespace: str, batch: Batch) -> Admitted:
+        """Raises RequestError for a pod that would be refused. Quotas are left to the caller."""
+        if namespace not in self._ranges:
+            found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
+            self._ranges[namespace] = found
         ranges, pod = self._ranges[namespace], copy.deepcopy(template.pod)
+        pod["spec"] = batch.defaults | pod["spec"]
         try:
             msgspec.convert(pod, ExplainedPod)  # So that the next steps can trust its shape.
             pod["metadata"] |= {"name": "explained", "namespace": namespace}
-            if controller:
-                pod["metadata"]["ownerReferences"] = [controller | {"controller": True}]
+            for key, marks in (("labels", batch.labels), ("annotations", batch.annotations)):
+                pod["metadata"][key] = pod["metadata"].get(key, {}) | marks
+            if batch.controller:
+                pod["metadata"]["ownerReferences"] = [batch.controller | {"controller": True}]
             fill_in(pod, ranges)
             pod["spec"] |= await self._priority(pod["spec"].get("priorityClassName"))
             new = msgspec.json.decode(msgspec.json.encode(pod), type=NewPod)
-            mutation = await self._webhook.mutation(new, namespace)
+            mutation = await (await self._admission()).mutation(new, namespace)
             pod = jsonpatch.apply_patch(pod, mutation.patch)
             fill_in(pod, ranges)  # The API server runs its own plugins again after a webhook.
             admitted = msgspec.convert(pod, ExplainedPod)
@@ -122,10 +161,7 @@ class AdmissionChain:
         _check_quantities(admitted)
         if reason := next(out_of_range(admitted, ranges), None):
             raise RequestError(reason)
-        warnings = list(mutation.warnings)
-        if template.ray_start_params is not None and mutation.demand.containers:
-            warnings += miscounts_in_template(new, template.ray_start_params)
-        return Admitted(admitted, warnings, "" if mutation.patch else _left_to(admitted))
+        return Admitted(admitted, mutation.warnings, "" if mutation.patch else _left_to(admitted))
 
     async def _team_of(self, namespace: str) -> str | None:
         """By the file's quotas too. None if the cluster's may not be listed."""
@@ -145,12 +181,15 @@ class AdmissionChain:
                 if quota.problem:
                     raise UserError(f"{title_of(document)} is malformed: {quota.problem}")
                 quotas[resource, quota.metadata.key] = quota
-            for api_group, resource in POD_GROUPS.items():
-                if (resource.api_version, "PodGroup") == (version, kind):
-                    group = self._decoded(document, PodGroupObject)
-                    key = group.metadata.key
-                    snapshot.scheduler.pod_group_changed(api_group, key, pod_group_of(group))
+            self._apply_pod_group(document)
         snapshot.set_quotas(quotas.values())
+
+    def _apply_pod_group(self, document: Json) -> None:
+        for api_group, resource in POD_GROUPS.items():
+            if (resource.api_version, "PodGroup") == (document.get("apiVersion"), document["kind"]):
+                group = self._decoded(document, PodGroupObject)
+                key = group.metadata.key
+                self._snapshot.scheduler.pod_group_changed(api_group, key, pod_group_of(group))
 
     def _decoded(self, document: Json, shape: type[T]) -> T:
         try:

@@ -34,6 +34,7 @@ from gpuslice.reports.snapshot import Snapshot, read_consents, read_gangs, read_
 from gpuslice.reports.status.reservations import reservations_of
 from gpuslice.scheduling.plan import Blocked, Plan, Protection, Remedy, Stale
 from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.promise import State
 from gpuslice_extender.webhook.installed import installed_min_runtime
 
 
@@ -124,6 +125,11 @@ class DryRun:
             dry_run.device_claims = await read_device_claims(api, snapshot)
         return dry_run
 
+    @property
+    def has_placed(self) -> bool:
+        """Whether pods that were tried hold slices."""
+        return bool(self.snapshot.view.promises(State.HELD))
+
     def new_uid(self) -> str:
         return next(self._uids)
 
@@ -153,10 +159,10 @@ class DryRun:
         return (
             node_objection(pod, node, beside, ignoring)
             or clash_objection(pod, node, beside)
-            or self._claim_objection(pod, name, beside)
+            or self.claim_objection(pod, name, beside)
         )
 
-    def _claim_objection(
+    def claim_objection(
         self, pod: ExplainedPod, node: str, beside: Iterable[ExplainedPod]
     ) -> str | None:
         if not (self.device_claims and pod.spec.resource_claims):
@@ -244,7 +250,7 @@ class DryRun:
         """Nobody is evicted for a claim, as in kube-scheduler."""
         for pod in {id(it): it for it in pods if it.spec.resource_claims}.values():
             for node, beside in self.neighbours.items():
-                if self._claim_objection(pod, node, beside):
+                if self.claim_objection(pod, node, beside):
                     yield node
 
     def commit(self, found: Found) -> bool:

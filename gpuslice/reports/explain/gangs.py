@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -18,13 +19,14 @@ from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.advice import describe
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
 from gpuslice.reports.explain.explanation import Explanation, Obstacle, Verdict
-from gpuslice.reports.explain.obstacles import own_reservations, with_reasons
+from gpuslice.reports.explain.obstacles import obstacles_everywhere, own_reservations, with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.protections import protection_advice
 from gpuslice.scheduling.plan import Remedy
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.rehearsal import GangTrial
 
+_MAX_OTHERS = 16
 _NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
@@ -36,6 +38,8 @@ class GangOutcome:
     summary: str = ""
     obstacles: list[Obstacle] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    # By title, those of the other kinds of member that fit nowhere.
+    others: dict[str, list[Obstacle]] = field(default_factory=dict)
 
     def told(self, told: Explanation) -> Explanation:
         advice = [*self.advice, *told.advice]
@@ -45,7 +49,7 @@ class GangOutcome:
             told,
             verdict=Verdict.DOES_NOT_FIT,
             summary=self.summary,
-            obstacles=self.obstacles,
+            obstacles=self.others.get(told.subject, self.obstacles),
             advice=advice,
         )
 
@@ -124,7 +128,8 @@ async def _way_out(dry_run: DryRun, gang: GangTrial, pods: dict[str, ExplainedPo
             "ended.",
             *(staying or ["The extender evicts those members after its --release-after."]),
         ]
-    return ["It would not fit even if all pods up to its priority ended."]
+    beside = ", beside those that were tried before it" * dry_run.has_placed
+    return [f"It would not fit even if all pods up to its priority ended{beside}."]
 
 
 async def _objections_to_release(dry_run: DryRun, gang: GangTrial) -> list[str]:
@@ -160,13 +165,20 @@ def _blocked(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> 
         told = Explanation(subject="", verdict=Verdict.DOES_NOT_FIT, summary="")
         if full := sorted({*nodes} - {*roomy}):
             told = with_reasons(told, dry_run, stuck, full, members=lacking)
+        left = {new.title: new for uid, new in members.items() if uid not in gang.nodes}
+        left.pop(stuck.title, None)
+        others = {
+            title: obstacles
+            for title, new in islice(left.items(), _MAX_OTHERS)
+            if (obstacles := obstacles_everywhere(dry_run, new, nodes))
+        }
     if roomy:
         reason = "has room, but the members must keep apart by their host ports or anti-affinity"
         if gang.topology_key:
             reason = f"has room, but the members must have one value of {gang.topology_key}"
         told.obstacles.append(Obstacle(reason=reason, about_gpus=False, nodes=roomy))
     summary = f"waits for its gang {gang.name}: {summary}"
-    return GangOutcome(summary=summary, obstacles=told.obstacles, advice=told.advice)
+    return GangOutcome(summary=summary, obstacles=told.obstacles, advice=told.advice, others=others)
 
 
 def _size(member: Newcomer) -> str:

@@ -8,7 +8,18 @@ from gpuslice.domain.errors import UserError
 from gpuslice.formats.yaml_reader import load_documents
 from gpuslice.kube.api import Json
 from gpuslice.reports.base import listed
-from gpuslice.reports.explain.templates import Template, mapping_at, templates_in
+from gpuslice.reports.explain.operators import (
+    Batch,
+    PodGroup,
+    batches_of,
+    kind_of,
+    pod_group_made_by,
+)
+from gpuslice.reports.explain.templates import Template, templates_in
+from gpuslice.reports.explain.train_jobs import job_set_of, pod_group_for
+from gpuslice_extender.webhook.documents import mapping_at
+from gpuslice_extender.webhook.kueue import as_queued
+from gpuslice_extender.webhook.trainer import GROUP, runtime_of
 
 # Where Kubernetes' own kinds keep their pod template. In these, a missing one is a mistake.
 _OWN_KINDS = {
@@ -20,6 +31,13 @@ _OWN_KINDS = {
     ),
 }
 _OWN_GROUPS = ("", "apps", "batch", "extensions")
+_OWN_VERSIONS = {
+    "Pod": "v1",
+    "ReplicationController": "v1",
+    "Job": "batch/v1",
+    "CronJob": "batch/v1",
+}
+_TRAIN_JOB = (GROUP, "TrainJob")
 # Such a kind makes no pod itself: another object refers to it.
 _BLUEPRINTS = ("Template", "Runtime", "Policy", "Config")
 _MAX_NAME_SHOWN = 253
@@ -35,10 +53,28 @@ class WorkloadObject:
     title: str
     document: Json
     templates: list[Template]
+    pod_group: PodGroup | None = None
 
     @property
     def is_built_in(self) -> bool:
         return _is_built_in(self.document)
+
+    @property
+    def is_train_job(self) -> bool:
+        """Such a one has no templates until it is joined `with_runtime`."""
+        return kind_of(self.document) == _TRAIN_JOB
+
+    def with_runtime(self, runtime: Json) -> "WorkloadObject":
+        job_set = job_set_of(self.document, runtime)
+        templates = templates_in(job_set)
+        group = pod_group_for(self.document, runtime, templates)
+        return replace(self, document=job_set, templates=templates, pod_group=group)
+
+    def batches(self, template: Template) -> Iterator[Batch]:
+        labels = mapping_at(self.document, "metadata", "labels")
+        queued = as_queued(self.kind, {key: str(it) for key, it in labels.items()})
+        for batch in batches_of(self.document, template, self.pod_group):
+            yield replace(batch, labels=batch.labels | queued)
 
     def title_of(self, template: Template) -> str:
         named = template.role and not self.is_built_in
@@ -63,6 +99,14 @@ class Manifest:
             if _is_built_in(document):
                 raise
             self.unreadable.append(str(error))
+
+    def runtime_for(self, job: WorkloadObject, default_namespace: str) -> WorkloadObject | None:
+        kind, name = runtime_of(job.document.get("spec"))
+        for each in reversed(self.workloads):
+            is_near = (each.namespace or default_namespace) == (job.namespace or default_namespace)
+            if (each.kind, each.name) == (kind, name) and (is_near or kind.startswith("Cluster")):
+                return each
+        return None
 
     def of_kind(self, kind: str) -> list[Json]:
         return [each for each in self.others if each["kind"] == kind]
@@ -91,13 +135,16 @@ def workload_of(document: Json) -> WorkloadObject | None:
     kind, title, metadata = document["kind"], title_of(document), mapping_at(document, "metadata")
     if _is_built_in(document):
         _require_template(document, title)
+        document = document | {"apiVersion": _OWN_VERSIONS.get(kind, "apps/v1")}
+    is_train_job = kind_of(document) == _TRAIN_JOB
     try:
-        templates = templates_in(document)
+        templates = [] if is_train_job else templates_in(document)
+        pod_group = pod_group_made_by(document, templates)
     except UserError as error:
         raise UserError(f"{title}: {error}") from None
     if kind.endswith(_BLUEPRINTS):
         templates = [replace(each, replicas=0) for each in templates]
-    if not templates:
+    if not (templates or is_train_job):
         return None
     return WorkloadObject(
         kind=kind,
@@ -106,6 +153,7 @@ def workload_of(document: Json) -> WorkloadObject | None:
         title=title,
         document=document,
         templates=templates,
+        pod_group=pod_group,
     )
 
 
@@ -137,8 +185,8 @@ def _objects(document: Any) -> Iterator[Json]:
 
 
 def _is_built_in(document: Json) -> bool:
-    group = str(document.get("apiVersion", "")).rpartition("/")[0]
-    return document["kind"] in _OWN_KINDS and group in _OWN_GROUPS
+    group, kind = kind_of(document)
+    return kind in _OWN_KINDS and group in _OWN_GROUPS
 
 
 def _require_template(document: Json, title: str) -> None:

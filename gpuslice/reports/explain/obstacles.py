@@ -10,11 +10,12 @@ from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
 from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.autoscalers import NEVER, SCALE_UP_DELAY
-from gpuslice.kube.fit.totals import node_objection
+from gpuslice.kube.fit.clashes import clash_objection
 from gpuslice.reports.base import listed
 from gpuslice.reports.explain.advice import gpu_advice
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer
 from gpuslice.reports.explain.explanation import NO_ROOM, Explanation, Obstacle, Verdict
+from gpuslice.reports.explain.objections import rules_broken, shortages
 from gpuslice.reports.explain.partitions import is_partition
 from gpuslice.reports.explain.protections import protection_advice
 from gpuslice.reports.opt_in import opt_in_advice
@@ -39,16 +40,12 @@ def with_reasons(
     members: int = 0,
 ) -> Explanation:
     """Say why the pod was placed on none of `nodes`. A gang lacks room for `members` like it."""
-    if not members and (reason := dry_run.quota_objection(new)):
-        if told.summary == NO_ROOM:
-            return replace(told, verdict=Verdict.REFUSED, summary=f"would be refused: {reason}")
-        return replace(told, advice=[*told.advice, f"Further pods would be refused: {reason}."])
     snapshot, demand, nodes = dry_run.snapshot, new.demand, sorted(nodes)
     pending = new.spec("")
-    if at_max := snapshot.scheduler.at_limit(pending):
-        waits = "waits" if told.summary == NO_ROOM else f"{told.summary}; the rest wait"
-        advice = [*told.advice, "It starts when the team's other pods end, or its quota is raised."]
-        return replace(told, summary=f"{waits}: {at_max.detail}", advice=advice)
+    quota = None if members else dry_run.quota_objection(new)
+    at_max = snapshot.scheduler.at_limit(pending)
+    if quota or at_max:
+        return _limited(told, quota, at_max, obstacles_everywhere(dry_run, new, nodes))
     by_refusal = snapshot.scheduler.refusals(pending, nodes)
     refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
     groups: dict[tuple[str, bool], list[str]] = {}
@@ -57,27 +54,29 @@ def with_reasons(
     holders = _kept_room(dry_run, pending, refusals)
     for name in nodes:
         # A full node is also short of GPU totals, but its cards tell the better story.
-        other, refusal = _other_objection(dry_run, new, name), refusals.get(name)
-        if name in holders and not other:
-            key = f"has room, which is {holders[name]}", True
-        elif other == STILL_STARTING:
-            key = other, True
-        elif refusal and (refusal.cause is Cause.NO_GPUS or not other):
-            only_cards.setdefault(refusal, []).append(name)
-            key = str(refusal).removeprefix("node(s) "), True
+        others, refusal = _other_objections(dry_run, new, name), refusals.get(name)
+        keys = [(other, False) for other in others]
+        if name in holders:
+            keys.append((f"has room, which is {holders[name]}", True))
+        elif STILL_STARTING in others:
+            keys = [(STILL_STARTING, True)]
+        elif refusal:
+            has_none = refusal.cause is Cause.NO_GPUS
+            if has_none or not others:
+                only_cards.setdefault(refusal, []).append(name)
+            keys = [*(() if has_none else keys), (_clause(refusal), True)]
         else:
-            reason = other or _gpu_objection(dry_run, new, name)
-            key = reason, not other
-            if demand.containers and not refusal:
-                otherwise_fine.append((name, reason, bool(other) or " of nvidia.com/" in reason))
-        if not other:
+            if lack := _gpu_objection(dry_run, new, name):
+                keys.append((lack, True))
+            if demand.containers and keys:
+                blameless = bool(others) or " of nvidia.com/" in lack
+                otherwise_fine.append((name, " and ".join(others[:3]) or lack, blameless))
+        if not others:
             only_gpus.append(name)
-        groups.setdefault(key, []).append(name)
+        for key in keys:
+            groups.setdefault(key, []).append(name)
 
-    obstacles = [
-        Obstacle(reason=reason, about_gpus=about_gpus, nodes=some)
-        for (reason, about_gpus), some in sorted(groups.items(), key=lambda g: -len(g[1]))
-    ]
+    obstacles = _obstacles(groups)
     advice = [
         *told.advice,
         *(() if members else own_reservations(dry_run, {new.pod.metadata.uid, *new.siblings})),
@@ -97,6 +96,51 @@ def with_reasons(
     elif not any(each.about_gpus for each in causes):
         summary += "; the cause is not the GPU"
     return replace(told, summary=summary, obstacles=obstacles, advice=advice)
+
+
+def _limited(
+    told: Explanation, quota: str | None, at_max: Refusal | None, obstacles: list[Obstacle]
+) -> Explanation:
+    told = replace(told, obstacles=obstacles, advice=[*told.advice])
+    if quota and told.summary == NO_ROOM:
+        told.verdict, told.summary = Verdict.REFUSED, f"would be refused: {quota}"
+    elif quota:
+        told.advice.append(f"Further pods would be refused: {quota}.")
+    if at_max and quota:
+        told.advice.append(f"It would also wait: {at_max.detail}.")
+    elif at_max:
+        waits = "waits" if told.summary == NO_ROOM else f"{told.summary}; the rest wait"
+        told.summary = f"{waits}: {at_max.detail}"
+        told.advice.append("It starts when the team's other pods end, or its quota is raised.")
+    return told
+
+
+def obstacles_everywhere(dry_run: DryRun, new: Newcomer, nodes: Sequence[str]) -> list[Obstacle]:
+    """Quotas apart. Nothing if any node has room."""
+    groups: dict[tuple[str, bool], list[str]] = {}
+    for name in nodes:
+        keys = [(other, False) for other in _other_objections(dry_run, new, name)]
+        cards = dry_run.snapshot.view.place(new.demand, name) if new.demand.containers else None
+        if isinstance(cards, Refusal):
+            keys = [*(() if cards.cause is Cause.NO_GPUS else keys), (_clause(cards), True)]
+        elif not new.partitions and (lack := _gpu_objection(dry_run, new, name)):
+            keys.append((lack, True))
+        if not keys:
+            return []
+        for key in keys:
+            groups.setdefault(key, []).append(name)
+    return _obstacles(groups)
+
+
+def _obstacles(groups: dict[tuple[str, bool], list[str]]) -> list[Obstacle]:
+    return [
+        Obstacle(reason=reason, about_gpus=about_gpus, nodes=some)
+        for (reason, about_gpus), some in sorted(groups.items(), key=lambda g: -len(g[1]))
+    ]
+
+
+def _clause(refusal: Refusal) -> str:
+    return str(refusal).removeprefix("node(s) ")
 
 
 def own_reservations(dry_run: DryRun, uids: Container[str]) -> list[str]:
@@ -167,22 +211,31 @@ def _exempt_advice(snapshot: Snapshot, pod: UnboundPod) -> Iterator[str]:
         yield f"Namespaces that are exempt from quotas give nothing back: {listed(exempt, 3)}."
 
 
-def _other_objection(dry_run: DryRun, new: Newcomer, name: str) -> str | None:
-    def is_gpu(resource: str) -> bool:
-        return resource in names.SLICE_RESOURCES or resource.startswith("nvidia.com/")
+def _is_gpu(resource: str) -> bool:
+    return resource in names.SLICE_RESOURCES or resource.startswith("nvidia.com/")
 
-    return dry_run.objection(new.pod, name) and dry_run.objection_beside(new.pod, name, (), is_gpu)
+
+def _other_objections(dry_run: DryRun, new: Newcomer, name: str) -> list[str]:
+    if not dry_run.objection(new.pod, name):
+        return []
+    node, beside = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
+    objections = (
+        *rules_broken(new.pod, node),
+        *shortages(new.pod, node, beside, lambda it: not _is_gpu(it)),
+        clash_objection(new.pod, node, beside),
+        dry_run.claim_objection(new.pod, name, beside),
+    )
+    return list(dict.fromkeys(filter(None, objections)))
 
 
 def _gpu_objection(dry_run: DryRun, new: Newcomer, name: str) -> str:
-    node, neighbours = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
+    node, beside = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
     if isinstance(new.partitions, Waiting) and name in dry_run.partitions.sites:
-        profiles = listed(new.partitions.need, 5)
-        return (
-            node_objection(new.pod, node, neighbours, is_partition)
-            or f"has no card on which {profiles} is free or can be made"
-        )
-    return dry_run.objection(new.pod, name) or ""
+        lacks = shortages(new.pod, node, beside, lambda it: _is_gpu(it) and not is_partition(it))
+        # With another obstacle there, the planner has not looked at its cards.
+        unplanned = f"has no card on which {listed(new.partitions.need, 5)} is free or can be made"
+        return next(lacks, "" if _other_objections(dry_run, new, name) else unplanned)
+    return next(shortages(new.pod, node, beside, _is_gpu), "")
 
 
 def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:

@@ -10,6 +10,7 @@ _OWNER_LABELS = {
     "InferenceService": "serving.kserve.io/inferenceservice",
     "JobSet": "jobset.sigs.k8s.io/jobset-name",
     "LeaderWorkerSet": "leaderworkerset.sigs.k8s.io/name",
+    "TrainJob": "jobset.sigs.k8s.io/jobset-name",
     "MPIJob": "training.kubeflow.org/job-name",
 }
 

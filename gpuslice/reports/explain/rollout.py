@@ -10,7 +10,7 @@ from gpuslice.kube.api import Json
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import thousandths
-from gpuslice.reports.explain.templates import mapping_at
+from gpuslice_extender.webhook.documents import mapping_at
 
 # Maps from which a key that is left out has no default.
 _WHOLE_MAPS = ("limits", "requests", "nodeSelector")

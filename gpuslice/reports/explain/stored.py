@@ -11,7 +11,8 @@ from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.resources import DEPLOYMENTS, JOBS, REPLICA_SETS
 from gpuslice.reports.explain.manifests import WorkloadObject
 from gpuslice.reports.explain.rollout import is_applied
-from gpuslice.reports.explain.templates import count_of, mapping_at
+from gpuslice.reports.explain.templates import count_of
+from gpuslice_extender.webhook.documents import mapping_at
 
 _REVISION = "deployment.kubernetes.io/revision"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

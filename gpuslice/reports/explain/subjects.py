@@ -16,6 +16,7 @@ from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus
+from gpuslice.kube.pods import demand_of
 from gpuslice.kube.salvage import decode_object
 from gpuslice.reports.autoscaling.stand_ins import autoscaler_advice
 from gpuslice.reports.base import listed
@@ -40,6 +41,7 @@ from gpuslice.reports.history import last_eviction
 from gpuslice.reports.moves.plans import move_advice
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
 from gpuslice.scheduling.plan import Protection
+from gpuslice_extender.webhook.kueue import queue_objection
 
 _POD_NAMES = ("pod", "pods", "po")
 # As kubectl takes them: singular, plural or short, and with or without the group.
@@ -169,6 +171,10 @@ async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
 async def explain_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
     """If it fits, it stays in the dry run."""
     told = await _try_unbound(api, dry_run, pod)
+    if pod.spec.scheduling_gates and told.verdict is not Verdict.REFUSED:
+        own = pod.metadata
+        if why := await queue_objection(api, own, own.namespace, demand_of(pod)):
+            told.advice.insert(0, f"{why}.")
     if told.verdict is Verdict.DOES_NOT_FIT:
         told.advice[:0] = await autoscaler_advice(api, pod, dry_run.snapshot.pods.values())
     return told

@@ -10,6 +10,7 @@ from typing import Any
 from gpuslice.domain import names
 from gpuslice.domain.errors import UserError
 from gpuslice.kube.api import Json
+from gpuslice_extender.webhook.documents import mapping_at
 
 # Keys on the way to a template that say nothing of its role.
 _SCAFFOLDING = (
@@ -37,15 +38,20 @@ class Template:
     # Its metadata and spec.
     pod: Json
     notes: tuple[str, ...] = ()
-    # None unless it is the template of one of KubeRay's groups.
-    ray_start_params: Json | None = None
+    # The keys that lead to its spec, and the mappings from its object down to that.
+    path: tuple[str, ...] = ()
+    above: tuple[Json, ...] = ()
 
 
 def templates_in(document: Json) -> list[Template]:
     """Raises UserError for a count that is no number."""
     if document["kind"] == "InferenceService":
         return list(_inference_templates(document))
-    return list(_search({key: each for key, each in document.items() if key != "status"}, (), {}))
+    found = list(_search({key: each for key, each in document.items() if key != "status"}, (), {}))
+    if str(document.get("apiVersion")).startswith("batch.volcano.sh/"):
+        # Volcano makes no pod for a task that states no replicas.
+        return [it if "replicas" in it.above[:3][-1] else replace(it, replicas=0) for it in found]
+    return found
 
 
 def count_of(spec: Json, key: str, default: int) -> int:
@@ -55,25 +61,20 @@ def count_of(spec: Json, key: str, default: int) -> int:
     return count
 
 
-def mapping_at(value: Any, *path: str) -> Json:
-    """Empty if there is none."""
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
 def _search(value: Json, path: tuple[str, ...], metadata: Any) -> Iterator[Template]:
     containers = value.get("containers")
     if isinstance(containers, list) and any(isinstance(each, dict) for each in containers):
-        yield Template(replicas=_copies(value, path), pod={"metadata": metadata, "spec": value})
+        yield Template(
+            replicas=_copies(value, path), pod={"metadata": metadata, "spec": value}, above=(value,)
+        )
         return
     for key, role, child in _children(value):
         beside = value.get("metadata", {}) if key == "spec" else {}
         for found in _search(child, (*path, key), beside):
-            if path[-1:] in (("headGroupSpec",), ("workerGroupSpecs",)):
-                found = replace(found, ray_start_params=mapping_at(value, "rayStartParams"))
             yield replace(
                 found,
+                path=(key, *found.path),
+                above=(value, *found.above),
                 role=f"{role} {found.role}".strip(),
                 replicas=found.replicas * _copies(value, path) * _members(value, key),
             )

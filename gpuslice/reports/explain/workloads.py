@@ -1,18 +1,15 @@
 """What would become of a workload's pods, beside those that it has already."""
 
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
-from gpuslice.domain.gang import MAX_GANG_SIZE
 from gpuslice.domain.node_rules import Toleration
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, Json
 from gpuslice.kube.dra import KINDS
-from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.fit.totals import requests_of
-from gpuslice.kube.gangs import named_membership
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.admission import AdmissionChain, MalformedError
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
@@ -24,13 +21,15 @@ from gpuslice.reports.explain.explanation import (
     outcome,
     refused,
 )
-from gpuslice.reports.explain.gangs import GangOutcome, try_gang
+from gpuslice.reports.explain.groups import Group, try_gangs
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject
 from gpuslice.reports.explain.obstacles import with_reasons
+from gpuslice.reports.explain.operators import notes_on, role_of
 from gpuslice.reports.explain.pods import ExplainedPod, belongs_to
 from gpuslice.reports.explain.rollout import ALL_AT_ONCE, Pace, Rollout, pace_of
 from gpuslice.reports.explain.stored import Stored, read_stored
-from gpuslice.reports.explain.templates import Template, mapping_at
+from gpuslice.reports.explain.templates import Template
+from gpuslice_extender.webhook.documents import mapping_at
 
 MAX_REPLICAS_PLACED = 1000
 # The DaemonSet controller adds these to each pod.
@@ -41,29 +40,6 @@ _DAEMON_TOLERATIONS = tuple(
         *("disk-pressure", "memory-pressure", "pid-pressure"),
     )
 )
-
-
-@dataclass
-class _Group:
-    """The pods of one template."""
-
-    new: Newcomer
-    replicas: int
-    warnings: list[str]
-    notes: list[str]
-    # Those of the cluster's pods that stay as they are.
-    current: list[ExplainedPod] = field(default_factory=list)
-    # Those that would go.
-    old: list[ExplainedPod] = field(default_factory=list)
-
-    @property
-    def bound(self) -> list[Placed]:
-        pods = (pod for pod in self.current if pod.spec.node_name)
-        return [Placed(pod.metadata.uid, pod.spec.node_name) for pod in pods]
-
-    @property
-    def waits_as_gang(self) -> bool:
-        return len(self.bound) < self.replicas and bool(unbound_pod(self.new.pod).membership)
 
 
 class WorkloadExplainer:
@@ -81,78 +57,60 @@ class WorkloadExplainer:
         self._dry_run = dry_run
         self._namespace = namespace
         self._live = live
+        self._manifest = manifest
         self._chain = AdmissionChain(api, dry_run.snapshot, manifest, namespace)
         self._namespaces_seen: set[str] = set()
         self._has_read_claims = False
 
     async def explain(self, *workloads: WorkloadObject) -> list[Explanation]:
         """Gangs come last, since their members may be in several workloads."""
-        parts = [part for workload in workloads for part in await self._explain(workload)]
-        gangs: dict[frozenset[str], list[_Group]] = {}
-        for part in parts:
-            if isinstance(part, _Group) and (membership := named_membership(part.new.pod.metadata)):
-                names = self._dry_run.snapshot.view.gang_names(membership)
-                gangs.setdefault(names, []).append(part)
-        told = {id(it): told for each in gangs.values() async for it, told in self._as_gang(each)}
-        return [told[id(part)] if isinstance(part, _Group) else part for part in parts]
+        jobs = (it for it in workloads if it.is_train_job)
+        runtimes = {id(self._manifest.runtime_for(job, self._namespace)) for job in jobs}
+        makers = (it for it in workloads if id(it) not in runtimes)
+        parts = [part for workload in makers for part in await self._explain(workload)]
+        gangs = await try_gangs(self._dry_run, [it for it in parts if isinstance(it, Group)])
+        return [self._noted(it, gangs[it]) if isinstance(it, Group) else it for it in parts]
 
-    async def _explain(self, workload: WorkloadObject) -> list[Explanation | _Group]:
+    async def _explain(self, workload: WorkloadObject) -> list[Explanation | Group]:
         namespace = workload.namespace or self._namespace
         if namespace not in self._namespaces_seen:
             self._namespaces_seen.add(namespace)
             self._dry_run.enforce(await self._chain.quotas(namespace))
+        try:
+            workload = await self._chain.as_made(workload, namespace)
+        except RequestError as error:
+            return [refused(workload.title, f"would be refused: {error}")]
+        except MalformedError as error:
+            self.skipped.append(str(error))
+            return []
         stored = await read_stored(self._api, workload, namespace, live=self._live)
         if stored.ended:
             summary = f"has ended ({stored.ended}), and makes no more pods unless created again"
             return [Explanation(subject=workload.title, verdict=Verdict.BOUND, summary=summary)]
         parts = [await self._group(workload, it, namespace, stored) for it in workload.templates]
-        groups = [part for part in parts if isinstance(part, _Group)]
+        groups = [part for part in parts if isinstance(part, Group)]
         spare = self._share_out(self._own_pods(workload, namespace), groups, stored)
         # Where a part makes no new pods, there is no telling which old ones would go.
-        if len(groups) == len(parts):
+        if groups and len(groups) == len(parts):
             groups[0].old = spare
         for group in groups:
             group.new.siblings = {pod.metadata.uid for it in groups for pod in it.current}
+            group.stored = next((pod for it in groups for pod in it.current), None)
         return [
             await self._answer(workload, part)
-            if isinstance(part, _Group) and not part.waits_as_gang
+            if isinstance(part, Group) and not part.waits_as_gang
             else part
             for part in filter(None, parts)
         ]
 
-    async def _as_gang(self, groups: list[_Group]) -> AsyncIterator[tuple[_Group, Explanation]]:
-        dry_run, members, refusals = self._dry_run, [], []
-        for group in groups:
-            dry_run.remove(*group.old)
-            new, waiting = group.new, group.current[len(group.bound) :]
-            if group.current:  # Its pods know their controller better than the template does.
-                new.pod.metadata.owner_references = group.current[0].metadata.owner_references
-            own = {pod.metadata.uid: new for pod in waiting}
-            for _ in range(min(group.replicas - len(group.current), MAX_GANG_SIZE)):
-                if reason := dry_run.quota_objection(new):
-                    refusals.append(f"Further pods would be refused: {reason}.")
-                    break
-                dry_run.create(new)
-                own[dry_run.new_uid()] = new
-            members.append(own)
-        everyone = {uid: new for own in members for uid, new in own.items()}
-        gang = await try_gang(dry_run, everyone) if everyone else GangOutcome(summary="has no pod")
-        for group, own in zip(groups, members, strict=True):
-            placed = [*group.bound, *(gang.placed[uid] for uid in own if uid in gang.placed)]
-            told = gang.told(self._outcome(group, placed, len(group.bound) + len(own)))
-            advice = [*refusals, *told.advice, *group.notes, *self._unread()]
-            yield group, replace(told, warnings=group.warnings, advice=advice)
-
     async def _group(
         self, workload: WorkloadObject, template: Template, namespace: str, stored: Stored
-    ) -> _Group | Explanation | None:
+    ) -> Group | Explanation | None:
         title = workload.title_of(template)
+        batches = partial(workload.batches, template)
+        first = next(batches())
         try:
-            controller = {"kind": workload.kind, "name": workload.name or "unnamed"}
-            owned = workload.kind != "Pod"
-            admitted = await self._chain.admit(
-                title, template, namespace, controller if owned else None
-            )
+            admitted = await self._chain.admit(title, template, namespace, first)
             if admitted.left_to:
                 self.skipped.append(f"{title} is left to the scheduler {admitted.left_to}")
                 return None
@@ -172,8 +130,12 @@ class WorkloadExplainer:
         if workload.kind == "DaemonSet":
             new.pod.spec.tolerations = (*(new.pod.spec.tolerations or ()), *_DAEMON_TOLERATIONS)
             replicas = len(self._dry_run.tolerable_nodes(new.pod))
-        notes = [*template.notes, *_on_hold(workload.document)]
-        return _Group(new, replicas, admitted.warnings, notes)
+        notes = [
+            *template.notes,
+            *notes_on(first, workload.pod_group),
+            *_on_hold(workload.document),
+        ]
+        return Group(new, replicas, admitted.warnings, notes, batches)
 
     def _own_pods(self, workload: WorkloadObject, namespace: str) -> list[ExplainedPod]:
         """Bound ones first, and then the oldest. Terminating ones are taken off the cluster."""
@@ -190,7 +152,7 @@ class WorkloadExplainer:
         )
 
     def _share_out(
-        self, pods: list[ExplainedPod], groups: list[_Group], stored: Stored
+        self, pods: list[ExplainedPod], groups: list[Group], stored: Stored
     ) -> list[ExplainedPod]:
         """Give each group the pods that would stay as they are, and return the rest."""
         for group in groups if pods else ():
@@ -198,6 +160,9 @@ class WorkloadExplainer:
                 staying = [it for it in pods if belongs_to(it, "ReplicaSet", stored.replica_set)]
             else:
                 staying = pods if self._live else self._alike(pods, group.new.pod)
+            if groups[1:]:
+                role = role_of(group.new.pod.metadata.labels)
+                staying = [it for it in staying if role_of(it.metadata.labels) in ("", role)]
             group.current = staying[: group.replicas]
             kept = {pod.metadata.uid for pod in group.current}
             pods = [pod for pod in pods if pod.metadata.uid not in kept]
@@ -208,7 +173,7 @@ class WorkloadExplainer:
         needs, nodes = requests_of(new), {"", *self._dry_run.tolerable_nodes(new)}
         return [pod for pod in pods if requests_of(pod) == needs and pod.spec.node_name in nodes]
 
-    async def _answer(self, workload: WorkloadObject, group: _Group) -> Explanation:
+    async def _answer(self, workload: WorkloadObject, group: Group) -> Explanation:
         if group.old:
             group.notes.append(f"It gives up {counted(len(group.old), 'pod')} that it has now.")
         rolls = workload.kind == "Deployment" and len(group.bound) < group.replicas
@@ -227,10 +192,13 @@ class WorkloadExplainer:
             with self._dry_run.what_if():
                 told = await self._roll_out(group, ALL_AT_ONCE)
             told = replace(told, summary=f"makes no pod for now; one {told.summary}")
+        return self._noted(group, told)
+
+    def _noted(self, group: Group, told: Explanation) -> Explanation:
         advice = [*told.advice, *group.notes, *self._unread()]
         return replace(told, warnings=group.warnings, advice=advice)
 
-    def _all_bound(self, group: _Group) -> Explanation:
+    def _all_bound(self, group: Group) -> Explanation:
         bound = group.bound
         told = self._outcome(group, bound, len(bound))
         where = listed(list(dict.fromkeys(each.node for each in bound)), 5)
@@ -239,7 +207,7 @@ class WorkloadExplainer:
             return replace(told, verdict=Verdict.BOUND, summary=f"has {which} bound, on {where}")
         return replace(told, summary=f"already has {which} bound, on {where}")
 
-    async def _roll_out(self, group: _Group, pace: Pace) -> Explanation:
+    async def _roll_out(self, group: Group, pace: Pace) -> Explanation:
         bound, title = group.bound, group.new.title
         waiting = group.current[len(bound) :]
         try:
@@ -265,7 +233,7 @@ class WorkloadExplainer:
             told, self._dry_run, rollout.blocked, list(self._dry_run.snapshot.nodes)
         )
 
-    async def _on_each_node(self, group: _Group) -> Explanation:
+    async def _on_each_node(self, group: Group) -> Explanation:
         dry_run, new, placed, full = self._dry_run, group.new, group.bound, []
         dry_run.remove(*group.current[len(placed) :])
         unserved = set(dry_run.tolerable_nodes(new.pod)) - {each.node for each in placed}
@@ -279,7 +247,7 @@ class WorkloadExplainer:
             return told
         return with_reasons(told, dry_run, new, full or list(dry_run.snapshot.nodes))
 
-    def _outcome(self, group: _Group, placed: list[Placed], tried: int) -> Explanation:
+    def _outcome(self, group: Group, placed: list[Placed], tried: int) -> Explanation:
         return outcome(self._dry_run.snapshot, group.new, placed, group.replicas, tried)
 
     def _unread_claims(self) -> set[str]:
