@@ -11,6 +11,7 @@ import structlog
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, encode_allocation, peak_shares
+from gpuslice.domain.gang import BOUND_UNDER
 from gpuslice.domain.koordinator_record import encode_koordinator_record
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
@@ -142,9 +143,11 @@ class Binder:
             return {}
         allocation = Allocation(pod_uid=args.pod_uid, node=args.node, grants=placement)
         pod, moved_from = view.unbound(args.pod_uid), view.moved_from(args.pod_uid)
+        terms = view.gang_terms(args.pod_uid)
         protected = bool(pod and view.protects(pod))
         return {
             **({names.MOVED_FROM: moved_from} if moved_from else {}),
+            **({} if terms is None else {BOUND_UNDER: terms}),
             # A pod may have been created with the annotation, which would be its own word.
             **(
                 {names.PROTECTED: str(protected).lower()}

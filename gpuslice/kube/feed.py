@@ -8,6 +8,8 @@ import msgspec
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.footprint import Footprint
+from gpuslice.domain.gang import BOUND_UNDER
+from gpuslice.domain.gang_unit import OwnerKind
 from gpuslice.domain.kept_room import decode_kept
 from gpuslice.domain.names import KEPT_ROOM, MOVE_TO, MOVED_FROM, QUOTA_EXEMPT
 from gpuslice.domain.refusal import quotes_a_refusal
@@ -18,6 +20,7 @@ from gpuslice.domain.text import is_name
 from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.gang_owners import OwnerObject, owner_of
 from gpuslice.kube.gangs import membership_of, named_membership
 from gpuslice.kube.jobs import Job
 from gpuslice.kube.marks import ends_by, marks_of, scheduled_since, seconds_of, started_at
@@ -70,6 +73,7 @@ def feed_bound_pod(scheduler: Scheduler, pod: Pod, footprint: Footprint, now: fl
         started=started_at(pod),
         marks=marks_of(metadata),
         membership=membership,
+        gang_terms=metadata.annotations.get(BOUND_UNDER),
         replica=replica,
         now=now,
     )
@@ -104,6 +108,10 @@ def feed_namespace(scheduler: Scheduler, namespace: KubeObject) -> None:
 
 def feed_job(scheduler: Scheduler, job: Job) -> None:
     scheduler.job_changed(job.metadata.uid, JobTerms(job.has_own_terms) if job.is_live else None)
+
+
+def feed_owner(scheduler: Scheduler, kind: OwnerKind, workload: OwnerObject) -> None:
+    scheduler.owner_changed((kind, workload.metadata.key), owner_of(kind, workload))
 
 
 def metadata_of(pod: UnboundPod) -> Metadata:

@@ -28,6 +28,7 @@ class Metadata(Fields):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    generation: int = 0
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     deletion_grace_period_seconds: int | None = None
@@ -36,6 +37,8 @@ class Metadata(Fields):
     owner_references: list[OwnerReference] = []
     # Why part of the object is missing. This is ours: the API server sends no such field.
     unreadable: str = ""
+    # Ours too: the PodGroup that a pod's spec names, beside the other spellings of its gang.
+    pod_group: str = ""
 
     @property
     def key(self) -> str:
@@ -94,6 +97,10 @@ class Spread(Fields):
     match_label_keys: list[str] | None = None
 
 
+class SchedulingGroup(Fields):
+    pod_group_name: str | None = None
+
+
 class PodSpec(Fields):
     node_name: str = ""
     scheduler_name: str = ""
@@ -108,6 +115,7 @@ class PodSpec(Fields):
     affinity: Affinity | None = None
     topology_spread_constraints: list[Spread] | None = None
     resource_claims: list[Fields] | None = None
+    scheduling_group: SchedulingGroup | None = None
 
 
 class PodStatus(Fields):
@@ -122,10 +130,16 @@ class Pod(KubeObject):
     spec: PodSpec = msgspec.field(default_factory=PodSpec)
     status: PodStatus = msgspec.field(default_factory=PodStatus)
 
+    def __post_init__(self) -> None:
+        if group := self.spec.scheduling_group:
+            self.metadata.pod_group = group.pod_group_name or ""
+
     def as_unreadable(self, cause: str) -> Self:
         """Without what its owner wrote, so that nothing keeps it from being counted on its node."""
         pod = type(self)(
-            metadata=replace(self.metadata, labels={}, annotations={}, unreadable=cause)
+            metadata=replace(
+                self.metadata, labels={}, annotations={}, pod_group="", unreadable=cause
+            )
         )
         pod.spec.node_name, pod.spec.priority = self.spec.node_name, self.spec.priority
         pod.status.phase, pod.status.start_time = self.status.phase, self.status.start_time

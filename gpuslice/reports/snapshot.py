@@ -20,8 +20,23 @@ from gpuslice.kube.elastic_quotas import (
     read_quota,
     resolve,
 )
-from gpuslice.kube.feed import feed_bound_pod, feed_device, feed_job, feed_namespace, feed_node
-from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, named_membership, pod_group_of
+from gpuslice.kube.feed import (
+    feed_bound_pod,
+    feed_device,
+    feed_job,
+    feed_namespace,
+    feed_node,
+    feed_owner,
+)
+from gpuslice.kube.gang_owners import OWNERS, OwnerObject
+from gpuslice.kube.gangs import (
+    POD_GROUPS,
+    FinishedPod,
+    PodGroupObject,
+    named_membership,
+    pod_group_of,
+    unheeded_fields,
+)
 from gpuslice.kube.informer import Store, deliver, list_all
 from gpuslice.kube.jobs import Job, job_owner
 from gpuslice.kube.objects import Device, KubeObject, Node, Pod
@@ -48,6 +63,8 @@ class Snapshot:
     quotas: list[ElasticQuota] = field(default_factory=list)
     # The optional kinds of object that the cluster has, and that we may not list.
     forbidden: set[str] = field(default_factory=set)
+    # By API group and NAMESPACE/NAME: the warning about a PodGroup's fields that have no effect.
+    unheeded: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def set_quotas(self, quotas: Iterable[ElasticQuota]) -> None:
         self.quotas[:] = resolve(quotas)
@@ -131,13 +148,20 @@ async def read_with_pods(
 async def read_gangs(api: Api, snapshot: Snapshot) -> None:
     """Add what tells how many members each gang needs."""
     scheduler = snapshot.scheduler
-    for api_group, resource in POD_GROUPS.items():
+    for kind, resource in POD_GROUPS.items():
         for group in await list_optional(api, resource, PodGroupObject, snapshot):
-            scheduler.pod_group_changed(api_group, group.metadata.key, pod_group_of(group))
-    members = (pod.metadata for pod in snapshot.pods.values() if named_membership(pod.metadata))
-    for namespace in sorted({metadata.namespace for metadata in members}):
-        for pod in await list_all(api, PODS, KubeObject, namespace, SUCCEEDED):
-            scheduler.member_succeeded(pod.metadata.uid, named_membership(pod.metadata))
+            scheduler.pod_group_changed(kind, group.metadata.key, pod_group_of(group))
+            if warning := unheeded_fields(group):
+                snapshot.unheeded[kind.partition("/")[0], group.metadata.key] = warning
+    members = {it for pod in snapshot.pods.values() if (it := named_membership(pod.metadata))}
+    for namespace in sorted({it.name.partition("/")[0] for it in members}):
+        for pod in await list_all(api, PODS, FinishedPod, namespace, SUCCEEDED):
+            scheduler.member_succeeded(pod.metadata.uid, pod.membership)
+    owners = {it for member in members for it in (member.unit.owner, member.unit.job) if it}
+    for owner_kind, namespace in sorted({(kind, key.partition("/")[0]) for kind, key in owners}):
+        resource = OWNERS[owner_kind].resource
+        for workload in await list_optional(api, resource, OwnerObject, snapshot, namespace):
+            feed_owner(scheduler, owner_kind, workload)
 
 
 async def read_consents(api: Api, snapshot: Snapshot) -> None:
@@ -149,9 +173,11 @@ async def read_consents(api: Api, snapshot: Snapshot) -> None:
             feed_job(snapshot.scheduler, job)
 
 
-async def list_optional(api: Api, resource: Resource, kind: type[T], snapshot: Snapshot) -> list[T]:
+async def list_optional(
+    api: Api, resource: Resource, kind: type[T], snapshot: Snapshot, namespace: str = ""
+) -> list[T]:
     try:
-        return await list_all(api, resource, kind)
+        return await list_all(api, resource, kind, namespace)
     except ApiError as error:
         if error.status not in (403, 404):
             raise

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership, PodGroup
+from gpuslice.domain.gang_terms import Owner
+from gpuslice.domain.gang_unit import OwnerKey, OwnerKind
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.kept_room import Kept
 from gpuslice.domain.marks import NO_MARKS, Marks
@@ -124,6 +126,14 @@ class Scheduler:
         """Text says why it cannot be read."""
         self._gangs.set_pod_group(api_group, name, group)
 
+    def owner_changed(self, key: OwnerKey, owner: Owner | str | None) -> None:
+        """Text says why it gives a gang no size."""
+        self._gangs.set_owner(key, owner)
+
+    def owners_unlisted(self, kinds: Iterable[OwnerKind]) -> None:
+        """The gangs of these kinds of owner wait until they are listed."""
+        self._books.roster.set_unlisted(kinds)
+
     def member_succeeded(self, uid: str, membership: Membership | None) -> None:
         """None once that pod is deleted."""
         self._books.roster.set_succeeded(uid, membership)
@@ -164,6 +174,7 @@ class Scheduler:
         started: float | None = None,
         marks: Marks = NO_MARKS,
         membership: Membership | None = None,
+        gang_terms: str | None = None,
         replica: Replica | None = None,
         now: float = 0.0,
     ) -> None:
@@ -193,7 +204,7 @@ class Scheduler:
         if replica and (pod := self._pods.get(uid)) and pod.moved_from:
             replica = replace(replica, moved_from=pod.moved_from)
         self._replicas.set_bound(uid, None if terminating else replica, bound.started)
-        self._forget(uid, now, None if terminating else membership)
+        self._forget(uid, now, None if terminating else membership, gang_terms)
 
     def pod_gone(self, uid: str, now: float) -> None:
         self._forget(uid, now)
@@ -227,6 +238,8 @@ class Scheduler:
 
     def track(self, spec: UnboundPod, now: float) -> PendingPod:
         """The pod's record, made or brought up to date."""
+        if spec.membership:
+            spec = replace(spec, membership=self._books.roster.resolve(spec.membership))
         if (pod := self._pods.get(spec.uid)) is None:
             pod = PendingPod(spec, (-spec.priority, spec.created, next(self._arrivals)))
             if spec.unschedulable_since is not None:  # It has waited under an earlier leader.
@@ -410,7 +423,9 @@ class Scheduler:
     def _has_slice(self, uid: str) -> bool:
         return self._ledger.may_be_bound(uid) or uid in self._ledger.in_state(State.HELD)
 
-    def _forget(self, uid: str, now: float, membership: Membership | None = None) -> None:
+    def _forget(
+        self, uid: str, now: float, membership: Membership | None = None, terms: str | None = None
+    ) -> None:
         """As a pending pod. A bound one keeps its `membership`."""
         self._unwatched.pop(uid, None)
         self._backoff.waiting.pop(uid, None)
@@ -420,4 +435,4 @@ class Scheduler:
             self._reservations.forget(pod.spec, bound=bound)
             if not bound:
                 self._replicas.set_controller(uid, "")
-        self._gangs.set_member(uid, membership, now)
+        self._gangs.set_member(uid, membership, now, terms)

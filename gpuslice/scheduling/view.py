@@ -1,11 +1,13 @@
 """What the scheduler knows, for those outside it to read."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership
+from gpuslice.domain.gang_unit import OwnerKey
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.node_state import NodeState
@@ -162,13 +164,28 @@ class View:
         """Of the gang, and those that it is joined with."""
         return self._books.roster.names_of(membership)
 
+    def gang_terms(self, uid: str) -> str | None:
+        """What a member's Binding records."""
+        roster = self._books.roster
+        return roster.terms(gang) if (gang := roster.gang_of(uid)) else None
+
+    @property
+    def gang_owners(self) -> Collection[OwnerKey]:
+        return self._books.roster.owners.keys()
+
+    def pod_groups_in_use(self) -> set[tuple[str, str]]:
+        """By API group and NAMESPACE/NAME. Other schedulers' gangs have no slices."""
+        ours = (gang for gang in self._books.roster if gang.unbound or gang.run.holders)
+        return {(it.api_group, it.gang) for gang in ours for it in gang.stated if it.api_group}
+
     def part_bound_gangs(self) -> Iterator[PartBound]:
         for gang in sorted(self._books.roster, key=str):
             short = self._books.roster.shortfall(gang)
             if isinstance(short, Shortfall) and short.is_part_bound:
-                yield PartBound(
-                    str(gang), gang.names, len(short.placed), short.minimum, short.needs
+                needs = Counter(
+                    it.partition("#")[0] for it in (short.needs + short.missing).elements()
                 )
+                yield PartBound(str(gang), gang.names, len(short.placed), short.minimum, needs)
 
     def counts(self) -> Counts:
         gangs = self._books.roster.waiting

@@ -103,7 +103,14 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
   - {{ include "gpuslice.historyRule" . }}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
-  - {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
+  - {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
+  # The owners of gangs, which tell their sizes.
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [list, watch]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [list, watch]}
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups, podgroups/status], verbs: [patch]}
   - {apiGroups: [scheduling.x-k8s.io, nos.nebuly.com], resources: [elasticquotas, compositeelasticquotas], verbs: [list, watch, patch]}
   - {apiGroups: [scheduling.x-k8s.io, nos.nebuly.com], resources: [elasticquotas/status, compositeelasticquotas/status], verbs: [patch]}
@@ -114,6 +121,8 @@ rules:
       - podgroups.scheduling.x-k8s.io
       - podgroups.scheduling.sigs.k8s.io
       - podgroups.scheduling.volcano.sh
+      - podgroups.scheduling.run.ai
+      - podgroups.scheduling.k8s.io
       - elasticquotas.scheduling.x-k8s.io
       - elasticquotas.nos.nebuly.com
       - compositeelasticquotas.nos.nebuly.com

@@ -6,14 +6,18 @@ import pytest
 
 from gpuslice.domain import names
 from gpuslice.domain.gang import JOINED, parse_membership
+from gpuslice.domain.gang_unit import Controller
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.team_quota import Measure, QuotaError, Unit, parse_quota
 
 
 def test_one_annotation_makes_a_controllers_pods_a_gang():
-    membership = parse_membership("ns", {}, {names.GANG_SIZE: " 4\n"}, "train")
+    membership = parse_membership("ns", {}, {names.GANG_SIZE: " 4\n"}, Controller("train"))
     assert (membership.name, membership.minimum, membership.error) == ("ns/train", 4, "")
-    assert parse_membership("ns", {"app": "a"}, {names.GANG_TOPOLOGY: "rack"}, "train") is None
+    assert (
+        parse_membership("ns", {"app": "a"}, {names.GANG_TOPOLOGY: "rack"}, Controller("train"))
+        is None
+    )
 
 
 def test_kueues_group_whose_pods_come_one_by_one_is_no_gang():

@@ -33,4 +33,7 @@ def check_gangs(snapshot: Snapshot) -> Iterator[Finding]:
         # Its Bindings may be on their way.
         lasting = any(older_than_patience(it.creation_timestamp, now) for it in pods)
         yield (fault if lasting else warning)(f"{problem}.", fix)
+    for group in sorted(snapshot.unheeded.keys() & snapshot.view.pod_groups_in_use()):
+        fix = "If you rely on them, say the same on its pods, or with an ElasticQuota."
+        yield warning(f"{snapshot.unheeded[group]}.", fix)
     yield from check_listed(snapshot, "podgroups")

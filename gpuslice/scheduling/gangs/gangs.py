@@ -1,8 +1,12 @@
 """The scheduler's gangs, assembled. Members come and go here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec.structs import replace
 
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
+from gpuslice.domain.gang_terms import Owner
+from gpuslice.domain.gang_unit import OwnerKey
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Action
 from gpuslice.scheduling.gangs.kept import KeptRoom
@@ -24,9 +28,11 @@ class Gangs:
         self.line = Line(books, waitlist, self.planner, self.turns, self.kept)
         self._pods = books.pods
 
-    def set_member(self, uid: str, membership: Membership | None, now: float) -> None:
+    def set_member(
+        self, uid: str, membership: Membership | None, now: float, terms: str | None = None
+    ) -> None:
         """After any change to the pod. None takes it out of its gang."""
-        gang = self.roster.gang_of(uid)
+        gang, membership = self.roster.gang_of(uid), membership and self.roster.resolve(membership)
         if gang and gang.members[uid] != membership:
             self._leave(gang, uid)
         elif gang and uid not in self._pods and (pod := gang.unbound.get(uid)):
@@ -34,14 +40,13 @@ class Gangs:
             if uid in gang.nominees:
                 self.kept.drop_nominations(gang)
         if membership:
-            self.roster.join(uid, membership, self._pods.get(uid))
+            self.roster.join(uid, membership, self._pods.get(uid), terms)
 
     def set_pod_group(self, api_group: str, name: str, group: PodGroup | str | None) -> None:
-        for uid in self.roster.set_pod_group(api_group, name, group):
-            if gang := self.roster.gang_of(uid):
-                membership = gang.members[uid]
-                self._leave(gang, uid)
-                self.roster.join(uid, membership, self._pods.get(uid))
+        self._rejoin(self.roster.set_pod_group(api_group, name, group))
+
+    def set_owner(self, key: OwnerKey, owner: Owner | str | None) -> None:
+        self._rejoin(self.roster.set_owner(key, owner))
 
     def edited(self, pod: PendingPod) -> None:
         if gang := self.roster.gang_of(pod.uid):
@@ -65,6 +70,18 @@ class Gangs:
         self.turns.tick(now, is_provisioning)
         actions, self.turns.actions = self.turns.actions, []
         return actions
+
+    def _rejoin(self, uids: Iterable[str]) -> None:
+        for uid in uids:
+            if gang := self.roster.gang_of(uid):
+                membership, terms = (
+                    self.roster.resolve(gang.members[uid]),
+                    gang.run.holders.get(uid),
+                )
+                self._leave(gang, uid)
+                if pod := self._pods.get(uid):
+                    pod.spec = replace(pod.spec, membership=membership)
+                self.roster.join(uid, membership, pod, terms)
 
     def _leave(self, gang: Gang, uid: str) -> None:
         turn, pod = self.turns.active.get(gang), gang.unbound.get(uid)

@@ -56,8 +56,13 @@ class KeptRoom:
         return any(self._nominated[it].victims for it in gang.nominees if it in self._nominated)
 
     def lift(self, gang: Gang) -> None:
-        """Inside a trial: drop all that is kept for the gang."""
+        """Inside a trial: drop all that is kept for the gang, but for members yet to be made."""
         vacated = [uid for uid in self._vacated if self._roster.vacancies[uid] is gang]
+        short = self._roster.shortfall(gang) if vacated else None
+        if isinstance(short, Shortfall) and short.missing:
+            vacated.sort(key=lambda uid: _likeness(self._vacated[uid], short))
+            unclaimed = max(len(vacated) - short.needs.total(), 0)
+            del vacated[: min(short.missing.total(), unclaimed)]
         for uid in (*vacated, *filter(self._nominated.__contains__, gang.nominees)):
             self._ledger.drop(uid)
 
@@ -93,3 +98,17 @@ class KeptRoom:
         short = self._roster.shortfall(gang) if gang.members else None
         running = isinstance(short, Shortfall) and short.is_part_bound
         return running and not self._roster.has_succeeded(uid)
+
+
+def _likeness(vacancy: Promise, short: Shortfall) -> int:
+    """In how many ways the member that left it is like one that waits."""
+    left = vacancy.footprint
+    return max(
+        (
+            (vacancy.marks.workload == pod.spec.marks.workload)
+            + ((left.cpu_millis, left.ram_bytes) == (pod.demand.cpu_millis, pod.demand.ram_bytes))
+            + (len(left.shares) == sum(it.request.count for it in pod.demand.containers))
+            for pod in short.waiting
+        ),
+        default=0,
+    )

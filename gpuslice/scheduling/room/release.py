@@ -21,6 +21,8 @@ def find_release(
     fork: Books, short: Shortfall, facts: Facts, now: float, *, is_due: bool
 ) -> Steps[Plan | Blocked]:
     """Before it is due, only a gang that would fit whole in another domain of its topology goes."""
+    if not short.may_be_released:
+        return Blocked()
     lead, budgets = short.waiting[0].spec, facts.budgets
     protected = {
         uid: why for uid, it in short.placed.items() if (why := protection(fork, uid, it, now))

@@ -7,20 +7,36 @@ from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
+from gpuslice.domain.gang_terms import Owner, lacking
+from gpuslice.domain.gang_unit import OwnerKey, OwnerKind
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise
+from gpuslice.scheduling.state.gang_sources import GangKey, GangSources, Minimum
 from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.succeeded import Succeeded
+
+
+@dataclass
+class Run:
+    """What a gang has been since its members first held cards."""
+
+    # By UID: the bound members that hold cards, each with the terms that its Binding recorded.
+    holders: dict[str, str | None] = field(default_factory=dict)
+    # The most members that it has had bound, or was bound for, since its size last changed.
+    reached: int = 0
+    # Members that succeeded and were then deleted.
+    cleaned_up: Counter[Membership] = field(default_factory=Counter)
 
 
 @dataclass(eq=False)
 class Gang:
-    # More than one where gangs are joined. Each has its own minimum.
-    names: frozenset[str]
+    key: GangKey
     # By UID. Those that are terminating or gated are not members.
     members: dict[str, Membership] = field(default_factory=dict)
     stated: Counter[Membership] = field(default_factory=Counter)
     # The members that the watch has not shown bound.
     unbound: dict[str, PendingPod] = field(default_factory=dict)
+    run: Run = field(default_factory=Run)
     holdup: Holdup | None = None
     # The ledger's `room_version` when it was last planned. Any other change sets this to -1.
     planned_at: int = -1
@@ -43,6 +59,15 @@ class Gang:
 
     def __str__(self) -> str:
         return " and ".join(sorted(self.names))
+
+    @property
+    def names(self) -> frozenset[str]:
+        """More than one where gangs are joined. Each has its own minimum."""
+        return self.key.names
+
+    @property
+    def rolls_out(self) -> bool:
+        return len({it.unit.revision for it in self.stated} - {""}) > 1
 
     @property
     def first(self) -> PendingPod:
@@ -70,13 +95,15 @@ class Shortfall:
     """What a gang still has to place."""
 
     gang: Gang
-    # By the name of the gang, or of each joined one. Empty once it has its minimum.
+    # By `Membership.name`. Empty once it has its minimum.
     needs: Counter[str]
     minimum: int
     # By rank.
     waiting: list[PendingPod]
     # Those that are bound or being bound, and not about to be evicted.
     placed: dict[str, Promise]
+    # What a running gang lacks besides. Those pods may never be made, so the others do not wait.
+    missing: Counter[str] = field(default_factory=Counter)
 
     @property
     def holds_cards(self) -> bool:
@@ -84,7 +111,12 @@ class Shortfall:
 
     @property
     def is_part_bound(self) -> bool:
-        return bool(self.needs) and self.holds_cards
+        return bool(self.needs or self.missing) and self.holds_cards
+
+    @property
+    def may_be_released(self) -> bool:
+        """Only if starting afresh would make it whole."""
+        return self.is_part_bound and not (self.missing or self.gang.rolls_out)
 
     @property
     def absent(self) -> int:
@@ -96,17 +128,16 @@ class Shortfall:
 class Roster:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._gangs: dict[frozenset[str], Gang] = {}
+        self._gangs: dict[GangKey, Gang] = {}
         self._gang_of: dict[str, Gang] = {}
         # Those that have unbound members.
         self.waiting: dict[Gang, None] = {}
         # By the UID of a member that is gone, and whose room is kept for its replacement.
         self.vacancies: dict[str, Gang] = {}
-        # By API group, and NAMESPACE/NAME.
-        self._pod_groups: dict[tuple[str, str], PodGroup | str] = {}
-        # They count towards the minimum, or a Job's last pods would never start.
-        self._succeeded: dict[str, tuple[str, str]] = {}
-        self._succeeded_by_controller = Counter[tuple[str, str]]()
+        self._sources = GangSources()
+        self._succeeded = Succeeded(self._sources)
+        # How many members each owner has.
+        self.owners = Counter[OwnerKey]()
 
     def fork(self, ledger: Ledger) -> "Roster":
         """The gangs themselves are shared, so read a gang's members within one step."""
@@ -121,95 +152,122 @@ class Roster:
     def gang_of(self, uid: str) -> Gang | None:
         return self._gang_of.get(uid)
 
-    def join(self, uid: str, membership: Membership, unbound: PendingPod | None) -> Gang:
-        """The pod must be in no other gang."""
-        names = self.names_of(membership)
-        if names not in self._gangs:
-            self._gangs[names] = Gang(names)
-        gang = self._gang_of[uid] = self._gangs[names]
+    def resolve(self, membership: Membership) -> Membership:
+        return self._sources.resolve(membership)
+
+    def join(
+        self, uid: str, membership: Membership, unbound: PendingPod | None, terms: str | None = None
+    ) -> Gang:
+        """The pod must be in no other gang. `terms` are those that its Binding recorded."""
+        key = self._sources.key_of(membership)
+        if key not in self._gangs:
+            self._gangs[key] = Gang(key)
+        gang = self._gang_of[uid] = self._gangs[key]
         if uid not in gang.members:
             gang.members[uid] = membership
             gang.stated[membership] += 1
+            self.owners.update(_owners_of(membership))
             gang.planned_at = -1
         if unbound:
             gang.unbound[uid], self.waiting[gang] = unbound, None
         else:
-            self._no_longer_waits(gang, uid)
+            self._note_bound(gang, uid, terms)
         return gang
 
     def leave(self, uid: str) -> None:
         if gang := self._gang_of.pop(uid, None):
-            gang.stated -= Counter([gang.members.pop(uid)])
+            gang.stated -= Counter([membership := gang.members.pop(uid)])
+            for owner in _owners_of(membership):
+                self.owners[owner] -= 1
+                if not self.owners[owner]:
+                    del self.owners[owner]
             gang.planned_at = -1
             self._no_longer_waits(gang, uid)
+            if uid in gang.run.holders:
+                del gang.run.holders[uid]
+                gang.run = gang.run if gang.run.holders else Run()
             if not gang.members:
-                del self._gangs[gang.names]
+                del self._gangs[gang.key]
 
     def set_pod_group(self, api_group: str, name: str, group: PodGroup | str | None) -> list[str]:
-        """Text says why it cannot be read. Returns the pods that now belong to another gang."""
-        if self._pod_groups.get((api_group, name)) == group:
+        """Text says why it cannot be read. Returns the pods that have to join anew."""
+        groups, key = self._sources.pod_groups, (api_group.partition("/")[0], name)
+        old = groups.pop(key, None)
+        if group is not None:
+            groups[key] = group
+        if old == group:
             return []
-        if group is None:
-            del self._pod_groups[api_group, name]
-        else:
-            self._pod_groups[api_group, name] = group
-        return [
-            uid
-            for gang in self._changed(name)
-            for uid, membership in gang.members.items()
-            if self.names_of(membership) != gang.names
-        ]
+        resized = (
+            isinstance(old, PodGroup)
+            and isinstance(group, PodGroup)
+            and (old.minimum, old.roles) != (group.minimum, group.roles)
+        )
+        return self._review(self._named(name), resized=resized)
+
+    def set_owner(self, key: OwnerKey, owner: Owner | str | None) -> list[str]:
+        """As `set_pod_group`."""
+        old = self._sources.owners.pop(key, None)
+        if owner is not None:
+            self._sources.owners[key] = owner
+        if old == owner or key not in self.owners:
+            return []
+        resized = isinstance(old, Owner) and isinstance(owner, Owner) and old.sizes != owner.sizes
+        gangs = (it for it in self if any(key in _owners_of(each) for each in it.stated))
+        return self._review(gangs, resized=resized)
+
+    def set_unlisted(self, kinds: Iterable[OwnerKind]) -> None:
+        self._sources.unlisted = set(kinds)
+        for gang in self.waiting:
+            gang.planned_at = -1
 
     def set_succeeded(self, uid: str, membership: Membership | None) -> None:
-        if old := self._succeeded.pop(uid, None):
-            self._succeeded_by_controller[old] -= 1
-            if not self._succeeded_by_controller[old]:
-                del self._succeeded_by_controller[old]
+        old = self._succeeded.set(uid, membership)
         if membership:
-            self._succeeded[uid] = membership.name, membership.controller
-            self._succeeded_by_controller[self._succeeded[uid]] += 1
-            self._changed(membership.name)
+            for gang in self._named(membership.gang):
+                gang.planned_at = -1
+        elif old and (its := self._gangs.get(self._sources.key_of(old))) and its.run.holders:
+            its.run.cleaned_up[self.resolve(old)] += 1
 
     def has_succeeded(self, uid: str) -> bool:
         return uid in self._succeeded
 
-    def minimums(self, gang: Gang) -> dict[str, int] | Holdup:
-        """Where members disagree, the largest counts."""
-        minimums = dict.fromkeys(gang.names, 0)
-        for each in gang.stated:
-            group = each.error or self._pod_groups.get((each.api_group, each.name))
-            if each.minimum:
-                minimum = each.minimum
-            elif isinstance(group, PodGroup):
-                minimum = group.minimum
-            elif group:
-                return Holdup(Wait.UNREADABLE, group)
-            else:
-                return Holdup(Wait.POD_GROUP, f"PodGroup {each.name} of {each.api_group}")
-            minimums[each.name] = max(minimums[each.name], minimum, 1)
-        if empty := [name for name, minimum in minimums.items() if not minimum]:
-            return Holdup(Wait.POD_GROUP, f"pod of the joined gang {min(empty)}")
-        return minimums
-
     def lacks_members(self, gang: Gang) -> Holdup | None:
         """A check that costs the same for a gang of any size, as it is made for each new member."""
-        minimums = self.minimums(gang)
+        minimums = self._sources.minimums(gang.names, gang.stated)
         if isinstance(minimums, Holdup):
             return minimums
-        least = sum(minimums.values())
-        enough = len(gang.members) + self._done(gang, running=True).total() >= least
-        return None if enough else Holdup(Wait.MEMBERS, str(least))
+        least = _total(minimums)
+        done = self._succeeded.of_this_run(gang.key, gang.stated, {}, running=True).total()
+        enough = len(gang.members) + done + self._earlier_steps(gang, least) >= least
+        return (
+            None
+            if enough or gang.run.holders or gang.rolls_out
+            else Holdup(Wait.MEMBERS, str(least))
+        )
 
     def shortfall(self, gang: Gang) -> Shortfall | Holdup:
-        minimums = self.minimums(gang)
+        minimums = self._sources.minimums(gang.names, gang.stated)
         if isinstance(minimums, Holdup):
             return minimums
-        placed = self.placed(gang)
-        needs = Counter(minimums) - Counter(gang.members[uid].name for uid in placed)
-        needs -= self._done(gang, running=bool(placed))
+        placed, members, least = self.placed(gang), gang.members, _total(minimums)
         waiting = [pod for uid, pod in gang.unbound.items() if uid not in placed]
         waiting.sort(key=lambda pod: pod.rank)
-        return Shortfall(gang, needs, sum(minimums.values()), waiting, placed)
+        names = [members[pod.uid].name for pod in waiting]
+        runs = not placed.keys().isdisjoint(gang.run.holders) or bool(placed and gang.rolls_out)
+        has = Counter(members[uid].name for uid in placed) + self._succeeded.of_this_run(
+            gang.key, gang.stated, gang.run.cleaned_up, running=bool(placed)
+        )
+        if runs and (owed := self._owed(gang, least)) < least:
+            least, needs = owed, lacking(min(gang.names), owed, Counter(), has, names)
+        else:
+            needs = Counter[str]()
+            for name, (total, roles) in minimums.items():
+                own = Counter({it: n for it, n in has.items() if _is_of(name, it)})
+                needs += lacking(name, total, roles, own, (it for it in names if _is_of(name, it)))
+        missing = needs - Counter(names)
+        made_up = Counter(list(missing.elements())[: self._earlier_steps(gang, least)])
+        needs, missing = needs - made_up, missing - made_up if runs else Counter()
+        return Shortfall(gang, needs - missing, least, waiting, placed, missing)
 
     def placed(self, gang: Gang) -> dict[str, Promise]:
         staying = filterfalse(self._ledger.leaving.__contains__, gang.members)
@@ -217,34 +275,90 @@ class Roster:
         return {uid: promise for uid in uids if (promise := self._ledger.get(uid))}
 
     def beyond_minimum(self, gang: Gang, placed: Iterable[str]) -> Counter[str]:
-        """How many of these members it can lose, by the name of the gang or of each joined one."""
-        minimums = self.minimums(gang)
+        """How many of these members it can lose, by `Membership.name`."""
+        minimums, spare = self._sources.minimums(gang.names, gang.stated), Counter[str]()
         if isinstance(minimums, Holdup):
-            return Counter()
-        has = Counter(gang.members[uid].name for uid in placed)
-        return has & (has + self._done(gang, running=True) - Counter(minimums))
+            return spare
+        live = Counter(gang.members[uid].name for uid in placed)
+        has = live + self._succeeded.of_this_run(gang.key, gang.stated, {}, running=True)
+        for name, (total, roles) in minimums.items():
+            own = sorted(it for it in has if _is_of(name, it))
+            left = sum(map(has.__getitem__, own)) - total
+            for role in own:
+                spare[role] = max(min(live[role], has[role] - roles[role], left), 0)
+                left -= spare[role]
+        return +spare
 
-    def _done(self, gang: Gang, *, running: bool) -> Counter[str]:
-        """Pods with no controller may be left from an earlier run of the same name."""
-        done = Counter[str]()
-        for name, controller in {(each.name, each.controller) for each in gang.stated}:
-            if controller or running:
-                done[name] += self._succeeded_by_controller[name, controller]
-        return done
+    def terms(self, gang: Gang) -> str:
+        """For a member's Binding to record. Empty while the gang grows to a new minimum."""
+        minimums = self._sources.minimums(gang.names, gang.stated)
+        if isinstance(minimums, Holdup):
+            return ""
+        least = _total(minimums)
+        grows = gang.run.holders and self._owed(gang, least) < least
+        return "" if grows else self._terms(gang, least)
 
     def names_of(self, membership: Membership) -> frozenset[str]:
-        group = self._pod_groups.get((membership.api_group, membership.name))
-        joined = membership.joined or (isinstance(group, PodGroup) and group.joined)
-        return joined or frozenset([membership.name])
+        return self._sources.key_of(membership).names
 
-    def _changed(self, name: str) -> Iterable[Gang]:
-        gangs = [gang for gang in self._gangs.values() if name in gang.names]
+    def _terms(self, gang: Gang, least: int) -> str:
+        return f"{least}/{self._sources.edition(gang.stated)}"
+
+    def _owed(self, gang: Gang, least: int) -> int:
+        """The minimum of a running gang. To ask for more than it has had is growth."""
+        run = gang.run
+        if run.reached >= least or self._terms(gang, least) in run.holders.values():
+            return least
+        return run.reached
+
+    def _note_bound(self, gang: Gang, uid: str, terms: str | None) -> None:
+        run, member, promise = gang.run, gang.members[uid], self._ledger.get(uid)
+        if promise and promise.footprint.shares and uid not in run.holders:
+            if terms is None and uid in gang.unbound:
+                terms = self.terms(gang)
+            elif terms is None and not member.whole:  # Bound by a release that recorded none.
+                run.reached = max(run.reached, member.minimum)
+            run.holders[uid] = terms
+        self._no_longer_waits(gang, uid)
+        run.reached = max(run.reached, len(gang.members) - len(gang.unbound))
+
+    def _earlier_steps(self, gang: Gang, least: int) -> int:
+        """They make up only for the members that no live owner is about to make."""
+        steps = self._succeeded.of_earlier_steps(gang.key, gang.stated, least)
+        return steps and max(min(steps, least - self._sources.expected(gang.stated)), 0)
+
+    def _named(self, name: str) -> list[Gang]:
+        return [gang for gang in self if name in gang.names]
+
+    def _review(self, gangs: Iterable[Gang], *, resized: bool) -> list[str]:
+        sources, moved = self._sources, list[str]()
         for gang in gangs:
             gang.planned_at = -1
-        return gangs
+            if resized:
+                gang.run.reached = len(gang.members) - len(gang.unbound)
+                gang.run.holders = dict.fromkeys(gang.run.holders, "")
+            stale = {
+                it
+                for it in gang.stated
+                if (sources.resolve(it), sources.key_of(it)) != (it, gang.key)
+            }
+            moved += [uid for uid, it in gang.members.items() if it in stale] if stale else []
+        return moved
 
     def _no_longer_waits(self, gang: Gang, uid: str) -> None:
         gang.unbound.pop(uid, None)
         if not gang.unbound:
             self.waiting.pop(gang, None)
             gang.holdup = gang.short_since = gang.part_bound_since = None
+
+
+def _owners_of(member: Membership) -> set[OwnerKey]:
+    return {it for it in (member.unit.owner, member.unit.job) if it}
+
+
+def _total(minimums: dict[str, Minimum]) -> int:
+    return sum(it.total for it in minimums.values())
+
+
+def _is_of(gang: str, name: str) -> bool:
+    return name.partition("#")[0] == gang
