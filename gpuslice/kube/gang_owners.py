@@ -13,13 +13,15 @@ from gpuslice.domain.gang_unit import (
     LWS_EXCLUSIVE,
     RAY_HEAD,
     WORKER,
+    OwnerKey,
     OwnerKind,
     follows_a_leader,
 )
 from gpuslice.domain.request import RequestError
+from gpuslice.kube.api import Json
 from gpuslice.kube.objects import Fields, KubeObject, Metadata
 from gpuslice.kube.resources import DEPLOYMENTS, JOBS, REPLICA_SETS, STATEFUL_SETS, Resource
-from gpuslice.kube.salvage import UNREADABLE, cause_of
+from gpuslice.kube.salvage import UNREADABLE, cause_of, decode_object
 
 Templates = dict[str, Template]
 
@@ -253,6 +255,32 @@ OWNERS = {
         Resource("/apis/batch.volcano.sh/v1alpha1", "jobs"), _VolcanoJob, _volcano_job
     ),
 }
+
+
+# The kinds that make an owner from a part of their spec, and the way to that part.
+_MAKERS = {
+    ("batch/v1", "CronJob"): ("Job", "jobTemplate", "spec"),
+    ("ray.io/v1", "RayJob"): ("RayCluster", "rayClusterSpec"),
+    ("ray.io/v1", "RayService"): ("RayCluster", "rayClusterConfig"),
+}
+
+
+def owner_in(document: Json, namespace: str) -> tuple[OwnerKey, Owner | str] | None:
+    """What a workload in a file would be to its pods, under its own name."""
+    version, written = str(document.get("apiVersion")), str(document.get("kind"))
+    name, *path = _MAKERS.get((version, written), (written,))
+    if path:
+        spec = document.get("spec")
+        for key in path:
+            spec = spec.get(key) if isinstance(spec, dict) else None
+        document = {"metadata": document.get("metadata", {}), "spec": spec}
+    for kind, reader in OWNERS.items():
+        if reader.resource.api_version == version and kind.split()[-1] == name:
+            workload = decode_object(msgspec.json.encode(document), OwnerObject)
+            workload.metadata.namespace = namespace
+            workload.metadata.name = workload.metadata.name or "unnamed"
+            return (kind, workload.metadata.key), owner_of(kind, workload)
+    return None
 
 
 def owner_of(kind: OwnerKind, workload: OwnerObject) -> Owner | str:

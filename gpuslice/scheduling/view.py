@@ -1,7 +1,7 @@
 """What the scheduler knows, for those outside it to read."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.domain.demand import Demand
@@ -162,7 +162,11 @@ class View:
 
     def gang_names(self, membership: Membership) -> frozenset[str]:
         """Of the gang, and those that it is joined with."""
-        return self._books.roster.names_of(membership)
+        return self._books.roster.key_of(membership).names
+
+    def gang_key(self, membership: Membership) -> Hashable:
+        """Equal for pods that start together. The steps of one job share their names."""
+        return self._books.roster.key_of(membership)
 
     def gang_terms(self, uid: str) -> str | None:
         """What a member's Binding records."""

@@ -18,7 +18,7 @@ def control_plane(plane_with_controllers):
 
 
 def job(name, completions):
-    pod = pod_manifest(name, gpu=800, annotations={names.GANG_SIZE: "4"})
+    pod = pod_manifest(name, gpu=800, annotations={names.GANG_SIZE: "all"})
     # The nodes have no kubelet, which the node controller soon notices.
     spec = pod["spec"] | {"restartPolicy": "Never", "tolerations": [{"operator": "Exists"}]}
     template = {"metadata": {"annotations": pod["metadata"]["annotations"]}, "spec": spec}

@@ -5,9 +5,11 @@ import time
 import pytest
 
 from gpuslice.domain import names
+from gpuslice.domain.gang import BOUND_UNDER
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.extender.test_preemption import CLAIMS, VOLUMES
 from tests.proxy import Fault
+from tests.scheduling.operators import of_jobset, replicated_job
 from tests.stack import limits, pod_manifest
 from tests.support import kinds
 from tests.support.cluster import PODS
@@ -48,6 +50,7 @@ def test_each_peers_spelling_makes_a_gang_though_its_crd_comes_later(stack):
             {"annotations": {"scheduling.k8s.io/group-name": "volcano"}},
             "scheduling.volcano.sh/v1beta1",
         ),
+        "kai": ({"annotations": {"pod-group-name": "kai"}}, "scheduling.run.ai/v2alpha2"),
         "inline": (
             {"annotations": {f"{KOORDINATOR}/name": "inline", f"{KOORDINATOR}/min-available": "2"}},
             None,
@@ -68,13 +71,29 @@ def test_each_peers_spelling_makes_a_gang_though_its_crd_comes_later(stack):
         assert reason in stack.why_waiting(f"{name}-0")
         if api_version:
             kinds.install(stack.admin, api_version, "PodGroup")
-            kinds.apply(stack.admin, api_version, "PodGroup", name, {"minMember": 2})
+            kinds.apply(stack.admin, api_version, "PodGroup", name, {"minMember": 2, "queue": "q"})
     assert stack.running() == {}
     for name, (details, _) in spellings.items():
         stack.submit(f"{name}-1", gpu=10, **details)
     runs(stack, **dict.fromkeys(spellings, 2))
     told = ["binding 2 member(s) of its gang together"] * len(spellings)
     eventually(lambda: stack.events("GangScheduled") == told)
+    warning = "These fields of PodGroup default/kai have no effect: spec.queue"
+    eventually(lambda: warning in stack.events("FieldsIgnored"))
+
+
+def test_a_jobset_has_its_size_from_its_owner_and_its_bindings_record_that(stack):
+    jobset = "jobset.x-k8s.io/v1alpha2", "JobSet"
+    kinds.install(stack.admin, *jobset)
+    kinds.apply(stack.admin, *jobset, "set", {"replicatedJobs": [replicated_job("w", 2, 1)]})
+    add_nodes(stack, "a")
+    stack.start_scheduling()
+    first, second = of_jobset("set", "w", 2, 1)
+    stack.admin.create(PODS, first)
+    assert "there is no" not in stack.why_waiting("set-w-0-0")
+    stack.admin.create(PODS, second)
+    for name in ("set-w-0-0", "set-w-1-0"):
+        assert stack.bound(name)["metadata"]["annotations"][BOUND_UNDER] == "2/1"
 
 
 @pytest.mark.parametrize("subresources", [{}, {"status": {}}], ids=["plain", "status"])

@@ -1,12 +1,15 @@
 """The unit that each operator means, its size, and the minimums of its roles."""
 
 import pytest
+import yaml
 
 from gpuslice.domain.gang import KAI, KUBERNETES, SCHEDULER_PLUGINS, VOLCANO
 from gpuslice.domain.gang_unit import JOBSET_EXCLUSIVE, LWS_EXCLUSIVE, VOLCANO_TASK, OwnerKind
+from gpuslice.kube.gang_owners import owner_in
 from gpuslice.kube.gangs import PodGroupObject, named_membership, pod_group_of, unheeded_fields
 from gpuslice.kube.objects import Pod
 from tests.build import decode
+from tests.docs.pages import blocks
 from tests.scheduling.operators import (
     ALL,
     LWS,
@@ -301,3 +304,18 @@ def test_each_field_of_a_pod_group_that_has_no_effect_is_named(spec, named):
 def test_a_roles_minimum_has_the_limits_of_a_gangs():
     group = decode({"spec": {"minMember": 1, "minTaskMember": {"a": -1}}}, PodGroupObject)
     assert "the minimum of 'a' is -1, and must be 0 to 10,000" in pod_group_of(group)
+
+
+def test_the_manuals_examples_have_the_sizes_that_it_says():
+    examples = (it for block in blocks("yaml") for it in yaml.safe_load_all(block))
+    owners = dict(filter(None, (owner_in(it, "ns") for it in examples)))
+    assert owners[OwnerKind.JOBSET, "ns/train"].sizes == {"workers": 4}
+    assert owners[OwnerKind.LEADER_WORKER_SET, "ns/serve"].sizes == {"leader": 1, "worker": 3}
+    assert owners[OwnerKind.RAY_CLUSTER, "ns/ray"].sizes == {"headgroup": 1, "gpus": 3}
+
+
+def test_a_cronjob_in_a_file_has_the_size_of_its_jobs():
+    cron = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "nightly"}}
+    key, owner = owner_in(cron | {"spec": {"jobTemplate": {"spec": job_spec(3)}}}, "ns")
+    assert (key, owner.sizes) == ((OwnerKind.JOB, "ns/nightly"), {"": 3})
+    assert "Job ns/nightly gives it no size" in owner_in(cron | {"spec": 3}, "ns")[1]

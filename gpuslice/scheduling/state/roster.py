@@ -298,8 +298,8 @@ class Roster:
         grows = gang.run.holders and self._owed(gang, least) < least
         return "" if grows else self._terms(gang, least)
 
-    def names_of(self, membership: Membership) -> frozenset[str]:
-        return self._sources.key_of(membership).names
+    def key_of(self, membership: Membership) -> GangKey:
+        return self._sources.key_of(membership)
 
     def _terms(self, gang: Gang, least: int) -> str:
         return f"{least}/{self._sources.edition(gang.stated)}"
