@@ -153,7 +153,7 @@ class Rehearsal(Scheduler):
         return trial._replace(
             lead=lead_of(task.pods).uid,
             topology_key=task.topology_key,
-            bound=[*short.placed] if short.is_part_bound else (),
+            bound=[*short.placed] if short.may_be_released else (),
             fits=seating.complete,
             nodes={pod.uid: node for pod, node in (seating.nodes | extras).items()},
             stuck=(seating.stuck or task.pods[0]).uid,

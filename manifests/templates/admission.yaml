@@ -45,8 +45,8 @@
 {{- $annotations := "object.metadata.?annotations.orValue({})" }}
 {{- $ourGang := printf "'gpuslice.io/gang-size' in %s" $annotations }}
 {{- $gangLabels := list "scheduling.x-k8s.io/pod-group" "pod-group.scheduling.sigs.k8s.io" "pod-group.scheduling.sigs.k8s.io/name" "kueue.x-k8s.io/pod-group-name" }}
-{{- $gangAnnotations := list "gang.scheduling.koordinator.sh/name" "scheduling.k8s.io/group-name" "scheduling.volcano.sh/group-name" "gpuslice.io/gang-name" }}
-{{- $anyGang := printf "(%s.exists(key, key in object.metadata.?labels.orValue({})) || %s.exists(key, key in %s))" (toJson $gangLabels) (toJson $gangAnnotations) $annotations }}
+{{- $gangAnnotations := list "gang.scheduling.koordinator.sh/name" "scheduling.k8s.io/group-name" "scheduling.volcano.sh/group-name" "gpuslice.io/gang-name" "pod-group-name" }}
+{{- $anyGang := printf "(%s.exists(key, key in object.metadata.?labels.orValue({})) || %s.exists(key, key in %s) || has(dyn(object.spec).schedulingGroup))" (toJson $gangLabels) (toJson $gangAnnotations) $annotations }}
 {{- $noSlice := printf "!(%s)" $asksForSlice }}
 
 {{- /* Only these four can stop a pod when the webhook is down. */}}

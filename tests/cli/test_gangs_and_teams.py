@@ -119,3 +119,7 @@ def test_doctor_reports_a_gang_stuck_part_bound_and_a_malformed_quota(pool, gpus
     kinds.install(pool.admin, ELASTIC, "ElasticQuota")
     set_quota(pool.admin, "default", 200, 100)
     assert "min of cards (2) is above its max (1)" in problems("quotas")[0]
+
+
+def test_explain_takes_a_gangs_size_from_the_workload_in_the_file(pool, explain):
+    assert "4 of 5 members fit" in explain(job(5, "all", gpu=800))

@@ -43,8 +43,9 @@ def test_the_other_example_objects_are_accepted(control_plane):
     others = [each for each in EXAMPLES if each.get("kind", "Pod") != "Pod"]
     assert others
     kinds.install(control_plane.admin, kinds.ELASTIC, "ElasticQuota")
-    # Only Kueue itself can judge its objects.
-    for each in (it for it in others if not it["apiVersion"].startswith("kueue")):
+    # Only Kueue and the operators themselves can judge their objects.
+    foreign = "kueue", "jobset", "leaderworkerset", "ray", "trainer"
+    for each in (it for it in others if not it["apiVersion"].startswith(foreign)):
         path = kinds.path_of(each["apiVersion"], each["kind"]).replace("/apis/v1", "/api/v1")
         stored = control_plane.admin.create(f"{path}?dryRun=All&fieldValidation=Strict", each)
         assert stored["spec"].keys() >= each["spec"].keys()

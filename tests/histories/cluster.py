@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Policy
 from gpuslice.domain.footprint import footprint_of
+from gpuslice.domain.gang_terms import Owner, Template
 from gpuslice.domain.kept_room import decode_kept, encode_kept
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.refusal import Cause, Refusal
@@ -29,6 +30,12 @@ from tests.stack import cards
 
 CPUS = 32
 GRACE_SECONDS = 5
+
+
+def _show_owner(scheduler, workload):
+    if workload.whole:
+        owner = Owner(templates={"": Template(pods=workload.replicas)}, generation=workload.edits)
+        scheduler.owner_changed(workload.spec.membership.unit.owner, owner)
 
 
 class Cluster:
@@ -50,6 +57,7 @@ class Cluster:
         # The percent of the cluster that is asked for.
         self._load, self._names = rng.choice([60, 90, 130]), count()
         self.greed = Greed(self, random.Random(repr(rng.getstate())), 0.3 * greedy)
+        self._scaling = random.Random(f"scaling {rng.getstate()}")
         self.fail_over()
 
     def labels(self, node):
@@ -66,6 +74,7 @@ class Cluster:
         for workload in self.workloads.values():
             if workload.kind == "Job":
                 scheduler.job_changed(workload.name, JobTerms(workload.own_terms))
+            _show_owner(scheduler, workload)
 
     def fail_over(self):
         """The new leader has only what the API server shows, and a new kube-scheduler."""
@@ -90,7 +99,20 @@ class Cluster:
         self.workloads[workload.name] = workload
         if workload.kind == "Job":
             self.scheduler.job_changed(workload.name, JobTerms(workload.own_terms))
+        _show_owner(self.scheduler, workload)
         self._top_up(workload)
+
+    def scale(self, workload, replicas):
+        """Of a gang whose size is its owner's."""
+        self.seen["gangs scaled"] += 1
+        workload.replicas = workload.minimum = replicas
+        workload.edits, workload.most_running = workload.edits + 1, len(workload.running)
+        _show_owner(self.scheduler, workload)
+        live = [it for it in workload.pods.values() if not it.ends_by]
+        for pod in sorted(live, key=lambda it: not it.node)[replicas:]:
+            self._remove(pod)
+        self._top_up(workload)
+        self.referee.claims = [it for it in self.referee.claims if it.workload is not workload]
 
     def delete(self, workload):
         del self.workloads[workload.name]
@@ -107,7 +129,14 @@ class Cluster:
             self.delete(done := rng.choices(workloads, chances)[0])
             demand -= done.percent * done.replicas
         self.greed.tempt(new := self.new_workload())
+        if new.minimum == new.replicas and self._scaling.random() < 0.5:
+            new.whole = True
+            new.__post_init__()
         self.start(new)
+        whole = [it for it in self.workloads.values() if it.whole]
+        if whole and self._scaling.random() < 0.1:
+            scaled = self._scaling.choice(whole)
+            self.scale(scaled, self._scaling.choice([*{2, 3, 4, 5} - {scaled.replicas}]))
         if rng.random() < (0.5 if self._patient else 0.1) and (
             bound := [it for it in self.pods.values() if it.node]
         ):
@@ -175,6 +204,7 @@ class Cluster:
             started=pod.started,
             marks=spec.marks,
             membership=spec.membership,
+            gang_terms=pod.gang_terms,
             replica=replace(replica_of(spec), moved_from=pod.moved_from),
             ends_by=pod.ends_by,
             now=self.now,
@@ -219,7 +249,7 @@ class Cluster:
     def _bind(self, pod, node, grants):
         view = self.scheduler.view
         pod.node, pod.grants, pod.started = node, grants, int(self.now)
-        pod.moved_from = view.moved_from(pod.uid)
+        pod.moved_from, pod.gang_terms = view.moved_from(pod.uid), view.gang_terms(pod.uid)
         pod.edit(marks=replace(pod.spec.marks, admitted=view.protects(pod.spec)))
         self._show(pod)
         self.referee.bound(pod)

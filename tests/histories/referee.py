@@ -69,6 +69,7 @@ class Referee:
             assert percent_of(held) <= cluster.maxes[team]
             assert percent_of(it for it in held if it.workload.protected) <= cluster.mins[team]
         self._may_have_taken(pod.workload, {pod.node})
+        pod.workload.most_running = max(pod.workload.most_running, len(pod.workload.running))
 
     def committed(self, plan, victims):
         cluster = self.cluster
@@ -179,6 +180,8 @@ class Referee:
             assert (workload.movable or serves) and not (workload.pinned or workload.minimum)
         elif reason is Reason.RELEASED:
             assert workload is claimant and len(workload.running) < workload.minimum
+            assert len(workload.pods) >= workload.minimum, "a member has yet to be made"
+            assert len(workload.running) < workload.most_running, "it is only growing"
         elif reason is Reason.PREEMPTED:
             assert workload.priority < claimant.priority
             assert ours == theirs or None in (ours, theirs)

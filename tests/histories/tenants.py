@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, encode_allocation
+from gpuslice.domain.gang import ALL, BOUND_UNDER
 from gpuslice.domain.marks import SYSTEM_CRITICAL
 from gpuslice.kube.autoscalers import DO_NOT_DISRUPT
 from gpuslice.kube.feed import unbound_pod
@@ -39,6 +40,11 @@ class Workload:
     # Of its gang, if it is one.
     minimum: int = 0
     kind: str = "ReplicaSet"
+    # Whether its gang's size is `all`, and how often that has changed.
+    whole: bool = False
+    edits: int = 0
+    # Since the last change.
+    most_running: int = 0
     own_terms: bool = False
     protected: bool = False
     movable: bool = False
@@ -71,6 +77,7 @@ class Workload:
         labels = {"app": self.name} | marks | ({names.MOVABLE: "true"} if self.movable else {})
         annotations = {DO_NOT_DISRUPT: "true"} if self.pinned else {}
         annotations |= {names.GANG_SIZE: str(self.minimum)} if self.minimum else {}
+        annotations |= {names.GANG_SIZE: ALL} if self.whole else {}
         annotations |= {names.GANG_TOPOLOGY: "rack"} if self.one_rack else {}
         spec = {"priority": self.priority, "nodeSelector": {"name": self.node} if self.node else {}}
         amounts = {"gpu": self.percent, "cpu": self.cpu}
@@ -91,6 +98,7 @@ class Pod:
     grants: tuple = ()
     started: int = 0
     moved_from: str = ""
+    gang_terms: str | None = None
     # Since when filter has refused it for the evictions of those that it replaces.
     backs_off_since: float | None = None
     # Once it terminates: the end of its grace period, and when it is really gone.
@@ -112,6 +120,7 @@ class Pod:
             allocation = Allocation(pod_uid=self.uid, node=self.node, grants=self.grants)
             metadata["annotations"][names.ALLOCATION] = encode_allocation(allocation)
             metadata["annotations"][names.PROTECTED] = str(self.spec.marks.admitted).lower()
+            metadata["annotations"][BOUND_UNDER] = self.gang_terms or ""
             pod["spec"]["nodeName"] = self.node
             pod["status"] = {"phase": "Running", "startTime": timestamp(self.started)}
         if self.ends_by is not None:

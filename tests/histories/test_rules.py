@@ -64,5 +64,5 @@ def test_the_histories_have_every_kind_of_event():
     kinds = [Reason.PREEMPTED, Reason.RECLAIMED, Reason.MOVED, Reason.RELEASED, "gangs shrunk"]
     kinds += ["gangs ended", "claims met", "failovers", "hung", "stale", "reservations"]
     kinds += [Reason.OVER_GRANT, "protected offenders", "offenders in gangs", "back-offs"]
-    kinds += ["offenders under a budget"]
+    kinds += ["offenders under a budget", "gangs scaled"]
     assert all(seen[kind] for kind in kinds), seen

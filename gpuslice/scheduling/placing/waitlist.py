@@ -130,7 +130,8 @@ class Waitlist:
             self.search(pod, nodes)
 
     def expire(self, pod: PendingPod, nomination: Promise, now: float) -> None:
-        if not nomination.victims:
+        # A node whose CPU or RAM another pod has taken since may yet be cleared for this one.
+        if not nomination.victims and self._ledger.has_host_for(nomination.footprint):
             # Replicas that keep apart would each hold up the node in turn.
             rules = pod.spec.pod_rules
             for each in (
