@@ -161,7 +161,7 @@ class Rehearsal(Scheduler):
             lead=lead_of(task.pods).uid,
             topology_key=task.topology_key or max(it.levels.set_key for it in gang.stated),
             unknown_level=unknown_preferred(self._nodes, gang.stated),
-            bound=[*short.placed] if short.is_part_bound else (),
+            bound=[*short.placed] if short.may_be_released else (),
             fits=seating.complete,
             nodes={pod.uid: node for pod, node in (seating.nodes | extras).items()},
             stuck=(seating.stuck or task.pods[0]).uid,

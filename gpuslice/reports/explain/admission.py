@@ -16,6 +16,7 @@ from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota
 from gpuslice.kube.fit.device_claims import DeviceClaims
+from gpuslice.kube.gang_owners import owner_in
 from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, pod_group_of
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
@@ -95,6 +96,8 @@ class AdmissionChain:
         """Add what its operator makes. Raises RequestError for one that would be refused."""
         if workload.is_train_job:
             workload = await self._with_runtime(workload, namespace)
+        if owner := owner_in(workload.document, namespace):
+            self._snapshot.scheduler.owner_changed(*owner)
         if workload.pod_group:
             group = workload.pod_group.document
             group["metadata"]["namespace"] = namespace

@@ -70,7 +70,7 @@ async def try_gangs(dry_run: DryRun, groups: Sequence[Group]) -> dict[Group, Exp
     for group in groups:
         for part in _parts(group):
             if membership := named_membership(part.new.pod.metadata):
-                gangs.setdefault(dry_run.snapshot.view.gang_names(membership), []).append(part)
+                gangs.setdefault(dry_run.snapshot.view.gang_key(membership), []).append(part)
     results = {group: _Result(group.bound, len(group.bound)) for group in groups}
     blocked: set[frozenset[Newcomer]] = set()
     for parts in gangs.values():
