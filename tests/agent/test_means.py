@@ -19,6 +19,7 @@ from gpuslice_nodeagent.hardware.nvml import NvmlBackend
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
 from gpuslice_nodeagent.isolation.driver import DriverLimits
+from gpuslice_nodeagent.isolation.elf import SharedLibrary
 from gpuslice_nodeagent.isolation.evidence import Evidence
 from gpuslice_nodeagent.isolation.hami_core import without_side_effects
 from gpuslice_nodeagent.isolation.means import Means
@@ -85,6 +86,7 @@ def node(tmp_path, host, monkeypatch):
     ("build", "why"),
     [
         ("-DNEW_GLIBC", "would stop images with a glibc before 2.34"),
+        ("-lm", "would stop images that lack libm.so.6"),
         ("-DMISSING_SYMBOL", "undefined symbol: _dl_sym"),
         ("-Dstandin_limit=unused", "it caught no call to the driver"),
         ("text", "it is not a shared library"),
@@ -93,7 +95,7 @@ def node(tmp_path, host, monkeypatch):
     ],
 )
 async def test_a_library_that_could_stop_a_container_is_not_used(node, host, build, why):
-    if build.startswith("-D"):
+    if build.startswith("-"):
         host.hami_core(node.library, build)
     elif build == "text":
         node.library.write_text("<html>Not found</html>")
@@ -133,6 +135,8 @@ def test_the_library_stops_no_program_that_cannot_find_the_driver(host, tmp_path
         for it in (built, given)
     ]
     assert codes == [127, 0]
+    # Docker's busybox has glibc, and no libdl.
+    assert set(SharedLibrary(given.read_bytes()).needed) == {"libc.so.6"}
 
 
 async def test_only_a_process_with_the_library_at_work_is_evidence(host, tmp_path, request):

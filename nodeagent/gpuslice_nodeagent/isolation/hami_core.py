@@ -21,6 +21,9 @@ CACHE = "gpuslice.cache"
 _LOCKS = "/tmp/vgpulock"
 # The library sets its environment from this file, over whatever the process has.
 _OVERRIDES = "/overrideEnv"
+# That of CentOS 7, the oldest that CUDA images have had.
+_OLDEST_GLIBC = (2, 17)
+_IN_EVERY_IMAGE = ("libc.so.", "libpthread.so.", "ld-linux")
 
 # It makes no CUDA context, so it takes no memory from the card's pods.
 _TRIAL = f"""
@@ -39,8 +42,11 @@ def without_side_effects(content: bytes) -> bytes:
     """The library as containers get it. As it is built, it would stop or change their programs."""
     library = SharedLibrary(content)
     # Where the loader cannot find the driver, not even a shell would start. The library opens the
-    # driver itself, and needs these links only for the parts of glibc that they bring along.
-    library.replace_needed({"libcuda.so.1": "libdl.so.2", "libnvidia-ml.so.1": "libpthread.so.0"})
+    # driver itself, and needs these links only for what they bring along before glibc 2.34: libdl,
+    # which any program that calls it has too, and libpthread. A small image may have neither.
+    library.replace_needed("libcuda.so.1", "libc.so.6")
+    library.replace_needed("libnvidia-ml.so.1", "libpthread.so.0", optional=True)
+    library.weaken(("dlopen", "dlvsym"))
     # It would make every new file writable by all, take SIGUSR1 and SIGUSR2 from the program, and
     # crash in closing a driver that it had not found.
     library.disable(("umask", "signal", "dlclose"))
@@ -62,7 +68,17 @@ class HamiCore(Provider):
         """Unless an administrator has `asked_for` it, it limits only memory."""
         self._library = Library(library or USUAL_PATH, state, str(USUAL_PATH), without_side_effects)
         self._asked_for = asked_for
-        self.glibc = SharedLibrary(self._library.content).glibc
+
+    def why_unportable(self) -> str:
+        """Which images it would keep from starting, whatever the node."""
+        library = SharedLibrary(self._library.content)
+        if library.glibc > _OLDEST_GLIBC:
+            lack = f"with a glibc before {library.glibc[0]}.{library.glibc[1]}"
+        elif rare := sorted(it for it in library.needed if not it.startswith(_IN_EVERY_IMAGE)):
+            lack = f"that lack {rare[0][:80]}"
+        else:
+            return ""
+        return f"this build of HAMi-core would stop images {lack}"
 
     async def why_unproven(self) -> str:
         """Load it as a container would, over this node's driver."""

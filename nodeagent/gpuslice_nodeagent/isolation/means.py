@@ -21,8 +21,6 @@ from gpuslice_nodeagent.pods.watch import NodePods
 from gpuslice_nodeagent.settings.agent import AgentSettings
 from gpuslice_nodeagent.settings.isolation import AUTO, HAMI_CORE, MPS, NONE, VGPU_MANAGER
 
-# That of CentOS 7, the oldest that CUDA images have had. With an older one, no program would start.
-_OLDEST_GLIBC = (2, 17)
 _LIBRARY_POD = "gpuslice-library"
 _PULLING = "HAMi-core's image is being pulled"
 _PULL_SECONDS = 120
@@ -130,10 +128,7 @@ class Means:
             library = HamiCore(path, self._state, asked_for=False)
         except UserError as error:
             return str(error)
-        if library.glibc > _OLDEST_GLIBC:
-            major, minor = library.glibc
-            return f"this build of HAMi-core would stop images with a glibc before {major}.{minor}"
-        return await library.why_unproven() or library
+        return library.why_unportable() or await library.why_unproven() or library
 
     def _why_undelivered(self) -> str:
         """The chart's pod that copies the library to this node may be in trouble."""
