@@ -55,8 +55,8 @@ class SharedLibrary:
         """The new name may not be the longer, as nothing in the file moves."""
         if (index := self.needed.get(old)) is None:
             return
-        names = (f"\0{it.ljust(len(old), chr(0))}\0".encode() for it in (old, new))
-        self._content[self._strings] = self._content[self._strings].replace(*names)
+        before, after = (b"\0" + it.encode().ljust(len(old) + 1, b"\0") for it in (old, new))
+        self._content[self._strings] = self._content[self._strings].replace(before, after)
         if optional:
             at = self._sections[".dynamic"].sh_offset + index * _DYNAMIC_ENTRY_BYTES
             self._content[at : at + 8] = _DT_AUXILIARY.to_bytes(8, sys.byteorder)
