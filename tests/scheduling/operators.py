@@ -94,7 +94,12 @@ class Stage(Play):
         """`kind` is an owner's, or the API group of a PodGroup."""
         edited = self._sources.get((kind, name), {}).get("spec") != spec
         generation = self._generations[kind, name] = self._generations.get((kind, name), 0) + edited
-        metadata |= {"name": name, "namespace": "default", "uid": name, "generation": generation}
+        metadata = {
+            "name": name,
+            "namespace": "default",
+            "uid": name,
+            "generation": generation,
+        } | metadata
         self._sources[kind, name] = {"metadata": metadata, "spec": spec, "status": status or {}}
         self._show(kind, name)
 
