@@ -118,7 +118,7 @@ class Stage(Play):
             super().see_bound(uid, footprint)
             return
         pod = self._manifests[uid]
-        if uid not in self.nodes and self._records:
+        if uid not in self.nodes and self._records and self.specs[uid].membership:
             terms = {BOUND_UNDER: self.scheduler.view.gang_terms(uid)}
             pod["metadata"]["annotations"] = pod["metadata"]["annotations"] | terms
         self.nodes[uid] = footprint.node
