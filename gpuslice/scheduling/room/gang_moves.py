@@ -13,12 +13,11 @@ from gpuslice.scheduling.gangs.domains import path_of, preferred_by, required_by
 from gpuslice.scheduling.gangs.moved import heir_of
 from gpuslice.scheduling.gangs.planner import GangPlanner, Task
 from gpuslice.scheduling.plan import Protection
-from gpuslice.scheduling.pods import PendingPod, UnboundPod
+from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
-from gpuslice.scheduling.room.relocator import Relocator, replacement_of
+from gpuslice.scheduling.room.relocator import Relocator, replacement_spec
 from gpuslice.scheduling.room.rules import why_not_moved
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.fitter import only_on
 from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 _STEPS_PER_MEMBER = 1_500
@@ -101,13 +100,8 @@ def keep_slices(
 
 
 def _replacement(books: Books, gang: Gang, uid: str, to: Site | None) -> PendingPod:
-    replica, old = books.replicas.bound[uid], books.ledger.in_state(State.BOUND)[uid]
-    spec = UnboundPod(
-        uid=replacement_of(uid),
-        demand=only_on(replica.demand, to.cards) if to else replica.demand,
-        namespace=old.namespace,
-        priority=old.priority,
-        rules=replica.rules,
+    spec = replace(
+        replacement_spec(books, uid, to),
         membership=gang.members[uid],
         marks=Marks(workload=heir_of(gang)),
     )

@@ -25,6 +25,18 @@ def replacement_of(uid: str) -> str:
     return f"replacement of {uid}"
 
 
+def replacement_spec(books: Books, uid: str, to: Site | None) -> UnboundPod:
+    """What that pod will ask for, whether or not it is in a gang."""
+    replica, old = books.replicas.bound[uid], books.ledger.in_state(State.BOUND)[uid]
+    return UnboundPod(
+        uid=replacement_of(uid),
+        demand=only_on(replica.demand, to.cards) if to else replica.demand,
+        namespace=old.namespace,
+        priority=old.priority,
+        rules=replica.rules,
+    )
+
+
 class Relocator:
     """It remembers where there was room, so make one for each plan."""
 
@@ -65,14 +77,7 @@ class Relocator:
         """
         ledger, fitter, replica = self._ledger, self._books.fitter, self._replicas.bound[uid]
         old = ledger.in_state(State.BOUND)[uid]
-        spec = UnboundPod(
-            uid=replacement_of(uid),
-            demand=only_on(replica.demand, to.cards) if to else replica.demand,
-            namespace=old.namespace,
-            priority=old.priority,
-            rules=replica.rules,
-            controller=replica.controller,
-        )
+        spec = replace(replacement_spec(self._books, uid, to), controller=replica.controller)
         pod = PendingPod(spec, (0, 0, 0))
         with ledger.what_if() as trial:
             # Its team's max must hold for what it has afterwards.
