@@ -150,7 +150,7 @@ class Stack(Installation):
         going = [it["metadata"] for it in self.admin.list("/api/v1/pods")]
         going = [it for it in going if "deletionTimestamp" in it]
         for each in going:
-            self.admin.delete(f"{NAMESPACES}/{each['namespace']}/pods/{each['name']}")
+            self.admin.discard(f"{NAMESPACES}/{each['namespace']}/pods/{each['name']}")
         return [each["name"] for each in going]
 
     def pod(self, name):

@@ -3,6 +3,7 @@
 import json
 import ssl
 from collections.abc import Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,14 @@ class Admin:
         """Delete an object or a whole collection: at once, or with None as kubectl would."""
         options = {"kind": "DeleteOptions", "apiVersion": "v1", "gracePeriodSeconds": grace_seconds}
         return self.request("DELETE", path, options)
+
+    def discard(self, path: str) -> None:
+        """Delete an object that somebody else, such as a controller, may have deleted first."""
+        try:
+            self.delete(path)
+        except AdminError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
 
     def request(
         self,
