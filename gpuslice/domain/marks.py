@@ -1,4 +1,4 @@
-"""What a pod's metadata says about evicting it."""
+"""What a pod's metadata says about charging and evicting it."""
 
 from msgspec import Struct
 
@@ -17,6 +17,10 @@ class Marks(Struct, frozen=True, kw_only=True, gc=False):
     pinned: bool = False
     # The other pods of its job depend on it.
     leader: bool = False
+    # The team that it names, or that it was charged to when it was bound.
+    team: str = ""
+    # Its labels, among which a quota looks for its user.
+    labels: tuple[tuple[str, str], ...] = ()
 
 
 NO_MARKS = Marks()

@@ -52,8 +52,16 @@ QUOTA_EXEMPT = "gpuslice.io/quota-exempt"
 # A label of pods, and the annotation that says that one was bound with it, inside its team's min.
 PREEMPTIBLE = "gpuslice.io/preemptible"
 PROTECTED = "gpuslice.io/protected"
-# An annotation of ElasticQuotas.
+# The labels by which a pod names its team. The first that it has counts.
+TEAM_LABELS = ("quota.scheduling.koordinator.sh/name", "kai.scheduler/queue", "runai/queue")
+# Written on a Binding: the team that was charged, and the one at the top of the tree above it.
+TEAM = "gpuslice.io/team"
+DEPARTMENT = "gpuslice.io/department"
+# Annotations of quotas.
 MIN_RUNTIME = "gpuslice.io/min-runtime"
+OPEN_TO = "gpuslice.io/open-to"
+USER_LABEL = "gpuslice.io/user-label"
+USER_MAX = "gpuslice.io/user-max"
 # An annotation of Nodes.
 KEPT_ROOM = "gpuslice.io/kept-room"
 

@@ -31,6 +31,7 @@ from gpuslice.domain.quantity import (
 )
 
 MAX_RESOURCES = 64
+ANY_NAMESPACE = "*"
 
 
 class QuotaError(ValueError):
@@ -115,6 +116,7 @@ _MAX_AMOUNT = 1 << 62
 
 class TeamQuota(Struct, frozen=True, kw_only=True):
     name: str
+    # Their pods are charged to it unless they name another team.
     namespaces: tuple[str, ...]
     min: Amounts
     max: Amounts
@@ -124,10 +126,30 @@ class TeamQuota(Struct, frozen=True, kw_only=True):
     ignored: tuple[str, ...] = ()
     # For how many seconds a pod that has started is no victim. None leaves it to the extender.
     min_runtime: int | None = None
+    # The name of the team above it, or empty at the top of the tree.
+    parent: str = ""
+    # Whether pods may name it in a label. While no team is so, those labels do nothing.
+    nameable: bool = False
+    # The namespaces beside its own whose pods may name it, or ANY_NAMESPACE.
+    # None opens a team with no namespace to the namespaces that have no team.
+    open_to: frozenset[str] | None = None
+    # Its part of the spare room, against its siblings'. None takes its min.
+    weight: Amounts | None = None
+    # The label that tells its users apart, and the max of each.
+    user_label: str = ""
+    user_max: Amounts = {}
 
     @property
     def units(self) -> set[Unit]:
         return {unit for unit, _ in self.resources.values()}
+
+    def is_open_to(self, namespace: str, *, has_team: bool) -> bool:
+        """Whether a pod there may name it. `has_team` is whether any quota has the namespace."""
+        if namespace in self.namespaces:
+            return True
+        if self.open_to is None:
+            return not (self.namespaces or has_team)
+        return not self.open_to.isdisjoint((namespace, ANY_NAMESPACE))
 
     def guarantees(self, gpu: Gpu) -> list[Unit]:
         """The mins that apply to a card: those of its model, or else those of all cards."""
