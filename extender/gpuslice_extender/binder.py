@@ -145,7 +145,10 @@ class Binder:
         pod, moved_from = view.unbound(args.pod_uid), view.moved_from(args.pod_uid)
         terms = view.gang_terms(args.pod_uid)
         protected = bool(pod and view.protects(pod))
+        teams = (view.teams_of(pod) if pod else []) or [""]
         return {
+            names.TEAM: teams[0],
+            names.DEPARTMENT: teams[-1],
             **({names.MOVED_FROM: moved_from} if moved_from else {}),
             **({} if terms is None else {BOUND_UNDER: terms}),
             # A pod may have been created with the annotation, which would be its own word.

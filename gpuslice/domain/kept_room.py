@@ -35,6 +35,8 @@ class Kept(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True
     # Of the waiting pod, or of the one that is replaced.
     uid: str
     namespace: str
+    # The one that the pod names.
+    team: str = ""
     priority: Annotated[int, Meta(ge=-(1 << 31), le=1 << 31)] = 0
     slices: tuple[KeptSlice, ...] = ()
     cpu_millis: _Amount = 0

@@ -40,6 +40,7 @@ class Cause(Enum):
     HOST_KEPT = auto()
     NODE_KEPT = auto()
     TEAM_MAX = auto()
+    NO_TEAM = auto()
     GANG = auto()
     BACKING_OFF = auto()
 
@@ -91,6 +92,7 @@ _ABOUT_THE_NODE = {
     Cause.HOST_KEPT: "node(s) keep the CPU or RAM that it needs for another GPU pod",
     Cause.NODE_KEPT: "node(s) are kept for another GPU pod until that is bound",
     Cause.TEAM_MAX: "node(s) had no GPU room within the pod's ElasticQuota: ",
+    Cause.NO_TEAM: "node(s) give a GPU only to a pod that a team can be charged for: ",
     Cause.GANG: "node(s) wait for the pod's gang: ",
     Cause.BACKING_OFF: (
         "node(s) take the pod only after a back-off of up to 10 minutes as those it replaces were "

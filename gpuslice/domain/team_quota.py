@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from enum import Enum, auto
 from fractions import Fraction
 from functools import lru_cache
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -80,6 +80,7 @@ class Unit(Struct, frozen=True, cache_hash=True):
 
 
 Amounts = dict[Unit, Fraction]
+CARDS = Unit(Measure.CARDS)
 
 _NOUNS = {
     Measure.CARDS: "cards",
@@ -240,6 +241,15 @@ def charge(units: Iterable[Unit], shares: Iterable[tuple[Gpu | None, Share]]) ->
     """Alike slices get the same object, which must not be changed."""
     slices = tuple((_kind_of(gpu), share) for gpu, share in shares)
     return _charge(tuple(units), slices)
+
+
+def in_cards(amounts: Amounts, card_bytes: float) -> float:
+    """Roughly, in percent of a card. The tightest measure counts, and models add up."""
+    by_model: dict[str, float] = {}
+    for unit, amount in amounts.items():
+        scale = {Measure.BYTES: 100 / (card_bytes or inf), Measure.SLICES: 100}.get(unit.measure, 1)
+        by_model[unit.model] = min(by_model.get(unit.model, inf), float(amount) * scale)
+    return max(by_model.pop("", 0.0), sum(by_model.values()))
 
 
 def first_over(limits: Amounts, used: Amounts, more: Amounts) -> Unit | None:

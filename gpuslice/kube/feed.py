@@ -71,7 +71,7 @@ def feed_bound_pod(scheduler: Scheduler, pod: Pod, footprint: Footprint, now: fl
         namespace=sys.intern(metadata.namespace),
         created=_created(metadata),
         started=started_at(pod),
-        marks=marks_of(metadata),
+        marks=marks_of(metadata, bound=True),
         membership=membership,
         gang_terms=metadata.annotations.get(BOUND_UNDER),
         replica=replica,

@@ -1,8 +1,9 @@
-"""Read what a pod's metadata says about evicting it, and its times."""
+"""Read what a pod's metadata says about charging and evicting it, and its times."""
 
 import sys
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 
 from gpuslice.domain import names
 from gpuslice.domain.marks import Marks
@@ -25,9 +26,12 @@ _LEADERS = {
 }
 
 
-def marks_of(pod: Metadata) -> Marks:
+def marks_of(pod: Metadata, *, bound: bool = False) -> Marks:
+    """A bound pod stays with the team that was charged, whatever becomes of its labels."""
     labels, annotations = pod.labels, pod.annotations
     controller = next((it.uid for it in pod.owner_references if it.controller), "")
+    charged = annotations.get(names.TEAM) if bound else None
+    named = (labels.get(key) for key in names.TEAM_LABELS)
     return Marks(
         workload=sys.intern(controller or pod.key),
         protected=labels.get(names.PREEMPTIBLE, "").lower() == "false",
@@ -35,7 +39,15 @@ def marks_of(pod: Metadata) -> Marks:
         pinned=annotations.get(DO_NOT_DISRUPT, "false").strip().lower() != "false"
         or annotations.get(SAFE_TO_EVICT, "").strip().lower() == "false",
         leader=not _LEADERS.isdisjoint(labels.items()),
+        team=sys.intern(charged or next(filter(None, named), "")),
+        labels=tuple(map(_shared, labels.items())),
     )
+
+
+@lru_cache(maxsize=16_384)
+def _shared(label: tuple[str, str]) -> tuple[str, str]:
+    """Most pods have the labels of many others."""
+    return label
 
 
 def seconds_of(timestamp: str | None) -> float | None:

@@ -29,3 +29,7 @@ class Patience:
     moves_per_hour: int = 120
     # Until a pod that has started may be a victim. A team's quota can say otherwise.
     min_runtime: float = 0.0
+    # Until a team that is far over its fair share gives cards back for a pod or a gang.
+    rebalance_after: float = 900.0
+    # Until what a team has borrowed counts half as much against it.
+    half_life: float = 86_400.0

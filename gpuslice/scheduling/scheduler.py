@@ -19,6 +19,7 @@ from gpuslice.domain.kept_room import Kept
 from gpuslice.domain.marks import NO_MARKS, Marks
 from gpuslice.domain.names import ISOLATION_PROVIDER
 from gpuslice.domain.node_rules import NodeTraits
+from gpuslice.domain.past_use import PastUse
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.selectors import Selector
@@ -112,6 +113,10 @@ class Scheduler:
     def quotas_changed(self, quotas: Sequence[TeamQuota]) -> None:
         if self._teams.set_quotas(quotas):
             self._teams_changed()
+
+    def past_use_restored(self, record: PastUse) -> None:
+        """As an earlier leader stored it. Tell this once the quotas and the pods are known."""
+        self._books.fairness.restore(record)
 
     def namespace_changed(self, name: str, *, movable: bool = False, exempt: bool = False) -> None:
         self._replicas.set_namespace(name, movable=movable)
@@ -253,7 +258,12 @@ class Scheduler:
             return pod
         old, pod.spec = pod.spec, spec
         self._reservations.observe(spec, old.reserved)
-        if (old.demand, old.rules) != (spec.demand, spec.rules):
+        payer_of = self._teams.payer_of
+        is_relabelled = old.marks != spec.marks and payer_of(old) != payer_of(spec)
+        if is_relabelled and not self._ledger.may_be_bound(spec.uid):
+            self._reservations.end(spec.uid)
+            self._ledger.drop(spec.uid)
+        if is_relabelled or (old.demand, old.rules) != (spec.demand, spec.rules):
             self._waitlist.remove(pod)
             self._gangs.edited(pod)
         if old.membership != spec.membership:
@@ -374,7 +384,7 @@ class Scheduler:
             self._waitlist.run_searches(now, self._offer_room(now, self._steps_per_call))
             actions += self._waitlist.take_wakes(now)
         actions += self.room.tick(now, leading=leading)
-        self._teams.refresh()
+        self._books.fairness.advance(now)
         return actions + self._gangs.tick(now, self._holds.is_provisioning, leading=leading)
 
     def _offer_room(self, now: float, steps: float) -> SearchBudget:

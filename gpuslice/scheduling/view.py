@@ -1,7 +1,7 @@
 """What the scheduler knows, for those outside it to read."""
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.domain.demand import Demand
@@ -11,22 +11,24 @@ from gpuslice.domain.gang_unit import OwnerKey
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.past_use import PastUse
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
-from gpuslice.domain.team_quota import Amounts, TeamQuota
+from gpuslice.domain.team_quota import CARDS, Amounts, TeamQuota, charge
 from gpuslice.scheduling.packing.totals import ClusterTotals
-from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.pods import PendingPod, UnboundPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.reservations import Reservations
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.nodes import SMALLEST_SAMPLE
 from gpuslice.scheduling.state.roster import Shortfall
-from gpuslice.scheduling.teams.usage import Total
+from gpuslice.scheduling.teams.shares import fair_shares
+from gpuslice.scheduling.teams.team import Team, Total
 
 
 class TeamUse(NamedTuple):
     quota: TeamQuota
-    # What its bound pods have.
+    # What its bound pods have, with those of the teams below it.
     used: Amounts
 
 
@@ -143,12 +145,42 @@ class View:
     # Teams and gangs.
 
     def teams(self) -> list[TeamUse]:
+        """Each comes before those below it."""
         teams = (team for team in self._books.teams if team.has_quota)
         return [TeamUse(team.quota, team.sums[Total.BOUND]) for team in teams]
 
     def team(self, name: str) -> TeamUse | None:
         team = self._books.teams.named(name)
         return TeamUse(team.quota, team.sums[Total.BOUND]) if team else None
+
+    def teams_of(self, pod: UnboundPod) -> list[str]:
+        """The team that it is charged to, and those above it. Empty with no quota."""
+        team = self._books.teams.of(pod)
+        return [it.quota.name for it in team.line] if team and team.has_quota else []
+
+    def fair_shares(self, waiting: Iterable[UnboundPod] = ()) -> dict[str, float]:
+        """In percent of a card. `waiting` are pods that the scheduler may not have been told of."""
+        books, wanted = self._books, defaultdict[Team, float](float)
+        pods = {it.uid: PendingPod(it, (0, 0, 0)) for it in waiting} | books.pods
+        for team in books.teams:
+            own = (it for uid, it in team.charges.items() if uid not in pods)
+            wanted[team] += float(sum(it.amounts.get(CARDS, 0) for it in own))
+        for pod in pods.values():
+            if (its := books.teams.of(pod.spec)) and not books.fitter.without_team(pod):
+                wanted[its] += books.fitter.cards_for(pod)
+        models = self.totals().by_model.values()
+        free = sum(it.core_percent for it in models) - self._outside_teams()
+        shares = fair_shares(books.teams, books.fairness, free, wanted)
+        return {team.quota.name: share for team, share in shares.items()}
+
+    def past_use(self, now: float) -> PastUse:
+        return self._books.fairness.past_use(now)
+
+    def _outside_teams(self) -> float:
+        teams, bound = self._books.teams, self._ledger.in_state(State.BOUND).values()
+        outside = (it.footprint for it in bound if it.footprint.shares and not teams.of(it))
+        shares = [(self.gpu(it.node, card), share) for it in outside for card, share in it.shares]
+        return float(sum(charge([CARDS], [it]).get(CARDS, 0) for it in shares))
 
     def protects(self, pod: UnboundPod) -> bool:
         return self._books.teams.protects(pod)

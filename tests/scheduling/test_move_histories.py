@@ -12,7 +12,7 @@ from gpuslice.scheduling.actions import Announce
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.relocator import replacement_of
-from gpuslice.scheduling.teams.usage import Total
+from gpuslice.scheduling.teams.team import Total
 from tests.build import demand
 from tests.scheduling.test_team_histories import STEPS, TeamWorld, assert_nobody_waits_who_fits
 from tests.scheduling.world import Pod

@@ -15,7 +15,7 @@ from gpuslice.domain.placement import SearchBudget
 from gpuslice.scheduling.actions import Bind, Dismiss, Report
 from gpuslice.scheduling.gangs.planner import Task
 from gpuslice.scheduling.promise import State
-from gpuslice.scheduling.teams.usage import Total
+from gpuslice.scheduling.teams.team import Total
 from tests.build import demand
 from tests.scheduling.play import quota
 from tests.scheduling.world import GPUS, World

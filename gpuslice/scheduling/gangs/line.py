@@ -23,7 +23,8 @@ from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang, Shortfall
 from gpuslice.scheduling.teams.order import outranks, waiting_order
-from gpuslice.scheduling.teams.usage import Total
+from gpuslice.scheduling.teams.team import Total
+from gpuslice.scheduling.teams.usage import Teams
 
 _PLAN_STEPS = 8
 
@@ -119,7 +120,7 @@ class Line:
             return False
         task = Task.of(short)
         has_kept_room = bool(moved) or self._kept.any_for(gang)
-        kind = gang if short.placed or has_kept_room else _asked_for(task)
+        kind = gang if short.placed or has_kept_room else _asked_for(self._books.teams, task)
         if kind not in hopeless:
             firm = short.is_part_bound or has_kept_room
             budget.steps -= _PLAN_STEPS
@@ -223,9 +224,9 @@ class Line:
     def _put_back(self, lifted: Mapping[str, Promise], plan: Seating) -> list[str]:
         """Returns those whose node or team's max the plan may have needed."""
         teams, nodes, displaced = self._books.teams, set(plan.nodes.values()), []
-        ours = {team for pod in plan.nodes if (team := teams.of(pod.spec)) and team.has_quota}
+        ours = {teams.of(pod.spec): pod.spec for pod in plan.nodes}.values()
         for uid, nomination in lifted.items():
-            if nomination.node in nodes or teams.of(nomination) in ours:
+            if nomination.node in nodes or any(teams.share_a_limit(it, nomination) for it in ours):
                 displaced.append(uid)
             else:
                 self._ledger.put(uid, nomination)
@@ -236,8 +237,10 @@ class Line:
         ours, theirs = teams.of(lead.spec), teams.of(nomination)
         if ours and theirs and ours is not theirs and not nomination.preempted:
             gpus = self._ledger.placer.node(nomination.node).gpus
-            emptier = ours.fullness(Total.STAYING, gpus) < theirs.fullness(Total.STAYING, gpus)
-            return emptier or short.is_part_bound
+            one, other_one = (
+                self._books.places.of_one(it, Total.STAYING, gpus) for it in (ours, theirs)
+            )
+            return one < other_one or short.is_part_bound
         needed = short.waiting[: short.needs.total() or 1]
         older = short.is_part_bound or lead.rank < other.rank
         return outranks(self._books, needed, nomination, older=older)
@@ -250,9 +253,9 @@ def _short_since(short: Shortfall, now: float) -> float:
     return min(max([complete, *(it.started for it in short.placed.values())]), now)
 
 
-def _asked_for(task: Task) -> Hashable:
+def _asked_for(teams: Teams, task: Task) -> Hashable:
     members = Counter(
-        (it.namespace, it.demand, it.rules, member and (member.apart, member.levels))
+        (teams.payer_of(it), it.demand, it.rules, member and (member.apart, member.levels))
         for it, member in ((pod.spec, pod.spec.membership) for pod in task.pods)
     )
     # Joined gangs are each their own kind.

@@ -198,7 +198,7 @@ class GangPlanner:
                     break
                 outcome = self._fitter.grant(pod, node, State.HELD, budget)
                 if isinstance(outcome, Refusal):
-                    if outcome.cause is Cause.TEAM_MAX:
+                    if outcome.cause in (Cause.TEAM_MAX, Cause.NO_TEAM):
                         filling.plan.at_max = outcome
                     in_vain += not placed
                     break

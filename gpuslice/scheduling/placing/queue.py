@@ -1,6 +1,7 @@
 """The pods that wait for room, as arrays, so that a node's room is matched against all at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,32 @@ from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import search_order
 from gpuslice.scheduling.packing.table import host_free
 from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.teams.places import Numbers
 
-_FIELDS = 14
+_FIELDS = 16
+
+
+class Fitting(NamedTuple):
+    """Some of the queue, by rank. It holds until a pod is added or discarded."""
+
+    queue: Sequence[PendingPod]
+    places: Numbers
+    teams: Numbers
+    payers: Numbers
+    # The least compute, memory and slots that each takes.
+    sizes: Numbers
+
+    def pod(self, at: int) -> PendingPod:
+        return self.queue[int(self.places[at])]
+
+    def within(self, allowance: Callable[[PendingPod], Share], some: Numbers) -> Iterator[int]:
+        """`allowance` is the most that a pod may take of the node. It is asked once a payer."""
+        payers, allowed = self.payers[some], np.zeros(len(some), np.bool_)
+        for payer, at in dict(zip(payers.tolist(), some.tolist(), strict=True)).items():
+            most = allowance(self.pod(at))
+            bounds = [[most.core], [most.memory_bytes], [most.slots]]
+            allowed |= (payers == payer) & (self.sizes[:, some] <= bounds).all(axis=0)
+        yield from some[allowed].tolist()
 
 
 class WaitingQueue:
@@ -30,11 +55,12 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._pods)
 
-    def add(self, pod: PendingPod, *, in_a_team: bool) -> None:
+    def add(self, pod: PendingPod, team: int, payer: Hashable) -> None:
+        """`team` is its number. Pods with the same `payer` have the same limits."""
         self.discard(pod)
         if len(self._pods) == self._needs.shape[1]:
             self._needs = np.pad(self._needs, ((0, 0), (0, len(self._pods))))
-        self._needs[:, len(self._pods)] = _needs_of(pod, in_a_team)
+        self._needs[:, len(self._pods)] = (*_needs_of(pod), team, hash(payer))
         self._index[pod.uid] = len(self._pods)
         self._pods.append(pod)
 
@@ -46,13 +72,14 @@ class WaitingQueue:
             self._pods[at], self._index[last.uid] = last, at
             self._needs[:, at] = self._needs[:, len(self._pods)]
 
-    def may_fit(
-        self, node: NodeState, allowance: Callable[[PendingPod], Share | None]
-    ) -> Iterator[PendingPod]:
-        """Those that the node may have room for, by rank. For one container the answer is exact.
+    def of_teams(self, numbers: Sequence[int]) -> list[PendingPod]:
+        found = np.flatnonzero(np.isin(self._needs[14, : len(self._pods)], numbers))
+        return [self._pods[at] for at in found.tolist()]
 
-        `allowance` is the most that a pod may take of the node, or None if that does not suit it.
-        It is asked once for all the pods that have the same rules and team.
+    def may_fit(self, node: NodeState, suits: Callable[[PendingPod], bool]) -> Fitting | None:
+        """Those that the node may have room for. For one container the answer is exact.
+
+        `suits` is asked once for all the pods that have the same rules.
         """
         cards = [
             (gpu, free)
@@ -62,7 +89,7 @@ class WaitingQueue:
             and free.core >= 0 <= free.memory_bytes
         ]
         if not cards:
-            return
+            return None
         size, free_core, free_bytes, tenants = np.array(
             [
                 (gpu.memory_bytes, free.core, free.memory_bytes, gpu.capacity.slots - free.slots)
@@ -85,24 +112,23 @@ class WaitingQueue:
         )
         _, examples, group_of = np.unique(group[found], return_index=True, return_inverse=True)
         accepted, gate = np.zeros((len(cards), len(examples)), np.bool_), gate_of(node)
-        most = np.zeros((3, len(examples)), np.int64)
         for number, at in enumerate(found[examples].tolist()):
             pod = self._pods[at]
-            if (share := allowance(pod)) and not closed(gate, pod.demand):
-                most[:, number] = share.core, share.memory_bytes, share.slots
+            if suits(pod) and not closed(gate, pod.demand):
                 accepted[:, number] = [pod.demand.cards.accepts(gpu) for gpu, _ in cards]
-        allowed = (np.array([all_core, least_bytes, count])[:, found] <= most[:, group_of]).all(0)
         has_cards = (fits[:, found] & accepted[:, group_of]).sum(axis=0) >= count[found]
-        found = found[allowed & has_cards]
-        yield from map(self._pods.__getitem__, found[np.lexsort(needs[:10:-1, found])].tolist())
+        found = found[has_cards]
+        found = found[np.lexsort(needs[13:10:-1, found])]
+        sizes = np.array([all_core, least_bytes, count])[:, found]
+        teams, payers = needs[14:, found]
+        return Fitting(self._pods, found, teams, payers, sizes) if len(found) else None
 
 
-def _needs_of(pod: PendingPod, in_a_team: bool) -> tuple[int, ...]:
+def _needs_of(pod: PendingPod) -> tuple[int, ...]:
     demand = pod.demand
     largest = demand.containers[(search_order(demand) or [0])[0]].request
     together = [each.request for each in demand.containers if each.role is not Role.INIT]
     gate = demand.isolation, demand.reaches_agent, demand.names_runtime_class
-    team = in_a_team and pod.spec.namespace
     return (
         largest.count,
         largest.core,
@@ -114,6 +140,6 @@ def _needs_of(pod: PendingPod, in_a_team: bool) -> tuple[int, ...]:
         sum(each.count * each.memory_bytes for each in together),
         demand.cpu_millis,
         demand.ram_bytes,
-        hash((pod.spec.rules, demand.cards, gate, team)),
+        hash((pod.spec.rules, demand.cards, gate)),
         *pod.rank,
     )

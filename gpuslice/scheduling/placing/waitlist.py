@@ -1,15 +1,15 @@
 """Who gets freed room, and who is woken for it.
 
 Room is nominated to the most urgent waiting pod that fits, then the oldest. Between teams, the one
-that has the least for its min goes first. That pod alone is woken, since kube-scheduler watches
+with the first place in line goes first. That pod alone is woken, since kube-scheduler watches
 neither Devices nor our promises. It checks things that we do not, such as volumes and pod affinity,
 so a nomination that is not taken up is dropped.
 """
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
-from gpuslice.domain.inventory import Share
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Wake
@@ -17,7 +17,8 @@ from gpuslice.scheduling.placing.queue import WaitingQueue
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.teams.order import outranks, waiting_order
+from gpuslice.scheduling.teams.order import NO_TEAM, in_turn, number_of, outranks
+from gpuslice.scheduling.teams.team import Team
 
 # kube-scheduler backs a pod off for up to 10 s.
 NOMINATION_SECONDS = 15.0
@@ -49,8 +50,8 @@ class Waitlist:
         # What a spent budget left: the nodes to search for a pod, and the pods tried on a node.
         self._searches: dict[PendingPod, Sequence[str] | None] = {}
         self._passed: dict[str, set[str]] = {}
-        # Namespaces whose pods may have waited for their max, beside room that was free.
-        self._relieved: set[str] = set()
+        # Teams whose pods may have waited for a max, beside room that was free. None is no team.
+        self._relieved: set[Team | None] = set()
 
     def __contains__(self, pod: PendingPod) -> bool:
         return pod in self._queue
@@ -59,11 +60,14 @@ class Waitlist:
         return iter(self._queue)
 
     def add(self, pod: PendingPod) -> None:
-        self._queue.add(pod, in_a_team=self._teams.has_quota(pod.spec.namespace))
+        limited = self._teams.name_of(pod.spec) or self._fitter.without_team(pod)
+        self._queue.add(
+            pod, number_of(self._books, pod), limited and self._teams.payer_of(pod.spec)
+        )
 
     def quotas_changed(self) -> None:
         for pod in list(self._queue):
-            self._relieved.add(pod.spec.namespace)
+            self._relieved.add(self._teams.of(pod.spec))
             self.add(pod)
 
     def remove(self, pod: PendingPod) -> None:
@@ -166,9 +170,10 @@ class Waitlist:
     def run_searches(self, now: float, budget: SearchBudget) -> None:
         if relieved := self._relieved | self._teams.take_relieved():
             self._relieved, alike = set(), Counter[Hashable]()
-            pods = [it for it in self._queue if it.spec.namespace in relieved]
+            numbers = [it.number for team in relieved if team for it in team.subtree()]
+            pods = self._queue.of_teams(numbers + [NO_TEAM] * (None in relieved))
             for pod in sorted(pods, key=lambda it: it.rank):
-                kind = pod.spec.namespace, pod.demand, pod.spec.rules
+                kind = self._teams.payer_of(pod.spec), pod.demand, pod.spec.rules
                 if alike[kind] < _ALIKE_AT_ONCE and not self._ledger.has_room(pod.uid):
                     alike[kind] += 1
                     pod.relieved = True
@@ -222,9 +227,8 @@ class Waitlist:
         with self._ledger.what_if():
             for uid in reserved:
                 self._ledger.drop(uid)
-            line = waiting_order(
-                self._books, self._may_fit(node), self._ledger.placer.node(node).gpus
-            )
+            # A team's allowance is that of the moment at which its turn comes.
+            line = list(self._may_fit(node)) if reserved else self._may_fit(node)
         # Those who may not take reserved room must fit beside it.
         beside = set(self._may_fit(node)) if reserved else None
         for pod in line:
@@ -247,15 +251,13 @@ class Waitlist:
                 return
 
     def _may_fit(self, node: str) -> Iterable[PendingPod]:
-        """The pods that the node may have room for now, by rank."""
+        """The pods that the node may have room for now, in order."""
         state = self._ledger.placer.node(node)
-
-        def allowance(pod: PendingPod) -> Share | None:
-            suits = self._nodes.suits(node, pod.spec.rules)
-            return self._fitter.allowance(pod, state.gpus) if suits else None
-
-        pods = self._queue.may_fit(state, allowance)
-        return list(pods) if self._teams else pods  # A team's allowance is that of this moment.
+        found = self._queue.may_fit(state, lambda it: self._nodes.suits(node, it.spec.rules))
+        if found is None or not self._teams:
+            return map(found.pod, range(len(found.places))) if found else ()
+        sieve = partial(found.within, lambda pod: self._fitter.allowance(pod, state.gpus))
+        return map(found.pod, in_turn(self._books, found.teams, state.gpus, sieve))
 
     def _nominate(
         self,
@@ -284,7 +286,7 @@ class Waitlist:
         self.wake(pod, now)
         if pod.relieved:  # There may be room for more of its kind.
             pod.relieved = False
-            self._relieved.add(pod.spec.namespace)
+            self._relieved.add(self._teams.of(pod.spec))
         return True
 
     def _best_node(

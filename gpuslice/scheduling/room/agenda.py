@@ -18,7 +18,7 @@ from gpuslice.scheduling.room.reservations import Reservations
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
 from gpuslice.scheduling.teams.order import waiting_order
-from gpuslice.scheduling.teams.usage import Team, Total
+from gpuslice.scheduling.teams.team import Team, Total
 
 SCAN_SECONDS = 0.5
 # kube-scheduler's own proposals, if any, follow its filter call within this time.
@@ -179,7 +179,7 @@ class Agenda:
                 rules = spec.rules, spec.pod_rules, spec.volume_claims, spec.marks.protected
                 # Those that have been helped must not stand in the way of the next.
                 helped = bool(self._ledger.get(pod.uid)), now < pod.moves_after, bool(pod.vouched)
-                kind = spec.namespace, spec.priority, spec.demand, rules, helped
+                kind = self._books.teams.payer_of(spec), spec.priority, spec.demand, rules, helped
                 has_room = self._ledger.has_room(pod.uid) and not pod.reopened
                 busy = has_room or self._waitlist.is_searching(pod)
                 if not busy and (kind not in leads or pod.rank < leads[kind].rank):

@@ -22,7 +22,7 @@ from gpuslice.scheduling.room.rules import protection, why_not_moved
 from gpuslice.scheduling.room.search import lift_own_room
 from gpuslice.scheduling.room.sparing import have_room
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.teams.usage import Total
+from gpuslice.scheduling.teams.team import Total
 
 _EVICTIONS_A_SECOND = 10
 _UNGUARDED_PLANS = 3

@@ -95,6 +95,7 @@ class Handover:
                     kept_for=kinds[promise.state],
                     uid=uid,
                     namespace=promise.namespace,
+                    team=promise.marks.team,
                     priority=promise.priority,
                     slices=tuple(
                         KeptSlice(it, s.core, s.memory_bytes, s.slots) for it, s in footprint.shares
@@ -115,7 +116,8 @@ class Handover:
     def _keep_for_replacement(self, node: str, kept: Kept, now: float) -> None:
         ledger, old = self._ledger, self._ledger.get(kept.uid)
         deadline = now + VACANCY_SECONDS if kept.kept_for is KeptFor.MEMBER else inf
-        promise = _promise_of(node, kept, Marks(workload=kept.controller), deadline=deadline)
+        marks = Marks(workload=kept.controller, team=kept.team)
+        promise = _promise_of(node, kept, marks, deadline=deadline)
         if not self._has_room({"kept": promise}, frozenset()):
             return
         if kept.kept_for is KeptFor.MEMBER:
@@ -130,13 +132,13 @@ class Handover:
     def _keep_for_claim(self, places: dict[str, Promise], now: float) -> None:
         """It waits for what is leaving its nodes, or its team."""
         teams, nodes = self._books.teams, {promise.node for promise in places.values()}
-        team = teams.of(next(iter(places.values())))
+        first = next(iter(places.values()))
         over_max = not self._has_room(places, frozenset(), under_max=True)
         victims = frozenset(
             uid
             for uid, it in self._ledger.leaving.items()
             if self._ledger.is_on_its_way_out(uid, now)
-            if it.node in nodes or (over_max and team and teams.of(it) is team)
+            if it.node in nodes or (over_max and teams.share_a_limit(first, it))
         )
         if self._has_room(places, victims):
             self._commits.nominate(places, victims, now + EVICTION_SECONDS, now)

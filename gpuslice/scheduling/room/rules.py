@@ -22,7 +22,7 @@ from gpuslice.scheduling.room.relocator import Relocator
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
 from gpuslice.scheduling.teams.standing import Standing, standing_of
-from gpuslice.scheduling.teams.usage import Team
+from gpuslice.scheduling.teams.team import Team
 
 # The key of the allowance that each move draws on. No disruption budget has this name.
 MOVES = "moves"

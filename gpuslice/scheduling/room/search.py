@@ -33,7 +33,7 @@ from gpuslice.scheduling.room.rules import Case, rules_for
 from gpuslice.scheduling.room.sparing import Sparing
 from gpuslice.scheduling.room.victims import Victims
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.teams.usage import Total
+from gpuslice.scheduling.teams.team import Total
 
 MAX_DOMAINS_TRIED = 64
 MAX_DOMAINS_COMPARED = 8

@@ -9,7 +9,7 @@ from gpuslice.scheduling.promise import Promise
 from gpuslice.scheduling.room.obstacles import Obstacles
 from gpuslice.scheduling.room.victims import Victims, price_of
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.teams.usage import Limit
+from gpuslice.scheduling.teams.team import Limit
 
 Taken = tuple[Candidate, Mapping[str, Promise]]
 
@@ -35,7 +35,7 @@ class Sparing:
         self._books = books
         self._obstacles = obstacles
         self._limits = limits
-        self._teams = {limit.team for limit in limits}
+        self._accounts = {limit.team for limit in limits}
         self._on_node: dict[str, dict[PendingPod, Promise]] = {}
         for uid, promise in members.items():
             self._on_node.setdefault(promise.node, {})[pods[uid]] = promise
@@ -57,7 +57,8 @@ class Sparing:
         needed = {}
         for uid, promise in pods.items():
             yield
-            near = promise.node in self._on_node or self._books.teams.of(promise) in self._teams
+            accounts = self._books.teams.accounts_of(promise)
+            near = promise.node in self._on_node or not self._accounts.isdisjoint(accounts)
             if near and not self._spare({uid: promise}):
                 needed[uid] = promise
         return needed

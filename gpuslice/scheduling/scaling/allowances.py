@@ -9,7 +9,8 @@ from gpuslice.domain.team_quota import Amounts, Measure, Unit, charge, first_ove
 from gpuslice.scheduling.need import Need
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scaling.stacking import UNKNOWN_CARD, shares_on
-from gpuslice.scheduling.teams.usage import Team, Teams, Total
+from gpuslice.scheduling.teams.team import Team, Total
+from gpuslice.scheduling.teams.usage import Teams
 
 _SIZED = (Measure.BYTES, Measure.CARDS, Measure.MEMORY_PERCENT)
 _Granted = dict[Team, Amounts]
@@ -35,9 +36,9 @@ class Allowances:
             return []
         self._granted = granted
         for need in needs:
-            team = self._teams.of(need.pod)
-            if team and need.card is UNKNOWN_CARD and _unknowable(team, need.pod.demand):
-                self._in_doubt.add((team, need.pod.demand.containers))
+            for team in self._teams.accounts_of(need.pod) if need.card is UNKNOWN_CARD else ():
+                if _unknowable(team, need.pod.demand):
+                    self._in_doubt.add((team, need.pod.demand.containers))
         return needs
 
     def would_grant(self, pods: Sequence[UnboundPod]) -> set[str]:
@@ -51,10 +52,12 @@ class Allowances:
         return [need for pod in pods if (need := self._grant(pod, idle, granted))], granted
 
     def _grant(self, pod: UnboundPod, idle: Collection[Gpu], granted: _Granted) -> Need | None:
-        demand, team = pod.demand, self._teams.of(pod)
+        demand, accounts = pod.demand, self._teams.accounts_of(pod)
         models = self._accepted(demand.cards)
-        in_doubt = (team, demand.containers) in self._in_doubt
+        in_doubt = any((it, demand.containers) in self._in_doubt for it in accounts)
         if demand.cards.include_uuids or models == ModelSet() or in_doubt:
+            return None
+        if demand.containers and self._teams.objection(pod):
             return None
         # The largest card gives the lowest count. But what an autoscaler finds room for on an idle
         # node must really fit there, so the smallest of those comes first.
@@ -65,15 +68,17 @@ class Allowances:
             if card.model in demand.node_models and card.model in models
             if (shares := shares_on(card, demand))
         ] or [(UNKNOWN_CARD, shares_on(UNKNOWN_CARD, demand))]
-        costs = {card: _cost(team, demand, card, shares) for card, shares in able if shares}
-        allowed = [
-            (card, it) for card, it in able if it and not _is_over(team, granted, costs[card])
-        ]
+        costs = {
+            card: {team: _cost(team, demand, card, shares) for team in accounts}
+            for card, shares in able
+            if shares
+        }
+        allowed = [(card, it) for card, it in able if it and not _is_over(granted, costs[card])]
         if not allowed:
             return None
         card, shares = allowed[0]
-        if team:
-            granted[team] = granted.get(team, {}) | _after(granted.get(team, {}), costs[card])
+        for team, cost in costs[card].items():
+            granted[team] = granted.get(team, {}) | _after(granted.get(team, {}), cost)
         too_costly = {it.model for it in costs} - {it.model for it, _ in allowed}
         models &= ~ModelSet(frozenset(too_costly))
         return Need(pod=pod, card=card, shares=shares, models=models)
@@ -88,12 +93,10 @@ class Allowances:
         return ~ModelSet(frozenset(self._models - accepted))
 
 
-def _is_over(team: Team | None, granted: _Granted, cost: Amounts) -> bool:
-    return bool(
-        team
-        and first_over(
-            team.quota.max, team.sums[Total.PROMISED], _after(granted.get(team, {}), cost)
-        )
+def _is_over(granted: _Granted, costs: _Granted) -> bool:
+    return any(
+        first_over(team.quota.max, team.sums[Total.PROMISED], _after(granted.get(team, {}), cost))
+        for team, cost in costs.items()
     )
 
 
@@ -102,9 +105,7 @@ def _after(granted: Amounts, cost: Amounts) -> Amounts:
     return {unit: amount + granted.get(unit, 0) for unit, amount in cost.items()}
 
 
-def _cost(team: Team | None, demand: Demand, card: Gpu, shares: Sequence[Share]) -> Amounts:
-    if team is None:
-        return {}
+def _cost(team: Team, demand: Demand, card: Gpu, shares: Sequence[Share]) -> Amounts:
     cost = charge(team.quota.max, [(card, share) for share in shares])
     doubtful = _unknowable(team, demand) if card is UNKNOWN_CARD else ()
     # The least that it could be, so that a max which is used up still counts.

@@ -12,6 +12,8 @@ from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.nodes import Nodes
 from gpuslice.scheduling.state.replicas import Replicas
 from gpuslice.scheduling.state.roster import Roster
+from gpuslice.scheduling.teams.fairness import Fairness
+from gpuslice.scheduling.teams.places import Places
 from gpuslice.scheduling.teams.usage import Teams
 
 _WORKLOADS_REMEMBERED = 65_536
@@ -26,6 +28,8 @@ class Books:
         self.pods: dict[str, PendingPod] = {}
         self.roster = Roster(self.ledger)
         self.teams = Teams(self.ledger)
+        self.fairness = Fairness(self.teams, self.ledger, patience.half_life)
+        self.places = Places(self.teams, self.fairness)
         self.replicas = Replicas(self.ledger)
         self.fitter = Fitter(self.ledger, self.teams, self.replicas)
         # The workloads that have lost a pod, or the room that was made for one, to another.
@@ -38,6 +42,8 @@ class Books:
         other.ledger = ledger = self.ledger.fork()
         other.nodes, other.pods = self.nodes.fork(), self.pods.copy()
         other.roster, other.teams = self.roster.fork(ledger), self.teams.fork(ledger)
+        other.fairness = self.fairness.fork(other.teams, ledger)
+        other.places = Places(other.teams, other.fairness)
         other.replicas = self.replicas.fork(ledger)
         other.fitter = Fitter(ledger, other.teams, other.replicas)
         return other

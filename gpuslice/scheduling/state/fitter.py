@@ -1,6 +1,6 @@
 """Fit a pod onto cards, within its team's limits.
 
-Invariant: `grant` never takes a team past its max, nor its protected pods past its min.
+Invariant: `grant` never takes a team or a user past a max, nor protected pods past their min.
 """
 
 from collections import Counter
@@ -18,12 +18,13 @@ from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.inventory import NOTHING, UNLIMITED, Gpu, Share
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.domain.team_quota import Amounts, Unit, charge
+from gpuslice.domain.team_quota import CARDS, Amounts, Unit, charge
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.replicas import Replicas
-from gpuslice.scheduling.teams.usage import Limit, Team, Teams, Total
+from gpuslice.scheduling.teams.team import Limit, Team, Total
+from gpuslice.scheduling.teams.usage import Teams
 
 # What a pod of several containers costs depends on their cards, so each node has to be tried.
 _MAX_NODES_TRIED = 50
@@ -41,20 +42,37 @@ class Fitter:
 
     def at_limit(self, pod: PendingPod) -> Refusal | None:
         """The refusal, if the pod would pass a limit on every card that could serve it."""
+        limits = self.stopped_by(pod)
+        return self.without_team(pod) or (_refusal(limits) if limits else None)
+
+    def stopped_by(self, pod: PendingPod) -> list[Limit]:
+        """One for each kind of card that could serve it, unless some kind has none."""
         team, over = self._team(pod), self._over_limit(pod)
-        if team and over and len(over) == len(dict(self._least_charges(pod, team))):
-            return _refusal(over.values())
-        return None
+        is_all = team and over and len(over) == len(dict(self._least_charges(pod, team)))
+        return list(over.values()) if is_all else []
+
+    def without_team(self, pod: PendingPod) -> Refusal | None:
+        why = self._teams.objection(pod.spec) if self._teams and pod.demand.containers else ""
+        return Refusal(Cause.NO_TEAM, detail=why) if why else None
+
+    def cards_for(self, pod: PendingPod) -> float:
+        """The least that it could cost, in percent of a card."""
+        kinds = filter(pod.demand.cards.accepts_kind, self._ledger.placer.kinds())
+        costs = (_least_charge(pod.demand.containers, gpu, frozenset([CARDS])) for gpu in kinds)
+        return float(min((it.get(CARDS, 0) for it in costs if it is not None), default=0))
 
     def allowance(self, pod: PendingPod, gpus: Sequence[Gpu]) -> Share:
-        """A bound on what the max leaves any pod of its team on these cards."""
-        team, most = self._team(pod), UNLIMITED
-        for unit, limit in team.quota.max.items() if team else ():
-            if team and all(map(unit.counts, gpus)):
-                left = max(limit - team.used(Total.PROMISED, unit), Fraction())
-                most = most.least(unit.at_most(left, gpus))
-                if not sum((it.capacity for it in gpus), NOTHING).within(most):
-                    Limit(team, Total.PROMISED, unit).note_refusal()
+        """A bound on what each max leaves any pod of its team and user on these cards."""
+        team, most = self._team(pod), NOTHING if self.without_team(pod) else UNLIMITED
+        limits = self._teams.limits_of(team, pod.spec) if team else []
+        capacity = sum((it.capacity for it in gpus), NOTHING) if limits else NOTHING
+        for limit in limits:
+            account, total, unit = limit
+            if unit and all(map(unit.counts, gpus)):
+                left = max(account.quota.max[unit] - account.used(total, unit), Fraction())
+                most = most.least(share := unit.at_most(left, gpus))
+                if not capacity.within(share):
+                    limit.note_refusal()
         return most
 
     def is_inside_min(self, pods: Sequence[PendingPod]) -> bool:
@@ -64,7 +82,7 @@ class Fitter:
             return False
         # What is kept for them already must not count twice.
         own = (team.charges[pod.uid] for pod in pods if pod.uid in team.charges)
-        kept = [(-1, cost) for cost, totals in own if Total.CLAIMED in totals]
+        kept = [(-1, cost) for cost, totals, _ in own if Total.CLAIMED in totals]
         examples, counts = {it.demand: it for it in pods}, Counter(it.demand for it in pods)
         costs = {key: dict(self._least_charges(pod, team)) for key, pod in examples.items()}
         for gpu in set.intersection(*map(set, costs.values())):
@@ -79,7 +97,7 @@ class Fitter:
         self, pod: PendingPod, nodes: Sequence[str], budget: SearchBudget
     ) -> tuple[list[str], dict[Refusal, list[str]]]:
         placer, team = self._ledger.placer, self._team(pod)
-        if team and (refusal := self.at_limit(pod)):
+        if refusal := self.at_limit(pod):
             return [], {refusal: list(nodes)}
         demand = self._beside_replicas(pod)
         fitting, refused = placer.filter(demand, nodes, budget)
@@ -105,6 +123,8 @@ class Fitter:
         budget: SearchBudget | None = None,
         **details: Any,
     ) -> Placement | Refusal:
+        if refusal := self.without_team(pod):
+            return refusal
         team, spec, demand = self._team(pod), pod.spec, self.demand(pod)
         if pod.kept and pod.kept.node == node:
             there = only_on(demand, pod.kept.cards)
@@ -123,7 +143,7 @@ class Fitter:
 
     def untouched_grant(self, pod: PendingPod, node: str) -> Placement | None:
         """A team's pod is always fitted again, since its max may have been lowered."""
-        if self._team(pod):
+        if self._team(pod) or self.without_team(pod):
             return None
         return self._ledger.untouched_grant(pod.uid, self._beside_replicas(pod), node)
 
@@ -139,13 +159,13 @@ class Fitter:
 
     def _team(self, pod: PendingPod) -> Team | None:
         """Unless it sets the pod no limit."""
-        limited = pod.demand.containers and self._teams.has_quota(pod.spec.namespace)
-        return self._teams.of(pod.spec) if limited else None
+        team = self._teams.of(pod.spec) if pod.demand.containers else None
+        return team if team and team.has_quota else None
 
     def _passed(
         self, pod: PendingPod, team: Team, gpus: Iterable[Gpu], cost: Amounts
     ) -> Limit | None:
-        limits = team.limits(gpus, self._teams.inside_min(pod.spec, confined=pod.confined))
+        limits = self._teams.limits_of(team, pod.spec, gpus, confined=pod.confined)
         return next((limit for limit in limits if limit.is_passed_by(cost)), None)
 
     def _objection(
@@ -171,13 +191,13 @@ class Fitter:
             shares = [
                 (gpu, share) for _, some in _shares(pod.demand.containers, gpu) for share in some
             ]
-            if limit := self._passed(pod, team, [gpu], charge(team.quota.units, shares)):
+            if limit := self._passed(pod, team, [gpu], charge(team.charged_in, shares)):
                 return limit
         return None
 
     def _least_charges(self, pod: PendingPod, team: Team) -> Iterator[tuple[Gpu, Amounts]]:
         """On each kind of card that could serve it."""
-        demand, units = pod.demand, frozenset(team.quota.units)
+        demand, units = pod.demand, team.charged_in
         for gpu in filter(demand.cards.accepts_kind, self._ledger.placer.kinds()):
             if (cost := _least_charge(demand.containers, gpu, units)) is not None:
                 yield gpu, cost
@@ -223,9 +243,9 @@ def _refusal(limits: Collection[Limit]) -> Refusal:
     for limit in limits:
         limit.note_refusal()
     first = next(iter(limits))
-    amounts = "; ".join(dict.fromkeys(str(it) for it in limits if it.is_max == first.is_max))
-    name = first.team.quota.name
-    detail = f"team {name} is at its max ({amounts})"
+    alike = (it for it in limits if (it.team, it.is_max) == (first.team, first.is_max))
+    amounts = "; ".join(dict.fromkeys(map(str, alike)))
+    detail = f"{first.team} is at its max ({amounts})"
     if not first.is_max:
-        detail = f"a pod that is not preemptible must fit inside team {name}'s min ({amounts})"
+        detail = f"a pod that is not preemptible must fit inside {first.team}'s min ({amounts})"
     return Refusal(Cause.TEAM_MAX, detail=detail)

@@ -13,7 +13,7 @@ from gpuslice.domain.team_quota import Unit
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
-from gpuslice.scheduling.teams.usage import Team, Total
+from gpuslice.scheduling.teams.team import Team, Total
 
 # Whether the pods are protected, and their priority.
 Level = tuple[bool, int]
@@ -95,7 +95,9 @@ class _Filling:
     def add(self, level: Level, first: str) -> None:
         standing, uids = self.standing, self._together.get(first, [first])
         floors = {uid: self._floors_of(self._bound[uid]) for uid in uids}
-        charges = {uid: self._team.charges[uid][0] for uid in uids if uid in self._team.charges}
+        charges = {
+            uid: self._team.charges[uid].amounts for uid in uids if uid in self._team.charges
+        }
         total = dict.fromkeys(self._left, 0.0)
         for charge in charges.values():
             for unit in total.keys() & charge.keys():
@@ -120,7 +122,7 @@ class _Filling:
             self.borrowing.add(level)
 
     def _is_staying(self, uid: str) -> bool:
-        return Total.STAYING in self._team.charges[uid][1]
+        return Total.STAYING in self._team.charges[uid].totals
 
     def _parts_of(self, gang: Gang) -> Iterator[tuple[Level, str, _Age]]:
         """No member beyond the minimum counts as older than that."""

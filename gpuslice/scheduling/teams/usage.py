@@ -1,171 +1,98 @@
-"""What each team has, beside its min and max.
+"""Which team each pod is charged to, and what each team has.
 
 Once any quota exists, the namespaces with none are one team with a min of 0. Their system-critical
 pods are in no team, and nor is a namespace that is exempt.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum, auto
-from fractions import Fraction
-from itertools import product
-from math import inf
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 
 from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.marks import SYSTEM_CRITICAL
-from gpuslice.domain.team_quota import Amounts, TeamQuota, Unit, charge
+from gpuslice.domain.names import TEAM_LABELS
+from gpuslice.domain.team_quota import Amounts, TeamQuota, charge
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.teams.team import THE_REST, Charge, Limit, Team, Total, User
 
-# No namespace can have this name.
-THE_REST = TeamQuota(name="(no quota)", namespaces=(), min={}, max={}, resources={})
-
-
-class Total(IntEnum):
-    # Every promise. This is what the max bounds.
-    PROMISED = auto()
-    # The same without reservations, which spend no min.
-    CLAIMED = auto()
-    # Of those, the pods that are not preemptible.
-    PROTECTED = auto()
-    BOUND = auto()
-    # Bound, not leaving, and on cards that we know. Only this is ever taken back.
-    STAYING = auto()
-
-
-@dataclass(eq=False)
-class Team:
-    quota: TeamQuota
-    sums: dict[Total, Amounts] = field(default_factory=lambda: {it: {} for it in Total})
-    # By pod: its charge, and the sums that have it.
-    charges: dict[str, tuple[Amounts, tuple[Total, ...]]] = field(default_factory=dict)
-    # The most that a sum was when a pod was last refused for it.
-    refused_at: dict[tuple[Total, Unit], Fraction] = field(default_factory=dict)
-
-    @property
-    def has_quota(self) -> bool:
-        return self.quota is not THE_REST
-
-    def used(self, total: Total, unit: Unit) -> Fraction:
-        return self.sums[total].get(unit) or Fraction()
-
-    def fullness(self, total: Total, gpus: Iterable[Gpu]) -> Fraction | float:
-        """Its use as a part of its min on these cards. The emptiest team is served first."""
-        least = self.quota.min
-        units = {unit for gpu in gpus for unit in self.quota.guarantees(gpu) if least[unit]}
-        return max((self.used(total, unit) / least[unit] for unit in units), default=inf)
-
-    def floors_on(self, gpu: Gpu) -> list[Unit]:
-        """The mins that a pod on this card must fit inside. With none, all is borrowed there."""
-        units = self.quota.guarantees(gpu)
-        return units if any(self.quota.min[unit] for unit in units) else []
-
-    def borrows_on(self, gpu: Gpu) -> bool:
-        units, least = self.floors_on(gpu), self.quota.min
-        over = (self.used(Total.STAYING, unit) > least[unit] for unit in units)
-        return any(over) if units else bool(self.charges)
-
-    def limits(self, gpus: Iterable[Gpu], inside_min: Iterable[Total] = ()) -> list["Limit"]:
-        """Its max, and its min on these cards for each sum that has to stay inside that."""
-        limits = [Limit(self, Total.PROMISED, unit) for unit in self.quota.max]
-        for gpu, total in product(gpus, inside_min):
-            floors = [Limit(self, total, unit) for unit in self.floors_on(gpu)]
-            limits += floors or [Limit(self, total, None)]
-        return limits
-
-
-class Limit(NamedTuple):
-    team: Team
-    total: Total
-    # None is the lack of any min on a card.
-    unit: Unit | None
-
-    @property
-    def is_max(self) -> bool:
-        return self.total is Total.PROMISED
-
-    def is_passed_by(self, more: Amounts) -> bool:
-        """A max that `more` does not draw on is no obstacle."""
-        if self.unit is None:
-            return True
-        quota, used = self.team.quota, self.team.used(self.total, self.unit)
-        if self.is_max:
-            return self.unit in more and used + more[self.unit] > quota.max[self.unit]
-        return used + more.get(self.unit, 0) > quota.min[self.unit]
-
-    @property
-    def holds(self) -> bool:
-        return not (self.unit is None or self.is_passed_by({self.unit: Fraction()}))
-
-    def note_refusal(self) -> None:
-        if self.unit:
-            key, refused_at = (self.total, self.unit), self.team.refused_at
-            refused_at[key] = max(refused_at.get(key, Fraction()), self.team.used(*key))
-
-    def __str__(self) -> str:
-        if self.unit is None:
-            return "none on these cards"
-        amounts = self.team.quota.max if self.is_max else self.team.quota.min
-        return f"{self.unit}: {self.unit.describe(amounts[self.unit])}"
+Pod = UnboundPod | Promise
 
 
 class Teams:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._teams: list[Team] = []
+        # Each comes before those below it. The list is replaced when the tree changes.
+        self.all: list[Team] = []
+        self.top: list[Team] = []
+        self._by_name: dict[str, Team] = {}
         self._by_namespace: dict[str, Team] = {}
         self._rest: Team | None = None
+        self._any_nameable = False
         self._exempt: frozenset[str] = frozenset()
         # By UID: the name of the team.
         self._charged_to: dict[str, str] = {}
-        self._by_name: dict[str, Team] = {}
+        # Grows whenever a sum changes. Each of these sets then gains the account.
+        self.version = 0
+        self._relief: set[Team] = set()
+        self._followers: list[set[Team]] = [self._relief]
 
     def fork(self, ledger: Ledger) -> "Teams":
-        other = Teams(ledger)
+        other, teams = Teams(ledger), dict[Team | None, Team]()
         other._exempt, other._charged_to = self._exempt, self._charged_to.copy()
-        other._set(
-            [
-                Team(it.quota, {key: sums.copy() for key, sums in it.sums.items()}, {**it.charges})
-                for it in self._teams
-            ]
-        )
+        for team in self.all:
+            teams[team] = team.fork(teams.get(team.parent))
+        other._set(list(teams.values()))
         return other
 
     def __bool__(self) -> bool:
-        return bool(self._teams)
+        return bool(self.all)
 
     def __iter__(self) -> Iterator[Team]:
         self.refresh()
-        return iter(self._teams)
+        return iter(self.all)
+
+    def follow(self) -> set[Team]:
+        """A set that gains each account whose sums change. The caller empties it."""
+        self._followers.append(changed := set[Team]())
+        return changed
 
     def set_quotas(self, quotas: Sequence[TeamQuota]) -> bool:
-        """No two may have a namespace in common. False if nothing changed."""
+        """They are a tree in which no two share a name or a namespace. False if none changed."""
         self.refresh()
-        old, quotas = self._by_name, [*quotas, THE_REST] if quotas else []
-        teams = [
-            team if (team := old.get(it.name)) and team.quota == it else Team(it) for it in quotas
-        ]
-        changed, had_teams = {*teams} ^ {*self._teams}, bool(self._teams)
-        for team in changed.intersection(self._teams):
-            for uid in team.charges:
-                del self._charged_to[uid]
+        below, teams = dict[str, list[TeamQuota]](), list[Team]()
+        for quota in [*quotas, THE_REST] if quotas else ():
+            below.setdefault(quota.parent, []).append(quota)
+        stack: list[tuple[TeamQuota, Team | None]] = [(it, None) for it in below.get("", [])[::-1]]
+        while stack:
+            quota, parent = stack.pop()
+            old = self._by_name.get(quota.name)
+            is_kept = old and old.quota == quota and old.parent is parent
+            teams.append(team := old if old and is_kept else Team(quota, parent))
+            stack += [(it, team) for it in below.get(quota.name, [])[::-1]]
+        if not (changed := {*teams} ^ {*self.all}):
+            return False
+        had_teams = bool(self.all)
+        self._post([uid for team in changed for uid in team.charges], charging=False)
         self._set(teams)
         namespaces = {namespace for team in changed for namespace in team.quota.namespaces}
-        self._recharge(namespaces if had_teams else None)
-        return bool(changed)
+        names = {team.quota.name for team in changed}
+        self._recharge(
+            lambda it: not had_teams or it.namespace in namespaces or it.marks.team in names
+        )
+        return True
 
     def set_exempt(self, namespace: str, *, exempt: bool) -> bool:
         """False if nothing changed."""
         if changed := exempt != (namespace in self._exempt):
             self._exempt ^= {namespace}
-            self._recharge({namespace})
+            self._recharge(lambda it: it.namespace == namespace)
         return changed
 
-    def of(self, pod: UnboundPod | Promise) -> Team | None:
+    # Whose a pod is.
+
+    def of(self, pod: Pod) -> Team | None:
         """Ask again after any change."""
         if team := self._team_of(pod):
             self.refresh()
@@ -175,54 +102,77 @@ class Teams:
         self.refresh()
         return self._by_name.get(name)
 
-    def are_rivals(self, one: UnboundPod | Promise, other: UnboundPod | Promise) -> bool:
+    def objection(self, pod: UnboundPod) -> str:
+        """Why no team can be charged. It must not run without one, or a typo would lift a max."""
+        name, team = pod.marks.team, self._quota_of(pod)
+        if name and self._any_nameable and not (team and team.quota.name == name):
+            if name in self._by_name:
+                return f"team {name} is not open to namespace {pod.namespace}"
+            return f"it names team {name[:80]}, which has no quota"
+        if team and team.children:
+            return f"{team} has teams below it; name one with the label {TEAM_LABELS[0]}"
+        return ""
+
+    def users_of(self, team: Team, pod: Pod) -> tuple[str, ...]:
+        labels = dict(pod.marks.labels if team.capping else ())
+        return tuple(labels.get(it.quota.user_label, "") for it in team.capping)
+
+    def payer_of(self, pod: Pod) -> Hashable:
+        """Equal for the pods of a namespace that have the same limits."""
+        team = self._quota_of(pod)
+        return pod.namespace, pod.marks.team, self.users_of(team, pod) if team else ()
+
+    def accounts_of(self, pod: Pod) -> tuple[Team, ...]:
+        team = self.of(pod)
+        return team.accounts(self.users_of(team, pod)) if team else ()
+
+    def share_a_limit(self, one: Pod, other: Pod) -> bool:
+        """Whether what one has may count against a limit of the other."""
+        ours, theirs = self._quota_of(one), self._quota_of(other)
+        shared = {*ours.line} & {*theirs.line} if ours and theirs else ()
+        return any(it is ours or it.quota.max or it.quota.user_max for it in shared)
+
+    def are_rivals(self, one: Pod, other: Pod) -> bool:
         """Whether they are in different teams, between which priority counts for nothing."""
         ours, theirs = self._team_of(one), self._team_of(other)
         return bool(ours and theirs and ours is not theirs)
 
-    def protects(self, pod: UnboundPod | Promise) -> bool:
+    def protects(self, pod: Pod) -> bool:
         """Whether it is not preemptible. Without a quota, the label does nothing."""
-        return pod.marks.protected and pod.namespace in self._by_namespace
+        return pod.marks.protected and self._quota_of(pod) is not None
 
-    def name_of(self, pod: UnboundPod | Promise) -> str:
+    def name_of(self, pod: Pod) -> str:
         """Empty unless a quota names its team."""
-        team = self._by_namespace.get(pod.namespace)
+        team = self._quota_of(pod)
         return team.quota.name if team else ""
 
-    def has_quota(self, namespace: str) -> bool:
-        return namespace in self._by_namespace
-
-    def take_relieved(self) -> set[str]:
-        """The namespaces of the teams that have less now than when a pod was refused."""
-        relieved = set[str]()
-        for team in self:
-            if any(team.used(*key) < then for key, then in team.refused_at.items()):
-                team.refused_at.clear()
-                relieved.update(team.quota.namespaces)
-        return relieved
+    # What it costs.
 
     def charge_of(self, team: Team, footprint: Footprint) -> Amounts:
         shares = ((self._ledger.gpu(footprint.node, card), it) for card, it in footprint.shares)
-        return charge(team.quota.units, shares)
+        return charge(team.charged_in, shares)
 
     def gpus_of(self, footprint: Footprint) -> list[Gpu]:
         return [
             it for card, _ in footprint.shares if (it := self._ledger.gpu(footprint.node, card))
         ]
 
-    def inside_min(self, pod: UnboundPod | Promise, *, confined: bool = False) -> list[Total]:
-        """The sums that must stay inside the min when the pod starts."""
-        return [Total.PROTECTED] * self.protects(pod) + [Total.CLAIMED] * confined
+    def limits_of(
+        self, team: Team, pod: Pod, gpus: Iterable[Gpu] = (), *, confined: bool = False
+    ) -> list[Limit]:
+        """All that must hold when the pod starts on these cards."""
+        inside_min = [Total.PROTECTED] * self.protects(pod) + [Total.CLAIMED] * confined
+        return team.limits(self.users_of(team, pod), gpus, inside_min)
 
     def drawn_on(self, promises: Iterable[Promise], *, confined: bool = False) -> set[Limit]:
         limits = set[Limit]()
         for promise in promises:
             if team := self._team_of(promise):
-                cost, totals = (
+                cost, gpus = (
                     self.charge_of(team, promise.footprint),
-                    self.inside_min(promise, confined=confined),
+                    self.gpus_of(promise.footprint),
                 )
-                some = team.limits(self.gpus_of(promise.footprint), totals)
+                some = self.limits_of(team, promise, gpus, confined=confined)
                 limits.update(it for it in some if it.unit in cost or not it.is_max)
         return limits
 
@@ -230,47 +180,80 @@ class Teams:
         self.refresh()
         return all(limit.holds for limit in limits)
 
+    def take_relieved(self) -> set[Team]:
+        """The teams that have less now than when a pod was refused, or one of whose users has."""
+        self.refresh()
+        relieved = set[Team]()
+        while self._relief:
+            account = self._relief.pop()
+            if any(account.used(*key) < then for key, then in account.refused_at.items()):
+                account.refused_at.clear()
+                relieved.add(account.team if isinstance(account, User) else account)
+            if isinstance(account, User) and not any(account.sums[Total.PROMISED].values()):
+                account.team.users.pop(account.quota.name, None)
+        return relieved
+
     def refresh(self) -> None:
-        if not self._ledger.touched:
-            return
-        # Alike pods have the same charge. Fractions are slow, so each is added once.
-        changes, charges = Counter[tuple[Team, int, tuple[Total, ...]]](), dict[int, Amounts]()
+        if self._ledger.touched:
+            self._post(self._ledger.touched if self.all else (), charging=True)
+            self._ledger.touched.clear()
 
-        def count(team: Team, amounts: Amounts, totals: tuple[Total, ...], sign: int) -> None:
-            charges[id(amounts)] = amounts
-            changes[team, id(amounts), totals] += sign
+    def _post(self, uids: Collection[str], *, charging: bool) -> None:
+        """Take the pods' charges off their accounts, and put on what their promises cost now."""
+        # Alike pods have the same amounts. Fractions are slow, so each is added once.
+        changes = Counter[tuple[Team, int, tuple[Total, ...], tuple[str, ...]]]()
+        amounts = dict[int, Amounts]()
 
-        for uid in self._ledger.touched if self._teams else ():
+        def count(team: Team, it: Charge, sign: int) -> None:
+            amounts[id(it.amounts)] = it.amounts
+            changes[team, id(it.amounts), it.totals, it.users] += sign
+
+        for uid in uids:
             if (name := self._charged_to.pop(uid, None)) is not None:
-                count(self._by_name[name], *self._by_name[name].charges.pop(uid), -1)
-            promise = self._ledger.get(uid)
+                count(self._by_name[name], self._by_name[name].charges.pop(uid), -1)
+            promise = self._ledger.get(uid) if charging else None
             counts = promise and promise.charged and promise.footprint.shares
             if promise and counts and (team := self._team_of(promise)):
+                cost, users = self.charge_of(team, promise.footprint), self.users_of(team, promise)
                 self._charged_to[uid] = team.quota.name
-                team.charges[uid] = self.charge_of(team, promise.footprint), self._totals(promise)
-                count(team, *team.charges[uid], 1)
-        self._ledger.touched.clear()
-        for (team, key, totals), times in changes.items():
-            _add(team, charges[key], totals, times)
+                team.charges[uid] = Charge(cost, self._totals(promise), users)
+                count(team, team.charges[uid], 1)
+        for (team, key, totals, users), times in changes.items():
+            accounts = team.accounts(users) if times else ()
+            for account in accounts:
+                account.add(amounts[key], totals, times)
+            for changed in self._followers:
+                changed.update(accounts)
+            self.version += bool(times)
 
     def _set(self, teams: list[Team]) -> None:
-        self._teams, self._by_name = teams, {team.quota.name: team for team in teams}
+        for number, team in enumerate(teams):
+            team.number, team.children = number, []
+            if team.parent:
+                team.parent.children.append(team)
+        self.all, self.top = teams, [team for team in teams if not team.parent]
+        self._by_name = {team.quota.name: team for team in teams}
         self._by_namespace = {it: team for team in teams for it in team.quota.namespaces}
         self._rest = self._by_name.get(THE_REST.name)
+        self._any_nameable = any(team.quota.nameable for team in teams)
 
-    def _recharge(self, namespaces: Collection[str] | None) -> None:
-        for state in State if self._teams and (namespaces is None or namespaces) else ():
-            self._ledger.touched.update(
-                uid
-                for uid, it in self._ledger.in_state(state).items()
-                if namespaces is None or it.namespace in namespaces
-            )
+    def _recharge(self, concerns: Callable[[Promise], bool]) -> None:
+        for state in State if self.all else ():
+            promises = self._ledger.in_state(state).items()
+            self._ledger.touched.update(uid for uid, it in promises if concerns(it))
 
-    def _team_of(self, pod: UnboundPod | Promise) -> Team | None:
-        if team := self._by_namespace.get(pod.namespace):
-            return team
+    def _quota_of(self, pod: Pod) -> Team | None:
+        """The team that it names, if that is open to it, or else its namespace's."""
+        own, named = self._by_namespace.get(pod.namespace), self._by_name.get(pod.marks.team)
+        if named and named.has_quota and named.quota.is_open_to(pod.namespace, has_team=bool(own)):
+            return named
+        return own
+
+    def _team_of(self, pod: Pod) -> Team | None:
+        if not self.all:
+            return None
         outside = pod.priority >= SYSTEM_CRITICAL or pod.namespace in self._exempt
-        return None if outside else self._rest
+        return self._quota_of(pod) or (None if outside else self._rest)
 
     def _totals(self, promise: Promise) -> tuple[Total, ...]:
         bound, footprint = promise.state is State.BOUND, promise.footprint
@@ -283,9 +266,3 @@ class Teams:
             Total.STAYING: known and promise.leaves_by is None,
         }
         return tuple(total for total, counts in counted.items() if counts)
-
-
-def _add(team: Team, amounts: Amounts, totals: Iterable[Total], times: int) -> None:
-    for sums in map(team.sums.__getitem__, totals):
-        for unit, amount in amounts.items():
-            sums[unit] = sums.get(unit, 0) + times * amount
