@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from gpuslice.domain import names
 from gpuslice.domain.marks import Marks
+from gpuslice.domain.preemptibility import is_protected
 from gpuslice.kube.autoscalers import DO_NOT_DISRUPT, SAFE_TO_EVICT
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.scheduling.patience import LONGEST_GRACE_SECONDS
@@ -34,7 +35,7 @@ def marks_of(pod: Metadata, *, bound: bool = False) -> Marks:
     named = (labels.get(key) for key in names.TEAM_LABELS)
     return Marks(
         workload=sys.intern(controller or pod.key),
-        protected=labels.get(names.PREEMPTIBLE, "").lower() == "false",
+        protected=is_protected(labels),
         admitted=annotations.get(names.PROTECTED) == "true",
         pinned=annotations.get(DO_NOT_DISRUPT, "false").strip().lower() != "false"
         or annotations.get(SAFE_TO_EVICT, "").strip().lower() == "false",
