@@ -25,6 +25,16 @@ async def team_of(api: Api, namespace: str) -> str | None:
     return next((it.name for it in quotas if namespace in it.namespaces), "")
 
 
+async def has_nameable_team(api: Api) -> bool | None:
+    """Whether a pod's label could name one. None if that cannot be learnt."""
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            found = [it for kind in QUOTA_KINDS for it in await _quotas(api, kind, "")]
+    except (KubeError, TimeoutError, msgspec.DecodeError, RecursionError):
+        return None
+    return any(it.quota and it.quota.nameable for it in resolve(found))
+
+
 async def _quotas(api: Api, resource: Resource, namespace: str) -> list[ElasticQuota]:
     # A composite quota can be anywhere.
     scope = namespace if QUOTA_KINDS[resource] == "ElasticQuota" else ""
