@@ -10,15 +10,17 @@
 {{- $scheduler := "object.spec.?schedulerName.orValue('')" }}
 {{- $standIn := printf "%s == 'gpuslice-stand-in' && request.namespace == '%s' && !has(object.spec.nodeName)" $scheduler .Release.Namespace }}
 {{- $ours := printf "!(%s in %s || %s)" $scheduler (toJson $leave) $standIn }}
+{{- $forKai := "%s.?schedulerName.orValue('') in ['kai-scheduler', 'runai-scheduler']" }}
+{{- $byAnnotation := "['gpu-fraction', 'gpu-memory'].exists(key, key in %s.?annotations.orValue({}))" }}
 {{- $choice := "object.metadata.?labels[?'gpuslice.io/convert-nvidia-gpu']" }}
 
 {{- /* Kinds of resource. A LimitRange may put an amount of 0 into every container. */}}
-{{- $slice := "name.matches('^(koordinator[.]sh|kubernetes[.]io)/gpu($|[-.])|^nvidia[.]com/(vgpu-|gpumem|gpucores|priority$)')" }}
+{{- $slice := "name.matches('^(koordinator[.]sh|kubernetes[.]io)/gpu($|[-.])|^nvidia[.]com/(vgpu-|gpumem|gpucores|priority$)|^aliyun[.]com/gpu-(mem|core[.]percentage)$')" }}
 {{- $nonZero := "string(amounts[name]) != '0'" }}
 {{- $nvidia := printf "name == 'nvidia.com/gpu' && %s" $nonZero }}
-{{- $optsIn := printf "%s.orValue(%s == 'gpuslice' ? 'true' : '') == 'true'" $choice $scheduler }}
+{{- $optsIn := printf "%s.orValue(%s == 'gpuslice' || %s ? 'true' : '') == 'true'" $choice $scheduler (printf $forKai "object.spec") }}
 {{- $sliceOrOptedIn := printf "(%s || name == '%s') && %s || %s && %s" $slice .Values.tokens.resource $nonZero $nvidia $optsIn }}
-{{- $gpuLike := "name.matches('(?i)gpu|nvidia|koordinator|hami')" }}
+{{- $gpuLike := "name.matches('(?i)gpu|cuda|nvidia|koordinator|hami')" }}
 
 {{- $pods := list (dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods") "operations" (list "CREATE")) }}
 {{- $podUpdates := list (merge (dict "operations" (list "UPDATE")) (first $pods)) }}
@@ -39,11 +41,13 @@
 {{- if $webhook.convertNvidiaGpu }}
 {{- $namespaces = dict "matchExpressions" (list (dict "key" "gpuslice.io/convert-nvidia-gpu" "operator" "NotIn" "values" (list "false"))) }}
 {{- end }}
-{{- $asksForSlice := include "gpuslice.asksFor" (list "object.spec" $sliceOrOptedIn) }}
+{{- $asksForSlice := printf "(%s || %s)" (include "gpuslice.asksFor" (list "object.spec" $sliceOrOptedIn)) (printf $byAnnotation "object.metadata") }}
 {{- $asksForNvidia := printf "!%s.hasValue() && %s" $choice (include "gpuslice.asksFor" (list "object.spec" $nvidia)) }}
-{{- $template := "object.spec.?jobTemplate.?spec.orValue(object.spec).?template.?spec.orValue({})" }}
+{{- $podTemplate := "object.spec.?jobTemplate.?spec.orValue(object.spec).?template" }}
+{{- $template := printf "%s.?spec.orValue({})" $podTemplate }}
+{{- $kaiTemplate := printf "%s || %s" (printf $forKai $template) (printf $byAnnotation (printf "%s.?metadata" $podTemplate)) }}
 {{- $picksCards := printf "(%s.?containers.orValue([]) + %s.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'))" $template $template }}
-{{- $misplaced := "[object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})].exists(keys, keys.exists(name, name.matches('^(koordinator[.]sh|nvidia[.]com|gpuslice[.]io)/v?gpu($|mem|cores|-(core|mem|number))')))" }}
+{{- $misplaced := "[object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})].exists(keys, keys.exists(name, name.matches('^(koordinator[.]sh|nvidia[.]com|gpuslice[.]io)/v?gpu($|mem|cores|-(core|mem|number))|^gpu[-_](fraction|mem)')))" }}
 
 {{- $annotations := "object.metadata.?annotations.orValue({})" }}
 {{- $ourGang := printf "'gpuslice.io/gang-size' in %s" $annotations }}
@@ -69,15 +73,15 @@
 {{- $rules := list (dict "apiGroups" (list (first $kind)) "apiVersions" (list "*") "resources" (list (index $kind 1)) "operations" (list "CREATE")) }}
 {{- $first = append $first (dict "name" (index $kind 1) "required" true "rules" $rules "when" (list (last $kind))) }}
 {{- end }}
-{{- /* A partition's pod gets a toleration and a RuntimeClass. The others get warnings. */}}
+{{- /* A partition's pod gets a toleration and a RuntimeClass, and one of KAI's our scheduler. The others get warnings. */}}
 {{- $first = append $first (dict "name" "partitions" "rules" $pods "when" (list $ours $noSlice
-  (printf "%s || %s" (include "gpuslice.asksFor" (list "object.spec" $gpuLike)) $misplaced))) }}
+  (printf "%s || %s || %s" (include "gpuslice.asksFor" (list "object.spec" $gpuLike)) $misplaced (printf $forKai "object.spec")))) }}
 {{- $first = append $first (dict "name" "updates" "rules" $podUpdates "when" (list
-  (include "gpuslice.asksFor" (list "object.spec" $gpuLike))
+  (printf "%s || %s" (include "gpuslice.asksFor" (list "object.spec" $gpuLike)) (printf $forKai "object.spec"))
   "object.spec != oldObject.spec")) }}
 {{- $first = append $first (dict "name" "workloads" "rules" $workloads "when" (list
   "has(object.spec) && (oldObject == null || object.?spec != oldObject.?spec)"
-  (printf "!(request.kind.group in ['apps', 'batch']) || %s || %s" (include "gpuslice.asksFor" (list $template $gpuLike)) $picksCards))) }}
+  (printf "!(request.kind.group in ['apps', 'batch']) || %s || %s || %s || %s" (include "gpuslice.asksFor" (list $template $gpuLike)) $picksCards $kaiTemplate (printf $byAnnotation "object.metadata")))) }}
 
 {{- /* A webhook that did not match a pod is not called again when a later one adds a GPU to it. */}}
 {{- $unrouted := printf "%s != 'gpuslice' || !%s" $scheduler (include "gpuslice.asksFor" (list "object.spec" "name == 'koordinator.sh/gpu.shared'")) }}
@@ -171,4 +175,39 @@ kind: ClusterRoleBinding
 metadata:
   name: gpuslice-webhook-counts
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-webhook-counts}
+{{ include "gpuslice.subject" (list . "webhook") }}
+---
+# To read a pod as KAI would, and to leave it alone where KAI or another peer is installed.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-webhook-peers
+rules:
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [kai-operator, kai-scheduler-default, scheduler, runai-operator, runai-scheduler-default]
+    verbs: [list]
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [gpushare-device-plugin-ds], verbs: [list]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get]}
+  - {apiGroups: [scheduling.run.ai], resources: [podgroups], verbs: [get]}
+  - {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [get, list]}
+  # A pod's owners. A pod can be one, as a LeaderWorkerSet's leader and a Spark driver are.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets], verbs: [get]}
+  - {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [get]}
+  - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [jaxjobs, mpijobs, notebooks, paddlejobs, pytorchjobs, tfjobs, xgboostjobs], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get]}
+  - {apiGroups: [serving.knative.dev], resources: [configurations, revisions, services], verbs: [get]}
+  - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications], verbs: [get]}
+  - {apiGroups: [tekton.dev], resources: [pipelineruns, taskruns], verbs: [get]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-webhook-peers
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-webhook-peers}
 {{ include "gpuslice.subject" (list . "webhook") }}

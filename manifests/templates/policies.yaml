@@ -12,9 +12,10 @@ spec:
     - {name: bound, expression: "oldObject.spec.?nodeName.orValue('') != ''"}
   validations:
     - expression: >-
-        ['gpuslice.io/allocation', 'scheduling.koordinator.sh/device-allocated', 'gpuslice.io/protected'].all(key,
+        ['gpuslice.io/allocation', 'scheduling.koordinator.sh/device-allocated', 'gpuslice.io/protected',
+          'gpuslice.io/team', 'gpuslice.io/department'].all(key,
           object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
-      message: a bound pod's GPU allocation cannot change, nor can its protection; delete the pod to free its slices
+      message: a bound pod's GPU allocation cannot change, nor can its protection or its team; delete the pod to free its slices
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-frozen-allocation" }}

@@ -2,10 +2,9 @@
 
 import asyncio
 import base64
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -24,12 +23,20 @@ from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Fields, KubeObject, Node
 from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, NODES, RESOURCE_QUOTAS
 from gpuslice.kube.salvage import decode_object
-from gpuslice.kube.team_lookup import team_of
 from gpuslice.runtime.http import BadRequestError, decode_json
 from gpuslice_extender.webhook import disruption, hiding, kueue, ray, trainer
-from gpuslice_extender.webhook.documents import mapping_at, slice_in
+from gpuslice_extender.webhook.documents import mapping_at, slice_in, value_at
 from gpuslice_extender.webhook.gang_members import as_made_by
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
+from gpuslice_extender.webhook.kai import fractions
+from gpuslice_extender.webhook.kai.owners import Owner, owner_from, owners_to_come
+from gpuslice_extender.webhook.kai.reader import Reader
+from gpuslice_extender.webhook.kai.translation import (
+    Translated,
+    is_taken_over,
+    speaks_kai,
+    translate,
+)
 from gpuslice_extender.webhook.mutation import (
     MAX_WARNINGS,
     Mutation,
@@ -38,9 +45,11 @@ from gpuslice_extender.webhook.mutation import (
     own_choice_to_convert,
 )
 from gpuslice_extender.webhook.new_pod import NewPod, Patch
+from gpuslice_extender.webhook.peers import KAI, Peers, peer_of
 from gpuslice_extender.webhook.quota import check_quota
 from gpuslice_extender.webhook.reapply import restore, restore_visibility
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES
+from gpuslice_extender.webhook.teams import ListedTeams, Teams, unheeded_labels
 from gpuslice_extender.webhook.workloads import MAX_TEMPLATES, left_on_the_workload, templates_in
 
 # The API server takes no object over 3 MiB, and an update carries two.
@@ -86,14 +95,18 @@ class Admission:
         api: Api,
         rules: Rules,
         gpu_nodes: Callable[[], GpuNodes],
-        teams: Callable[[str], Awaitable[str | None]] | None = None,
-        namespaces: Mapping[str, dict[str, str]] = {},
+        teams: Teams | None = None,
+        declared: Sequence[Json] = (),
     ) -> None:
-        """For a caller that knows of objects to come, `teams` answers as `team_of` does, and
-        `namespaces` has their labels.
-        """
-        self._namespaces = namespaces
-        self._team_of = teams or partial(team_of, api)
+        """`teams` and `declared` are for a caller that knows of objects to come."""
+        self._namespaces = {
+            str(value_at(it, "metadata", "name")): owner_from(it).labels
+            for it in declared
+            if it.get("kind") == "Namespace"
+        }
+        self._teams = teams or ListedTeams(api)
+        self._kai = Reader(api, self._teams, declared)
+        self._peers = Peers(api)
         self._api = api
         self._rules = rules
         self._gpu_nodes = gpu_nodes
@@ -118,7 +131,8 @@ class Admission:
             return {"allowed": False, "status": {"code": 400, "message": str(error)}}
         except KubeError as error:
             message = (
-                f"cannot read the namespace, or its quotas, queue or runtime; try again: {error}"
+                "cannot read the namespace, or the quotas, owners, queue or runtime; "
+                f"try again: {error}"
             )
             return {"allowed": False, "status": {"code": 503, "message": message}}
         verdict: dict[str, Any] = {"allowed": True, "warnings": mutation.warnings}
@@ -146,6 +160,11 @@ class Admission:
         pod = decode_json(request.object, NewPod)
         if pod.spec.scheduler_name in self._rules.leave_schedulers:
             return Mutation()
+        # KAI gives its containers their cards by the variable, but places no pod that has a node.
+        if is_taken_over(pod) and not (request.operation == "CREATE" and pod.spec.node_name):
+            with suppress(KubeError):
+                if await self._peers.sign_of(KAI):
+                    return Mutation()
         if request.operation == "CREATE":
             hiding.refuse_picked_cards(pod, pod.metadata.annotations.items())
             claims, _ = await asyncio.gather(
@@ -163,21 +182,37 @@ class Admission:
         warnings = list(islice(hiding.overruled(cardless), MAX_WARNINGS))
         return Mutation(patch=patch + hiding.hide_cards(cardless), warnings=warnings)
 
-    async def mutation(self, pod: NewPod, namespace: str) -> Mutation:
-        """Raises RequestError to refuse the pod."""
+    async def mutation(
+        self, pod: NewPod, namespace: str, owners: Sequence[Owner] | None = None
+    ) -> Mutation:
+        """Raises RequestError to refuse the pod. `owners` is for one that is only a template."""
         if pod.spec.scheduler_name in self._rules.leave_schedulers or is_stand_in(pod):
             return Mutation()
-        mutation = await self._mutation(pod, namespace)
-        protected = disruption.asks_for_protection(pod.metadata.labels)
-        if protected and await self._team_of(namespace) == "":
-            warnings = [disruption.without_a_quota(namespace), *mutation.warnings]
-            return replace(mutation, warnings=warnings[:MAX_WARNINGS])
-        return mutation
+        peer = peer_of(pod, self._rules.scheduler_name)
+        if peer and (sign := await self._peers.sign_of(peer)):
+            key = None if is_taken_over(pod) else fractions.amount_key(pod.metadata.annotations)
+            told = f"annotation {key} is not read, as {sign}; for a slice, name the scheduler "
+            return Mutation(warnings=[told + self._rules.scheduler_name] if key else [], left=sign)
+        ours = Translated(pod)
+        if speaks_kai(pod, self._rules.scheduler_name):
+            near = await self._kai.surroundings(pod, namespace, owners)
+            ours = translate(pod, near, self._rules.scheduler_name)
+        mutation = await self._mutation(ours.pod, namespace)
+        # A team is charged only for GPUs.
+        labels = (
+            ours.pod.metadata.labels if hiding.has_a_card(pod) or mutation.demand.containers else {}
+        )
+        unheeded = await unheeded_labels(self._teams, namespace, labels, pod.metadata.labels)
+        warnings = list(dict.fromkeys([*unheeded, *ours.warnings, *mutation.warnings]))
+        return replace(
+            mutation, patch=ours.patch + mutation.patch, warnings=warnings[:MAX_WARNINGS]
+        )
 
     async def _mutation(self, pod: NewPod, namespace: str) -> Mutation:
         exempt = await self._is_exempt(pod, namespace)
         claims = None if exempt else await self._card_claims(pod, namespace)
-        if GPU_RESOURCES.isdisjoint(pod.resource_names()):
+        by_annotation = fractions.amount_key(pod.metadata.annotations)
+        if GPU_RESOURCES.isdisjoint(pod.resource_names()) and not by_annotation:
             labels = await self._namespace_labels(pod, namespace)
             return mutate(pod, self._rules, self._gpu_nodes(), (), labels, claims)
         # These reads go to the API server, since a cache would let pods past a new quota.
@@ -230,10 +265,11 @@ class Admission:
         """Warnings, since what would stop its pods may yet change."""
         templates = list(islice(templates_in(workload.spec), MAX_TEMPLATES))
         warnings = list(left_on_the_workload(workload.metadata, [each.pod for each in templates]))
+        owners = owners_to_come(decode_json(request.object, dict)) if templates else []
         for template in templates:
             try:
                 pod = as_made_by(workload.metadata, template.pod)
-                mutation = await self.mutation(pod, request.namespace)
+                mutation = await self.mutation(pod, request.namespace, owners)
             except RequestError as error:
                 warnings.append(f"its pods will be refused: {error}")
             except KubeError:

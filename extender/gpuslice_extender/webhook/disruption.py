@@ -5,26 +5,22 @@ from typing import Any
 
 import msgspec
 
-from gpuslice.domain import names
+from gpuslice.domain import preemptibility
 from gpuslice.kube.job_terms import JobSpec, Outcome
 
 # Their templates sit in a Job's spec.
 JOB_GROUPS = ("batch", "jobset.x-k8s.io")
 
 
-def asks_for_protection(labels: Mapping[str, str]) -> bool:
-    return labels.get(names.PREEMPTIBLE, "").lower() == "false"
-
-
 def unheeded_value(labels: Mapping[str, str]) -> Iterator[str]:
-    value = labels.get(names.PREEMPTIBLE, "true")
-    if value.lower() not in ("true", "false"):
-        yield f'label {names.PREEMPTIBLE}: {value[:63]!r} does nothing; write "false" or "true"'
+    for key, (yes, no) in preemptibility.VALUES.items():
+        if (value := labels.get(key, no)).lower() not in (yes, no):
+            yield f'label {key}: {value[:63]!r} does nothing; write "{yes}" or "{no}"'
 
 
-def without_a_quota(namespace: str) -> str:
+def without_a_quota(namespace: str, key: str, value: str) -> str:
     return (
-        f'label {names.PREEMPTIBLE}: "false" does nothing, because namespace {namespace} has no '
+        f'label {key}: "{value}" does nothing, because namespace {namespace} has no '
         "ElasticQuota in force; a pod is protected only within its team's min"
     )
 

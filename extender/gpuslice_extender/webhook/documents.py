@@ -1,5 +1,6 @@
 """Other projects' objects, in which any field may be absent or of another type."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -28,10 +29,11 @@ def mappings_at(value: Any, *path: str) -> list[Json]:
     return [*map(mapping_at, found)] if isinstance(found, list) else []
 
 
-def slice_in(resources: Json) -> GpuRequest | None:
+def slice_in(resources: Json, labels: Mapping[str, Any] = {}) -> GpuRequest | None:
     """Of a container's `resources`. None for plain nvidia.com/gpu, and for what is refused."""
+    own = {key: str(value) for key, value in labels.items()}
     try:
         amounts = msgspec.convert(resources, Resources)
-        return read_request(amounts.requests | amounts.limits, convert=False)
+        return read_request(amounts.requests | amounts.limits, own, convert=False)
     except (msgspec.ValidationError, RequestError):
         return None

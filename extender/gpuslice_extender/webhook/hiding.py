@@ -49,6 +49,10 @@ def asks_for_a_card(container: NewContainer) -> bool:
     return False
 
 
+def has_a_card(pod: NewPod) -> bool:
+    return any(asks_for_a_card(container) for _, container in pod.containers())
+
+
 def claims_a_card(spec: ClaimSpec) -> bool:
     """A wrong "no" costs nothing: a claim's devices come by CDI, whatever the variable says."""
     return any(_CARD_CLASS.search(it.device_class_name) for some in spec.choices for it in some)

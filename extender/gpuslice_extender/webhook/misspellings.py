@@ -8,9 +8,11 @@ from itertools import islice
 
 from gpuslice.domain import names
 from gpuslice.domain.gang_topology import PREFERRED_TOPOLOGY
+from gpuslice.domain.preemptibility import KOORDINATOR_LABEL
 from gpuslice_extender.webhook.hiding import HIDE_CARDS
+from gpuslice_extender.webhook.kai import fractions
 from gpuslice_extender.webhook.peer_annotations import PEER_ANNOTATIONS
-from gpuslice_extender.webhook.spellings import GPU_RESOURCES, KOORDINATOR_DEVICES
+from gpuslice_extender.webhook.spellings import ALIYUN_COUNT, GPU_RESOURCES, KOORDINATOR_DEVICES
 
 RESOURCE, LABEL, ANNOTATION = "resource", "label", "annotation"
 _ON_NAMESPACE, _ON_QUOTA = "namespace", "quota"
@@ -34,7 +36,15 @@ POD_ANNOTATIONS = PEER_ANNOTATIONS | {
     names.FRAMEWORKS,
 }
 POD_LABELS = frozenset(
-    {names.CONVERT_NVIDIA_GPU, names.ISOLATION_PROVIDER, names.MOVABLE, names.PREEMPTIBLE}
+    {
+        names.CONVERT_NVIDIA_GPU,
+        names.ISOLATION_PROVIDER,
+        names.MOVABLE,
+        names.PREEMPTIBLE,
+        ALIYUN_COUNT,
+        names.TEAM_LABELS[0],
+        KOORDINATOR_LABEL,
+    }
 )
 _PLACES = (
     dict.fromkeys(sorted(GPU_RESOURCES | KOORDINATOR_DEVICES), RESOURCE)
@@ -49,12 +59,17 @@ _HOMES = {
     _ON_NAMESPACE: "the namespace's labels",
     _ON_QUOTA: "the annotations of the team's ElasticQuota",
 }
+_HOW_TO_ASK = f"a slice is asked for with limits such as {names.GPU_MEMORY}: 8Gi"
 _DOMAINS = sorted({key.partition("/")[0] for key in _PLACES})
 # What we, the peers and NVIDIA's plugin write themselves.
 _RIGHT_AS_IT_IS = re.compile(
     r"gpuslice\.io/(allocation|enforcement|retry|gang-member|move-to|move-refused|moved-from)"
-    r"|gpuslice\.io/(has-slices|protected|evicting)"
+    r"|gpuslice\.io/(has-slices|protected|evicting|team|department)"
     r"|.*/device-allocated|koordinator\.sh/priority|hami\.io/vgpu-(node|time|devices-.*|mig-.*)|nvidia\.com/(mig-.*|gpu\..*|gpu-\d+gb)"
+)
+# Other projects' shares of a card, which no node of ours offers.
+_UNREAD_SHARES = re.compile(
+    r"volcano\.sh/v?gpu-.*|tencent\.com/vcuda-.*|tke\.cloud\.tencent\.com/qgpu-.*"
 )
 
 
@@ -70,11 +85,17 @@ def _advice(key: str, place: str) -> str:
         return ""
     if key in _PLACES:
         return f"move it to {_HOMES[_PLACES[key]]}"
+    if key in fractions.KEYS:
+        return "" if place == ANNOTATION else f"move it to {_HOMES[ANNOTATION]}"
+    if place == ANNOTATION and (close := get_close_matches(key.lower(), fractions.KEYS, 1, 0.85)):
+        return f"did you mean {close[0]}?"
+    if place == RESOURCE and _UNREAD_SHARES.fullmatch(key):
+        return _HOW_TO_ASK
     if meant := _nearest(key, place):
         home = "" if _PLACES[meant] == place else f", in {_HOMES[_PLACES[meant]]}"
         return f"did you mean {meant}{home}?"
     if key.startswith("gpuslice.io/") or (place, key[:18]) == (RESOURCE, "koordinator.sh/gpu"):
-        return f"a slice is asked for with limits such as {names.GPU_MEMORY}: 8Gi"
+        return _HOW_TO_ASK
     return ""
 
 

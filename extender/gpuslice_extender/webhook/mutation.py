@@ -19,6 +19,7 @@ from gpuslice_extender.webhook.bypasses import DROPPED_VALUES, refuse_bypasses, 
 from gpuslice_extender.webhook.disruption import unheeded_value
 from gpuslice_extender.webhook.frameworks import frameworks_of, unheeded_sizing
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
+from gpuslice_extender.webhook.kai.unheeded import unheeded_keys, unheeded_on_a_slice
 from gpuslice_extender.webhook.limit_range import LimitRanges
 from gpuslice_extender.webhook.misspellings import (
     ANNOTATION,
@@ -42,14 +43,17 @@ from gpuslice_extender.webhook.new_pod import (
 from gpuslice_extender.webhook.peer_annotations import read_by_koord_scheduler, translate
 from gpuslice_extender.webhook.ray import correct_command
 from gpuslice_extender.webhook.respelling import Respelling, respell
-from gpuslice_extender.webhook.spellings import KOORDINATOR_DEVICES
+from gpuslice_extender.webhook.spellings import KOORDINATOR_DEVICES, PARTITION_PREFIXES
 
 DEFAULT_SCHEDULER = "default-scheduler"
 MAX_WARNINGS = 12
-# MIG instances, MPS shares and renamed replicas. Any scheduler can place those.
-_PARTITION_PREFIXES = ("nvidia.com/mig-", "nvidia.com/gpu-", "nvidia.com/gpu.")
 # With these, the peers' own webhooks leave a pod alone.
 _HAMI_OPT_OUT, _VGPU_MANAGER_OPT_OUT = "hami.io/webhook", "vgpu-manager.io/ignore-webhook"
+# No new pod may bring these along.
+_WRITTEN_BY_US = (
+    *(names.ALLOCATION, names.KOORDINATOR_ALLOCATION, names.EVICTING),
+    *(names.PROTECTED, names.TEAM, names.DEPARTMENT),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +72,8 @@ class Mutation:
     demand: Demand = field(default_factory=Demand)
     patch: Patch = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Why the pod is left to a peer that is installed.
+    left: str = ""
 
 
 def choice_by_label(labels: Mapping[str, str]) -> bool | None:
@@ -107,7 +113,7 @@ def mutate(
     patch = respelt.patch + correct_command(pod, respelt.requests)
     containers = list(respelt.pod.containers())
     cardless = [] if card_claims is None else hiding.cardless(pod, containers, card_claims)
-    partitioned = any(name.startswith(_PARTITION_PREFIXES) for name in resources)
+    partitioned = any(name.startswith(PARTITION_PREFIXES) for name in resources)
     has_stand_in = rules.autoscaler and respelt.requests and not speaks_for_itself(pod)
     if respelt.requests or partitioned:
         # Karpenter launches our nodes only for pods that tolerate their startup taint.
@@ -155,7 +161,7 @@ def mutate(
             warnings = chain(warnings, _how_to_opt_in(pod, nodes.only_slices and choice is None))
     patch += hiding.hide_cards(cardless)
     warnings = chain(warnings, hiding.overruled(cardless))
-    for key in (names.ALLOCATION, names.KOORDINATOR_ALLOCATION, names.PROTECTED, names.EVICTING):
+    for key in _WRITTEN_BY_US:
         if key in metadata.annotations:
             patch += remove(annotation_path(key))
     return Mutation(demand, patch, list(islice(warnings, MAX_WARNINGS)))
@@ -190,6 +196,8 @@ def _about_a_slice_pod(pod: NewPod, rules: Rules) -> Iterator[str]:
         if key in metadata.labels or key in metadata.annotations:
             yield f"{key} has no effect on a pod that asks for a slice; remove it"
     yield from unheeded_variables(pod)
+    yield from unheeded_on_a_slice(pod)
+    yield from unheeded_keys(metadata.labels, metadata.annotations)
     yield from read_by_koord_scheduler(metadata.annotations, ANNOTATION)
     yield from read_by_koord_scheduler(metadata.labels, LABEL)
 

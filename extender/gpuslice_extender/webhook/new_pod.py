@@ -1,13 +1,14 @@
 """A pod as admission reads it, and the JSON Patch operations that change one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from gpuslice.domain import names
 from gpuslice.domain.node_rules import Taint, Toleration
-from gpuslice.domain.quantity import Quantity
+from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.kube.dra import PodClaim
 from gpuslice.kube.objects import Container, Fields, Pod, PodSpec, Resources
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES
@@ -69,6 +70,7 @@ class _NewSpec(PodSpec):
     resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
     tolerations: list[Toleration] | None = None
     volumes: list[_Volume] | None = None
+    priority_class_name: str = ""
 
 
 class NewPod(Pod):
@@ -91,6 +93,15 @@ class NewPod(Pod):
             for _, container in self.containers()
             for name in (*container.resources.limits, *container.resources.requests)
         }
+
+    def asks_for(self, resources: Collection[str]) -> bool:
+        """For more than 0 of any."""
+        for _, container in self.containers():
+            for name, amount in (container.resources.requests | container.resources.limits).items():
+                with suppress(QuantityError):
+                    if name in resources and parse_quantity(amount):
+                        return True
+        return False
 
     def tolerates(self, taint: Taint) -> bool:
         """Whatever its value."""
@@ -123,6 +134,12 @@ def label(pod: NewPod, key: str, value: str) -> Patch:
     return [] if pod.metadata.labels.get(key) == value else add(path, value)
 
 
+def label_all(pod: NewPod, labels: Mapping[str, str]) -> Patch:
+    if labels and not pod.metadata.labels:
+        return add("/metadata/labels", dict(labels))
+    return [step for key, value in labels.items() for step in label(pod, key, value)]
+
+
 def tolerate(pod: NewPod, taints: Iterable[Taint]) -> Patch:
     """Kubernetes does this only for a pod that asks for the very resource that the taint names."""
     tolerations = [
@@ -144,7 +161,13 @@ def with_gpu_amounts(resources: _Resources, amounts: Mapping[str, Quantity]) -> 
     return _Resources(requests=requests, limits=limits, claims=resources.claims)
 
 
-def set_resources(path: str, old: Resources, new: Resources) -> Patch:
+def set_resources(path: str, old: _Resources, new: _Resources) -> Patch:
+    if not (old.requests or old.limits or old.claims):  # A pod in a file may lack the field.
+        return (
+            add(f"{path}/resources", {"requests": new.requests, "limits": new.limits})
+            if new.limits
+            else []
+        )
     sides = (("requests", old.requests, new.requests), ("limits", old.limits, new.limits))
     return [
         step

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from gpuslice.domain import gang, names
+from gpuslice.domain import gang, names, preemptibility
 from gpuslice.domain.demand import CardFilter, Policy, Scope, parse_cards, parse_scope
 from gpuslice.domain.request import RequestError
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
@@ -64,6 +64,8 @@ _HEEDED_BY_US = {
     *gang.NAME_ANNOTATIONS,
     *gang.SIZE_KEYS,
     gang.JOINED,
+    *names.TEAM_LABELS,
+    preemptibility.KOORDINATOR_LABEL,
     # It changes nothing about when a gang starts.
     "gang.scheduling.koordinator.sh/total-number",
 }
@@ -117,7 +119,7 @@ def translate(written: Mapping[str, str], nodes: GpuNodes, *, several_cards: boo
 
 
 def read_by_koord_scheduler(keys: Mapping[str, str], where: str) -> Iterator[str]:
-    """Its quotas, reservations, CPU binding, and the finer points of its gangs."""
+    """Its reservations, CPU binding, and the finer points of its gangs."""
     for key in sorted(keys.keys() - _HEEDED_BY_US - PEER_ANNOTATIONS):
         if key.partition("/")[0].endswith("scheduling.koordinator.sh"):
             yield f"{where} {key[:80]!r} has no effect here; {_KEEP_KOORDINATOR}"

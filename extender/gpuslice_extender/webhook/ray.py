@@ -53,7 +53,8 @@ class _Group:
 
     @property
     def cards(self) -> str | None:
-        return str(request.count) if (request := slice_in(self.resources)) else None
+        request = slice_in(self.resources, mapping_at(self.spec, "template", "metadata", "labels"))
+        return str(request.count) if request else None
 
     @property
     def place(self) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from gpuslice.kube.pods import resources_of
 from gpuslice_extender.webhook.bypasses import DROPPED_VALUES
 from gpuslice_extender.webhook.gang_members import is_marked
 from gpuslice_extender.webhook.hiding import is_hidden, show_own_cards, visibility
+from gpuslice_extender.webhook.kai.translation import is_taken_over
 from gpuslice_extender.webhook.new_pod import (
     GPU_TAINT,
     STARTING_TAINT,
@@ -34,11 +35,14 @@ def restore(pod: NewPod, stored: NewPod, scheduler_name: str) -> Patch:
     before = {container.name: _gpu_amounts(container) for _, container in stored.containers()}
     for path, container in pod.containers():
         kept, applied = before.get(container.name, {}), _gpu_amounts(container)
-        if applied != kept and _means_the_same(applied, kept):
+        if applied != kept and _means_the_same(applied, kept, pod.metadata.labels):
             restored = with_gpu_amounts(container.resources, kept)
             patch += set_resources(path, container.resources, restored)
     with_gpu = {name for name, amounts in before.items() if names.GPU_SHARED in amounts}
-    was_routed = (with_gpu or is_marked(stored)) and stored.spec.scheduler_name == scheduler_name
+    is_ours = with_gpu or is_marked(stored) or is_taken_over(pod)
+    was_routed = is_ours and stored.spec.scheduler_name == scheduler_name
+    if was_routed and is_taken_over(pod) and (kept_class := stored.spec.priority_class_name):
+        patch += add("/spec/priorityClassName", kept_class)
     if was_routed and pod.spec.scheduler_name != scheduler_name:
         patch += add("/spec/schedulerName", scheduler_name)
     return patch + restore_visibility(pod, stored)
@@ -68,13 +72,15 @@ def _gpu_amounts(container: Container) -> dict[str, Quantity]:
     return {name: each for name, each in resources_of(container).items() if name in GPU_RESOURCES}
 
 
-def _means_the_same(applied: Mapping[str, Quantity], kept: Mapping[str, Quantity]) -> bool:
+def _means_the_same(
+    applied: Mapping[str, Quantity], kept: Mapping[str, Quantity], labels: Mapping[str, str]
+) -> bool:
     """The manifest's resources come merged with the pod's, so each way to part them is tried."""
     edited = {name: amount for name, amount in applied.items() if kept.get(name) != amount}
     count = {name: amount for name, amount in applied.items() if name == names.GPU_SHARED}
     for written in (edited, edited | count, applied):
         with suppress(RequestError):
-            wanted, granted = read_request(written, convert=True), parse_request(kept)
+            wanted, granted = read_request(written, labels, convert=True), parse_request(kept)
             if (wanted and normal_form(wanted)) == (granted and normal_form(granted)):
                 # Where nothing was rewritten, a plain nvidia.com/gpu must not be taken for ours.
                 return bool(granted) or names.NVIDIA_GPU not in kept

@@ -20,6 +20,7 @@ from gpuslice.reports.doctor.findings import Finding, fault, warning
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.runtime.certificates import unexpired
 from gpuslice_extender.webhook.own_certificate import Configuration
+from gpuslice_extender.webhook.peers import KAI, KAI_SCHEDULERS, Peers
 
 # Longer than a failover takes.
 PATIENCE = timedelta(seconds=45)
@@ -119,7 +120,23 @@ async def check_scheduler(api: Api, snapshot: Snapshot) -> list[Finding]:
         for lease in leases
         if older_than_patience(lease.spec.renew_time, now)
     ]
-    return [*findings, *_neglected_pods(snapshot, now)]
+    return [*findings, *_neglected_pods(snapshot, now), *await _stranded_pods(api, snapshot)]
+
+
+async def _stranded_pods(api: Api, snapshot: Snapshot) -> list[Finding]:
+    waiting = [
+        pod.metadata.key
+        for pod in snapshot.pods.values()
+        if not pod.spec.node_name and pod.spec.scheduler_name in KAI_SCHEDULERS
+    ]
+    if not waiting or await Peers(api).sign_of(KAI):
+        return []
+    return [
+        warning(
+            f"Neither KAI nor Run:ai is installed, so nothing will place {listed(waiting, 3)}.",
+            "Create those pods again, and gpuslice takes them over.",
+        )
+    ]
 
 
 def _neglected_pods(snapshot: Snapshot, now: datetime) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ from gpuslice.reports.snapshot import Snapshot
 from gpuslice_extender.webhook import hiding
 from gpuslice_extender.webhook.installed import installed_rules
 from gpuslice_extender.webhook.new_pod import NewPod
+from gpuslice_extender.webhook.peers import KAI, KAI_SCHEDULERS, Peers
 
 
 async def check_hiding(api: Api, snapshot: Snapshot, namespace: str) -> list[Finding]:
@@ -30,6 +31,7 @@ async def check_hiding(api: Api, snapshot: Snapshot, namespace: str) -> list[Fin
     }
     exempt = {name for name in labels if hiding.is_exempt(name, labels[name])}
     left = (await installed_rules(api)).leave_schedulers
+    left |= frozenset(KAI_SCHEDULERS if await Peers(api).sign_of(KAI) else ())
     pods = [
         pod
         for pod in await list_all(api, PODS, NewPod, field_selector=UNFINISHED)

@@ -1,14 +1,13 @@
 """A template's pod as the API server would store it: with its defaults, priority and mutation."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import jsonpatch
 import msgspec
 
-from gpuslice.domain import names
 from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import QuantityError, parse_quantity
@@ -21,12 +20,13 @@ from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, pod_group_of
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import KubeObject
-from gpuslice.kube.pods import containers_of, resources_of
+from gpuslice.kube.pods import containers_of
 from gpuslice.kube.resources import LIMIT_RANGES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Resource
 from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.limit_ranges import fill_in, out_of_range
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_of
 from gpuslice.reports.explain.operators import Batch
+from gpuslice.reports.explain.other_schedulers import other_scheduler
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import Quota
 from gpuslice.reports.explain.templates import Template
@@ -34,13 +34,12 @@ from gpuslice.reports.snapshot import Snapshot
 from gpuslice_extender.webhook.admission import Admission
 from gpuslice_extender.webhook.gpu_nodes import summarise
 from gpuslice_extender.webhook.installed import installed_rules
+from gpuslice_extender.webhook.kai.owners import Owner
+from gpuslice_extender.webhook.mutation import DEFAULT_SCHEDULER
 from gpuslice_extender.webhook.new_pod import NewPod
 from gpuslice_extender.webhook.trainer import find_runtime, runtime_of
 
 T = TypeVar("T", bound=KubeObject)
-
-# What another scheduler may share by its own rules, as opposed to whole devices of a plugin.
-_SHARED = ("koordinator.sh/gpu", "kubernetes.io/gpu", "nvidia.com/vgpu-", "nvidia.com/gpumem")
 
 
 class MalformedError(UserError):
@@ -57,8 +56,26 @@ class _PriorityClass(KubeObject):
 class Admitted:
     pod: ExplainedPod
     warnings: list[str]
-    # The scheduler to which the webhook leaves the pod's GPU request, if it is not ours.
+    # To whom the webhook leaves the pod, if that is not us.
     left_to: str = ""
+
+
+@dataclass(frozen=True)
+class _Teams:
+    """By the file's quotas too."""
+
+    snapshot: Snapshot
+
+    async def of_namespace(self, namespace: str) -> str | None:
+        if "elasticquotas" in self.snapshot.forbidden:
+            return None
+        quotas = (team.quota for team in self.snapshot.view.teams())
+        return next((it.name for it in quotas if namespace in it.namespaces), "")
+
+    async def can_be_named(self) -> bool | None:
+        if self.snapshot.forbidden & {"elasticquotas", "queues"}:
+            return None
+        return any(team.quota.nameable for team in self.snapshot.view.teams())
 
 
 class AdmissionChain:
@@ -131,14 +148,20 @@ class AdmissionChain:
     async def _admission(self) -> Admission:
         if self._webhook is None:
             rules = await installed_rules(self._api)
-            declared = (self._decoded(it, KubeObject) for it in self._manifest.of_kind("Namespace"))
-            labels = {it.metadata.name: it.metadata.labels for it in declared}
+            for document in self._manifest.of_kind("Namespace"):
+                self._decoded(document, KubeObject)  # Refuses one that is malformed.
             self._webhook = Admission(
-                self._api, rules, lambda: self._gpu_nodes, self._team_of, labels
+                self._api,
+                rules,
+                lambda: self._gpu_nodes,
+                _Teams(self._snapshot),
+                self._manifest.others,
             )
         return self._webhook
 
-    async def admit(self, title: str, template: Template, namespace: str, batch: Batch) -> Admitted:
+    async def admit(
+        self, title: str, template: Template, namespace: str, batch: Batch, owners: Sequence[Owner]
+    ) -> Admitted:
         """Raises RequestError for a pod that would be refused. Quotas are left to the caller."""
         if namespace not in self._ranges:
             found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
@@ -155,7 +178,7 @@ class AdmissionChain:
             fill_in(pod, ranges)
             pod["spec"] |= await self._priority(pod["spec"].get("priorityClassName"))
             new = msgspec.json.decode(msgspec.json.encode(pod), type=NewPod)
-            mutation = await (await self._admission()).mutation(new, namespace)
+            mutation = await (await self._admission()).mutation(new, namespace, owners)
             pod = jsonpatch.apply_patch(pod, mutation.patch)
             fill_in(pod, ranges)  # The API server runs its own plugins again after a webhook.
             admitted = msgspec.convert(pod, ExplainedPod)
@@ -164,14 +187,7 @@ class AdmissionChain:
         _check_quantities(admitted)
         if reason := next(out_of_range(admitted, ranges), None):
             raise RequestError(reason)
-        return Admitted(admitted, mutation.warnings, "" if mutation.patch else _left_to(admitted))
-
-    async def _team_of(self, namespace: str) -> str | None:
-        """By the file's quotas too. None if the cluster's may not be listed."""
-        if "elasticquotas" in self._snapshot.forbidden:
-            return None
-        quotas = (team.quota for team in self._snapshot.view.teams())
-        return next((it.name for it in quotas if namespace in it.namespaces), "")
+        return Admitted(admitted, mutation.warnings, _left_to(admitted, mutation.left))
 
     def _apply_gangs_and_quotas(self, snapshot: Snapshot) -> None:
         quotas = {(it.resource, it.metadata.key): it for it in snapshot.quotas}
@@ -249,8 +265,8 @@ def _check_quantities(pod: ExplainedPod) -> None:
                 raise RequestError(f"{who}: {resource[:80]}: {error}") from None
 
 
-def _left_to(pod: ExplainedPod) -> str:
-    scheduler = pod.spec.scheduler_name
-    asked = (name for container, _ in containers_of(pod) for name in resources_of(container))
-    is_foreign = scheduler not in ("", "default-scheduler", names.SCHEDULER_NAME)
-    return scheduler if is_foreign and any(name.startswith(_SHARED) for name in asked) else ""
+def _left_to(pod: ExplainedPod, sign_of_peer: str) -> str:
+    scheduler = other_scheduler(pod)
+    if not sign_of_peer:
+        return scheduler and f"the scheduler {scheduler}"
+    return f"the scheduler {pod.spec.scheduler_name or DEFAULT_SCHEDULER}, as {sign_of_peer}"

@@ -18,6 +18,7 @@ from gpuslice.reports.explain.operators import (
 from gpuslice.reports.explain.templates import Template, templates_in
 from gpuslice.reports.explain.train_jobs import job_set_of, pod_group_for
 from gpuslice_extender.webhook.documents import mapping_at
+from gpuslice_extender.webhook.kai.owners import Owner, owners_to_come
 from gpuslice_extender.webhook.kueue import as_queued
 from gpuslice_extender.webhook.trainer import GROUP, runtime_of
 
@@ -54,6 +55,13 @@ class WorkloadObject:
     document: Json
     templates: list[Template]
     pod_group: PodGroup | None = None
+    # The TrainJob of which `document` is the JobSet.
+    maker: Json | None = None
+
+    @property
+    def owners(self) -> list[Owner]:
+        """Of its pods, the nearest first."""
+        return [*owners_to_come(self.document), *(owners_to_come(self.maker) if self.maker else ())]
 
     @property
     def is_built_in(self) -> bool:
@@ -68,7 +76,9 @@ class WorkloadObject:
         job_set = job_set_of(self.document, runtime)
         templates = templates_in(job_set)
         group = pod_group_for(self.document, runtime, templates)
-        return replace(self, document=job_set, templates=templates, pod_group=group)
+        return replace(
+            self, document=job_set, templates=templates, pod_group=group, maker=self.document
+        )
 
     def batches(self, template: Template) -> Iterator[Batch]:
         labels = mapping_at(self.document, "metadata", "labels")

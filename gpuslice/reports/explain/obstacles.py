@@ -4,7 +4,6 @@ from collections.abc import Collection, Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.domain import names
 from gpuslice.domain.node_rules import STILL_STARTING
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
@@ -212,7 +211,7 @@ def _exempt_advice(snapshot: Snapshot, pod: UnboundPod) -> Iterator[str]:
 
 
 def _is_gpu(resource: str) -> bool:
-    return resource in names.SLICE_RESOURCES or resource.startswith("nvidia.com/")
+    return "gpu" in resource or "cuda" in resource or resource.startswith("nvidia.com/")
 
 
 def _other_objections(dry_run: DryRun, new: Newcomer, name: str) -> list[str]:

@@ -34,6 +34,7 @@ from gpuslice.reports.explain.gangs import counts_as_member, try_gang
 from gpuslice.reports.explain.line import waiting_in
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_of, workload_of
 from gpuslice.reports.explain.obstacles import with_reasons
+from gpuslice.reports.explain.other_schedulers import waits_for_another
 from gpuslice.reports.explain.pods import ExplainedPod, belongs_to, deployment_of
 from gpuslice.reports.explain.what_if import settle
 from gpuslice.reports.explain.workloads import WorkloadExplainer
@@ -75,7 +76,11 @@ class _BoundPod(Pod):
 async def explain_change(api: Api, change: Change) -> Answer:
     """A replacement is newer than the pods that wait already, and so comes after its equals."""
     dry_run = await DryRun.read(api, change)
-    waiting = [it for it in waiting_in(dry_run) if it.metadata.uid not in change.displaced]
+    waiting = [
+        it
+        for it in waiting_in(dry_run)
+        if it.metadata.uid not in change.displaced and not await waits_for_another(api, "", it)
+    ]
     pods = [*waiting, *(dry_run.pods[uid] for uid in change.displaced)]
     told = await settle(dry_run, change, pods)
     untried = [f"{len(pods) - len(told):,} less urgent pods were not tried."] * (
@@ -163,6 +168,8 @@ async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
     dry_run = await _read_changed(api, change, lambda it: it.metadata.uid == pod.metadata.uid)
     if not change:
         return await explain_unbound(api, dry_run, pod)
+    if elsewhere := await waits_for_another(api, subject, pod):
+        return elsewhere
     if pod.spec.node_name and pod.metadata.uid not in change.displaced:
         return refused(subject, "would go with its node")
     return (await settle(dry_run, change, [dry_run.pods.get(pod.metadata.uid, pod)]))[0]
@@ -170,6 +177,8 @@ async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
 
 async def explain_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
     """If it fits, it stays in the dry run."""
+    if elsewhere := await waits_for_another(api, f"pod {pod.metadata.key}", pod):
+        return elsewhere
     told = await _try_unbound(api, dry_run, pod)
     if pod.spec.scheduling_gates and told.verdict is not Verdict.REFUSED:
         own = pod.metadata

@@ -25,6 +25,7 @@ from gpuslice.reports.explain.groups import Group, try_gangs
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject
 from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.operators import notes_on, role_of
+from gpuslice.reports.explain.other_schedulers import waits_for_another
 from gpuslice.reports.explain.pods import ExplainedPod, belongs_to
 from gpuslice.reports.explain.rollout import ALL_AT_ONCE, Pace, Rollout, pace_of
 from gpuslice.reports.explain.stored import Stored, read_stored
@@ -87,6 +88,12 @@ class WorkloadExplainer:
         if stored.ended:
             summary = f"has ended ({stored.ended}), and makes no more pods unless created again"
             return [Explanation(subject=workload.title, verdict=Verdict.BOUND, summary=summary)]
+        pods = self._dry_run.pods.values() if self._live else ()
+        for pod in (it for it in pods if it.metadata.namespace == namespace):
+            if belongs_to(pod, workload.kind, workload.name) and (
+                elsewhere := await waits_for_another(self._api, workload.title, pod)
+            ):
+                return [elsewhere]
         parts = [await self._group(workload, it, namespace, stored) for it in workload.templates]
         groups = [part for part in parts if isinstance(part, Group)]
         spare = self._share_out(self._own_pods(workload, namespace), groups, stored)
@@ -110,9 +117,9 @@ class WorkloadExplainer:
         batches = partial(workload.batches, template)
         first = next(batches())
         try:
-            admitted = await self._chain.admit(title, template, namespace, first)
+            admitted = await self._chain.admit(title, template, namespace, first, workload.owners)
             if admitted.left_to:
-                self.skipped.append(f"{title} is left to the scheduler {admitted.left_to}")
+                self.skipped.append(f"{title} is left to {admitted.left_to}")
                 return None
             new = Newcomer(title, admitted.pod)
         except RequestError as error:

@@ -1,0 +1,85 @@
+"""KAI's request for a part of a card, which is in the pod's annotations.
+
+It is an amount of each card's memory, for one container. It reserves no compute.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+
+from gpuslice.domain import names
+from gpuslice.domain.inventory import MAX_GPUS_PER_NODE
+from gpuslice.domain.quantity import MI, QuantityError, parse_quantity
+from gpuslice.domain.request import MAX_MEMORY_BYTES, GpuRequest, RequestError
+from gpuslice_extender.webhook.new_pod import NewPod
+from gpuslice_extender.webhook.spellings import whole_number
+
+FRACTION, MEMORY = AMOUNTS = "gpu-fraction", "gpu-memory"
+DEVICES, CONTAINER = "gpu-fraction-num-devices", "gpu-fraction-container-name"
+KEYS = (*AMOUNTS, DEVICES, CONTAINER)
+_DECIMAL = re.compile(r"\+?([0-9]{1,20}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
+
+
+@dataclass(frozen=True)
+class Annotated:
+    container: str
+    request: GpuRequest
+    warnings: tuple[str, ...] = ()
+
+
+def amount_key(annotations: Mapping[str, str]) -> str | None:
+    return next((key for key in AMOUNTS if key in annotations), None)
+
+
+def annotated_request(pod: NewPod) -> Annotated | None:
+    """Raises RequestError for what KAI refuses too."""
+    written = pod.metadata.annotations
+    if not (amount_key(written) and pod.spec.containers):
+        return None
+    if FRACTION in written and MEMORY in written:
+        raise RequestError(f"annotation {FRACTION} cannot be combined with {MEMORY}; keep one")
+    count = whole_number(
+        f"annotation {DEVICES}", written.get(DEVICES, "1"), MAX_GPUS_PER_NODE, "cards"
+    )
+    container = written.get(CONTAINER, pod.spec.containers[0].name).strip()
+    if all(each.name != container for _, each in pod.containers()):
+        raise RequestError(f"annotation {CONTAINER}: the pod has no container {container[:63]!r}")
+    if MEMORY in written:
+        request = GpuRequest(count=count, memory_bytes=_mebibytes(written[MEMORY]) * MI)
+        return Annotated(container, request)
+    exact = _fraction(text := written[FRACTION].strip()) * 100
+    percent = math.ceil(exact)
+    rounded = (
+        f"annotation {FRACTION}: {text} is rounded up to {percent}% of a card; "
+        f"for a finer amount, write {MEMORY} in MiB"
+    )
+    request = GpuRequest(count=count, memory_ratio=percent)
+    return Annotated(container, request, (rounded,) * (percent != exact))
+
+
+def without_an_amount(annotations: Mapping[str, str]) -> Iterator[str]:
+    for key in () if amount_key(annotations) else (DEVICES, CONTAINER):
+        if key in annotations:
+            yield f"annotation {key} needs {FRACTION} or {MEMORY} beside it"
+
+
+def _fraction(text: str) -> Fraction:
+    if _DECIMAL.fullmatch(text) and 0 < (value := Fraction(text)) < 1:
+        return value
+    raise RequestError(
+        f"annotation {FRACTION}: {text[:40]!r} is not a number between 0 and 1, such as 0.25; "
+        f"for whole cards, set the limit {names.NVIDIA_GPU} instead"
+    )
+
+
+def _mebibytes(text: str) -> int:
+    try:
+        return whole_number(f"annotation {MEMORY}", text, MAX_MEMORY_BYTES // MI, "MiB")
+    except RequestError as error:
+        with suppress(QuantityError):
+            if MI <= (amount := parse_quantity(text.strip().rstrip("Bb"))) <= MAX_MEMORY_BYTES:
+                raise RequestError(f"{error}; did you mean {math.ceil(amount / MI)}?") from None
+        raise
