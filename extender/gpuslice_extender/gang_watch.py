@@ -100,7 +100,7 @@ class GangWatch:
                     self._events.warn("PodGroup", about, "FieldsIgnored", message, version)
 
     def _changed(self, kind: str, group: PodGroupObject) -> None:
-        key, warning = group.metadata.key, unheeded_fields(group)
+        key, warning = group.metadata.key, unheeded_fields(group, kind)
         self._scheduler.pod_group_changed(kind, key, pod_group_of(group))
         if not warning:
             self._forget_warning(kind, key)

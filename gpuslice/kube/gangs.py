@@ -164,7 +164,7 @@ def pod_group_of(group: PodGroupObject) -> PodGroup | str:
         return f"PodGroup {metadata.key} cannot be read: {cause_of(error)}"
 
 
-def unheeded_fields(group: PodGroupObject) -> str:
+def unheeded_fields(group: PodGroupObject, api_group: str = "") -> str:
     """A sentence that names each field which asks for something that we do not do, if any does."""
     try:
         written = msgspec.json.decode(group.spec, type=dict[str, object])
@@ -173,6 +173,9 @@ def unheeded_fields(group: PodGroupObject) -> str:
         return ""
     if written.get("queue") == "default":  # Volcano's CRD fills this in.
         del written["queue"]
+    # The webhook writes these on each new member.
+    for key in ("queue", "priorityClassName", "preemptibility") if api_group == KAI else ():
+        written.pop(key, None)
     paths = {*_unheeded("", written)}
     paths |= {"minTaskMember (it adds up to more than minMember)"} if overruled else set()
     fields = ", ".join(f"spec.{path}" for path in sorted(paths))

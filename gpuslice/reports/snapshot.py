@@ -151,7 +151,7 @@ async def read_gangs(api: Api, snapshot: Snapshot) -> None:
     for kind, resource in POD_GROUPS.items():
         for group in await list_optional(api, resource, PodGroupObject, snapshot):
             scheduler.pod_group_changed(kind, group.metadata.key, pod_group_of(group))
-            if warning := unheeded_fields(group):
+            if warning := unheeded_fields(group, kind):
                 snapshot.unheeded[kind.partition("/")[0], group.metadata.key] = warning
     members = {it for pod in snapshot.pods.values() if (it := named_membership(pod.metadata))}
     for namespace in sorted({it.name.partition("/")[0] for it in members}):

@@ -78,8 +78,9 @@ def test_each_peers_spelling_makes_a_gang_though_its_crd_comes_later(stack):
     runs(stack, **dict.fromkeys(spellings, 2))
     told = ["binding 2 member(s) of its gang together"] * len(spellings)
     eventually(lambda: stack.events("GangScheduled") == told)
-    warning = "These fields of PodGroup default/kai have no effect: spec.queue"
+    warning = "These fields of PodGroup default/volcano have no effect: spec.queue"
     eventually(lambda: warning in stack.events("FieldsIgnored"))
+    assert "default/kai" not in str(stack.events("FieldsIgnored"))
 
 
 def test_a_jobset_has_its_size_from_its_owner_and_its_bindings_record_that(stack):
