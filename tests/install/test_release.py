@@ -144,8 +144,9 @@ def check_policies(release, node):
             for value in ("{}", None):
                 edit = {"metadata": {"annotations": {key: value}}}
                 assert "cannot change" in denied(lambda p=path, e=edit: admin.patch(p, e))
-        edit = {"metadata": {"annotations": {names.PROTECTED: "true"}}}
-        assert "cannot change" in denied(lambda p=path, e=edit: admin.patch(p, e))
+        for key in (names.PROTECTED, names.TEAM, names.DEPARTMENT):
+            edit = {"metadata": {"annotations": {key: "true"}}}
+            assert "cannot change" in denied(lambda p=path, e=edit: admin.patch(p, e))
     admin.patch(f"{PODS}/share", {"metadata": {"annotations": {"note": "fine"}}})
 
     stack.submit("elsewhere", spec={"nodeName": "koordlet"})

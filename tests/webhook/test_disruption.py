@@ -41,7 +41,7 @@ def test_a_label_that_protects_nothing_draws_a_warning(install):  # noqa: F811
     assert f"mean {names.PREEMPTIBLE}?" in warnings(labels={"gpuslice.io/preemptable": "false"})
     assert "the namespace's labels" in warnings(labels={names.QUOTA_EXEMPT: "true"})
     assert "team's ElasticQuota" in warnings(annotations={"gpuslice.io/minruntime": "60"})
-    ours = {names.PROTECTED: "true", names.EVICTING: "{}"}
+    ours = {names.PROTECTED: "true", names.EVICTING: "{}", names.TEAM: "a", names.DEPARTMENT: "b"}
     pod, said = cluster.try_out(pod_manifest("p", gpu=100, annotations=ours))
     assert (ours.keys() & pod["metadata"].get("annotations", {}).keys(), said) == (set(), "")
 
