@@ -14,6 +14,7 @@ from gpuslice.kube.marks import marks_of
 from gpuslice.kube.objects import Metadata, OwnerReference
 from gpuslice_extender.webhook import peers
 from gpuslice_extender.webhook.kai.owners import owners_to_come
+from gpuslice_extender.webhook.kai.reader import Reader
 from gpuslice_extender.webhook.kai.translation import (
     PriorityClass,
     Surroundings,
@@ -293,6 +294,33 @@ def test_only_our_own_pods_are_translated_and_only_a_peers_are_left_to_it():
     assert read("gpuslice", annotations=HALF) == read("kai-scheduler", gpu=30) == (True, None)
     assert read("other", nvidia=1, labels={RUN_AIS: "a"}) == read("gpuslice") == (False, None)
     assert read("other", **{GIB: 1}) == (False, peers.ALIYUN)
+
+
+@pytest.mark.parametrize(
+    ("queues", "own_team", "wanted"),
+    [
+        (("vision-east", "lab", "default-queue"), "", "vision-east"),
+        (("vision", "lab", "default-queue"), "own", "lab"),
+        (("default-queue",), "", "default-queue"),
+        (("default-queue",), "own", ""),
+        ((), "", ""),
+    ],
+)
+async def test_a_pod_that_names_no_queue_falls_to_one_that_exists(queues, own_team, wanted):
+    class Cluster:
+        async def find(self, *_):
+            raise ApiError(403, "forbidden")
+
+        async def of_namespace(self, _):
+            return own_team
+
+    declared = [manifest("scheduling.run.ai/v2", "Queue", it, {}) for it in queues]
+    declared.append(manifest("v1", "Namespace", "default", {}, labels={RUN_AIS: "lab"}))
+    labels = {"project": "vision", "kai.scheduler/node-pool": "east"}
+    pod = msgspec.convert(pod_manifest("p", spec=FOR_KAI, labels=labels), NewPod)
+    pod.metadata.owner_references = [OwnerReference("Secret", "s", "u", True, "v1")]
+    near = await Reader(Cluster(), Cluster(), declared).surroundings(pod, "default", None)
+    assert (near.fallback_queue, [it.kind for it in near.owners]) == (wanted, ["Secret"])
 
 
 class Listing:
