@@ -23,6 +23,7 @@ from gpuslice_extender.webhook.kai.translation import (
 )
 from gpuslice_extender.webhook.new_pod import NewPod
 from gpuslice_extender.webhook.teams import unheeded_labels
+from gpuslice_extender.webhook.workloads import left_on_the_workload
 from tests.stack import container, limits, pod_manifest
 from tests.support.workloads import leader_worker_set, manifest, ray_cluster, template
 from tests.webhook.test_peers import admit, warning
@@ -282,6 +283,14 @@ def test_a_workload_is_the_gang_that_kai_makes_of_it(owner, details, size):
 )
 def test_a_gang_that_we_cannot_make_is_named(owner, details, said):
     assert said in "".join(taken(owner, **details)[1])
+
+
+def test_kais_marks_on_a_workload_whose_pods_do_not_lead_to_it_are_named():
+    def said(scheduler):
+        pod = msgspec.convert(pod_manifest("p", spec={"schedulerName": scheduler}), NewPod)
+        return list(left_on_the_workload(Metadata(labels={QUEUE: "q"}), [pod]))
+
+    assert [len(said(it)) for it in ("gpuslice", "kai-scheduler", "default-scheduler")] == [1, 0, 0]
 
 
 def test_only_our_own_pods_are_translated_and_only_a_peers_are_left_to_it():

@@ -13,7 +13,7 @@ import msgspec
 from gpuslice.kube.objects import Metadata
 from gpuslice.runtime.http import BadRequestError, decode_json
 from gpuslice_extender.webhook.kai import fractions
-from gpuslice_extender.webhook.kai.translation import WORKLOAD_KEYS, speaks_kai
+from gpuslice_extender.webhook.kai.translation import WORKLOAD_KEYS, is_ours, speaks_kai
 from gpuslice_extender.webhook.misspellings import POD_ANNOTATIONS, POD_LABELS
 from gpuslice_extender.webhook.new_pod import NewPod
 
@@ -43,7 +43,8 @@ def templates_in(spec: object) -> Iterator[WorkloadTemplate]:
 
 
 def left_on_the_workload(workload: Metadata, pods: list[NewPod]) -> Iterator[str]:
-    kais = {*fractions.KEYS, *(() if any(map(speaks_kai, pods)) or not pods else WORKLOAD_KEYS)}
+    is_unread = any(map(is_ours, pods)) and not any(map(speaks_kai, pods))
+    kais = {*fractions.KEYS, *(WORKLOAD_KEYS if is_unread else ())}
     keys = (POD_ANNOTATIONS | POD_LABELS | kais) & {*workload.annotations, *workload.labels}
     for pod in pods:
         keys -= {*pod.metadata.annotations, *pod.metadata.labels}

@@ -67,13 +67,16 @@ def is_taken_over(pod: NewPod) -> bool:
     return pod.spec.scheduler_name in KAI_SCHEDULERS
 
 
+def is_ours(pod: NewPod, scheduler_name: str = names.SCHEDULER_NAME) -> bool:
+    return pod.spec.scheduler_name == scheduler_name or pod.asks_for(names.SLICE_RESOURCES)
+
+
 def speaks_kai(pod: NewPod, scheduler_name: str = names.SCHEDULER_NAME) -> bool:
     """Whether it is for us to place, and has a sign of KAI. Only then are its owners read."""
     if is_taken_over(pod) or fractions.amount_key(pod.metadata.annotations):
         return True
     keys = (*pod.metadata.labels, *pod.metadata.annotations)
-    is_ours = pod.spec.scheduler_name == scheduler_name or pod.asks_for(names.SLICE_RESOURCES)
-    return is_ours and any(
+    return is_ours(pod, scheduler_name) and any(
         key in (POD_GROUP, RUN_AI_QUEUE) or key.startswith("kai.scheduler/") for key in keys
     )
 
