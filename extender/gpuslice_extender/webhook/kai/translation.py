@@ -202,7 +202,7 @@ def _gang(pod: NewPod, top: Owner, owners: Sequence[Owner]) -> tuple[dict[str, s
     levels = [it for it in _TOPOLOGY if (own | added).get(it)]
     if top.type[0] == "ray.io":
         warnings += [
-            f"annotation {key} cannot be for one of Ray's groups alone; it is taken for the gang's"
+            f"annotation {key} cannot be for one of Ray's groups alone; the gang gets one level"
             for key in levels
             if own.get(key, top.annotations.get(key)) != top.annotations.get(key)
         ]
