@@ -119,7 +119,3 @@ def test_explain_tries_a_job_as_the_gang_in_one_rack_that_kai_would_make(cluster
     assert verdicts(annotations={KAI_REQUIRED: "rack"}) == ["does-not-fit"]
     (told,) = explain(pod_manifest("p", annotations={"gpu-memory": "2000"}))
     assert [it["memoryBytes"] for it in told["placements"]] == [2000 << 20]
-    spec = {"minMember": 1, "queue": "red", "subGroups": [{"name": "a", "parent": "b"}]}
-    group = manifest("scheduling.run.ai/v2alpha2", "PodGroup", "g", spec)
-    (told,) = explain(for_kai(nvidia=1, annotations={"pod-group-name": "g"}), group)
-    assert told["warnings"][-1].endswith("have no effect: spec.subGroups.parent")

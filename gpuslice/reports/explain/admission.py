@@ -16,13 +16,7 @@ from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota
 from gpuslice.kube.fit.device_claims import DeviceClaims
 from gpuslice.kube.gang_owners import owner_in
-from gpuslice.kube.gangs import (
-    POD_GROUPS,
-    PodGroupObject,
-    named_membership,
-    pod_group_of,
-    unheeded_fields,
-)
+from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, pod_group_of
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import KubeObject
@@ -101,8 +95,6 @@ class AdmissionChain:
         inventories = filter(None, (snapshot.state(name).inventory for name in snapshot.devices))
         self._gpu_nodes = summarise(list(inventories), handler)
         self._webhook: Admission | None = None
-        # Of the file's PodGroups, by API group and key.
-        self._unheeded: dict[tuple[str, str], str] = {}
         self._apply_gangs_and_quotas(snapshot)
 
     async def quotas(self, namespace: str) -> list[Quota]:
@@ -195,10 +187,7 @@ class AdmissionChain:
         _check_quantities(admitted)
         if reason := next(out_of_range(admitted, ranges), None):
             raise RequestError(reason)
-        member = named_membership(admitted.metadata)
-        about_group = member and self._unheeded.get((member.api_group, member.name))
-        warnings = [*mutation.warnings, *([about_group] if about_group else ())]
-        return Admitted(admitted, warnings, _left_to(admitted, mutation.left))
+        return Admitted(admitted, mutation.warnings, _left_to(admitted, mutation.left))
 
     def _apply_gangs_and_quotas(self, snapshot: Snapshot) -> None:
         quotas = {(it.resource, it.metadata.key): it for it in snapshot.quotas}
@@ -220,7 +209,6 @@ class AdmissionChain:
                 group = self._decoded(document, PodGroupObject)
                 key = group.metadata.key
                 self._snapshot.scheduler.pod_group_changed(api_group, key, pod_group_of(group))
-                self._unheeded[api_group.partition("/")[0], key] = unheeded_fields(group, api_group)
 
     def _decoded(self, document: Json, shape: type[T]) -> T:
         try:
