@@ -32,6 +32,7 @@ from gpuslice_extender.kept_room import KeptRoomWriter
 _ATTEMPTS = 3
 _WHOM = {
     Reason.RECLAIMED: "that borrowed its team's share",
+    Reason.REBALANCED: "of teams far over their fair share",
     Reason.PREEMPTED: "of lower priority",
 }
 

@@ -28,6 +28,7 @@ EVICTED_PODS = {
     for reason, name, text in (
         (Reason.PREEMPTED, "preempted", "for more urgent ones"),
         (Reason.RECLAIMED, "reclaimed", "from borrowed room"),
+        (Reason.REBALANCED, "rebalanced", "from teams far over their fair share"),
         (Reason.RELEASED, "released", "from part-bound gangs"),
         (Reason.MOVED, "moved", "to a slice elsewhere"),
         (Reason.OVER_GRANT, "over_grant", "for staying over their memory grant"),

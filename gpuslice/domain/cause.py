@@ -31,8 +31,9 @@ def _why(cause: Cause) -> str:
     match cause.reason:
         case Reason.PREEMPTED:
             return f"to make room for {claimant or 'a pod'}, which has higher priority"
-        case Reason.RECLAIMED:
-            return f"from borrowed GPU room, for {claimant or 'a team'}, which is under its min"
+        case Reason.RECLAIMED | Reason.REBALANCED:
+            due = "min" if cause.reason is Reason.RECLAIMED else "fair share"
+            return f"from borrowed GPU room, for {claimant or 'a team'}, which is under its {due}"
         case Reason.MOVED:
             return claimant and f"to make room for {claimant}"
         case Reason.RELEASED:

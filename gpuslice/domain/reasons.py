@@ -8,6 +8,8 @@ class Reason(StrEnum):
     PREEMPTED = "Preempted"
     # From borrowed room, for a team that is under its min.
     RECLAIMED = "Reclaimed"
+    # From borrowed room, for a team that is under its fair share.
+    REBALANCED = "Rebalanced"
     # With a slice elsewhere kept for its replacement.
     MOVED = "Moved"
     # Its gang holds cards below its minimum, and cannot be made whole.
@@ -16,3 +18,8 @@ class Reason(StrEnum):
     DRAINED = "Drained"
     # For staying over its memory grant.
     OVER_GRANT = "GpuEvicted"
+
+    @property
+    def takes_back(self) -> bool:
+        """Whether the pod goes for having borrowed."""
+        return self in (Reason.RECLAIMED, Reason.REBALANCED)

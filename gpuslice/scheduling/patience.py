@@ -12,6 +12,8 @@ LONGEST_GRACE_SECONDS = 900.0
 REPLACEMENT_SECONDS = 120.0
 # A reservation is given up when nothing has left it for this long. A gang's lasts this long in all.
 RESERVATION_SECONDS = 3_600.0
+# What has run for longer than this is long work.
+YOUNG_SECONDS = 900.0
 # Nothing tells us when a disruption budget recovers, so a search that failed is repeated.
 RETRY_SECONDS = 15.0
 
@@ -30,6 +32,8 @@ class Patience:
     # Until a pod that has started may be a victim. A team's quota can say otherwise.
     min_runtime: float = 0.0
     # Until a team that is far over its fair share gives cards back for a pod or a gang.
-    rebalance_after: float = 900.0
+    rebalance_after: float = 120.0
+    # The longest that a pod or a gang waits for others to end, so that long work can be spared.
+    spare_work_for: float = 14_400.0
     # Until what a team has borrowed counts half as much against it.
     half_life: float = 86_400.0

@@ -16,6 +16,8 @@ class Remedy(Enum):
     RECLAIM = auto()
     # Evict lower priorities, but none of another team.
     PREEMPT = auto()
+    # Evict what teams have borrowed far beyond their fair share.
+    REBALANCE = auto()
     # Evict pods that consent, with room kept for their replacements.
     MOVE = auto()
     # Evict the bound members of its own gang, so that it holds nothing or starts afresh.
@@ -27,7 +29,7 @@ class Remedy(Enum):
 
     @property
     def preempts(self) -> bool:
-        return self in (Remedy.RECLAIM, Remedy.PREEMPT)
+        return self in (Remedy.RECLAIM, Remedy.PREEMPT, Remedy.REBALANCE)
 
 
 class Protection(Enum):
@@ -36,6 +38,7 @@ class Protection(Enum):
     LABEL = "is labelled as not preemptible"
     MIN_RUNTIME = "has not had its minimum run time"
     MIN = "fits inside its team's min"
+    WORK = "has run for long, and is spared for a while in case other pods end first"
     CRITICAL = "is system-critical"
     BUDGET = "is under a disruption budget that lets no pod go"
     GANG = "goes only with its whole gang, some of which must stay"

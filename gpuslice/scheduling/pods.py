@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from math import inf
 
 from msgspec import Struct
 
@@ -65,6 +66,10 @@ class PendingPod:
 
     spec: UnboundPod
     rank: Rank
+    # Unlike `short_since`, this never begins anew.
+    waits_since: float = inf
+    # Equal for pods that ask for the same.
+    likeness: int = 0
     # Whether the packing policy has learned from it.
     learned: bool = False
     # Whether kube-scheduler has had a go at it, even one that did not get as far as us.
@@ -96,6 +101,8 @@ class PendingPod:
     short_since: float | None = None
     # Until when no more pods are moved for it.
     moves_after: float = 0.0
+    # Until when no scan looks for teams that could give cards back for it.
+    givers_after: float = 0.0
     # How often pods with no slice have gone for it, and until when no more do.
     unguarded_plans: int = 0
     evicts_after: float = 0.0
@@ -140,6 +147,11 @@ class JobTerms(Struct, frozen=True):
 
     # Whether it has its own limit or failure policy, against which an eviction may count.
     own: bool
+
+
+def likeness_of(pod: UnboundPod) -> int:
+    rules = pod.rules, pod.pod_rules, pod.volume_claims, pod.marks.protected
+    return hash((pod.namespace, pod.marks.team, pod.priority, pod.demand, rules))
 
 
 def replica_of(pod: UnboundPod) -> Replica | None:

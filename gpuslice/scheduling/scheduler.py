@@ -217,6 +217,7 @@ class Scheduler:
         self._replicas.set_bound(uid, None)
         self._moves.pod_gone(uid, now)
         self._backoff.pod_gone(uid)
+        self.room.pod_gone(uid, now)
         if self._ledger.get(uid) and not self._gangs.kept.vacate(uid, now):
             self._ledger.drop(uid)
             self._waitlist.victim_gone(uid, now)
@@ -246,9 +247,9 @@ class Scheduler:
         if spec.membership:
             spec = replace(spec, membership=self._books.roster.resolve(spec.membership))
         if (pod := self._pods.get(spec.uid)) is None:
-            pod = PendingPod(spec, (-spec.priority, spec.created, next(self._arrivals)))
+            pod = PendingPod(spec, (-spec.priority, spec.created, next(self._arrivals)), now)
             if spec.unschedulable_since is not None:  # It has waited under an earlier leader.
-                pod.short_since = min(spec.unschedulable_since, now)
+                pod.waits_since = pod.short_since = min(spec.unschedulable_since, now)
             if spec.uid and spec.uid not in self._ledger.in_state(State.BOUND):
                 self._pods[spec.uid], self._unwatched[spec.uid] = pod, now
                 self._gangs.set_member(spec.uid, spec.membership, now)
@@ -256,7 +257,7 @@ class Scheduler:
                 self._reservations.observe(spec)
                 self._moves.hand_over(pod, now)
             return pod
-        old, pod.spec = pod.spec, spec
+        old, pod.spec, pod.likeness = pod.spec, spec, 0
         self._reservations.observe(spec, old.reserved)
         payer_of = self._teams.payer_of
         is_relabelled = old.marks != spec.marks and payer_of(old) != payer_of(spec)
@@ -393,6 +394,7 @@ class Scheduler:
         self.room.take_over(now)
         self._reservations.renew(now)
         self._gangs.kept.renew_reservation()
+        self.room.gathering.take_freed_room(now)
         self._waitlist.offer_freed_room(now, budget := SearchBudget(steps))
         self._gangs.line.give_turns(now, SearchBudget(steps / 2))
         return budget

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from gpuslice.domain.kept_room import decode_kept
 from gpuslice.domain.names import KEPT_ROOM
-from gpuslice.domain.reasons import Reason
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.api import Api, ApiError
@@ -263,7 +262,7 @@ class DryRun:
     def _seats_of(self, plan: Plan) -> dict[str, Placed]:
         victims = [self.pods[it.uid] for it in plan.victims if it.uid in self.pods]
         keys = tuple(sorted(it.metadata.key for it in victims))
-        reclaims = any(it.reason is Reason.RECLAIMED for it in plan.victims)
+        reclaims = any(it.reason.takes_back for it in plan.victims)
         for victim in victims:
             self._vacate(victim)
         return {

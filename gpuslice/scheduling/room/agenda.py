@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import inf
 
 from gpuslice.domain.gang import Wait
+from gpuslice.domain.placement import SearchBudget
 from gpuslice.scheduling.actions import MakeRoom
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.moved import slices_kept_for
@@ -11,12 +12,13 @@ from gpuslice.scheduling.gangs.planner import lead_of
 from gpuslice.scheduling.patience import RETRY_SECONDS
 from gpuslice.scheduling.placing.waitlist import MAX_DECLINED, Waitlist
 from gpuslice.scheduling.plan import Remedy
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.pods import PendingPod, likeness_of
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.reservations import Reservations
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.state.roster import Gang
+from gpuslice.scheduling.state.roster import Gang, Shortfall
+from gpuslice.scheduling.teams.claims import givers, size_and_age
 from gpuslice.scheduling.teams.order import waiting_order
 from gpuslice.scheduling.teams.team import Team, Total
 
@@ -25,6 +27,7 @@ SCAN_SECONDS = 0.5
 PROPOSAL_SECONDS = 0.5
 # A search for moves looks at every pod. One that keeps failing comes ever more rarely, up to this.
 LONGEST_REST_SECONDS = 300.0
+_LOOKS_FOR_GIVERS = 32
 _SHORT_OF_ROOM = Wait.ROOM, Wait.TEAM_MAX, Wait.FAILED_TURN
 
 
@@ -67,8 +70,10 @@ class Agenda:
         self._kind_of_lead = kinds = {pod: kind for kind, pod in self._leads(now, owed).items()}
         self._due_at = {kind: self._due_at.get(kind, now) for kind in kinds.values()}
         due = [pod for pod, kind in kinds.items() if self._due_at[kind] <= now]
+        looks = SearchBudget(_LOOKS_FOR_GIVERS)
         for pod in waiting_order(self._books, sorted(due, key=lambda it: it.rank)) if due else ():
-            if now >= pod.awaits_proposals_until and (remedies := self.remedies(pod, now, owed)):
+            is_ready = now >= pod.awaits_proposals_until
+            if is_ready and (remedies := self.remedies(pod, now, owed, looks)):
                 lead = self._next_to_reserve(pod, due) if Remedy.RESERVE in remedies else pod
                 remedies = remedies if lead is pod else self.remedies(lead, now, owed)
                 self._in_hand = kinds[lead], self._next_search(lead, remedies, now)
@@ -86,9 +91,17 @@ class Agenda:
         """Something has changed that may allow what was not allowed."""
         self._due_at.clear()
 
-    def remedies(self, pod: PendingPod, now: float, owed: set[Team] | None = None) -> list[Remedy]:
+    def remedies(
+        self,
+        pod: PendingPod,
+        now: float,
+        owed: set[Team] | None = None,
+        looks: SearchBudget | None = None,
+    ) -> list[Remedy]:
         """Those that are worth a search, in the order in which to try them."""
         books, patience, gang = self._books, self._patience, self._books.roster.gang_of(pod.uid)
+        if books.fitter.without_team(pod):
+            return []
         remedies, may_evict = list[Remedy](), now >= (gang or pod).evicts_after
         if pod.spec.may_preempt and may_evict:
             team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
@@ -101,6 +114,12 @@ class Agenda:
                     if inside
                     else remedies + [Remedy.RECLAIM] * outranks
                 )
+            if (
+                team
+                and Remedy.RECLAIM not in remedies[:1]
+                and self._has_givers(team, pod, now, looks)
+            ):
+                remedies.append(Remedy.REBALANCE)
         lacks_room = (gang or pod in self._waitlist) and not pod.reopened
         waited = _since((gang or pod).short_since, now) if lacks_room else 0.0
         may_move = self._moves.allowance and books.replicas.any_consent and may_evict
@@ -115,6 +134,25 @@ class Agenda:
 
     def is_stuck(self, gang: Gang, now: float) -> bool:
         return _since(gang.part_bound_since, now) >= (self._patience.release_after or inf)
+
+    def _has_givers(
+        self, team: Team, pod: PendingPod, now: float, looks: SearchBudget | None
+    ) -> bool:
+        """A scan has only so many `looks`, and so comes back to a pod only after a while."""
+        books, gang = self._books, self._books.roster.gang_of(pod.uid)
+        if now < pod.waits_since + (self._patience.rebalance_after or inf):
+            return False
+        if looks and (looks.spent or now < pod.givers_after):
+            return False
+        short = books.roster.shortfall(gang) if gang else None
+        needed = (
+            short.waiting[: short.needs.total() or 1] if isinstance(short, Shortfall) else [pod]
+        )
+        cards, since = size_and_age(books, needed, now)
+        found = bool(cards) and any(givers(books, team, cards, since, now))
+        if looks and not found:
+            looks.steps, pod.givers_after = looks.steps - 1, now + RETRY_SECONDS
+        return found
 
     def _note_reservation(self) -> None:
         """When the gangs' one reservation comes free, each of them is asked."""
@@ -139,6 +177,7 @@ class Agenda:
         patience, gang = self._patience, self._books.roster.gang_of(pod.uid)
         waited = _since((gang or pod).short_since, now)
         stages = [it for it in (patience.move_after, patience.reserve_after) if it]
+        stages += [patience.rebalance_after] * self._rebalances
         ahead = [it - waited for it in stages if it > waited]
         if gang and gang.part_bound_since is not None:
             left = patience.release_after - (now - gang.part_bound_since)
@@ -148,9 +187,13 @@ class Agenda:
         # Long enough for all the others to have their turn first.
         return now + min([max(rest, RETRY_SECONDS, SCAN_SECONDS * len(self._due_at)), *ahead])
 
+    @property
+    def _rebalances(self) -> bool:
+        return bool(self._books.teams and self._patience.rebalance_after)
+
     def _owed(self) -> set[Team]:
         """The teams that have less than a min, while another borrows or room is reserved."""
-        if not (teams := list(self._books.teams)):
+        if not (teams := [it for it in self._books.teams if not it.children]):
             return set()
         gpus = self._ledger.placer.kinds()
         borrowers = {team for team in teams if any(map(team.borrows_on, gpus))}
@@ -168,22 +211,25 @@ class Agenda:
         leads: dict[Hashable, PendingPod] = dict(self._gang_leads())
         patience, lowest = self._patience, self._ledger.lowest_priority
         starved_since = now - min(patience.move_after or inf, patience.reserve_after or inf)
+        if self._rebalances:
+            starved_since = max(starved_since, now - patience.rebalance_after)
+        teams = self._books.teams
         for pod in self._books.pods.values():
             spec, since = pod.spec, pod.short_since
             if spec.membership or not (pod.crowded or pod.vouched or pod in self._waitlist):
                 continue
-            is_owed = owed and self._books.teams.of(spec) in owed
-            evicts = spec.may_preempt and (spec.priority > lowest or is_owed)
-            starves = since is not None and since <= starved_since
-            if (starves or evicts) and len(pod.declined) < MAX_DECLINED:
-                rules = spec.rules, spec.pod_rules, spec.volume_claims, spec.marks.protected
+            is_due = (since is not None and since <= starved_since) or (
+                spec.may_preempt and (spec.priority > lowest or (owed and teams.of(spec) in owed))
+            )
+            if is_due and len(pod.declined) < MAX_DECLINED:
+                pod.likeness = pod.likeness or likeness_of(spec)
                 # Those that have been helped must not stand in the way of the next.
                 helped = bool(self._ledger.get(pod.uid)), now < pod.moves_after, bool(pod.vouched)
-                kind = self._books.teams.payer_of(spec), spec.priority, spec.demand, rules, helped
-                has_room = self._ledger.has_room(pod.uid) and not pod.reopened
-                busy = has_room or self._waitlist.is_searching(pod)
-                if not busy and (kind not in leads or pod.rank < leads[kind].rank):
-                    leads[kind] = pod
+                kind = pod.likeness, teams.any_user_max and teams.payer_of(spec), helped
+                if kind not in leads or pod.rank < leads[kind].rank:
+                    has_room = self._ledger.has_room(pod.uid) and not pod.reopened
+                    if not (has_room or self._waitlist.is_searching(pod)):
+                        leads[kind] = pod
         return leads
 
     def _gang_leads(self) -> Iterator[tuple[Gang, PendingPod]]:

@@ -22,6 +22,7 @@ from gpuslice.scheduling.room.rules import protection, why_not_moved
 from gpuslice.scheduling.room.search import lift_own_room
 from gpuslice.scheduling.room.sparing import have_room
 from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.teams.claims import note_giving_back
 from gpuslice.scheduling.teams.team import Total
 
 _EVICTIONS_A_SECOND = 10
@@ -74,7 +75,7 @@ def _may_go(books: Books, plan: Plan, victim: Victim, now: float) -> bool:
             books, uid, now, asked=asked
         )
     # The search has judged a label that the pod had then.
-    borrowed = victim.reason is Reason.RECLAIMED and victim.promise.marks.protected
+    borrowed = victim.reason.takes_back and victim.promise.marks.protected
     return not protection(books, uid, promise, now, borrowed=borrowed)
 
 
@@ -134,6 +135,8 @@ class Commits:
                 self._note_loss(victim.promise)
             if ledger.get(victim.uid) and victim.uid not in ledger.leaving:
                 self._set_leaving(victim.uid, deadline)
+        if plan.remedy is Remedy.REBALANCE and plan.claimant:
+            note_giving_back(self._books, plan.claimant, now)
         for uid in plan.placements if plan.destinations else ():
             self._pods[uid].moves_after = now + IN_VAIN_SECONDS
         if plan.placements and not all(it.promise.footprint.shares for it in plan.victims):

@@ -1,7 +1,7 @@
 """The victims that one member would need on one node, and the cheapest node for each in turn."""
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from gpuslice.scheduling.promise import Promise
 from gpuslice.scheduling.room.obstacles import Obstacles
 from gpuslice.scheduling.room.victims import Victims, in_total, price_of
 from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.teams.team import Team
 
 FIRST_PASS_STEPS = 20_000
 # kube-scheduler too stops at 100 nodes that would do.
@@ -142,8 +143,9 @@ class Evictions:
         self._queues: dict[PendingPod, list[tuple[Harm, str]]] = {}
 
     def make_room(self, pod: PendingPod, allowed: Callable[[str], bool]) -> Steps[Collection[str]]:
-        if self._books.fitter.at_limit(pod):
-            return self._books.nodes.names if (yield from self._evict_a_teammate()) else ()
+        if limits := self._books.fitter.stopped_by(pod):
+            evicted = yield from self._evict_a_teammate({limit.team for limit in limits})
+            return self._books.nodes.names if evicted else ()
         queue = self._queue_of(pod)
         while queue and not self._budget.spent:
             bound, node = heappop(queue)
@@ -178,12 +180,14 @@ class Evictions:
             self._queues[pod] = queue
         return self._queues[pod]
 
-    def _evict_a_teammate(self) -> Steps[bool]:
-        """Wherever it runs, for the room that it takes under the team's limit."""
-        best, allowances = None, self._allowances
-        self._teammates = [uid for uid in self._teammates if self._books.ledger.get(uid)]
+    def _evict_a_teammate(self, accounts: Set[Team]) -> Steps[bool]:
+        """Wherever it runs, for the room that it takes under the limit of one of these."""
+        best, allowances, books = None, self._allowances, self._books
         for uid in self._teammates:
             yield
+            promise = books.ledger.get(uid)
+            if promise is None or accounts.isdisjoint(books.teams.accounts_of(promise)):
+                continue
             self._budget.steps -= 1
             alone = self._victims.alone(uid)
             # With its gang a pod costs more than alone, so the rest are dearer still.

@@ -81,10 +81,9 @@ class Reservations:
     def may_reserve(self, pod: PendingPod) -> bool:
         if self._books.roster.gang_of(pod.uid):  # A gang's can be large, so one at a time.
             return not any(gang.reserved for gang in self._books.roster.waiting)
-        if pod.uid in self._singles or self._books.fitter.at_limit(pod):
-            return False
-        priorities = (it.promise.priority for it in self._singles.values())
-        return sum(it >= pod.spec.priority for it in priorities) < self._limit
+        ahead = sum(it.promise.priority >= pod.spec.priority for it in self._singles.values())
+        is_free = ahead < self._limit and pod.uid not in self._singles
+        return is_free and not self._books.fitter.at_limit(pod)
 
     def ruled_out(self, pod: PendingPod) -> set[str]:
         return {self._given_up[pod.uid][0]} if pod.uid in self._given_up else set()

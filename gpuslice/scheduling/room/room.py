@@ -18,6 +18,7 @@ from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.agenda import PROPOSAL_SECONDS, Agenda
 from gpuslice.scheduling.room.backstop import Backstop
 from gpuslice.scheduling.room.commit import Commits, still_holds
+from gpuslice.scheduling.room.gathering import Gathering
 from gpuslice.scheduling.room.handover import Handover
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.release import find_release
@@ -48,6 +49,7 @@ class Room:
         self._agenda = Agenda(books, waitlist, gangs, moves, reservations)
         self._commits = Commits(books, waitlist, gangs, moves, reservations, backoff)
         self._backstop = Backstop(books)
+        self.gathering = Gathering(books)
         self._handover = Handover(books, gangs.kept, moves, self._commits)
 
     # Making room.
@@ -146,6 +148,11 @@ class Room:
     def bar(self, uid: str, nodes: Collection[str], now: float) -> None:
         """The replacement of a bound pod could not run on these nodes."""
         self._books.replicas.bar(uid, nodes, now)
+
+    def pod_gone(self, uid: str, now: float) -> None:
+        it = self._ledger.in_state(State.BOUND).get(uid)
+        if it and it.footprint.shares and it.marks.workload not in self._books.evicted:
+            self._books.last_end = now
 
     def device_changed(self, node: str, inventory: Inventory | None) -> None:
         self._backstop.device_changed(node, inventory)

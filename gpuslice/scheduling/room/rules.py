@@ -1,33 +1,39 @@
 """Who may evict whom, and why.
 
-One order ranks every claim: first what fits inside a team's min, and then priority. Each eviction
-moves the cluster up in that order, so evictions end. The exception is a trade of one pod inside a
-min for others of its team. That must leave the team as much inside, once a workload has been
-evicted before.
+One order ranks every claim: first what fits inside a team's min, then the load between teams, and
+priority within one. Each eviction moves the cluster up in that order, so evictions end. The
+exception is a trade of one pod inside a min for others of its team. That must leave the team as
+much inside, once a workload has been evicted before.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 from typing import NamedTuple, Protocol
 
 from gpuslice.domain.marks import SYSTEM_CRITICAL
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.steps import Steps
+from gpuslice.domain.team_quota import CARDS
 from gpuslice.domain.victims import Allowances, Order
+from gpuslice.scheduling.patience import YOUNG_SECONDS
 from gpuslice.scheduling.plan import Facts, Protection, Remedy
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.relocator import Relocator
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
+from gpuslice.scheduling.teams.claims import Giver, givers
 from gpuslice.scheduling.teams.standing import Standing, standing_of
-from gpuslice.scheduling.teams.team import Team
+from gpuslice.scheduling.teams.team import Team, Total
 
 # The key of the allowance that each move draws on. No disruption budget has this name.
 MOVES = "moves"
 # For seeing which kinds of pod have room elsewhere.
 _STEPS_FOR_LOOKS = 30_000
+_LAST = 1 << 32
 
 
 @dataclass
@@ -38,6 +44,9 @@ class Case:
     lead: PendingPod
     facts: Facts
     now: float
+    # The least that the claim comes to, in percent of a card, and since when it has waited.
+    cards: float = 0.0
+    since: float = 0.0
     # Whether no pod inside a min may be traded for another.
     strict: bool = False
     standings: dict[Team, Standing] = field(default_factory=dict)
@@ -78,6 +87,10 @@ class Rule(Protocol):
     def prepare(self, case: Case) -> Steps[None]:
         """Work out what `judge` needs."""
         yield from ()
+
+    def allowances(self, case: Case) -> Allowances:
+        """What its grounds draw on, beyond what each team has borrowed."""
+        return {}
 
     def judge(self, case: Case, uid: str, promise: Promise) -> Ground | Protection | None:
         """Of a bound pod. None if it is no concern of this rule's."""
@@ -126,23 +139,73 @@ class Reclaim(Rule):
     """A pod inside its team's min evicts what other teams have borrowed, at any priority."""
 
     def prepare(self, case: Case) -> Steps[None]:
-        yield from case.look_at(_borrowers(case))
+        borrowers, fairness = _borrowers(case), case.books.fairness
+        ours = case.team.line if case.team else ()
+        # What these have borrowed is inside a min above them, and would be claimed back.
+        self._covered = {
+            team
+            for team in borrowers
+            if any(
+                fairness.borrowed(it, Total.STAYING) <= 0 for it in team.line[1:] if it not in ours
+            )
+        }
+        yield from case.look_at(borrowers)
 
     def judge(self, case: Case, uid: str, promise: Promise) -> Ground | Protection | None:
         theirs = case.team_of(uid, promise)
         if theirs is None or theirs is case.team:
             return None
-        if promise.priority >= SYSTEM_CRITICAL:
-            return Protection.CRITICAL
-        standing = case.standings.get(theirs, Standing())
-        borrowed = uid in standing.level_of and uid not in standing.inside
-        if why := protection(case.books, uid, promise, case.now, borrowed=borrowed):
-            return why
-        # Priorities of different teams do not compare, so each team's lowest counts the same.
-        rank = standing.rank_of.get(standing.level_of.get(uid, (False, 0)), 0)
-        return _if_borrowed(case, theirs, uid, Ground(Reason.RECLAIMED, (0, rank, 0)))
+        return _taken_back(case, theirs, uid, Reason.RECLAIMED, last=theirs in self._covered)
 
     def accepts(self, case: Case, victims: dict[str, Promise]) -> Steps[bool]:
+        return (yield from _others_keep_their_mins(case, victims))
+
+
+class Rebalance(Rule):
+    """A pod under its team's fair share evicts what teams far over theirs have borrowed."""
+
+    def prepare(self, case: Case) -> Steps[None]:
+        assert case.team
+        found = givers(case.books, case.team, case.cards, case.since, case.now)
+        self._giver_of = {team: giver for giver in found for team in giver.team.subtree()}
+        yield from case.look_at(it for it in _borrowers(case) if it in self._giver_of)
+
+    def allowances(self, case: Case) -> Allowances:
+        """A giver's last victim may be up to half beyond its excess, which `accepts` checks."""
+        fairness = case.books.fairness
+        return {
+            team: giver.excess * (1 if case.strict else 2)
+            if team is giver.team
+            else fairness.borrowed(team, Total.STAYING)
+            for team, giver in self._giver_of.items()
+        }
+
+    def judge(self, case: Case, uid: str, promise: Promise) -> Ground | Protection | None:
+        theirs = case.team_of(uid, promise)
+        if theirs is None or not (giver := self._giver_of.get(theirs)):
+            return None
+        ground = _taken_back(case, theirs, uid, Reason.REBALANCED)
+        if isinstance(ground, Protection):
+            return ground
+        if giver.only_young and promise.started + YOUNG_SECONDS < case.now:
+            return Protection.WORK
+        # The teams in between keep their mins, as its own does by the ground's draws.
+        between = theirs.line[1 : theirs.line.index(giver.team)]
+        draws, cards = dict(ground.draws), _cards_of(case, theirs, promise)
+        draws.update((team, cards) for team in (*between, giver.team))
+        return ground._replace(draws=draws)
+
+    def accepts(self, case: Case, victims: dict[str, Promise]) -> Steps[bool]:
+        books, sizes = case.books, dict[Giver, Counter[Hashable]]()
+        for uid, promise in victims.items():
+            if team := books.teams.of(promise):
+                gang = books.roster.gang_of(uid)
+                together = gang if gang and not books.roster.placed(gang) else uid
+                parts = sizes.setdefault(self._giver_of[team], Counter())
+                parts[together] += ceil(_cards_of(case, team, promise))
+        for giver, parts in sizes.items():
+            if parts.total() - min(filter(None, parts.values()), default=0) / 2 > giver.excess:
+                return False
         return (yield from _others_keep_their_mins(case, victims))
 
 
@@ -179,6 +242,8 @@ def rules_for(remedy: Remedy, books: Books) -> Sequence[Rule]:
             return Reclaim(), Priority()
         case Remedy.PREEMPT:
             return (Priority(),)
+        case Remedy.REBALANCE:
+            return (Rebalance(),)
         case Remedy.MOVE:
             return (Move(books),)
         case _:
@@ -212,6 +277,25 @@ def why_not_moved(books: Books, uid: str, now: float, *, asked: bool = False) ->
 def _borrowers(case: Case) -> list[Team]:
     gpus, ours = case.books.ledger.placer.kinds(), case.team
     return [it for it in case.books.teams if it is not ours and any(map(it.borrows_on, gpus))]
+
+
+def _cards_of(case: Case, team: Team, promise: Promise) -> float:
+    return float(case.books.teams.charge_of(team, promise.footprint).get(CARDS, 0))
+
+
+def _taken_back(
+    case: Case, team: Team, uid: str, reason: Reason, *, last: bool = False
+) -> Ground | Protection:
+    promise = case.books.ledger.in_state(State.BOUND)[uid]
+    if promise.priority >= SYSTEM_CRITICAL:
+        return Protection.CRITICAL
+    standing = case.standings.get(team, Standing())
+    borrowed = uid in standing.level_of and uid not in standing.inside
+    if why := protection(case.books, uid, promise, case.now, borrowed=borrowed):
+        return why
+    # Priorities of different teams do not compare, so each team's lowest counts the same.
+    rank = standing.rank_of.get(standing.level_of.get(uid, (False, 0)), 0)
+    return _if_borrowed(case, team, uid, Ground(reason, (0, _LAST * last + rank, 0)))
 
 
 def _if_borrowed(case: Case, team: Team, uid: str, ground: Ground) -> Ground | Protection:

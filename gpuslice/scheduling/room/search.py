@@ -33,6 +33,7 @@ from gpuslice.scheduling.room.rules import Case, rules_for
 from gpuslice.scheduling.room.sparing import Sparing
 from gpuslice.scheduling.room.victims import Victims
 from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.teams.claims import size_and_age
 from gpuslice.scheduling.teams.team import Total
 
 MAX_DOMAINS_TRIED = 64
@@ -84,7 +85,8 @@ class _Search:
         self._books, self._ledger, self._remedy = books, books.ledger, remedy
         self._confined = remedy is Remedy.RECLAIM
         self._pods = {it.uid: dataclasses.replace(it, confined=self._confined) for it in task.pods}
-        self.case = Case(books, lead_of(self._pods.values()), facts, now)
+        cards, since = size_and_age(books, task.pods[: task.least], now)
+        self.case = Case(books, lead_of(self._pods.values()), facts, now, cards, since)
         self.was_overruled = False
         self._rules = rules_for(remedy, books)
         self._obstacles = obstacles = Obstacles(books, facts)
@@ -175,9 +177,12 @@ class _Search:
         return sum(needs[: self._task.least]) <= free
 
     def _prospects(self) -> Steps[tuple[list[str], list[str]]]:
-        """The nodes that may have victims, and the team's own pods that may go: the best first."""
+        """The nodes that may have victims, and the victims under its limits: the best first."""
         team, bound = self.case.team, self._ledger.in_state(State.BOUND)
-        own = team.charges if team and team.has_quota else {}
+        # Under a max that is above its team, the pods of other teams take room too.
+        bounds = [it for it in team.line if it.quota.max or it.quota.user_max] if team else []
+        kin = (bounds[-1].subtree() if bounds else [team]) if team and team.has_quota else ()
+        own = dict.fromkeys(uid for it in kin for uid in it.charges)
         if self._remedy.preempts:
             uids = yield from self._victims.cheapest_first(self._pods_of_use(own))
             ranked, teammates = dict[str, None](), list[str]()

@@ -17,6 +17,7 @@ from gpuslice.domain.quantity import MI
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.steps import Steps, batches, sorting
 from gpuslice.domain.victims import Allowances, Candidate, Order
+from gpuslice.scheduling.patience import YOUNG_SECONDS
 from gpuslice.scheduling.plan import Protection
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.obstacles import Obstacles
@@ -30,6 +31,9 @@ _RESTART_SECONDS = 60
 _WORK, _SERIALS = 1 << 80, 1 << 61
 _ONE_POD, _MORE_URGENT = 1 << 48, 1 << 32
 _PODS_PER_STEP = 200
+# A borrowing gang of this many times a claim's cards is spared for a while, if pods have been
+# ending by themselves as lately as this.
+_OUTWEIGHS, _TURNOVER_SECONDS = 2, 3_600.0
 
 
 class Grade(IntEnum):
@@ -54,6 +58,8 @@ class Victims:
         self.allowances = dict[Hashable, float](case.facts.budgets.allowed.items())
         for team, standing in case.standings.items():
             self.allowances |= {(team, *key): it for key, it in standing.borrowed.items()}
+        for rule in rules:
+            self.allowances.update(rule.allowances(case))
         self._case = case
         self._rules = rules
         self._obstacles = obstacles
@@ -202,14 +208,14 @@ class Victims:
             return None
         if self._reasons[uid] is Reason.MOVED:  # A gang moves whole.
             return None
-        if self._reasons[uid] is Reason.RECLAIMED and not members.placed[uid].footprint.shares:
+        if self._is_taken_back(uid) and not members.placed[uid].footprint.shares:
             return None
         return replace(candidate, draws={**candidate.draws, members.spare_of[uid]: 1})
 
     def _rest_of(self, gang: Gang) -> dict[str, Promise]:
         """A label on one member must not keep what the others have borrowed."""
         placed = self._members_of(gang).placed
-        reclaimed = any(self._reasons.get(uid) is Reason.RECLAIMED for uid in placed)
+        reclaimed = any(map(self._is_taken_back, placed))
         staying = {it for it in placed if reclaimed and self.protected.get(it) is Protection.LABEL}
         vacated = (uid for uid, its in self._roster.vacancies.items() if its is gang)
         uids = (uid for uid in (*placed, *vacated) if uid not in staying)
@@ -223,7 +229,9 @@ class Victims:
         singles = {uid: self.alone(uid) for uid in placed}
         parts = [singles[uid] for uid in self._rest_of(gang) if uid in singles]
         whole, some = None, [it for it in parts if it]
-        if some and len(some) == len(parts):
+        if some and self._outweighs_the_claim(placed):
+            self.protected |= dict.fromkeys((it.uid for it in some), Protection.WORK)
+        elif some and len(some) == len(parts):
             order = (*max(it.order[:-1] for it in some), Grade.WHOLE_GANG)
             draws = _summed(it.draws for it in some)
             whole = replace(some[0], order=order, cost=sum(it.cost for it in some), draws=draws)
@@ -232,6 +240,24 @@ class Victims:
         if untouched:
             self._whole[gang] = whole
         return whole
+
+    def _is_taken_back(self, uid: str) -> bool:
+        return bool((reason := self._reasons.get(uid)) and reason.takes_back)
+
+    def _outweighs_the_claim(self, members: Mapping[str, Promise]) -> bool:
+        """Whether a much larger gang is spared, as the wait has yet to cost half of its work."""
+        case, began = self._case, max(it.started for it in members.values())
+        cards, ran, waited = (
+            sum(map(self._percent_of, members.values())),
+            case.since - began,
+            case.now - case.since,
+        )
+        is_dear = cards >= _OUTWEIGHS * case.cards and ran > YOUNG_SECONDS
+        patience = min(
+            ran * cards / _OUTWEIGHS / (case.cards or 1), case.books.patience.spare_work_for
+        )
+        pods_end = case.now < case.books.last_end + _TURNOVER_SECONDS
+        return is_dear and pods_end and waited < patience and any(map(self._is_taken_back, members))
 
     def _here(self, candidate: Candidate, uids: Sequence[str], must_go: set[str]) -> Candidate:
         """With what those of its pods take that are on one node."""

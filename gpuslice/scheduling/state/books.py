@@ -1,6 +1,7 @@
 """What every part of the scheduler reads."""
 
 from copy import copy
+from math import inf
 
 from cachetools import LRUCache
 
@@ -34,6 +35,10 @@ class Books:
         self.fitter = Fitter(self.ledger, self.teams, self.replicas)
         # The workloads that have lost a pod, or the room that was made for one, to another.
         self.evicted: LRUCache[str, bool] = LRUCache(_WORKLOADS_REMEMBERED)
+        # By team: when cards were last given back to it, and its last start before that began.
+        self.rebalanced: LRUCache[str, tuple[float, float]] = LRUCache(_WORKLOADS_REMEMBERED)
+        # When a pod with a slice last ended by itself.
+        self.last_end = -inf
 
     def fork(self) -> "Books":
         """A copy in which a search may change promises, and pause while the cluster goes on."""

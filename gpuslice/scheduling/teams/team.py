@@ -51,6 +51,8 @@ class Team:
         # By UID, for its own pods.
         self.charges: dict[str, Charge] = {}
         self.users: dict[str, User] = {}
+        # Of its own pods and those below it.
+        self.last_start = -inf
         # The most that a sum was when a pod was last refused for it.
         self.refused_at: dict[tuple[Total, Unit], Fraction] = {}
 

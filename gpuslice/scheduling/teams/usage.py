@@ -29,7 +29,7 @@ class Teams:
         self._by_name: dict[str, Team] = {}
         self._by_namespace: dict[str, Team] = {}
         self._rest: Team | None = None
-        self._any_nameable = False
+        self._any_nameable = self.any_user_max = False
         self._exempt: frozenset[str] = frozenset()
         # By UID: the name of the team.
         self._charged_to: dict[str, str] = {}
@@ -218,6 +218,8 @@ class Teams:
                 self._charged_to[uid] = team.quota.name
                 team.charges[uid] = Charge(cost, self._totals(promise), users)
                 count(team, team.charges[uid], 1)
+                for each in team.line if promise.state is State.BOUND else ():
+                    each.last_start = max(each.last_start, promise.started)
         for (team, key, totals, users), times in changes.items():
             accounts = team.accounts(users) if times else ()
             for account in accounts:
@@ -236,6 +238,7 @@ class Teams:
         self._by_namespace = {it: team for team in teams for it in team.quota.namespaces}
         self._rest = self._by_name.get(THE_REST.name)
         self._any_nameable = any(team.quota.nameable for team in teams)
+        self.any_user_max = any(team.capping for team in teams)
 
     def _recharge(self, concerns: Callable[[Promise], bool]) -> None:
         for state in State if self.all else ():

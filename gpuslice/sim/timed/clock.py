@@ -24,6 +24,8 @@ class Clock:
         patience = world.patience
         self._world = world
         self._of_a_pod = {patience.move_after, patience.reserve_after} - {0}
+        if world.has_teams:
+            self._of_a_pod |= {patience.rebalance_after, patience.spare_work_for} - {0}
         self._of_a_gang = {*self._of_a_pod, patience.release_after} - {0}
         overrides = (team.quota.min_runtime or 0 for team in world.scheduler.view.teams())
         self._min_runtimes = {patience.min_runtime, *overrides} - {0}

@@ -104,7 +104,7 @@ def summary_of(
         reservations=sum(run.reservations for run in runs),
         evictions={
             it.name.lower(): evictions[it]
-            for it in (Reason.PREEMPTED, Reason.RECLAIMED, Reason.RELEASED)
+            for it in (Reason.PREEMPTED, Reason.RECLAIMED, Reason.REBALANCED, Reason.RELEASED)
         },
         waits_by_size=waits_by(stories, _size),
         waits_by_priority=waits_by(stories, lambda pod, _: (-pod.priority, str(pod.priority))),

@@ -32,6 +32,7 @@ class World:
         # A call takes no simulated time, so none need leave work for later.
         self.scheduler = Scheduler(placer, steps_per_call=inf, patience=scenario.patience)
         self.scheduler.quotas_changed(quotas)
+        self.has_teams = bool(quotas)
         hosts = Hosts(nodes, self.scheduler)
         self._kube = KubeScheduler(self.scheduler, hosts, self._bound)
         self.controllers = Controllers(self.scheduler, hosts, self._kube, scenario, self.record)
@@ -43,7 +44,9 @@ class World:
             changes, actions = self.controllers.changes, self.scheduler.tick(now)
             for action in actions:
                 self._carry_out(action, now)
-            if not (self._kube.run(now) or actions) or not self.scheduler.view.any_unbound:
+            tried = self._kube.run(now)
+            # It takes a tick to note what teams borrow from now on.
+            if not ((tried or actions) and (self.scheduler.view.any_unbound or self.has_teams)):
                 return
             idle = idle + 1 if changes == self.controllers.changes else 0
 

@@ -1,0 +1,85 @@
+"""A gang's reservation moves to whatever room comes free first.
+
+Some nodes of a cluster drain much sooner than any that were chosen beforehand.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.patience import RESERVATION_SECONDS
+from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.roster import Gang
+
+# Each member that gains its room adds to the reservation's time, up to this in all.
+LONGEST_SECONDS = 12 * RESERVATION_SECONDS
+_STEPS = 200
+
+
+class Gathering:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._ledger = books.ledger
+        # By gang: the latest end of its reservation, and how many members lacked room last time.
+        self._progress: dict[Gang, tuple[float, int]] = {}
+
+    def take_freed_room(self, now: float) -> None:
+        """Before single pods are offered it. Those that outrank the gang still take it."""
+        gangs = (gang for gang in self._books.roster.waiting if gang.reserved)
+        self._progress = {gang: self._gather(gang, now) for gang in gangs}
+
+    def _gather(self, gang: Gang, now: float) -> tuple[float, int]:
+        ledger, known = self._ledger, self._progress.get(gang)
+        if known and not ledger.roomier:
+            return known
+        kept = [it for it in gang.nominees if it in ledger.in_state(State.NOMINATED)]
+        lacking = [it for it in kept if not self._has_room(gang, it)]
+        lacking.sort(key=lambda it: -len(ledger.promises_on(gang.nominees[it].node)))
+        budget, freed = (
+            SearchBudget(_STEPS),
+            [it for it in ledger.roomier if it not in gang.declined],
+        )
+        left = sum(not self._move(gang, gang.unbound[uid], freed, budget) for uid in lacking)
+        latest, before = known or (now + LONGEST_SECONDS, left)
+        more = RESERVATION_SECONDS * max(before - left, 0)
+        gang.reserved_until = min((gang.reserved_until or now) + more, latest)
+        return latest, left
+
+    def _has_room(self, gang: Gang, uid: str) -> bool:
+        footprint = gang.nominees[uid].footprint
+        return self._ledger.has_room_for(footprint) and self._ledger.has_host_for(footprint)
+
+    def _move(
+        self, gang: Gang, pod: PendingPod, freed: Sequence[str], budget: SearchBudget
+    ) -> bool:
+        books, ledger, old = self._books, self._ledger, gang.nominees[pod.uid]
+        # Only a search knows where these let it run.
+        if budget.spent or not freed or pod.spec.pod_rules or pod.spec.volume_claims:
+            return False
+        budget.steps -= 1
+        for node in ledger.placer.filter(pod.demand, freed, budget)[0]:
+            is_open = (
+                ledger.placer.node(node).hosts(pod.demand) and node not in ledger.closed_nodes()
+            )
+            if not (is_open and self._is_as_good(gang, pod, node, old.node)):
+                continue
+            with ledger.what_if() as trial:
+                ledger.drop(pod.uid)
+                if isinstance(books.fitter.grant(pod, node, State.NOMINATED, budget), Refusal):
+                    continue
+                new = replace(old, footprint=ledger.in_state(State.NOMINATED)[pod.uid].footprint)
+                ledger.put(pod.uid, new)
+                trial.commit()
+            gang.nominees[pod.uid] = new
+            return True
+        return False
+
+    def _is_as_good(self, gang: Gang, pod: PendingPod, node: str, old: str) -> bool:
+        nodes = self._books.nodes
+        keys = {gang.topology_key, *(it.levels.set_key for it in gang.stated)} - {""}
+        is_near = all(nodes.labels(node).get(key) == nodes.labels(old).get(key) for key in keys)
+        return is_near and nodes.suits(node, pod.spec.rules)
