@@ -62,6 +62,11 @@ MIN_RUNTIME = "gpuslice.io/min-runtime"
 OPEN_TO = "gpuslice.io/open-to"
 USER_LABEL = "gpuslice.io/user-label"
 USER_MAX = "gpuslice.io/user-max"
+# Koordinator's labels of quotas, and then its annotations.
+QUOTA_PARENT = "quota.scheduling.koordinator.sh/parent"
+QUOTA_IS_PARENT = "quota.scheduling.koordinator.sh/is-parent"
+QUOTA_NAMESPACES = "quota.scheduling.koordinator.sh/namespaces"
+SHARED_WEIGHT = "quota.scheduling.koordinator.sh/shared-weight"
 # An annotation of Nodes.
 KEPT_ROOM = "gpuslice.io/kept-room"
 
