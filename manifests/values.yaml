@@ -35,6 +35,7 @@ extender:
 
 elasticQuota:
   installCrd: false # scheduler-plugins' ElasticQuota, for teams that borrow from each other.
+  installTreeCrd: false # Koordinator's ElasticQuota, for a tree of departments and teams.
 
 webhook:
   replicas: 2

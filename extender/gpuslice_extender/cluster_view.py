@@ -113,7 +113,7 @@ class ClusterView:
         for informer in (self._pods, self._devices, self._nodes, self._namespaces, self._jobs):
             await informer.synced.wait()
         # Gangs wait for their PodGroups anyway, but a pod must not slip past its team's max.
-        await self._quotas.watch.wait_until_synced()
+        await self._quotas.applied.wait()
         # Else the first decision would pay for the tables, and later ones for collecting them.
         await paced(self._scheduler.warm_up())
         gc.collect()

@@ -1,41 +1,42 @@
-"""The ElasticQuotas of scheduler-plugins and nos, and which of them are in force."""
+"""A quota of any kind as a team: Koordinator's, scheduler-plugins', nos's, and KAI's Queue."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec import structs
 
-from gpuslice.domain.names import LAST_GOOD, MIN_RUNTIME
+from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
-from gpuslice.domain.team_quota import (
-    QuotaError,
-    Reading,
-    TeamQuota,
-    parse_min_runtime,
-    parse_quota,
-    read_entries,
-)
+from gpuslice.domain.team_quota import Reading, TeamQuota, parse_quota, read_entries
+from gpuslice.domain.team_tree import Fault
 from gpuslice.domain.text import is_name
-from gpuslice.kube.api import Api, Json
+from gpuslice.kube.api import Json
+from gpuslice.kube.kai_queues import read_queue
 from gpuslice.kube.objects import Fields, KubeObject, Metadata
-from gpuslice.kube.optional import PatientInformer, run_beside_its_crd
+from gpuslice.kube.quota_annotations import (
+    ROOT_QUOTA,
+    THE_REST,
+    annotated,
+    unheeded_metadata,
+    words_in,
+)
 from gpuslice.kube.resources import Resource
 from gpuslice.kube.salvage import UNREADABLE, cause_of
 
 ELASTIC_QUOTAS = Resource("/apis/scheduling.x-k8s.io/v1alpha1", "elasticquotas")
-_COMPOSITE = Resource("/apis/nos.nebuly.com/v1alpha1", "compositeelasticquotas")
+COMPOSITE = Resource("/apis/nos.nebuly.com/v1alpha1", "compositeelasticquotas")
+KOORDINATOR = Resource("/apis/scheduling.sigs.k8s.io/v1alpha1", "elasticquotas")
+QUEUES = Resource("/apis/scheduling.run.ai/v2", "queues")
 QUOTA_KINDS = {
-    _COMPOSITE: "CompositeElasticQuota",
+    COMPOSITE: "CompositeElasticQuota",
     ELASTIC_QUOTAS: "ElasticQuota",
     Resource("/apis/nos.nebuly.com/v1alpha1", "elasticquotas"): "ElasticQuota",
+    KOORDINATOR: "ElasticQuota",
+    QUEUES: "Queue",
 }
 RECORD_VERSION = 1
-_THE_REST = "the rest of it stays in force"
 
 T = TypeVar("T")
 
@@ -61,15 +62,17 @@ class _Status(Fields):
 
 @dataclass(frozen=True, kw_only=True)
 class ElasticQuota:
+    """A quota of any kind, a Queue among them."""
+
     resource: Resource
     metadata: Metadata
     # Its spec, else the last good one, else what can be read of it. None if it is not in force.
     quota: TeamQuota | None
     # The last spec that could be read whole, as it is stored in an annotation. It may be empty.
-    record: str
-    # What is wrong with it, and what holds meanwhile.
-    causes: tuple[str, ...] = ()
-    outcome: str = ""
+    record: str = ""
+    faults: tuple[Fault, ...] = ()
+    # Its fields, labels and annotations that have no effect here.
+    unheeded: tuple[str, ...] = ()
     used: dict[str, Quantity]
 
     @property
@@ -77,104 +80,82 @@ class ElasticQuota:
         return QUOTA_KINDS[self.resource]
 
     @property
+    def title(self) -> str:
+        return f"{self.kind} {self.metadata.key}"
+
+    @property
     def problem(self) -> str:
-        return "; ".join((*self.causes, self.outcome))
+        """What is wrong with it, and what holds meanwhile."""
+        outcomes = list(dict.fromkeys(it.outcome for it in self.faults))
+        outcomes = [it for it in outcomes if it != THE_REST] or outcomes
+        causes = [it.cause for it in self.faults]
+        return "; ".join(causes + (outcomes if self.quota else outcomes[-1:]))
+
+    @property
+    def unheeded_warning(self) -> str:
+        return f"gpuslice does not honour {', '.join(self.unheeded)}" if self.unheeded else ""
+
+    @property
+    def limits_gpus(self) -> bool:
+        return bool(self.quota and (self.quota.resources or self.quota.user_max))
+
+    @property
+    def is_in_a_tree(self) -> bool:
+        return bool(self.quota and (self.quota.nameable or self.quota.parent))
+
+    @property
+    def may_be_parent(self) -> bool:
+        says_so = self.metadata.labels.get(names.QUOTA_IS_PARENT) == "true"
+        return self.resource == QUEUES or (self.resource == KOORDINATOR and says_so)
+
+    @property
+    def meaning(self) -> object:
+        """All that does not change with its status."""
+        return self.metadata.uid, self.quota, self.faults, self.unheeded, self.may_be_parent
+
+    def with_faults(self, quota: TeamQuota | None, *faults: Fault) -> Self:
+        return replace(self, quota=quota, faults=self.faults + faults)
 
 
 def read_quota(resource: Resource, stored: QuotaObject, remembered: str = "") -> ElasticQuota:
     """`remembered` is the record of an earlier version, which may not have been stored yet."""
-    metadata, used = stored.metadata, {}
+    metadata, used, record = stored.metadata, {}, ""
     with suppress(*UNREADABLE):
         used = msgspec.json.decode(stored.status, type=_Status).used
-    reading, record = _read_spec(resource, stored)
-    quota, causes, outcome = reading.quota, reading.faults[:1], ""
-    if causes and (good := _last_good(resource, metadata, remembered)):
-        (quota, record), outcome = good, "the last good version stays in force"
-    elif causes:
-        outcome = _outcome(reading)
-    if (text := metadata.annotations.get(MIN_RUNTIME)) is not None:
-        try:
-            quota = structs.replace(quota, min_runtime=parse_min_runtime(text))
-        except QuotaError as error:
-            causes.append(str(error))
-            outcome = outcome or _THE_REST
+    if resource == QUEUES:
+        metadata = structs.replace(metadata, namespace="")
+        quota, faults, unheeded = read_queue(metadata, stored.spec)
+    elif resource == KOORDINATOR and metadata.name == ROOT_QUOTA:
+        # It stands for the whole cluster, and Koordinator reads nothing from it.
+        return ElasticQuota(resource=resource, metadata=metadata, quota=None, used=used)
+    else:
+        reading, record, unheeded = _read_spec(resource, stored)
+        quota, outcome = reading.quota, _outcome(resource, reading)
+        if reading.faults and (good := _last_good(resource, metadata, remembered)):
+            (quota, record), outcome = good, "the last good version stays in force"
+        faults = [Fault(cause, outcome) for cause in reading.faults[:1]]
+    if resource == KOORDINATOR:
+        # One whose list of namespaces is lost must not count as one that has none.
+        open_to = frozenset[str]() if any(_listed_by(metadata)) else None
+        quota = structs.replace(quota, nameable=True, weight=quota.max or None, open_to=open_to)
+    quota, more = annotated(quota, metadata)
+    unheeded += unheeded_metadata(metadata, is_koordinators=resource == KOORDINATOR)
     return ElasticQuota(
         resource=resource,
         metadata=metadata,
-        quota=quota if quota.namespaces and quota.resources else None,
+        quota=quota if quota.namespaces or quota.nameable else None,
         record=record,
-        causes=tuple(causes),
-        outcome=outcome,
+        faults=(*faults, *more),
+        unheeded=tuple(unheeded),
         used=used,
     )
 
 
-def resolve(quotas: Iterable[ElasticQuota]) -> list[ElasticQuota]:
-    """A namespace is in one team: a composite quota's, as in nos, or else the oldest quota's."""
+def _read_spec(resource: Resource, stored: QuotaObject) -> tuple[Reading, str, list[str]]:
+    """Each field alone, so that a bad one voids no other. Only a whole reading has a record.
 
-    def seniority(each: ElasticQuota) -> tuple[bool, str, str, str]:
-        created = each.metadata.creation_timestamp or ""
-        return each.resource != _COMPOSITE, created, each.metadata.key, each.resource.prefix
-
-    owners: dict[str, ElasticQuota] = {}
-    resolved = []
-    for each in sorted(quotas, key=seniority):
-        resolved.append(kept := _without(owners, each))
-        owners |= dict.fromkeys(kept.quota.namespaces if kept.quota else (), each)
-    return resolved
-
-
-class QuotaWatch:
-    """Every kind of quota, whether its CRD is there yet or not."""
-
-    def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
-        self.objects: dict[tuple[Resource, str], ElasticQuota] = {}
-        self._api = api
-        self._on_change = on_change
-        self._informers = {
-            it: PatientInformer(
-                api, it, QuotaObject, partial(self._changed, it), partial(self._gone, it)
-            )
-            for it in QUOTA_KINDS
-        }
-
-    async def run(self) -> None:
-        await asyncio.gather(
-            *(run_beside_its_crd(self._api, *it) for it in self._informers.items())
-        )
-
-    async def wait_until_synced(self) -> None:
-        for informer in self._informers.values():
-            await informer.synced.wait()
-
-    def _changed(self, resource: Resource, stored: QuotaObject) -> None:
-        key = resource, stored.metadata.key
-        remembered = self.objects[key].record if key in self.objects else ""
-        self.objects[key] = read_quota(resource, stored, remembered)
-        self._on_change()
-
-    def _gone(self, resource: Resource, key: str, uid: str) -> None:
-        self.objects.pop((resource, key), None)
-        self._on_change()
-
-
-def _without(owners: Mapping[str, ElasticQuota], each: ElasticQuota) -> ElasticQuota:
-    """The quota, less the namespaces that others have."""
-    taken = [it for it in each.quota.namespaces if it in owners] if each.quota else []
-    if not (each.quota and taken):
-        return each
-    first = owners[taken[0]]
-    cause = f"namespace {taken[0]} is already under {first.kind} {first.metadata.key}"
-    causes = *each.causes, cause
-    if not (left := tuple(it for it in each.quota.namespaces if it not in owners)):
-        return replace(each, quota=None, causes=causes, outcome="this one limits nothing")
-    outcome = each.outcome or "this one stays in force for its other namespaces"
-    quota = structs.replace(each.quota, namespaces=left)
-    return replace(each, quota=quota, causes=causes, outcome=outcome)
-
-
-def _read_spec(resource: Resource, stored: QuotaObject) -> tuple[Reading, str]:
-    """Each field alone, so that a bad one voids no other. Only a whole reading has a record."""
+    Last come the fields that we do not know.
+    """
     metadata = stored.metadata
     faults = [metadata.unreadable] if metadata.unreadable else []
 
@@ -193,14 +174,23 @@ def _read_spec(resource: Resource, stored: QuotaObject) -> tuple[Reading, str]:
     most = None if is_lost else decode(fields.get("max", b"{}"), Json, "spec.max")
     least = decode(fields.get("min", b"{}"), Json, "spec.min") or {}
     listed = decode(fields.get("namespaces", b"[]"), list[Any], "spec.namespaces") or []
+    listed = _listed_by(metadata) if resource == KOORDINATOR else listed
     namespaces = [it for it in listed if isinstance(it, str) and is_name(it)]
-    if resource == _COMPOSITE and not (namespaces and namespaces == listed):
+    if resource == COMPOSITE and not (namespaces and namespaces == listed):
         faults.append("spec.namespaces must list the names of namespaces")
+    if resource == KOORDINATOR and namespaces != listed:
+        faults.append(f'annotation {names.QUOTA_NAMESPACES} must list namespaces, as ["a", "b"]')
+    known = {"min", "max", *["namespaces"] * (resource == COMPOSITE)}
+    unheeded = [f"spec.{it[:80]}" for it in sorted(fields.keys() - known)]
     reading = read_entries(*_team(resource, metadata, namespaces), least, most)
     if faults := faults + reading.faults:
-        return structs.replace(reading, faults=faults), ""
+        return structs.replace(reading, faults=faults), "", []
     spec = _Spec(namespaces=namespaces, min=_quantities(least), max=_quantities(most or {}))
-    return reading, msgspec.json.encode(spec).decode()
+    return reading, msgspec.json.encode(spec).decode(), unheeded
+
+
+def _listed_by(metadata: Metadata) -> list[str]:
+    return words_in(metadata.annotations.get(names.QUOTA_NAMESPACES, ""))
 
 
 def _quantities(written: Json) -> dict[str, Quantity]:
@@ -211,11 +201,11 @@ def _quantities(written: Json) -> dict[str, Quantity]:
 def _last_good(
     resource: Resource, metadata: Metadata, remembered: str
 ) -> tuple[TeamQuota, str] | None:
-    for text in (remembered, metadata.annotations.get(LAST_GOOD, "")):
+    for text in (remembered, metadata.annotations.get(names.LAST_GOOD, "")):
         with suppress(*UNREADABLE):
             spec = msgspec.json.decode(text, type=_Spec)
             quota = parse_quota(*_team(resource, metadata, spec.namespaces), spec.min, spec.max)
-            named = quota.namespaces and all(map(is_name, quota.namespaces))
+            named = _has_pods(resource, quota) and all(map(is_name, quota.namespaces))
             # One that limited no GPU would leave the team with no limit.
             if spec.version == RECORD_VERSION and named and quota.resources:
                 return quota, msgspec.json.encode(spec).decode()
@@ -224,15 +214,21 @@ def _last_good(
 
 def _team(resource: Resource, metadata: Metadata, listed: list[str]) -> tuple[str, list[str]]:
     """Its name and its namespaces."""
-    if resource == _COMPOSITE:
+    if resource == COMPOSITE:
         return metadata.key, listed
+    if resource == KOORDINATOR:
+        return metadata.name, listed + [metadata.name] * (metadata.name == metadata.namespace)
     return metadata.namespace, [metadata.namespace]
 
 
-def _outcome(reading: Reading) -> str:
-    if not (reading.quota.namespaces and reading.quota.resources):
+def _has_pods(resource: Resource, quota: TeamQuota) -> bool:
+    return bool(quota.namespaces) or resource == KOORDINATOR
+
+
+def _outcome(resource: Resource, reading: Reading) -> str:
+    if not (_has_pods(resource, reading.quota) and reading.quota.resources):
         return "it limits nothing"
     if not reading.held:
-        return _THE_REST
+        return THE_REST
     held = " and ".join(map(str, reading.held))
     return f"until it is corrected the team's max of {held} is 0, so new pods that need them wait"

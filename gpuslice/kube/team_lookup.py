@@ -6,8 +6,18 @@ from http import HTTPStatus
 import msgspec
 
 from gpuslice.kube.api import Api, ApiError, KubeError
-from gpuslice.kube.elastic_quotas import QUOTA_KINDS, ElasticQuota, QuotaObject, read_quota, resolve
+from gpuslice.kube.elastic_quotas import (
+    COMPOSITE,
+    KOORDINATOR,
+    QUEUES,
+    QUOTA_KINDS,
+    ElasticQuota,
+    QuotaObject,
+    read_quota,
+)
 from gpuslice.kube.informer import list_all
+from gpuslice.kube.optional import is_served
+from gpuslice.kube.quota_teams import resolve
 from gpuslice.kube.resources import Resource
 
 # Nothing depends on the answer, so nothing waits long for it.
@@ -18,7 +28,8 @@ async def team_of(api: Api, namespace: str) -> str | None:
     """Empty if no quota is in force there, and None if that cannot be learnt."""
     try:
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            found = [it for kind in QUOTA_KINDS for it in await _quotas(api, kind, namespace)]
+            kinds = (it for it in QUOTA_KINDS if it != QUEUES)  # A Queue has no namespaces.
+            found = [it for kind in kinds for it in await _quotas(api, kind, namespace)]
     except (KubeError, TimeoutError, msgspec.DecodeError, RecursionError):
         return None
     quotas = (it.quota for it in resolve(found) if it.quota)
@@ -36,13 +47,14 @@ async def has_nameable_team(api: Api) -> bool | None:
 
 
 async def _quotas(api: Api, resource: Resource, namespace: str) -> list[ElasticQuota]:
-    # A composite quota can be anywhere.
-    scope = namespace if QUOTA_KINDS[resource] == "ElasticQuota" else ""
+    # Those that list their namespaces can be anywhere.
+    scope = "" if resource in (COMPOSITE, KOORDINATOR) else namespace
     try:
         return [
             read_quota(resource, it) for it in await list_all(api, resource, QuotaObject, scope)
         ]
     except ApiError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
+        # The API server also forbids a kind that it does not have.
+        if error.status != HTTPStatus.NOT_FOUND and await is_served(api, resource):
             raise
         return []

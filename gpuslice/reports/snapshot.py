@@ -16,9 +16,7 @@ from gpuslice.kube.elastic_quotas import (
     QUOTA_KINDS,
     ElasticQuota,
     QuotaObject,
-    QuotaWatch,
     read_quota,
-    resolve,
 )
 from gpuslice.kube.feed import (
     feed_bound_pod,
@@ -42,6 +40,8 @@ from gpuslice.kube.jobs import Job, job_owner
 from gpuslice.kube.objects import Device, KubeObject, Node, Pod
 from gpuslice.kube.optional import is_served
 from gpuslice.kube.pods import SUCCEEDED, UNFINISHED, footprint_on_node
+from gpuslice.kube.quota_teams import resolve
+from gpuslice.kube.quota_watch import QuotaWatch
 from gpuslice.kube.resources import DEVICES, JOBS, NAMESPACES, NODES, PODS, Resource
 from gpuslice.runtime.process import run_together
 from gpuslice.scheduling.rehearsal import Rehearsal
@@ -65,9 +65,12 @@ class Snapshot:
     forbidden: set[str] = field(default_factory=set)
     # By API group and NAMESPACE/NAME: the warning about a PodGroup's fields that have no effect.
     unheeded: dict[tuple[str, str], str] = field(default_factory=dict)
+    # The quotas as they were read, before one overruled another.
+    written: list[ElasticQuota] = field(default_factory=list)
 
     def set_quotas(self, quotas: Iterable[ElasticQuota]) -> None:
-        self.quotas[:] = resolve(quotas)
+        self.written[:] = quotas
+        self.quotas[:] = resolve(self.written)
         self.scheduler.quotas_changed([each.quota for each in self.quotas if each.quota])
 
     @property

@@ -9,11 +9,11 @@ from functools import partial
 from gpuslice.domain.errors import UserError
 from gpuslice.kube.agents import Agents
 from gpuslice.kube.api import Api
-from gpuslice.kube.elastic_quotas import QuotaWatch
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import Store
 from gpuslice.kube.objects import Device, Node, Pod
 from gpuslice.kube.pods import UNFINISHED
+from gpuslice.kube.quota_watch import QuotaWatch
 from gpuslice.kube.resources import DEVICES, NODES, PODS
 from gpuslice.reports.snapshot import needing_device_crd, snapshot_of
 from gpuslice.reports.status.cards import Selection, usage_of

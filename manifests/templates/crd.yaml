@@ -6,6 +6,9 @@ someone else made is left alone, and ours outlasts the release, since it holds e
 {{- if dig "installCrd" false (.Values.elasticQuota | default dict) }}
 {{- $files = append $files "elasticquotas" }}
 {{- end }}
+{{- if dig "installTreeCrd" false (.Values.elasticQuota | default dict) }}
+{{- $files = append $files "elasticquotas-tree" }}
+{{- end }}
 {{- range $file := $files }}
 {{- $crd := $.Files.Get (printf "files/%s.yaml" $file) | fromYaml }}
 {{- $served := $.Capabilities.APIVersions.Has (printf "%s/v1alpha1/%s" $crd.spec.group $crd.spec.names.kind) }}
@@ -16,7 +19,7 @@ someone else made is left alone, and ours outlasts the release, since it holds e
   "helm.sh/resource-policy" "keep"
   "argocd.argoproj.io/sync-options" "Prune=false,Delete=false"
   "argocd.argoproj.io/compare-options" "IgnoreExtraneous" }}
-{{- $_ := set $crd.metadata "annotations" $kept }}
+{{- $_ := set $crd.metadata "annotations" (merge $kept ($crd.metadata.annotations | default dict)) }}
 ---
 {{ toYaml $crd }}
 {{- end }}

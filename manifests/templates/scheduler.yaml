@@ -114,6 +114,9 @@ rules:
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups, podgroups/status], verbs: [patch]}
   - {apiGroups: [scheduling.x-k8s.io, nos.nebuly.com], resources: [elasticquotas, compositeelasticquotas], verbs: [list, watch, patch]}
   - {apiGroups: [scheduling.x-k8s.io, nos.nebuly.com], resources: [elasticquotas/status, compositeelasticquotas/status], verbs: [patch]}
+  # Koordinator's kind has no status subresource.
+  - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [list, watch, patch]}
+  - {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [list, watch]}
   # To learn at once when one of those kinds is installed.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -124,6 +127,8 @@ rules:
       - podgroups.scheduling.run.ai
       - podgroups.scheduling.k8s.io
       - elasticquotas.scheduling.x-k8s.io
+      - elasticquotas.scheduling.sigs.k8s.io
+      - queues.scheduling.run.ai
       - elasticquotas.nos.nebuly.com
       - compositeelasticquotas.nos.nebuly.com
     verbs: [list, watch]

@@ -72,7 +72,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes], verbs: [get]}
   - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
-  - {apiGroups: [scheduling.x-k8s.io, nos.nebuly.com], resources: [elasticquotas, compositeelasticquotas], verbs: [list]}
+  - {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io, nos.nebuly.com], resources: [elasticquotas, compositeelasticquotas], verbs: [list]}
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}

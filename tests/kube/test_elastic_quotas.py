@@ -6,11 +6,12 @@ import pytest
 
 from gpuslice.domain import names
 from gpuslice.domain.errors import UserError
-from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota, resolve
+from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota
+from gpuslice.kube.quota_teams import resolve
 from gpuslice.kube.salvage import decode_object
 from gpuslice.sim.workload.quota_file import read_quotas
 
-COMPOSITE, PLAIN, _ = QUOTA_KINDS
+COMPOSITE, PLAIN, *_ = QUOTA_KINDS
 GPU, H100 = names.GPU, "h100.model.gpuslice.io/gpu"
 # As it is on the quotas of running clusters.
 RECORD = '{"version":1,"namespaces":[],"min":{"%s":100},"max":{"%s":"300"}}' % (GPU, GPU)  # noqa: UP031

@@ -22,6 +22,17 @@ metadata: {name: gpus, namespace: red}
 spec:
   max: {koordinator.sh/gpu: 100}
 """
+TREE = """\
+apiVersion: scheduling.sigs.k8s.io/v1alpha1
+kind: ElasticQuota
+metadata: {name: lab, labels: {quota.scheduling.koordinator.sh/is-parent: "true"}}
+spec: {max: {nvidia.com/gpu: 3, cpu: 8}}
+---
+apiVersion: scheduling.run.ai/v2
+kind: Queue
+metadata: {name: red}
+spec: {parentQueue: lab, priority: 7, resources: {gpu: {quota: 1, limit: -1}}}
+"""
 
 
 @pytest.fixture
@@ -82,10 +93,29 @@ def test_a_bad_cell_is_named_and_matters_only_to_a_timed_run(saved, old, new, me
 
 
 def test_quotas_may_come_in_a_list_and_among_other_objects(saved):
-    items = [{"kind": "Namespace"}, yaml.safe_load(QUOTA)]
-    listed = read_quotas(saved(json.dumps({"kind": "List", "items": items})), {"red"})
+    items = [{"kind": "Namespace", "metadata": {"name": "red"}}, yaml.safe_load(QUOTA)]
+    notes = []
+    listed = read_quotas(saved(json.dumps({"kind": "List", "items": items})), {"red"}, notes.append)
+    assert [it.partition(": ")[2] for it in notes] == ["skipped what is not a quota: namespace red"]
     assert listed == read_quotas(saved(f"---\n{QUOTA}---\n"), {"red"})
     assert [quota.name for quota in listed] == ["red"]
+
+
+def test_a_pods_team_names_a_leaf_and_all_that_has_no_effect_is_told(saved):
+    volcano = "{apiVersion: scheduling.volcano.sh/v1beta1, kind: Queue, metadata: {name: blue}}"
+    of_cpus, notes = QUOTA.replace("koordinator.sh/gpu", "cpu").replace("red", "blue"), []
+    path = saved("---\n".join([TREE, of_cpus, volcano]))
+    quotas = read_quotas(path, {"red", "blue", "lab"}, notes.append)
+    assert [(it.name, it.parent, it.namespaces) for it in quotas] == [
+        ("lab", "", ()),
+        ("red", "lab", ("red",)),
+    ]
+    assert [it.removeprefix(str(path)) for it in notes] == [
+        ": skipped what is not a quota: queue blue",
+        ": skipped what limits no GPU: ElasticQuota blue/gpus",
+        ": gpuslice does not honour cpu and spec.priority",
+        " has no quota for the pods of blue and lab",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +127,13 @@ def test_quotas_may_come_in_a_list_and_among_other_objects(saved):
         (QUOTA.replace("koordinator.sh/gpu", "cpu"), "has no ElasticQuota with a min or max"),
         (QUOTA.replace("red", "[]"), "namespace"),
         ("a: [", "line"),
+        (QUOTA.replace("ElasticQuota", "ELASTICQUOTA"), "not a kind; write ElasticQuota"),
+        (QUOTA.replace("ElasticQuota", "ElasticQuotas"), "not a kind; write ElasticQuota"),
+        (QUOTA.replace("kind", "Kind"), "has no kind"),
+        (QUOTA.replace("spec", "Spec"), "has no field 'Spec'"),
+        (QUOTA.replace("x-k8s", "k8s"), "apiVersion is .* or scheduling.sigs.k8s.io/v1alpha1"),
+        (TREE.replace("v2", "v1"), "write scheduling.run.ai/v2"),
+        (TREE.replace("Queue: lab", "Queue: lob"), "Queue red: its parent 'lob' does not exist"),
     ],
 )
 def test_a_bad_quota_is_named(saved, content, message):

@@ -52,7 +52,7 @@ def simulate(
         typer.Option(min=1, max=1000, help="With --hold: measure the trace this many times over."),
     ] = 1,
     quotas: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="With --timed: the teams' ElasticQuotas.")
+        Path | None, typer.Option(metavar="FILE", help="With --timed: ElasticQuotas or Queues.")
     ] = None,
     movable: Annotated[
         bool, typer.Option("--movable", help="With --timed: pods may move unless they say no.")

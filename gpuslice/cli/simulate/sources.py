@@ -4,8 +4,11 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import typer
+
 from gpuslice.cli.options import ask_cluster
 from gpuslice.domain.errors import UserError
+from gpuslice.domain.text import printable
 from gpuslice.sim.workload.csv_pods import read_timed_pods
 from gpuslice.sim.workload.csv_trace import pods_for, read_nodes, read_pods
 from gpuslice.sim.workload.jobs import Workload
@@ -38,7 +41,7 @@ class Sources:
             from gpuslice.sim.workload.quota_file import read_quotas
 
             teams = {pod.team for pod in workload.pods}
-            workload = replace(workload, quotas=read_quotas(self.quotas, teams))
+            workload = replace(workload, quotas=read_quotas(self.quotas, teams, _tell))
         return workload
 
     def _cluster(self) -> Workload | None:
@@ -56,3 +59,7 @@ class Sources:
         if self.nodes or self.pods:
             raise UserError("give both --nodes and --pods, or neither for the built-in workload")
         return None
+
+
+def _tell(note: str) -> None:
+    typer.echo(f"gpuslice: {printable(note)}", err=True)

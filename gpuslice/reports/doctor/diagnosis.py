@@ -58,7 +58,7 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
             snapshot
         ),
         ("gangs", "No gang holds cards below its minimum."): check_gangs(snapshot),
-        ("quotas", "No ElasticQuota is malformed or overruled, and the mins fit."): quotas,
+        ("quotas", "No quota is malformed or overruled, and the mins fit."): quotas,
         ("kueue", "No workload waits in Kueue for a GPU resource that its queue lacks."): kueue,
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]

@@ -1,10 +1,13 @@
 """`doctor`'s checks of teams' quotas."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpuslice.domain.guarantees import Overpromise, overpromises
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.team_quota import TeamQuota
+from gpuslice.domain.team_tree import top_promises
+from gpuslice.kube.elastic_quotas import ElasticQuota
 from gpuslice.reports.base import listed
 from gpuslice.reports.doctor.cluster_checks import check_listed
 from gpuslice.reports.doctor.findings import Finding, fault, warning
@@ -15,12 +18,24 @@ def check_quotas(snapshot: Snapshot, *, may_grow: bool) -> Iterator[Finding]:
     """`may_grow` says that an autoscaler adds GPU nodes when pods need them."""
     for each in snapshot.quotas:
         if each.problem:
-            yield fault(f"{each.kind} {each.metadata.key}: {each.problem}.", "Edit or delete it.")
+            yield fault(f"{each.title}: {each.problem}.", "Edit or delete it.")
+    yield from _check_unheeded(snapshot.quotas)
     quotas = [each.quota for each in snapshot.quotas if each.quota]
     gpus = [gpu for name in snapshot.devices for gpu in snapshot.state(name).gpus]
     yield from _check_models(quotas, gpus)
     yield from check_mins(quotas, gpus, may_grow=may_grow)
     yield from check_listed(snapshot, "elasticquotas")
+    yield from check_listed(snapshot, "queues")
+
+
+def _check_unheeded(quotas: Sequence[ElasticQuota]) -> Iterator[Finding]:
+    """Once for all that have the same, since a whole tree is often written alike."""
+    alike = defaultdict[str, list[str]](list)
+    for each in quotas:
+        if each.quota and each.unheeded:
+            alike[each.unheeded_warning].append(each.title)
+    for problem, titles in alike.items():
+        yield warning(f"{listed(titles, 3)}: {problem}.", "Check that you can do without.")
 
 
 def _check_models(quotas: Sequence[TeamQuota], gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -34,7 +49,7 @@ def _check_models(quotas: Sequence[TeamQuota], gpus: Sequence[Gpu]) -> Iterator[
 def check_mins(
     quotas: Sequence[TeamQuota], gpus: Sequence[Gpu], *, may_grow: bool
 ) -> Iterator[Finding]:
-    for each in overpromises(quotas, [gpu for gpu in gpus if gpu.in_service]):
+    for each in overpromises(top_promises(quotas), [gpu for gpu in gpus if gpu.in_service]):
         if may_grow:
             yield warning(_describe(each), "Check that the autoscaler may add the rest.")
         elif not gpus:

@@ -190,7 +190,7 @@ class AdmissionChain:
         return Admitted(admitted, mutation.warnings, _left_to(admitted, mutation.left))
 
     def _apply_gangs_and_quotas(self, snapshot: Snapshot) -> None:
-        quotas = {(it.resource, it.metadata.key): it for it in snapshot.quotas}
+        quotas = {(it.resource, it.metadata.key): it for it in snapshot.written}
         for document in self._manifest.others:
             version, kind = document.get("apiVersion"), document["kind"]
             for resource in (

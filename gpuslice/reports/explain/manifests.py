@@ -127,9 +127,8 @@ def read_manifest(files: Mapping[str, bytes]) -> Manifest:
     manifest = Manifest()
     for path, content in files.items():
         try:
-            for document in load_documents(content):
-                for each in _objects(_without_nulls(document)):
-                    manifest.add(each)
+            for each in objects_in(content):
+                manifest.add(each)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
     if manifest.unreadable and not manifest.workloads:
@@ -139,6 +138,11 @@ def read_manifest(files: Mapping[str, bytes]) -> Manifest:
         found = f"only {', '.join(kinds[:5])}" if kinds else "it is empty"
         raise UserError(f"{listed(list(files), 3)} has no Pod and no pod template: {found}")
     return manifest
+
+
+def objects_in(content: bytes) -> Iterator[Json]:
+    for document in load_documents(content):
+        yield from _objects(_without_nulls(document))
 
 
 def workload_of(document: Json) -> WorkloadObject | None:
@@ -190,6 +194,8 @@ def _objects(document: Any) -> Iterator[Json]:
         return
     # The API server leaves the kind out of the items of a PodList and its like.
     implied = {"kind": kind.removesuffix("List")} if kind != "List" else {}
+    if implied and "apiVersion" in document:
+        implied["apiVersion"] = document["apiVersion"]
     for item in items:
         yield from _objects(implied | item if isinstance(item, dict) else item)
 
