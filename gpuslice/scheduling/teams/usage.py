@@ -11,7 +11,7 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.marks import SYSTEM_CRITICAL
 from gpuslice.domain.names import TEAM_LABELS
-from gpuslice.domain.team_quota import Amounts, TeamQuota, charge
+from gpuslice.domain.team_quota import ANY_NAMESPACE, Amounts, TeamQuota, charge
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.ledger import Ledger
@@ -78,9 +78,8 @@ class Teams:
         self._set(teams)
         namespaces = {namespace for team in changed for namespace in team.quota.namespaces}
         names = {team.quota.name for team in changed}
-        self._recharge(
-            lambda it: not had_teams or it.namespace in namespaces or it.marks.team in names
-        )
+        is_all = not had_teams or ANY_NAMESPACE in namespaces
+        self._recharge(lambda it: is_all or it.namespace in namespaces or it.marks.team in names)
         return True
 
     def set_exempt(self, namespace: str, *, exempt: bool) -> bool:
@@ -250,13 +249,15 @@ class Teams:
         own, named = self._by_namespace.get(pod.namespace), self._by_name.get(pod.marks.team)
         if named and named.has_quota and named.quota.is_open_to(pod.namespace, has_team=bool(own)):
             return named
-        return own
+        return own or (None if self._is_outside(pod) else self._by_namespace.get(ANY_NAMESPACE))
+
+    def _is_outside(self, pod: Pod) -> bool:
+        return pod.priority >= SYSTEM_CRITICAL or pod.namespace in self._exempt
 
     def _team_of(self, pod: Pod) -> Team | None:
         if not self.all:
             return None
-        outside = pod.priority >= SYSTEM_CRITICAL or pod.namespace in self._exempt
-        return self._quota_of(pod) or (None if outside else self._rest)
+        return self._quota_of(pod) or (None if self._is_outside(pod) else self._rest)
 
     def _totals(self, promise: Promise) -> tuple[Total, ...]:
         bound, footprint = promise.state is State.BOUND, promise.footprint
