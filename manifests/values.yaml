@@ -29,6 +29,7 @@ extender:
   movesPerHour: 120
   releaseAfter: 120 # Seconds until a gang that is stuck part-bound is evicted. 0 is off.
   minRuntime: 0 # Seconds for which a pod that has just started is not evicted.
+  fairShareHalfLife: 1d # How fast a team's past use of spare cards fades. 0 is no memory.
   autoscaler: false # Has cluster-autoscaler or Karpenter add and remove nodes by cards.
   resources:
     requests: {cpu: 200m, memory: 256Mi}

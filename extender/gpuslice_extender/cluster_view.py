@@ -38,6 +38,7 @@ from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.autoscaling.service import Autoscaling
 from gpuslice_extender.eviction import Executor
 from gpuslice_extender.gang_watch import GangWatch
+from gpuslice_extender.past_use import PastUseKeeper
 from gpuslice_extender.quotas import Quotas
 
 _MAX_SCHEDULER_NAMES = 64
@@ -51,7 +52,9 @@ class ClusterView:
         events: EventRecorder,
         autoscaling: Autoscaling,
         executor: Executor,
+        past_use: PastUseKeeper,
     ) -> None:
+        self._past_use = past_use
         self._evictor = executor.evictor
         self._autoscaling = autoscaling
         self._scheduler = scheduler
@@ -84,7 +87,7 @@ class ClusterView:
     async def run(self, why_closed: Callable[[], str | None]) -> None:
         watches = self._pods, self._devices, self._nodes, self._claims, self._namespaces, self._jobs
         jobs = self._become_ready(), self._quotas.run(why_closed), self._gangs.run(why_closed)
-        await run_together(*jobs, *(each.run() for each in watches))
+        await run_together(*jobs, self._past_use.run(why_closed), *(each.run() for each in watches))
 
     async def catch_up(self) -> None:
         """Return once the scheduler knows everything written before this call."""
@@ -95,6 +98,7 @@ class ClusterView:
             )
         finally:
             self._catching_up = False
+        await self._past_use.restore()
 
     def asked_about(self, pod: FullPod) -> UnboundPod:
         """A pod in a call from kube-scheduler. The watch has mostly read it already."""
@@ -114,6 +118,7 @@ class ClusterView:
             await informer.synced.wait()
         # Gangs wait for their PodGroups anyway, but a pod must not slip past its team's max.
         await self._quotas.applied.wait()
+        await self._past_use.restore()
         # Else the first decision would pay for the tables, and later ones for collecting them.
         await paced(self._scheduler.warm_up())
         gc.collect()

@@ -42,6 +42,7 @@ from gpuslice_extender.binder import Binder
 from gpuslice_extender.cluster_view import ClusterView
 from gpuslice_extender.eviction import Executor
 from gpuslice_extender.leadership import Leadership
+from gpuslice_extender.past_use import PastUseKeeper
 from gpuslice_extender.routes import add_routes
 from gpuslice_extender.wakeups import announce, wake
 
@@ -86,7 +87,11 @@ class Extender:
             settings.scheduler_lease,
             enabled=settings.autoscaler,
         )
-        self._view = ClusterView(api, scheduler, events, self._autoscaling, self._executor)
+        home = settings.scheduler_lease[0] if settings.scheduler_lease else api.namespace
+        past_use = PastUseKeeper(api, scheduler, events, home, settings.patience.half_life)
+        self._view = ClusterView(
+            api, scheduler, events, self._autoscaling, self._executor, past_use
+        )
         self._binder = Binder(api, scheduler, self._why_closed)
         self._tick_due = asyncio.Event()
         self._requests = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)

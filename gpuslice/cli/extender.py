@@ -5,6 +5,7 @@ import typer
 
 from gpuslice.cli.options import Kubeconfig, Level, LogLevel, MetricsAuth, run_server
 from gpuslice.domain.demand import Policy
+from gpuslice.domain.duration import parse_seconds
 from gpuslice.kube.resources import parse_reference
 from gpuslice.runtime.address import Address
 
@@ -61,6 +62,12 @@ def extender(
             help="Evict no pod that has run for less. A team can override it.",
         ),
     ] = 0,
+    fair_share_half_life: Annotated[
+        str,
+        typer.Option(
+            metavar="TIME", help="How fast a team's past use fades, such as 12h. 0 is no memory."
+        ),
+    ] = "1d",
     autoscaler: Annotated[
         bool,
         typer.Option(
@@ -83,7 +90,14 @@ def extender(
         metrics_auth=metrics_auth,
         scheduler_lease=parse_reference(scheduler_lease) if scheduler_lease else None,
         scheduler_host=scheduler_host,
-        patience=Patience(reserve_after, release_after, move_after, moves_per_hour, min_runtime),
+        patience=Patience(
+            reserve_after,
+            release_after,
+            move_after,
+            moves_per_hour,
+            min_runtime,
+            half_life=parse_seconds(fair_share_half_life, "--fair-share-half-life"),
+        ),
         autoscaler=autoscaler,
     )
     placer = Placer(node_policy, card_policy)

@@ -94,7 +94,8 @@ async def _look_at(api: Api, pod: PodOnCards) -> tuple[bool, str]:
 
 
 async def _evict(api: Api, pod: Pod) -> None:
-    cause = Cause(reason=Reason.DRAINED, team=await team_of(api, pod.metadata.namespace) or "")
+    team = pod.metadata.annotations.get(names.TEAM) or await team_of(api, pod.metadata.namespace)
+    cause = Cause(reason=Reason.DRAINED, team=team or "")
     events = EventRecorder(api, "gpuslice-drain")
     try:
         await Evictor(api, events).evict([(pod, cause)])

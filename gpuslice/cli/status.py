@@ -38,7 +38,8 @@ def status(
 
     from gpuslice.cli.output import show
     from gpuslice.cli.text.status import usage_lines
-    from gpuslice.reports.snapshot import follow_snapshots, read_snapshot
+    from gpuslice.domain.text import printable
+    from gpuslice.reports.snapshot import PAST_USE, follow_snapshots, read_snapshot
     from gpuslice.reports.status.cards import Selection, usage_of
     from gpuslice.runtime.logs import configure_logging
 
@@ -63,6 +64,9 @@ def status(
         snapshot = await read_snapshot(api)
         wanted.require_nodes(snapshot)
         draw(snapshot)
+        if snapshot.past_use_fault or PAST_USE in snapshot.forbidden:
+            why = printable(snapshot.past_use_fault) or f"you may not list {PAST_USE}"
+            typer.echo(f"gpuslice: the fair shares leave out the past, as {why}", err=True)
         if watch:
             configure_logging("warning")
             await follow_snapshots(api, draw)

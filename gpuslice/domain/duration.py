@@ -18,6 +18,13 @@ def parse_duration(text: str, flag: str) -> int:
     )
 
 
+def parse_seconds(text: str, flag: str) -> int:
+    """As people type it: a bare number is seconds, and there may be spaces."""
+    # Spaces between two digits stay, as they could be meant in two ways.
+    text = re.sub(r"\s*([a-z])\s*", r"\1", " ".join(text.split()))
+    return parse_duration(f"{text}s" if text.isdecimal() else text, flag)
+
+
 def readable_duration(seconds: float) -> str:
     """Its two largest units, rounded down."""
     parts, left = list[str](), int(seconds)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.demand import names_model
-from gpuslice.domain.duration import parse_duration
+from gpuslice.domain.duration import parse_seconds
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.inventory import UNLIMITED, Gpu, Share
 from gpuslice.domain.quantity import (
@@ -117,7 +117,7 @@ _MAX_AMOUNT = 1 << 62
 
 class TeamQuota(Struct, frozen=True, kw_only=True):
     name: str
-    # Their pods are charged to it unless they name another team.
+    # Their pods are charged to it unless they name another team. ANY_NAMESPACE is all the others.
     namespaces: tuple[str, ...]
     min: Amounts
     max: Amounts
@@ -229,10 +229,8 @@ def read_entries(
 
 
 def parse_min_runtime(text: str) -> int:
-    # Spaces between two digits stay, as they could be meant in two ways.
-    text = re.sub(r"\s*([a-z])\s*", r"\1", " ".join(text.split()))
     try:
-        return parse_duration(f"{text}s" if text.isdecimal() else text, names.MIN_RUNTIME)
+        return parse_seconds(text, names.MIN_RUNTIME)
     except UserError as error:
         raise QuotaError(f"annotation {error}") from None
 

@@ -9,14 +9,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.domain import names
-from gpuslice.domain.team_quota import Amounts, Measure, TeamQuota, Unit
+from gpuslice.domain.team_quota import ANY_NAMESPACE, CARDS, Amounts, Measure, TeamQuota, Unit
 
 MAX_DEPTH = 8
 # A min that no use passes, which is what KAI means by a quota of -1.
 BOUNDLESS = Fraction(1 << 62)
 HELD = "until that is mended the team keeps its min and cannot borrow"
 
-_CARDS = Unit(Measure.CARDS)
 _MOST_NAMED = 5
 
 
@@ -54,9 +53,8 @@ def grow(quotas: Sequence[TeamQuota], may_be_parents: Collection[str]) -> Tree:
             faults.setdefault(name, []).append(Fault(cause, "every min and max stays in force"))
         if name in broken:
             teams[name] = held(team)
-    for name, team in teams.items():
-        if team.parent:
-            teams[name] = _inheriting(team, teams[team.parent])
+    for name in teams:
+        teams |= {it.name: it for it in _heirs(teams[name], [teams[it.name] for it in below[name]])}
     return Tree(teams, faults)
 
 
@@ -69,7 +67,7 @@ def held(team: TeamQuota) -> TeamQuota:
         most[Unit(measure)] = max(least.get(Unit(measure), Fraction()), Fraction(of_models))
     # A slice need ask for no compute, so a max of that bounds nobody.
     if all(unit.measure is Measure.CORE_PERCENT for unit in most):
-        most[_CARDS] = least.get(Unit(Measure.CORE_PERCENT), Fraction())
+        most[CARDS] = least.get(Unit(Measure.CORE_PERCENT), Fraction())
     most = team.max | {unit: min(it, team.max.get(unit, it)) for unit, it in most.items()}
     return _naming(replace(team, min=least, max=most), most)
 
@@ -84,6 +82,19 @@ def top_promises(quotas: Sequence[TeamQuota]) -> list[TeamQuota]:
         return own | {unit: it for unit, it in under.items() if it > own.get(unit, 0)}
 
     return [replace(team, min=promised(team)) for team in below[""]]
+
+
+def team_of_namespace(quotas: Iterable[TeamQuota], namespace: str) -> str:
+    """The one that is charged for its pods that name none. It may be empty."""
+    owners = {it: team.name for team in quotas for it in team.namespaces}
+    return owners.get(namespace) or owners.get(ANY_NAMESPACE, "")
+
+
+def leaves_open_to(quotas: Sequence[TeamQuota], namespace: str) -> list[TeamQuota]:
+    parents = {it.parent for it in quotas}
+    has_team = any(namespace in it.namespaces for it in quotas)
+    leaves = (it for it in quotas if it.name not in parents)
+    return [it for it in leaves if it.is_open_to(namespace, has_team=has_team)]
 
 
 def _children(quotas: Iterable[TeamQuota]) -> Mapping[str, list[TeamQuota]]:
@@ -148,10 +159,16 @@ def _with_min(parent: TeamQuota, asked: Amounts) -> TeamQuota:
     return _naming(replace(parent, min=least), least) if least else parent
 
 
-def _inheriting(team: TeamQuota, parent: TeamQuota) -> TeamQuota:
-    if team.min_runtime is None and parent.min_runtime is not None:
-        return replace(team, min_runtime=parent.min_runtime)
-    return team
+def _heirs(parent: TeamQuota, children: Sequence[TeamQuota]) -> Iterator[TeamQuota]:
+    """They take its min runtime. Those whose min has no bound divide what the rest leave of its."""
+    unbounded = sum(it.min.get(CARDS) == BOUNDLESS for it in children)
+    left = parent.min.get(CARDS, Fraction())
+    if unbounded and left < BOUNDLESS:
+        left = max(left - _sum(it.min for it in children).get(CARDS, 0), Fraction()) / unbounded
+    for child in children:
+        least = {CARDS: left} if child.min.get(CARDS) == BOUNDLESS else child.min
+        runtime = parent.min_runtime if child.min_runtime is None else child.min_runtime
+        yield replace(child, min=least, min_runtime=runtime)
 
 
 def _naming(team: TeamQuota, units: Iterable[Unit]) -> TeamQuota:

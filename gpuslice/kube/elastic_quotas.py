@@ -9,7 +9,7 @@ from msgspec import structs
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
-from gpuslice.domain.team_quota import Reading, TeamQuota, parse_quota, read_entries
+from gpuslice.domain.team_quota import ANY_NAMESPACE, Reading, TeamQuota, parse_quota, read_entries
 from gpuslice.domain.team_tree import Fault
 from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Json
@@ -37,6 +37,8 @@ QUOTA_KINDS = {
     QUEUES: "Queue",
 }
 RECORD_VERSION = 1
+# Koordinator charges it for the pods that have no other.
+DEFAULT_QUOTA = "koordinator-default-quota"
 
 T = TypeVar("T")
 
@@ -138,6 +140,8 @@ def read_quota(resource: Resource, stored: QuotaObject, remembered: str = "") ->
         # One whose list of namespaces is lost must not count as one that has none.
         open_to = frozenset[str]() if any(_listed_by(metadata)) else None
         quota = structs.replace(quota, nameable=True, weight=quota.max or None, open_to=open_to)
+        if quota.name == DEFAULT_QUOTA and quota.resources:
+            quota = structs.replace(quota, namespaces=(ANY_NAMESPACE,))
     quota, more = annotated(quota, metadata)
     unheeded += unheeded_metadata(metadata, is_koordinators=resource == KOORDINATOR)
     return ElasticQuota(

@@ -9,14 +9,13 @@ from typing import Any
 import msgspec
 
 from gpuslice.domain import names
-from gpuslice.domain.team_quota import Measure, TeamQuota, Unit
+from gpuslice.domain.team_quota import CARDS, TeamQuota
 from gpuslice.domain.team_tree import BOUNDLESS, Fault
 from gpuslice.kube.api import Json
 from gpuslice.kube.objects import Metadata
 from gpuslice.kube.quota_annotations import THE_REST
 from gpuslice.kube.salvage import UNREADABLE, cause_of
 
-_CARDS = Unit(Measure.CARDS)
 _UNLIMITED = -1
 _DEFAULT_PRIORITY = 100
 _FIGURES = "quota", "limit", "overQuotaWeight"
@@ -37,20 +36,20 @@ def read_queue(metadata: Metadata, text: msgspec.Raw) -> tuple[TeamQuota, list[F
     gpu = _mapping(resources.get("gpu"), "spec.resources.gpu", faults)
     least, most, weight = (_cards(gpu, field, faults) for field in _FIGURES)
     if most < least < BOUNDLESS and not faults:
-        say, unwritten = _CARDS.describe, "" if "limit" in gpu else " when none is written"
+        say, unwritten = CARDS.describe, "" if "limit" in gpu else " when none is written"
         cause = f"its quota of GPUs ({say(least)}) is above its limit ({say(most)}{unwritten})"
         faults.append(Fault(cause, "the limit holds, as in KAI, where -1 is no limit"))
     runtimes = [_seconds(spec, field, faults) for field in _RUNTIMES]
     team = TeamQuota(
         name=metadata.name,
         namespaces=(),
-        min={_CARDS: min(least, most)},
-        max={_CARDS: most} if most < BOUNDLESS else {},
-        resources={names.NVIDIA_GPU: (_CARDS, 100)},
+        min={CARDS: min(least, most)},
+        max={CARDS: most} if most < BOUNDLESS else {},
+        resources={names.NVIDIA_GPU: (CARDS, 100)},
         min_runtime=max((it for it in runtimes if it is not None), default=None),
         parent=str(spec.get("parentQueue") or ""),
         nameable=True,
-        weight={_CARDS: weight},
+        weight={CARDS: weight},
     )
     unheeded = [*_unheeded(spec, resources, gpu)]
     if len(set(runtimes)) > 1:

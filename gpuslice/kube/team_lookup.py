@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 import msgspec
 
+from gpuslice.domain.team_tree import team_of_namespace
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.elastic_quotas import (
     COMPOSITE,
@@ -32,8 +33,7 @@ async def team_of(api: Api, namespace: str) -> str | None:
             found = [it for kind in kinds for it in await _quotas(api, kind, namespace)]
     except (KubeError, TimeoutError, msgspec.DecodeError, RecursionError):
         return None
-    quotas = (it.quota for it in resolve(found) if it.quota)
-    return next((it.name for it in quotas if namespace in it.namespaces), "")
+    return team_of_namespace((it.quota for it in resolve(found) if it.quota), namespace)
 
 
 async def has_nameable_team(api: Api) -> bool | None:

@@ -3,14 +3,16 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.node_state import NodeState
+from gpuslice.domain.request import RequestError
+from gpuslice.kube import past_use
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.elastic_quotas import (
     QUOTA_KINDS,
@@ -37,18 +39,24 @@ from gpuslice.kube.gangs import (
 )
 from gpuslice.kube.informer import Store, deliver, list_all
 from gpuslice.kube.jobs import Job, job_owner
-from gpuslice.kube.objects import Device, KubeObject, Node, Pod
+from gpuslice.kube.marks import marks_of
+from gpuslice.kube.objects import ConfigMap, Device, KubeObject, Node, Pod
 from gpuslice.kube.optional import is_served
-from gpuslice.kube.pods import SUCCEEDED, UNFINISHED, footprint_on_node
+from gpuslice.kube.pods import SUCCEEDED, UNFINISHED, demand_of, footprint_on_node
 from gpuslice.kube.quota_teams import resolve
-from gpuslice.kube.quota_watch import QuotaWatch
-from gpuslice.kube.resources import DEVICES, JOBS, NAMESPACES, NODES, PODS, Resource
+from gpuslice.kube.resources import CONFIG_MAPS, DEVICES, JOBS, NAMESPACES, NODES, PODS, Resource
+from gpuslice.reports.team_facts import NO_TEAMS, OF_PAST_USE, TeamFacts, TeamWatch
 from gpuslice.runtime.process import run_together
+from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.rehearsal import Rehearsal
 from gpuslice.scheduling.view import View
 
 P = TypeVar("P", bound=Pod)
 T = TypeVar("T", bound=KubeObject)
+
+# As it is named among what we may not list.
+PAST_USE = f"the teams' past use (ConfigMap {past_use.NAME})"
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,8 @@ class Snapshot:
     unheeded: dict[tuple[str, str], str] = field(default_factory=dict)
     # The quotas as they were read, before one overruled another.
     written: list[ElasticQuota] = field(default_factory=list)
+    # Why the record of the teams' past use cannot be read.
+    past_use_fault: str = ""
 
     def set_quotas(self, quotas: Iterable[ElasticQuota]) -> None:
         self.written[:] = quotas
@@ -77,6 +87,15 @@ class Snapshot:
     def view(self) -> View:
         return self.scheduler.view
 
+    @cached_property
+    def fair_shares(self) -> dict[str, float]:
+        """By team, in percent of a card."""
+        return self.fair_shares_with(())
+
+    def fair_shares_with(self, more: Iterable[UnboundPod]) -> dict[str, float]:
+        """If those pods waited too."""
+        return self.view.fair_shares([*_waiting(self.pods.values()), *more])
+
     def state(self, node: str) -> NodeState:
         return self.view.node(node)
 
@@ -86,15 +105,36 @@ class Snapshot:
         return {name: inventory.attachment for name, inventory in inventories if inventory}
 
 
+def _waiting(pods: Iterable[Pod]) -> Iterator[UnboundPod]:
+    """Enough of each to tell its team, and what it would cost."""
+    for pod in pods:
+        metadata, spec = pod.metadata, pod.spec
+        gates = (it.reason == "SchedulingGated" for it in pod.status.conditions)
+        if not (spec.node_name or metadata.deletion_timestamp or any(gates)):
+            with suppress(RequestError):
+                yield UnboundPod(
+                    uid=metadata.uid,
+                    demand=demand_of(pod),
+                    namespace=metadata.namespace,
+                    priority=spec.priority,
+                    marks=marks_of(metadata),
+                )
+
+
 def snapshot_of(
     nodes: Collection[Node],
     devices: Collection[Device],
     pods: Collection[Pod],
-    quotas: Iterable[ElasticQuota] = (),
+    teams: TeamFacts = NO_TEAMS,
     min_runtime: float = 0.0,
     now: float | None = None,
 ) -> Snapshot:
-    scheduler, at = Rehearsal(min_runtime), time.time() if now is None else now
+    at = time.time() if now is None else now
+    found = past_use.record_among(teams.records, at)
+    record, fault = (None, found) if isinstance(found, str) else (found, "")
+    scheduler = Rehearsal(min_runtime, record.half_life if record else Patience.half_life)
+    for namespace in teams.namespaces:
+        feed_namespace(scheduler, namespace)
     for node in nodes:
         deliver(node, partial(feed_node, scheduler))
     for device in devices:
@@ -108,8 +148,11 @@ def snapshot_of(
         {pod.metadata.uid: pod for pod in pods},
         scheduler,
         at,
+        past_use_fault=fault,
     )
-    snapshot.set_quotas(quotas)
+    snapshot.set_quotas(teams.quotas)
+    if record:
+        scheduler.remember(record.as_of(at), at)
     return snapshot
 
 
@@ -142,10 +185,20 @@ async def read_with_pods(
         list_all(api, NODES, Node), list_all(api, PODS, pod_type, field_selector=UNFINISHED)
     )
     edit(nodes, devices, pods)
-    snapshot = snapshot_of(nodes, devices, pods, min_runtime=min_runtime)
-    stored = {it: await list_optional(api, it, QuotaObject, snapshot) for it in QUOTA_KINDS}
-    snapshot.set_quotas(read_quota(it, each) for it, some in stored.items() for each in some)
+    forbidden = set[str]()
+    snapshot = snapshot_of(nodes, devices, pods, await _read_teams(api, forbidden), min_runtime)
+    snapshot.forbidden.update(forbidden)
     return snapshot, pods
+
+
+async def _read_teams(api: Api, forbidden: set[str]) -> TeamFacts:
+    stored = {it: await _list(api, it, QuotaObject, forbidden) for it in QUOTA_KINDS}
+    if not (quotas := [read_quota(it, each) for it, some in stored.items() for each in some]):
+        return TeamFacts()
+    namespaces, refused = await _list(api, NAMESPACES, KubeObject, forbidden), set[str]()
+    records = await _list(api, CONFIG_MAPS, ConfigMap, refused, selector=OF_PAST_USE)
+    forbidden.update([PAST_USE] if refused else [])
+    return TeamFacts(quotas, namespaces, records)
 
 
 async def read_gangs(api: Api, snapshot: Snapshot) -> None:
@@ -179,14 +232,25 @@ async def read_consents(api: Api, snapshot: Snapshot) -> None:
 async def list_optional(
     api: Api, resource: Resource, kind: type[T], snapshot: Snapshot, namespace: str = ""
 ) -> list[T]:
+    return await _list(api, resource, kind, snapshot.forbidden, namespace)
+
+
+async def _list(
+    api: Api,
+    resource: Resource,
+    kind: type[T],
+    forbidden: set[str],
+    namespace: str = "",
+    selector: str = "",
+) -> list[T]:
     try:
-        return await list_all(api, resource, kind, namespace)
+        return await list_all(api, resource, kind, namespace, selector)
     except ApiError as error:
         if error.status not in (403, 404):
             raise
         # The API server refuses a kind that it does not have, too.
         if error.status == 403 and await is_served(api, resource):
-            snapshot.forbidden.add(resource.plural.removeprefix("composite"))
+            forbidden.add(resource.plural.removeprefix("composite"))
         return []
 
 
@@ -196,15 +260,15 @@ async def follow_snapshots(api: Api, on_change: Callable[[Snapshot], None]) -> N
     nodes = Store(api, NODES, Node, lambda _: changed.set())
     devices = Store(api, DEVICES, Device, lambda _: changed.set())
     pods = Store(api, PODS, Pod, lambda _: changed.set(), field_selector=UNFINISHED)
-    quotas = QuotaWatch(api, changed.set)
+    teams = TeamWatch(api, changed.set)
 
     async def report() -> None:
         await asyncio.gather(nodes.synced.wait(), devices.synced.wait(), pods.synced.wait())
-        await quotas.wait_until_synced()
+        await teams.wait_until_synced()
         while await changed.wait():
             changed.clear()
             objects = nodes.objects.values(), devices.objects.values(), pods.objects.values()
-            on_change(snapshot_of(*objects, quotas.objects.values()))
+            on_change(snapshot_of(*objects, teams.facts))
             await asyncio.sleep(1)
 
-    await run_together(nodes.run(), devices.run(), pods.run(), quotas.run(), report())
+    await run_together(nodes.run(), devices.run(), pods.run(), teams.run(), report())

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpuslice.domain.demand import Demand
 from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.node_rules import NodeRules
+from gpuslice.domain.past_use import PastUse
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.site import Site
@@ -32,6 +33,7 @@ from gpuslice.scheduling.room.rules import why_not_moved
 from gpuslice.scheduling.room.search import find_room
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice.scheduling.teams.order import waiting_order
+from gpuslice.scheduling.teams.team import User
 
 
 class GangTrial(NamedTuple):
@@ -57,10 +59,23 @@ class GangTrial(NamedTuple):
     at_max: Refusal | None = None
 
 
+class Level(NamedTuple):
+    """Whose limit stops a pod: a team's, or that of one user of the team."""
+
+    team: str
+    is_user: bool
+
+
 class Rehearsal(Scheduler):
-    def __init__(self, min_runtime: float = 0.0) -> None:
+    def __init__(self, min_runtime: float = 0.0, half_life: float = Patience.half_life) -> None:
+        patience = Patience(reserve_after=0, min_runtime=min_runtime, half_life=half_life)
         # Nobody else waits for it, so its searches need no bound.
-        super().__init__(Placer(), inf, Patience(reserve_after=0, min_runtime=min_runtime))
+        super().__init__(Placer(), inf, patience)
+
+    def remember(self, past: PastUse, now: float) -> None:
+        """Bring the extender's record up to now."""
+        self.past_use_restored(past)
+        self._books.fairness.advance(now)
 
     # Changes that are only imagined.
 
@@ -116,6 +131,16 @@ class Rehearsal(Scheduler):
 
     def at_limit(self, spec: UnboundPod) -> Refusal | None:
         return self._books.fitter.at_limit(_lone(spec))
+
+    def stopped_at(self, spec: UnboundPod) -> Level | None:
+        for account, _, _ in self._books.fitter.stopped_by(_lone(spec)):
+            team = account.team if isinstance(account, User) else account
+            return Level(team.quota.name, is_user=team is not account)
+        return None
+
+    def cards_for(self, spec: UnboundPod) -> float:
+        """In percent of a card."""
+        return self._books.fitter.cards_for(_lone(spec))
 
     def refusals(self, spec: UnboundPod, nodes: Sequence[str]) -> dict[Refusal, list[str]]:
         return self._books.fitter.filter(_lone(spec), nodes, SearchBudget())[1] if nodes else {}

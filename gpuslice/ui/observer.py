@@ -13,10 +13,10 @@ from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import Store
 from gpuslice.kube.objects import Device, Node, Pod
 from gpuslice.kube.pods import UNFINISHED
-from gpuslice.kube.quota_watch import QuotaWatch
 from gpuslice.kube.resources import DEVICES, NODES, PODS
 from gpuslice.reports.snapshot import needing_device_crd, snapshot_of
 from gpuslice.reports.status.cards import Selection, usage_of
+from gpuslice.reports.team_facts import TeamWatch
 from gpuslice.reports.usage.metering import read_metering
 from gpuslice.runtime.process import run_together
 from gpuslice.ui.board import Board
@@ -47,14 +47,14 @@ class _Reading:
         self._devices = Store(api, DEVICES, Device, self._note_change)
         self._pods = Store(api, PODS, Pod, self._note_change, field_selector=UNFINISHED)
         self._stores = self._nodes, self._devices, self._pods
-        self._quotas = QuotaWatch(api, self._changed.set)
+        self._teams = TeamWatch(api, self._changed.set)
         self._snapshot = snapshot_of((), (), ())
         self._reported = asyncio.Event()
         self._line = Line(partial(board.post, "waiting"))
 
     async def run(self) -> None:
         await self._check_contact()
-        watches = (it.run() for it in (*self._stores, self._quotas))
+        watches = (it.run() for it in (*self._stores, self._teams))
         await run_together(*watches, self._keep_checking(), self._report_all())
 
     def _note_change(self, _: str) -> None:
@@ -79,7 +79,7 @@ class _Reading:
     async def _report_all(self) -> None:
         for store in self._stores:
             await store.synced.wait()
-        await self._quotas.wait_until_synced()
+        await self._teams.wait_until_synced()
         self._changed.set()
         await run_together(self._report(), self._measure(), self._explain())
 
@@ -91,7 +91,7 @@ class _Reading:
                     self._nodes.objects.values(),
                     self._devices.objects.values(),
                     self._pods.objects.values(),
-                    self._quotas.objects.values(),
+                    self._teams.facts,
                 )
                 self._board.post("usage", usage_of(self._snapshot, Selection()))
                 self._reported.set()

@@ -38,6 +38,8 @@ spec:
             {{- with dig "minRuntime" 0 .Values.extender | int }}
             - --min-runtime={{ . }}
             {{- end }}
+            {{- $halfLife := dig "fairShareHalfLife" "1d" .Values.extender }}
+            - --fair-share-half-life={{ kindIs "string" $halfLife | ternary $halfLife (int $halfLife) }}
             {{- if .Values.extender.autoscaler }}
             - --autoscaler
             {{- end }}
@@ -157,6 +159,7 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuslice-scheduler], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-past-use], verbs: [get, create, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [{{ if .Values.extender.autoscaler }}create, {{ end }}delete]}
 ---
 {{ include "gpuslice.roleBinding" $self }}

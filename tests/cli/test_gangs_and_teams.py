@@ -89,9 +89,7 @@ def test_status_and_explain_show_each_teams_share(pool, gpuslice):
     for node, size in (("a", 80), ("b", 80), ("c", 40)):
         pool.place(f"on-{node}", node, 0, memory_gi=size)
     said = gpuslice("status").said
-    assert (
-        "TEAM COUNTS USED MIN MAX BORROWED default cards 2.5 1 2.5 1.5 red cards 0 32 32 0" in said
-    )
+    assert "BORROWED FAIR SHARE default cards 2.5 1 2.5 1.5 2.5 red cards 0 32 32 0 0" in said
     (team,) = json.loads(gpuslice("status", "-n", "default", "-o", "json").out)["teams"]
     assert team["limits"][0].items() >= {"used": 250, "min": 100, "borrowed": 150}.items()
 

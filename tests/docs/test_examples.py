@@ -43,6 +43,8 @@ def test_the_other_example_objects_are_accepted(control_plane):
     others = [each for each in EXAMPLES if each.get("kind", "Pod") != "Pod"]
     assert others
     kinds.install(control_plane.admin, kinds.ELASTIC, "ElasticQuota")
+    kinds.install(control_plane.admin, kinds.TREE, "ElasticQuota")
+    kinds.install(control_plane.admin, kinds.KAI_QUEUES, "Queue")
     # Only Kueue and the operators themselves can judge their objects.
     foreign = "kueue", "jobset", "leaderworkerset", "ray", "trainer"
     for each in (it for it in others if not it["apiVersion"].startswith(foreign)):

@@ -1,5 +1,6 @@
 """ElasticQuotas under a real kube-scheduler."""
 
+import json
 import time
 
 import httpx
@@ -8,7 +9,8 @@ import pytest
 from gpuslice.domain import names
 from tests.extender.test_gangs import add_nodes, runs
 from tests.support import kinds
-from tests.support.kinds import ELASTIC, NOS, path_of, set_quota
+from tests.support.cluster import PODS
+from tests.support.kinds import ELASTIC, KAI_QUEUES, NOS, TREE, path_of, set_in_tree, set_quota
 from tests.support.wait import eventually
 
 
@@ -94,3 +96,49 @@ def test_noss_quotas_count_memory_and_can_span_namespaces(teams):
     runs(teams, red=1, blue=1)
     eventually(lambda: used(teams, "default", NOS, "CompositeElasticQuota") == {memory: "100"})
     assert "already under" in eventually(lambda: teams.events("InvalidQuota", "red"))[0]
+
+
+def test_a_tree_limits_and_reclaims_and_its_past_use_outlasts_a_restart(teams):
+    def submit(team, index, cards=1, label=names.TEAM_LABELS[0]):
+        teams.submit(f"{team}-{index}", gpu=100 * cards, labels={label: team})
+
+    def used_by(name):
+        return admin.get(f"{path_of(TREE, 'ElasticQuota')}/{name}")["status"]["used"]
+
+    def past_use():
+        stored = admin.get("/api/v1/namespaces/default/configmaps/gpuslice-past-use")
+        return json.loads(stored["data"]["record"])
+
+    admin, flag = teams.admin, "--fair-share-half-life=1m"
+    kinds.install(admin, TREE, "ElasticQuota")
+    kinds.install(admin, KAI_QUEUES, "Queue")
+    set_in_tree(admin, "lab", 2, 4, is_parent=True)
+    set_in_tree(admin, "one", 0, 3, "lab")
+    set_in_tree(admin, "two", 2, 4, "lab")
+    spec = {"parentQueue": "gone", "priority": 5, "resources": {"gpu": {"limit": -1}}}
+    kinds.apply(admin, KAI_QUEUES, "Queue", "kai", spec)
+    extender = teams.start_scheduling(flag)
+    for index in range(4):
+        submit("one", index)
+    submit("kai", 0, label="kai.scheduler/queue")
+    runs(teams, one=3)
+    eventually(lambda: used_by("lab") == used_by("one") == {names.NVIDIA_GPU: "3"})
+    assert "its parent 'gone' does not exist" in eventually(lambda: teams.events("InvalidQuota"))[0]
+    assert "spec.priority" in eventually(lambda: teams.events("FieldsIgnored"))[0]
+    submit("two", 0, cards=2)
+    runs(teams, one=2, two=1)
+    assert len(teams.events("Reclaimed")) == 1
+
+    before = eventually(lambda: (it := past_use())["borrowed"]["one"] > 1 and it)
+    extender.kill()
+    # With nothing borrowed any more, only the record can tell the next extender of it.
+    for pod in admin.list(PODS):
+        if pod["metadata"]["name"].startswith("one"):
+            admin.discard(f"{PODS}/{pod['metadata']['name']}")
+    restarted = time.time()
+    teams.start_extender(flag)
+    kinds.apply(admin, KAI_QUEUES, "Queue", "kai", spec | {"parentQueue": "lab"})
+    runs(teams, two=1, kai=1)
+    after = eventually(lambda: (it := past_use())["at"] > restarted and it)
+    faded = before["borrowed"]["one"] * 0.5 ** ((after["at"] - before["at"]) / 60)
+    assert after["borrowed"]["one"] > 0.9 * faded

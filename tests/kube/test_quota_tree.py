@@ -180,6 +180,19 @@ def test_a_queue_with_no_bound_is_held_to_the_mins_under_it():
     assert limits(found["a"]) == ({"cards": "3"}, {"cards": "3"})
 
 
+def test_queues_with_no_bound_divide_what_is_left_of_their_parents_min():
+    found = by_name(
+        queue("lab", 8),
+        *(
+            queue(name, quota, parentQueue="lab")
+            for name, quota in {"a": 2, "b": -1, "c": -1}.items()
+        ),
+        queue("d", -1, parentQueue="c"),
+    )
+    mins = {it.name: said(it.min)["cards"] for it in in_force(found)}
+    assert mins == {"lab": "8", "a": "2", "b": "3", "c": "3", "d": "3"}
+
+
 def test_a_cycle_of_thousands_is_named_in_a_line():
     found = resolve(queue(f"q{it}", 1, parentQueue=f"q{(it + 1) % 2000}") for it in range(2000))
     assert all("cycle" in it.problem and len(it.problem) < 200 for it in found)

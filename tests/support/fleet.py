@@ -13,14 +13,16 @@ from gpuslice.domain.quantity import GI
 from gpuslice.domain.site import Site, encode_site
 from gpuslice.kube.api import KubeError
 from gpuslice.kube.devices import device_manifest
-from gpuslice.kube.elastic_quotas import ELASTIC_QUOTAS, QuotaObject, read_quota
+from gpuslice.kube.elastic_quotas import ELASTIC_QUOTAS
 from gpuslice.kube.objects import Device, Node
 from gpuslice.reports.snapshot import snapshot_of
 from gpuslice.reports.status.cards import Selection, usage_of
+from gpuslice.reports.team_facts import TeamFacts
 from gpuslice.reports.usage.metering import metering_of
 from gpuslice.ui.views import use_view
 from tests.build import decode
 from tests.stack import cards, limits, pod_manifest
+from tests.support.quotas import stored
 
 _MODELS = [("H100", 80), ("H100", 80), ("A100", 40), ("L4", 24)]
 _TEAMS = ["research", "search", "speech", "vision", "ads", "notebooks"]
@@ -78,18 +80,22 @@ class Fleet:
                 )
             )
 
-    def add_team(self, name, least, most):
+    def add_team(self, name, least, most, labels=None):
         spec = {"min": {names.NVIDIA_GPU: least}, "max": {names.NVIDIA_GPU: most}}
-        self.quotas.append({"metadata": {"name": "gpus", "namespace": name}, "spec": spec})
+        self.quotas.append(stored(ELASTIC_QUOTAS, "gpus", spec, name, labels))
 
-    def post_to(self, board):
-        """Through the same reports as on a cluster."""
-        snapshot = snapshot_of(
+    def snapshot(self, namespaces=(), records=(), now=None):
+        return snapshot_of(
             [decode(it, Node) for it in self.nodes],
             [decode(it, Device) for it in self.devices],
             [decode(it) for it in self.pods],
-            [read_quota(ELASTIC_QUOTAS, decode(it, QuotaObject)) for it in self.quotas],
+            TeamFacts(self.quotas, namespaces, records),
+            now=now,
         )
+
+    def post_to(self, board):
+        """Through the same reports as on a cluster."""
+        snapshot = self.snapshot()
         silent = KubeError("its agent did not answer")
         answers = {it: "\n".join(self.metrics.get(it, ())) or silent for it in snapshot.devices}
         board.post("usage", usage_of(snapshot, Selection()))

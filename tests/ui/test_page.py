@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from gpuslice.domain.inventory import Excess, Mode
+from gpuslice.domain.names import QUOTA_PARENT
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.reports.explain.explanation import refused
@@ -18,6 +19,7 @@ from tests.stack import cards
 from tests.support.browser import serving
 from tests.support.fleet import Fleet, busy_fleet
 from tests.support.kinds import ELASTIC, gang, install, set_quota
+from tests.support.quotas import queue
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 
@@ -135,6 +137,17 @@ def test_use_is_drawn_inside_each_grant(page, url):
         "#reservations": "For blue/big, once 3 pods there end",
     }.items():
         expect(page.locator(section)).to_contain_text(text)
+
+
+def test_teams_are_a_tree_with_their_fair_shares(page, url, board, fleet):
+    fleet.add_team("blue", 0, 2, {QUOTA_PARENT: "lab"})
+    fleet.quotas.append(queue("lab", -1))
+    fleet.post_to(board)
+    page.goto(f"{url}?namespace=blue")
+    lab, blue = (page.locator("#teams li").nth(it) for it in range(2))
+    expect(page.locator("#teams li")).to_have_count(2)
+    expect(lab).to_contain_text("lab0.8 of a fair share of 1.8 cardscards: 0.8 · min all · no max")
+    assert blue.bounding_box()["x"] > lab.bounding_box()["x"]
 
 
 def test_every_choice_is_in_the_link(page, url):

@@ -1,12 +1,15 @@
 """`Usage` as text: each card with a bar per resource, or one row per model for a large cluster."""
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 from msgspec.structs import replace
 
 from gpuslice.cli.output import Screen
+from gpuslice.cli.text.table import table
 from gpuslice.domain.inventory import Control, Enforcement
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.domain.team_quota import CARDS
 from gpuslice.reports.base import counted
 from gpuslice.reports.status.cards import (
     CardUse,
@@ -58,17 +61,22 @@ def _reserved(reservations: Sequence[Reservation], screen: Screen) -> Iterator[s
 
 
 def _teams(teams: Sequence[TeamUse], screen: Screen) -> Iterator[str]:
-    rows = [["TEAM", "COUNTS", "USED", "MIN", "MAX", "BORROWED"]] + [
-        [screen.text(team.name), screen.text(limit.counts), *limit.readable]
-        for team in teams
-        for limit in team.limits
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for index, row in enumerate(rows if teams else ()):
-        cells = zip(row, "<<>>>>", widths, strict=True)
-        line = "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells)
-        yield line if index else screen.text(line, bold=True)
-    yield from [""] if teams else ()
+    if teams:
+        heading = ["TEAM", "COUNTS", "USED", "MIN", "MAX", "BORROWED", "FAIR SHARE"]
+        yield from table([heading, *(row for it in teams for row in _rows_of(it))], screen, names=2)
+        yield ""
+
+
+def _rows_of(team: TeamUse) -> Iterator[list[str]]:
+    """A fair share is of cards, so each team has a row of those."""
+    name, cards = "  " * team.depth + team.name, str(CARDS)
+    used, share = (
+        CARDS.describe(Fraction(it * 100)) for it in (team.used_cards, team.fair_share_cards)
+    )
+    if all(limit.counts != cards for limit in team.limits):
+        yield [name, cards, used, "-", "-", "-", share]
+    for limit in team.limits:
+        yield [name, limit.counts, *limit.readable, share if limit.counts == cards else "-"]
 
 
 def _none_like(wanted: Selection) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from gpuslice.domain.guarantees import Overpromise, overpromises
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.team_quota import TeamQuota
-from gpuslice.domain.team_tree import top_promises
+from gpuslice.domain.team_tree import BOUNDLESS, top_promises
 from gpuslice.kube.elastic_quotas import ElasticQuota
 from gpuslice.reports.base import listed
 from gpuslice.reports.doctor.cluster_checks import check_listed
 from gpuslice.reports.doctor.findings import Finding, fault, warning
-from gpuslice.reports.snapshot import Snapshot
+from gpuslice.reports.snapshot import PAST_USE, Snapshot
 
 
 def check_quotas(snapshot: Snapshot, *, may_grow: bool) -> Iterator[Finding]:
@@ -24,8 +24,23 @@ def check_quotas(snapshot: Snapshot, *, may_grow: bool) -> Iterator[Finding]:
     gpus = [gpu for name in snapshot.devices for gpu in snapshot.state(name).gpus]
     yield from _check_models(quotas, gpus)
     yield from check_mins(quotas, gpus, may_grow=may_grow)
-    yield from check_listed(snapshot, "elasticquotas")
-    yield from check_listed(snapshot, "queues")
+    yield from _check_boundless(quotas)
+    if snapshot.past_use_fault:
+        yield warning(f"{snapshot.past_use_fault}.", "The leading extender replaces it.")
+    for kind in ("elasticquotas", "queues", PAST_USE):
+        yield from check_listed(snapshot, kind)
+
+
+def _check_boundless(quotas: Sequence[TeamQuota]) -> Iterator[Finding]:
+    parents = {it.parent for it in quotas}
+    leaves = [it for it in quotas if it.name not in parents]
+    boundless = sorted(it.name for it in leaves if BOUNDLESS in it.min.values())
+    if boundless and any(0 < amount < BOUNDLESS for it in leaves for amount in it.min.values()):
+        yield warning(
+            f"A quota of -1 is never taken back, so {listed(boundless, 5)} may keep other teams "
+            "from their mins.",
+            "Write a number of cards, and leave the limit at -1.",
+        )
 
 
 def _check_unheeded(quotas: Sequence[ElasticQuota]) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError
+from gpuslice.domain.team_tree import team_of_namespace
 from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota
 from gpuslice.kube.fit.device_claims import DeviceClaims
@@ -70,7 +71,7 @@ class _Teams:
         if "elasticquotas" in self.snapshot.forbidden:
             return None
         quotas = (team.quota for team in self.snapshot.view.teams())
-        return next((it.name for it in quotas if namespace in it.namespaces), "")
+        return team_of_namespace(quotas, namespace)
 
     async def can_be_named(self) -> bool | None:
         if self.snapshot.forbidden & {"elasticquotas", "queues"}:

@@ -17,8 +17,8 @@ from gpuslice.reports.explain.explanation import NO_ROOM, Explanation, Obstacle,
 from gpuslice.reports.explain.objections import rules_broken, shortages
 from gpuslice.reports.explain.partitions import is_partition
 from gpuslice.reports.explain.protections import protection_advice
+from gpuslice.reports.explain.teams import limit_advice, team_advice
 from gpuslice.reports.opt_in import opt_in_advice
-from gpuslice.reports.snapshot import Snapshot
 from gpuslice.scheduling.plan import Protection
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.promise import State
@@ -44,7 +44,9 @@ def with_reasons(
     quota = None if members else dry_run.quota_objection(new)
     at_max = snapshot.scheduler.at_limit(pending)
     if quota or at_max:
-        return _limited(told, quota, at_max, obstacles_everywhere(dry_run, new, nodes))
+        told = _limited(told, quota, at_max, obstacles_everywhere(dry_run, new, nodes))
+        told.advice += limit_advice(snapshot, pending, at_max) if at_max and not quota else ()
+        return told
     by_refusal = snapshot.scheduler.refusals(pending, nodes)
     refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
     groups: dict[tuple[str, bool], list[str]] = {}
@@ -84,7 +86,7 @@ def with_reasons(
         *_other_advice(otherwise_fine),
         *_partition_advice(dry_run, new),
         *_eviction_advice(dry_run, new, set(nodes)),
-        *_team_advice(snapshot, pending, members or 1),
+        *team_advice(snapshot, pending, members or 1, exists=new.exists),
     ]
     gpu_less = set(by_refusal.get(Refusal(Cause.NO_GPUS), ()))
     causes = [each for each in obstacles if not gpu_less.issuperset(each.nodes)]
@@ -110,7 +112,6 @@ def _limited(
     elif at_max:
         waits = "waits" if told.summary == NO_ROOM else f"{told.summary}; the rest wait"
         told.summary = f"{waits}: {at_max.detail}"
-        told.advice.append("It starts when the team's other pods end, or its quota is raised.")
     return told
 
 
@@ -182,32 +183,6 @@ def _siblings(dry_run: DryRun, new: Newcomer) -> set[str]:
             if any(each.uid in owners for each in pod.metadata.owner_references)
         }
     )
-
-
-def _team_advice(snapshot: Snapshot, pod: UnboundPod, copies: int) -> Iterator[str]:
-    if pod.demand.containers and (team := snapshot.scheduler.team_of(pod, copies)):
-        name, is_inside = team
-        if not name:
-            yield "Its namespace has no quota, so it gets only room that no team claims."
-        elif not is_inside:
-            yield f"Team {name} would be borrowing, so it takes nothing back from other teams."
-        elif not pod.may_preempt:
-            yield f"Team {name} is under its min, but the pod's preemptionPolicy is Never."
-        else:
-            yield f"Team {name} is under its min, but no borrowers can go that would make room."
-            yield from _exempt_advice(snapshot, pod)
-    if snapshot.forbidden:
-        unread = listed(sorted(snapshot.forbidden), 3)
-        yield f"This answer ignores {unread}, which you may not list."
-
-
-def _exempt_advice(snapshot: Snapshot, pod: UnboundPod) -> Iterator[str]:
-    bound = snapshot.view.promises(State.BOUND).values()
-    holders = sorted({it.namespace for it in bound if it.footprint.shares})
-    if exempt := [
-        it for it in holders if not snapshot.scheduler.team_of(replace(pod, namespace=it))
-    ]:
-        yield f"Namespaces that are exempt from quotas give nothing back: {listed(exempt, 3)}."
 
 
 def _is_gpu(resource: str) -> bool:

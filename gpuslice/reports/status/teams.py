@@ -1,8 +1,11 @@
-"""Each team's use, beside its min and max."""
+"""The tree of teams: each one's use, beside its min, its fair share and its max."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
-from gpuslice.domain.team_quota import Unit
+from gpuslice.domain.team_quota import CARDS, TeamQuota, Unit
+from gpuslice.domain.team_tree import BOUNDLESS, leaves_open_to, team_of_namespace
 from gpuslice.reports.base import Report
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.scheduling import view
@@ -12,7 +15,8 @@ class LimitUse(Report, kw_only=True):
     # As the quota spells it. The amounts are in its unit.
     resource: str
     used: float
-    min: float
+    # None is no bound.
+    min: float | None
     max: float | None
     borrowed: float
     # The same for people: what is counted, and the four amounts.
@@ -22,21 +26,59 @@ class LimitUse(Report, kw_only=True):
 
 class TeamUse(Report, kw_only=True):
     name: str
+    # Empty at the top of the tree, where the depth is 0.
+    parent: str
+    depth: int
     namespaces: list[str]
     limits: list[LimitUse]
+    # In cards, whatever its quota counts, and with the teams below it.
+    used_cards: float
+    fair_share_cards: float
+    # The mean of what it has borrowed, in which the past counts ever less.
+    past_use_cards: float
 
 
 def teams_of(snapshot: Snapshot, namespace: str | None = None) -> list[TeamUse]:
+    """Each comes before those below it."""
     teams = sorted(snapshot.view.teams(), key=lambda team: team.quota.name)
-    return [
-        TeamUse(
-            name=team.quota.name,
-            namespaces=list(team.quota.namespaces),
-            limits=[_limit(team, name, *it) for name, it in team.quota.resources.items()],
-        )
-        for team in teams
-        if namespace in (None, *team.quota.namespaces)
-    ]
+    shown = _open_to(namespace, [it.quota for it in teams]) if namespace else None
+    below = defaultdict[str, list[view.TeamUse]](list)
+    for team in teams:
+        if shown is None or team.quota.name in shown:
+            below[team.quota.parent].append(team)
+    past = snapshot.view.past_use(snapshot.now).borrowed
+
+    def subtree(parent: str, depth: int) -> Iterator[TeamUse]:
+        for team in below[parent]:
+            quota = team.quota
+            yield TeamUse(
+                name=quota.name,
+                parent=parent,
+                depth=depth,
+                namespaces=list(quota.namespaces),
+                limits=[_limit(team, name, *it) for name, it in quota.resources.items()],
+                used_cards=_cards(team.used.get(CARDS, 0)),
+                fair_share_cards=_cards(snapshot.fair_shares[quota.name]),
+                past_use_cards=_cards(past.get(quota.name, 0)),
+            )
+            yield from subtree(quota.name, depth + 1)
+
+    return list(subtree("", 0))
+
+
+def _cards(percent: float | Fraction) -> float:
+    return round(float(percent) / 100, 2)
+
+
+def _open_to(namespace: str, quotas: Sequence[TeamQuota]) -> set[str]:
+    """The teams that its pods may be charged to, and those above them."""
+    own, parents = team_of_namespace(quotas, namespace), {it.name: it.parent for it in quotas}
+    names = set[str]()
+    for name in (own, *(it.name for it in leaves_open_to(quotas, namespace))):
+        while name and name not in names:
+            names.add(name)
+            name = parents[name]
+    return names
 
 
 def _limit(team: view.TeamUse, resource: str, unit: Unit, scale: int) -> LimitUse:
@@ -49,9 +91,13 @@ def _limit(team: view.TeamUse, resource: str, unit: Unit, scale: int) -> LimitUs
     return LimitUse(
         resource=resource,
         used=float(used / scale),
-        min=float(least / scale),
+        min=float(least / scale) if least < BOUNDLESS else None,
         max=None if most is None else float(most / scale),
         borrowed=float(borrowed / scale),
         counts=str(unit),
-        readable=["-" if amount is None else unit.describe(amount) for amount in shown],
+        readable=["-" if it is None else _said(unit, it) for it in shown],
     )
+
+
+def _said(unit: Unit, amount: Fraction) -> str:
+    return unit.describe(amount) if amount < BOUNDLESS else "all"

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.names import LAST_GOOD
-from gpuslice.domain.team_quota import TeamQuota
+from gpuslice.domain.team_quota import ANY_NAMESPACE, TeamQuota
+from gpuslice.domain.text import is_name
 from gpuslice.formats.yaml_reader import YamlLimits
 from gpuslice.kube.api import Json
 from gpuslice.kube.elastic_quotas import (
@@ -48,14 +49,16 @@ def read_quotas(
             raise UserError(f"{path}: {each.title}: {each.faults[0].cause}")
     if not (in_force := _with_pods([each.quota for each in quotas if each.quota], teams)):
         raise UserError(f"{path} has no ElasticQuota with a min or max of GPUs, and no Queue")
-    if not any(team in teams for quota in in_force for team in quota.namespaces):
+    owned = {namespace for quota in in_force for namespace in quota.namespaces}
+    loose = [] if ANY_NAMESPACE in owned else sorted(set(teams) - owned)
+    if len(loose) == len(set(teams)):
         raise UserError(
             f"{path} has no quota for any pod: a quota's namespace, or its name in a tree, must be "
             f"a pod's team, and those are {listed(sorted(teams), _MOST_NAMED)}"
         )
     for note in _notes(quotas, [title_of(it) for resource, it in objects if not resource]):
         tell(f"{path}: {note}")
-    if loose := sorted(set(teams).difference(*(it.namespaces for it in in_force))):
+    if loose:
         tell(f"{path} has no quota for the pods of {listed(loose, _MOST_NAMED)}")
     return in_force
 
@@ -87,8 +90,8 @@ def _read(resource: Resource, document: Json) -> ElasticQuota:
     # Else a malformed spec would be passed over for an earlier one.
     stored.metadata.annotations.pop(LAST_GOOD, None)
     quota = read_quota(resource, stored)
-    if quota.quota and not quota.quota.name:
-        raise UserError(f"{title_of(document)} needs metadata.name")
+    if quota.quota and quota.quota.nameable and not is_name(quota.quota.name):
+        raise UserError(f"{title_of(document)} needs a name of a to z, digits, - and .")
     return quota
 
 

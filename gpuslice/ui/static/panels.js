@@ -108,16 +108,24 @@ function reservationsPanel({ reservations }, sieve) {
 }
 
 function teamsPanel({ teams }, sieve) {
-  const items = teams.filter(
-    (it) => sieve.inNamespace(...it.namespaces) && sieve.text(it.name, ...it.namespaces),
-  );
+  // Those below a team come after it, so going backwards keeps the parents of what matches.
+  const kept = new Set();
+  for (const { name, parent, namespaces } of teams.toReversed()) {
+    const matches = sieve.inNamespace(...namespaces) && sieve.text(name, parent, ...namespaces);
+    if (matches || kept.has(name)) kept.add(name).add(parent);
+  }
+  const items = teams.filter((it) => kept.has(it.name));
   const row = (team) => {
     const [namespace, another] = team.namespaces;
-    const name = another ? team.name : h("a", { href: linkTo({ namespace }) }, team.name);
+    const isLink = namespace && namespace !== "*" && !another;
+    const name = isLink ? h("a", { href: linkTo({ namespace }) }, team.name) : team.name;
+    const fair = `${team.usedCards} of a fair share of ${team.fairShareCards} cards`;
+    const past = `It has borrowed ${team.pastUseCards} cards on average lately`;
     return h(
       "li.team",
-      { key: team.name },
+      { key: team.name, style: `--depth:${team.depth}`, "aria-level": team.depth + 1 },
       h("b", { title: team.namespaces.join(", ") }, name),
+      h("span.quiet", { title: past }, fair),
       team.limits.map(share),
     );
   };
