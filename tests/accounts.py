@@ -53,10 +53,10 @@ def create_lease(admin, component):
 def credentials(plane, command, node=None, server_of=None):
     """A kubeconfig for `command`'s account. `server_of` is another whose server to use."""
     path = account_kubeconfig(plane, NAMESPACE, ACCOUNTS[command], node)
-    if server_of is None:
-        return path
     config = yaml.safe_load(path.read_text())
-    config["clusters"] = yaml.safe_load(server_of.read_text())["clusters"]
-    path = path.with_name(f"{path.name}-{server_of.name}")
+    config["contexts"][0]["context"]["namespace"] = NAMESPACE  # As in a pod.
+    if server_of:
+        config["clusters"] = yaml.safe_load(server_of.read_text())["clusters"]
+    path = path.with_name(f"{path.name}-{server_of.name if server_of else NAMESPACE}")
     path.write_text(yaml.safe_dump(config))
     return path

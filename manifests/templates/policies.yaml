@@ -83,13 +83,13 @@ spec:
   validations:
     # Other programs act on a ConfigMap by its labels and annotations.
     - expression: >-
-        object.metadata.name == 'gpuslice-history' &&
+        object.metadata.name in ['gpuslice-history', 'gpuslice-past-use'] &&
         !object.?immutable.orValue(false) &&
         object.metadata.?labels == variables.before.?labels &&
         object.metadata.?annotations == variables.before.?annotations &&
         object.metadata.?finalizers == variables.before.?finalizers &&
         object.metadata.?ownerReferences == variables.before.?ownerReferences
-      message: gpuslice may write only the data of the ConfigMap gpuslice-history
+      message: gpuslice may write only the data of the ConfigMap gpuslice-history or gpuslice-past-use
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-history-writes" }}

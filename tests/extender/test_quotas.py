@@ -106,13 +106,13 @@ def test_a_tree_limits_and_reclaims_and_its_past_use_outlasts_a_restart(teams):
         return admin.get(f"{path_of(TREE, 'ElasticQuota')}/{name}")["status"]["used"]
 
     def past_use():
-        stored = admin.get("/api/v1/namespaces/default/configmaps/gpuslice-past-use")
+        stored = admin.get("/api/v1/namespaces/kube-system/configmaps/gpuslice-past-use")
         return json.loads(stored["data"]["record"])
 
     admin, flag = teams.admin, "--fair-share-half-life=1m"
     kinds.install(admin, TREE, "ElasticQuota")
     kinds.install(admin, KAI_QUEUES, "Queue")
-    set_in_tree(admin, "lab", 2, 4, is_parent=True)
+    set_in_tree(admin, "lab", 2, 8, is_parent=True)
     set_in_tree(admin, "one", 0, 3, "lab")
     set_in_tree(admin, "two", 2, 4, "lab")
     spec = {"parentQueue": "gone", "priority": 5, "resources": {"gpu": {"limit": -1}}}
@@ -127,7 +127,7 @@ def test_a_tree_limits_and_reclaims_and_its_past_use_outlasts_a_restart(teams):
     assert "spec.priority" in eventually(lambda: teams.events("FieldsIgnored"))[0]
     submit("two", 0, cards=2)
     runs(teams, one=2, two=1)
-    assert len(teams.events("Reclaimed")) == 1
+    assert len(eventually(lambda: teams.events("Reclaimed"))) == 1
 
     before = eventually(lambda: (it := past_use())["borrowed"]["one"] > 1 and it)
     extender.kill()

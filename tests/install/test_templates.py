@@ -5,8 +5,10 @@ import typer
 import yaml
 
 from gpuslice.cli import app
+from gpuslice.kube.elastic_quotas import QUOTA_KINDS
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.install.chart import CHART, containers_of, helm, render
+from tests.support.cluster import CRDS
 
 EVERYTHING = (
     "agent.mig=true",
@@ -65,6 +67,20 @@ def test_a_min_runtime_is_passed_on_and_no_agent_may_evict():
     default, chosen = render(), render("extender.minRuntime=3600000", "agent.evictOverGrant=true")
     assert (flags(default), flags(chosen)) == ([], ["--min-runtime=3600000"])
     assert rights(default) == rights(chosen) == (set(), False)
+
+
+def test_the_chart_installs_the_tree_and_passes_the_half_life_on(control_plane):
+    objects = render("elasticQuota.installTreeCrd=true", "extender.fairShareHalfLife=1209600")
+    arguments = containers_of(objects["Deployment", "gpuslice-scheduler"])[0]["args"]
+    assert "--fair-share-half-life=1209600" in arguments
+    crd = objects["CustomResourceDefinition", "elasticquotas.scheduling.sigs.k8s.io"]
+    stored = control_plane.admin.create(f"{CRDS}?dryRun=All&fieldValidation=Strict", crd)
+    assert stored["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+    rules = objects["ClusterRole", "gpuslice-scheduler"]["rules"]
+    watched = (it for it in rules if "watch" in it["verbs"])
+    names = {f"{r}.{g}" for it in watched for r in it["resources"] for g in it["apiGroups"]}
+    crds = {name for it in rules for name in it.get("resourceNames", ())}
+    assert {it.crd_name for it in QUOTA_KINDS} <= names & crds
 
 
 def test_only_the_agent_runs_as_root_and_only_on_real_cards_is_it_privileged():
