@@ -7,6 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpuslice.domain.reasons import Reason
+from gpuslice.domain.team_tree import BOUNDLESS
 from gpuslice.scheduling.scheduler import Scheduler
 
 _SECONDS = Histogram(
@@ -99,6 +100,6 @@ class SchedulerCollector(Collector):
             for resource, (unit, scale) in quota.resources.items():
                 amounts = used.get(unit, 0), quota.min.get(unit, 0), quota.max.get(unit)
                 for family, amount in zip(families.values(), amounts, strict=True):
-                    if amount is not None:
+                    if amount is not None and amount < BOUNDLESS:
                         family.add_metric([quota.name, resource], float(amount / scale))
         yield from families.values()

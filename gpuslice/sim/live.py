@@ -16,6 +16,7 @@ from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.resources import NAMESPACES
 from gpuslice.reports.snapshot import Snapshot, read_with_pods
 from gpuslice.sim.workload.jobs import TimedPod, Workload
+from gpuslice.sim.workload.quota_file import with_pods
 from gpuslice.sim.workload.trace import TraceNode, TracePod
 
 # A pod that has just come says nothing of how long it will run.
@@ -33,7 +34,8 @@ async def read_cluster(api: Api, now: float) -> Workload:
     sizes = [size for size, _ in cards.most_common()]
     in_order = sorted(pods, key=lambda it: (it.metadata.creation_timestamp or "", it.metadata.key))
     timed = [it for pod in in_order if (it := _pod(snapshot, pod, sizes, consents, int(now)))]
-    return Workload(nodes, timed, [each.quota for each in snapshot.quotas if each.quota])
+    quotas = [each.quota for each in snapshot.quotas if each.quota]
+    return Workload(nodes, timed, with_pods(quotas, {it.team for it in timed}))
 
 
 def _nodes(snapshot: Snapshot) -> Iterator[TraceNode]:
@@ -71,7 +73,7 @@ def _pod(
     cards = (snapshot.view.gpu(pod.spec.node_name, card) for card, _ in held)
     gpus, core, memory = _size(spec.demand, [*(it.memory_bytes for it in cards if it), *sizes])
     consent = consents.get(spec.namespace) if spec.movable is None else spec.movable
-    created = min(spec.created, now)
+    created, charged = min(spec.created, now), snapshot.view.teams_of(spec)
     return TimedPod(
         request=TracePod(
             cpu_millis=spec.demand.cpu_millis,
@@ -87,7 +89,7 @@ def _pod(
         run_time=max(2 * (now - created), LEAST_RUN_SECONDS),
         priority=spec.priority,
         may_preempt=spec.may_preempt,
-        team=spec.namespace,
+        team=charged[0] if spec.marks.team in charged[:1] else spec.namespace,
         gang=spec.membership.name if spec.membership else "",
         movable=consent if spec.controller else False,
     )

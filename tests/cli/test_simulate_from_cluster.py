@@ -2,6 +2,7 @@ import json
 
 from msgspec.structs import replace
 
+from gpuslice.domain import names
 from tests.stack import cards
 from tests.support import kinds
 from tests.support.cluster import NODES
@@ -39,4 +40,7 @@ def test_simulate_takes_the_live_nodes_pods_and_quotas(cluster, gpuslice, tmp_pa
 
     kinds.install(cluster.admin, kinds.ELASTIC, "ElasticQuota")
     kinds.set_quota(cluster.admin, "default", 0, 50)
-    assert simulate("--timed")["never_fit"] == 2
+    kinds.install(cluster.admin, kinds.TREE, "ElasticQuota")
+    kinds.set_in_tree(cluster.admin, "named", 0, 0, annotations={names.OPEN_TO: "default"})
+    cluster.submit("labelled", gpu=10, labels={names.TEAM_LABELS[0]: "named"})
+    assert simulate("--timed")["never_fit"] == 3

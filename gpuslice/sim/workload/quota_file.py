@@ -47,7 +47,7 @@ def read_quotas(
     for each in quotas:
         if each.faults:
             raise UserError(f"{path}: {each.title}: {each.faults[0].cause}")
-    if not (in_force := _with_pods([each.quota for each in quotas if each.quota], teams)):
+    if not (in_force := with_pods([each.quota for each in quotas if each.quota], teams)):
         raise UserError(f"{path} has no ElasticQuota with a min or max of GPUs, and no Queue")
     owned = {namespace for quota in in_force for namespace in quota.namespaces}
     loose = [] if ANY_NAMESPACE in owned else sorted(set(teams) - owned)
@@ -95,7 +95,7 @@ def _read(resource: Resource, document: Json) -> ElasticQuota:
     return quota
 
 
-def _with_pods(quotas: list[TeamQuota], teams: Collection[str]) -> list[TeamQuota]:
+def with_pods(quotas: list[TeamQuota], teams: Collection[str]) -> list[TeamQuota]:
     """A trace's pods have no labels, and their team is their namespace. It may name a leaf too."""
     taken = {it for quota in quotas for it in (quota.parent, *quota.namespaces)}
     return [
