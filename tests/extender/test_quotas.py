@@ -112,7 +112,7 @@ def test_a_tree_limits_and_reclaims_and_its_past_use_outlasts_a_restart(teams):
     admin, flag = teams.admin, "--fair-share-half-life=1m"
     kinds.install(admin, TREE, "ElasticQuota")
     kinds.install(admin, KAI_QUEUES, "Queue")
-    set_in_tree(admin, "lab", 2, 8, is_parent=True)
+    set_in_tree(admin, "lab", 2, 4, is_parent=True)
     set_in_tree(admin, "one", 0, 3, "lab")
     set_in_tree(admin, "two", 2, 4, "lab")
     spec = {"parentQueue": "gone", "priority": 5, "resources": {"gpu": {"limit": -1}}}
