@@ -29,6 +29,8 @@ extender:
   movesPerHour: 120
   releaseAfter: 120 # Seconds until a gang that is stuck part-bound is evicted. 0 is off.
   minRuntime: 0 # Seconds for which a pod that has just started is not evicted.
+  rebalanceAfter: 120 # Seconds until teams far over their fair share give cards back. 0 is off.
+  spareWorkFor: 14400 # Seconds that a pod may wait so that borrowers' long work is spared. 0 is off.
   fairShareHalfLife: 1d # How fast a team's past use of spare cards fades. 0 is no memory.
   autoscaler: false # Has cluster-autoscaler or Karpenter add and remove nodes by cards.
   resources:

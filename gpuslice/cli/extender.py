@@ -62,6 +62,22 @@ def extender(
             help="Evict no pod that has run for less. A team can override it.",
         ),
     ] = 0,
+    rebalance_after: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Have teams far over their fair share give cards back. 0 is off.",
+        ),
+    ] = 120,
+    spare_work_for: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Let a pod wait so long for others to end, to spare long work. 0 is off.",
+        ),
+    ] = 14_400,
     fair_share_half_life: Annotated[
         str,
         typer.Option(
@@ -96,6 +112,8 @@ def extender(
             move_after,
             moves_per_hour,
             min_runtime,
+            rebalance_after,
+            spare_work_for,
             half_life=parse_seconds(fair_share_half_life, "--fair-share-half-life"),
         ),
         autoscaler=autoscaler,

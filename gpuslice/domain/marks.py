@@ -17,8 +17,9 @@ class Marks(Struct, frozen=True, kw_only=True, gc=False):
     pinned: bool = False
     # The other pods of its job depend on it.
     leader: bool = False
-    # The team that it names, or that it was charged to when it was bound.
+    # The team that it names, and whether its Binding says that this was charged.
     team: str = ""
+    charged: bool = False
     # Its labels, among which a quota looks for its user.
     labels: tuple[tuple[str, str], ...] = ()
 

@@ -41,6 +41,7 @@ def marks_of(pod: Metadata, *, bound: bool = False) -> Marks:
         or annotations.get(SAFE_TO_EVICT, "").strip().lower() == "false",
         leader=not _LEADERS.isdisjoint(labels.items()),
         team=sys.intern(charged or next(filter(None, named), "")),
+        charged=bool(charged),
         labels=tuple(map(_shared, labels.items())),
     )
 

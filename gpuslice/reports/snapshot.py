@@ -1,6 +1,7 @@
 """The cluster at one moment, read from the API server into the extender's own scheduler."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -47,7 +48,7 @@ from gpuslice.kube.quota_teams import resolve
 from gpuslice.kube.resources import CONFIG_MAPS, DEVICES, JOBS, NAMESPACES, NODES, PODS, Resource
 from gpuslice.reports.team_facts import NO_TEAMS, OF_PAST_USE, TeamFacts, TeamWatch
 from gpuslice.runtime.process import run_together
-from gpuslice.scheduling.patience import Patience
+from gpuslice.scheduling.patience import DEFAULT_PATIENCE, Patience
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.rehearsal import Rehearsal
 from gpuslice.scheduling.view import View
@@ -126,13 +127,15 @@ def snapshot_of(
     devices: Collection[Device],
     pods: Collection[Pod],
     teams: TeamFacts = NO_TEAMS,
-    min_runtime: float = 0.0,
+    patience: Patience = DEFAULT_PATIENCE,
     now: float | None = None,
 ) -> Snapshot:
     at = time.time() if now is None else now
     found = past_use.record_among(teams.records, at)
     record, fault = (None, found) if isinstance(found, str) else (found, "")
-    scheduler = Rehearsal(min_runtime, record.half_life if record else Patience.half_life)
+    scheduler = Rehearsal(
+        dataclasses.replace(patience, half_life=record.half_life) if record else patience
+    )
     for namespace in teams.namespaces:
         feed_namespace(scheduler, namespace)
     for node in nodes:
@@ -176,7 +179,7 @@ async def read_with_pods(
     api: Api,
     pod_type: type[P],
     edit: Callable[[list[Node], list[Device], list[P]], None] = lambda *_: None,
-    min_runtime: float = 0.0,
+    patience: Patience = DEFAULT_PATIENCE,
 ) -> tuple[Snapshot, list[P]]:
     """`edit` may change the lists, for a cluster that is only imagined."""
     with needing_device_crd():
@@ -186,7 +189,7 @@ async def read_with_pods(
     )
     edit(nodes, devices, pods)
     forbidden = set[str]()
-    snapshot = snapshot_of(nodes, devices, pods, await _read_teams(api, forbidden), min_runtime)
+    snapshot = snapshot_of(nodes, devices, pods, await _read_teams(api, forbidden), patience)
     snapshot.forbidden.update(forbidden)
     return snapshot, pods
 

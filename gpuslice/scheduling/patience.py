@@ -37,3 +37,6 @@ class Patience:
     spare_work_for: float = 14_400.0
     # Until what a team has borrowed counts half as much against it.
     half_life: float = 86_400.0
+
+
+DEFAULT_PATIENCE = Patience()

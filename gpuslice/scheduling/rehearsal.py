@@ -67,8 +67,8 @@ class Level(NamedTuple):
 
 
 class Rehearsal(Scheduler):
-    def __init__(self, min_runtime: float = 0.0, half_life: float = Patience.half_life) -> None:
-        patience = Patience(reserve_after=0, min_runtime=min_runtime, half_life=half_life)
+    def __init__(self, patience: Patience | None = None) -> None:
+        patience = dataclasses.replace(patience or Patience(), reserve_after=0)
         # Nobody else waits for it, so its searches need no bound.
         super().__init__(Placer(), inf, patience)
 

@@ -217,7 +217,6 @@ class Scheduler:
         self._replicas.set_bound(uid, None)
         self._moves.pod_gone(uid, now)
         self._backoff.pod_gone(uid)
-        self.room.pod_gone(uid, now)
         if self._ledger.get(uid) and not self._gangs.kept.vacate(uid, now):
             self._ledger.drop(uid)
             self._waitlist.victim_gone(uid, now)

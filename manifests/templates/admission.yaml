@@ -109,7 +109,7 @@ metadata:
     # Or AKS edits each namespaceSelector, and the next upgrade conflicts with that.
     admissions.enforcer/disabled: "true"
     {{- if eq $name "gpuslice" }}
-    gpuslice.io/rules: {{ dict "version" 1 "convertNvidiaGpu" ($webhook.convertNvidiaGpu | default false) "leaveSchedulers" $leave "tokenResource" $.Values.tokens.resource "tokenWeight" $.Values.tokens.weight "autoscaler" ($.Values.extender.autoscaler | default false) "minRuntime" (dig "minRuntime" 0 $.Values.extender | int) | toJson | quote }}
+    gpuslice.io/rules: {{ dict "version" 1 "convertNvidiaGpu" ($webhook.convertNvidiaGpu | default false) "leaveSchedulers" $leave "tokenResource" $.Values.tokens.resource "tokenWeight" $.Values.tokens.weight "autoscaler" ($.Values.extender.autoscaler | default false) "minRuntime" (dig "minRuntime" 0 $.Values.extender | int) "rebalanceAfter" (dig "rebalanceAfter" 120 $.Values.extender | int) "spareWorkFor" (dig "spareWorkFor" 14400 $.Values.extender | int) | toJson | quote }}
     {{- end }}
     {{- if $webhook.certManager.enabled }}
     cert-manager.io/inject-ca-from: {{ $.Release.Namespace }}/gpuslice-webhook

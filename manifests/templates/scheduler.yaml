@@ -35,6 +35,8 @@ spec:
             - --move-after={{ dig "moveAfter" 300 .Values.extender | int }}
             - --moves-per-hour={{ dig "movesPerHour" 120 .Values.extender | int }}
             - --release-after={{ dig "releaseAfter" 120 .Values.extender | int }}
+            - --rebalance-after={{ dig "rebalanceAfter" 120 .Values.extender | int }}
+            - --spare-work-for={{ dig "spareWorkFor" 14400 .Values.extender | int }}
             {{- with dig "minRuntime" 0 .Values.extender | int }}
             - --min-runtime={{ . }}
             {{- end }}

@@ -54,7 +54,7 @@ def dry_run_of(cluster, now):
                 "conditions": [shown | {"message": encode_site(pod.spec.reserved)}]
             }
         pods.append(decode(manifest, ExplainedPod))
-    snapshot = snapshot_of(nodes, devices, pods, min_runtime=cluster.patience.min_runtime, now=now)
+    snapshot = snapshot_of(nodes, devices, pods, patience=cluster.patience, now=now)
     cluster.configure(snapshot.scheduler)
     return DryRun(OnlyBudgets(cluster), snapshot, pods)
 

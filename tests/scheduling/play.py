@@ -1,6 +1,7 @@
 """A scheduler in a cluster where nothing fails, run for a while at a time."""
 
 from collections import Counter
+from fractions import Fraction
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from gpuslice.domain.kept_room import decode_kept, encode_kept
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.refusal import Refusal
-from gpuslice.domain.team_quota import parse_quota
+from gpuslice.domain.team_quota import CARDS, parse_quota
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.scheduling.actions import (
@@ -32,10 +33,16 @@ from tests.build import decode
 from tests.stack import cards, pod_manifest
 
 
-def quota(team, least=None, most=None, min_runtime=None):
+def quota(team, least=None, most=None, min_runtime=None, weight=None, **fields):
     """Amounts are percentages of a card, or a map of resources."""
+    fields["weight"] = None if weight is None else {CARDS: Fraction(100 * weight)}
     least, most = ({names.GPU: it} if type(it) is int else it or {} for it in (least, most))
-    return replace(parse_quota(team, [team], least, most), min_runtime=min_runtime)
+    return replace(parse_quota(team, [team], least, most), min_runtime=min_runtime, **fields)
+
+
+def branch(team, least=None, most=None, **fields):
+    """A team that has no namespace."""
+    return quota(team, least, most, namespaces=(), **fields)
 
 
 class Play:

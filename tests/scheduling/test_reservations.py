@@ -134,3 +134,13 @@ def test_a_move_is_still_made_for_a_pod_that_has_a_reservation():
     play.submit("big", gpu=800), play.run(20)
     assert reserved(play)
     assert (play.run(30), reserved(play)) == ({"small": 4, "big": 1}, {})
+
+
+def test_a_gangs_reservation_moves_to_the_nodes_that_drain_first_and_lasts_while_they_do():
+    play = one_on_each(PATIENCE, labels={})
+    play.gang("job", 2, gpu=800), play.run(20)
+    first, second = sorted({*"abcd"} - {*reserved(play).values()})
+    play.end(f"small-{first}"), play.run(1), play.submit("big", gpu=800), play.run(1)
+    play.now += RESERVATION_SECONDS + 600
+    play.run(1), play.end(f"small-{second}"), play.run()
+    assert (play.nodes_of("job"), "big" in play.nodes) == ({first: 1, second: 1}, False)

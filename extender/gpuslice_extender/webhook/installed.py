@@ -9,6 +9,7 @@ from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import MUTATING_WEBHOOKS
 from gpuslice.kube.salvage import decode_object
+from gpuslice.scheduling.patience import Patience
 from gpuslice_extender.webhook.mutation import Rules
 
 # The chart writes it beside the flags, since a tool may not be allowed to read our Deployment.
@@ -23,6 +24,8 @@ class _Stated(Fields):
     token_weight: int
     autoscaler: bool = False
     min_runtime: int = 0
+    rebalance_after: float = Patience.rebalance_after
+    spare_work_for: float = Patience.spare_work_for
 
 
 async def installed_rules(api: Api) -> Rules:
@@ -37,9 +40,15 @@ async def installed_rules(api: Api) -> Rules:
     )
 
 
-async def installed_min_runtime(api: Api) -> int:
-    """The extender's flag."""
-    return stated.min_runtime if (stated := await _stated(api)) else 0
+async def installed_patience(api: Api) -> Patience:
+    """Those of the extender's flags that decide who may be evicted."""
+    if (stated := await _stated(api)) is None:
+        return Patience()
+    return Patience(
+        min_runtime=stated.min_runtime,
+        rebalance_after=stated.rebalance_after,
+        spare_work_for=stated.spare_work_for,
+    )
 
 
 async def _stated(api: Api) -> _Stated | None:

@@ -7,6 +7,7 @@ import typer
 
 from gpuslice.cli.options import Context, Format, Kubeconfig, Output
 from gpuslice.cli.simulate.checks import MAX_SECONDS, check_flags, check_plot
+from gpuslice.domain.duration import parse_seconds
 
 
 def simulate(
@@ -78,6 +79,21 @@ def simulate(
             min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
         ),
     ] = 0,
+    rebalance_after: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
+        ),
+    ] = 120,
+    spare_work_for: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
+        ),
+    ] = 14_400,
+    fair_share_half_life: Annotated[
+        str, typer.Option(metavar="TIME", help="With --timed: as the extender's.")
+    ] = "1d",
     move_cost: Annotated[
         int,
         typer.Option(
@@ -124,6 +140,9 @@ def simulate(
             move_after=move_after,
             moves_per_hour=moves_per_hour,
             min_runtime=min_runtime,
+            rebalance_after=rebalance_after,
+            spare_work_for=spare_work_for,
+            half_life=parse_seconds(fair_share_half_life, "--fair-share-half-life"),
         ),
         movable=movable,
         move_cost=None if start_over else move_cost,

@@ -17,6 +17,7 @@ _NEEDS = {
     "timed": (
         *("scale", "hold", "quotas", "movable", "move_after", "moves_per_hour"),
         *("reserve_after", "min_runtime", "move_cost", "start_over"),
+        *("rebalance_after", "spare_work_for", "fair_share_half_life"),
     ),
     "hold": ("passes",),
     "from_cluster": ("kubeconfig", "context"),

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain.kept_room import decode_kept
 from gpuslice.domain.names import KEPT_ROOM
+from gpuslice.domain.reasons import Reason
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.api import Api, ApiError
@@ -34,7 +35,7 @@ from gpuslice.reports.status.reservations import reservations_of
 from gpuslice.scheduling.plan import Blocked, Plan, Protection, Remedy, Stale
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.promise import State
-from gpuslice_extender.webhook.installed import installed_min_runtime
+from gpuslice_extender.webhook.installed import installed_patience
 
 
 class Newcomer:
@@ -72,7 +73,7 @@ class Placed:
     # Whether its partitions have yet to be made.
     needs_cut: bool = False
     # Whether some victims are other teams' borrowers.
-    reclaims: bool = False
+    reasons: frozenset[Reason] = frozenset()
 
 
 class DryRun:
@@ -115,8 +116,8 @@ class DryRun:
 
     @classmethod
     async def read(cls, api: Api, change: Change | None = None) -> "DryRun":
-        edit, least = (change or Change()).apply, await installed_min_runtime(api)
-        snapshot, pods = await read_with_pods(api, ExplainedPod, edit, least)
+        edit, patience = (change or Change()).apply, await installed_patience(api)
+        snapshot, pods = await read_with_pods(api, ExplainedPod, edit, patience)
         await read_gangs(api, snapshot)
         await read_consents(api, snapshot)
         dry_run = cls(api, snapshot, pods)
@@ -262,13 +263,11 @@ class DryRun:
     def _seats_of(self, plan: Plan) -> dict[str, Placed]:
         victims = [self.pods[it.uid] for it in plan.victims if it.uid in self.pods]
         keys = tuple(sorted(it.metadata.key for it in victims))
-        reclaims = any(it.reason.takes_back for it in plan.victims)
+        reasons = frozenset(it.reason for it in plan.victims)
         for victim in victims:
             self._vacate(victim)
         return {
-            uid: Placed(
-                uid, it.node, keys * (not index), waits=bool(plan.awaited), reclaims=reclaims
-            )
+            uid: Placed(uid, it.node, keys * (not index), waits=bool(plan.awaited), reasons=reasons)
             for index, (uid, it) in enumerate(plan.placements.items())
         }
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import readable_bytes
+from gpuslice.domain.reasons import Reason
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.kube.autoscalers import HOSTNAME
 from gpuslice.kube.fit.totals import requests_of
@@ -25,6 +26,11 @@ _PRESENT = {
     "ran": "runs",
     "need": "needs",
     "attach": "attaches",
+}
+
+_WHICH = {
+    Reason.RECLAIMED: "to take back its team's min",
+    Reason.REBALANCED: "of teams far over their fair share",
 }
 
 
@@ -95,8 +101,8 @@ def outcome(
     evicts = [victim for each in placed for victim in each.victims]
     summary = _summary([each.node for each in placed], tried, wanted)
     if evicts:
-        reclaims = any(each.reclaims for each in placed)
-        which = "to take back its team's min" if reclaims else "of lower priority"
+        reasons = {reason for each in placed for reason in each.reasons}
+        which = next((_WHICH[it] for it in _WHICH if it in reasons), "of lower priority")
         summary += f", by evicting {counted(len(evicts), 'pod')} {which}"
     elif any(each.waits for each in placed):
         summary += ", once terminating pods have gone"

@@ -149,11 +149,6 @@ class Room:
         """The replacement of a bound pod could not run on these nodes."""
         self._books.replicas.bar(uid, nodes, now)
 
-    def pod_gone(self, uid: str, now: float) -> None:
-        it = self._ledger.in_state(State.BOUND).get(uid)
-        if it and it.footprint.shares and it.marks.workload not in self._books.evicted:
-            self._books.last_end = now
-
     def device_changed(self, node: str, inventory: Inventory | None) -> None:
         self._backstop.device_changed(node, inventory)
 

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from math import inf
 
 from msgspec.structs import replace
 
@@ -31,8 +32,8 @@ _RESTART_SECONDS = 60
 _WORK, _SERIALS = 1 << 80, 1 << 61
 _ONE_POD, _MORE_URGENT = 1 << 48, 1 << 32
 _PODS_PER_STEP = 200
-# A borrowing gang of this many times a claim's cards is spared for a while, if pods have been
-# ending by themselves as lately as this.
+# A borrowing gang of this many times a claim's cards is spared for a while, if another pod has
+# started as lately as this.
 _OUTWEIGHS, _TURNOVER_SECONDS = 2, 3_600.0
 
 
@@ -66,6 +67,7 @@ class Victims:
         self._ledger, self._roster = case.books.ledger, case.books.roster
         self._own_gang = self._roster.gang_of(case.lead.uid)
         self._stuck = {promise.node for promise in self._ledger.leaving.values()}
+        self._last_start = max((it.last_start for it in case.books.teams.top), default=-inf)
         self._alone: dict[str, Candidate | None] = {}
         self._reasons: dict[str, Reason | None] = {}
         self._members: dict[Gang, _Members] = {}
@@ -247,17 +249,13 @@ class Victims:
     def _outweighs_the_claim(self, members: Mapping[str, Promise]) -> bool:
         """Whether a much larger gang is spared, as the wait has yet to cost half of its work."""
         case, began = self._case, max(it.started for it in members.values())
-        cards, ran, waited = (
-            sum(map(self._percent_of, members.values())),
-            case.since - began,
-            case.now - case.since,
-        )
-        is_dear = cards >= _OUTWEIGHS * case.cards and ran > YOUNG_SECONDS
-        patience = min(
-            ran * cards / _OUTWEIGHS / (case.cards or 1), case.books.patience.spare_work_for
-        )
-        pods_end = case.now < case.books.last_end + _TURNOVER_SECONDS
-        return is_dear and pods_end and waited < patience and any(map(self._is_taken_back, members))
+        times = sum(map(self._percent_of, members.values())) / (case.cards or inf) / _OUTWEIGHS
+        ran, longest = case.since - began, case.books.patience.spare_work_for
+        is_dear = times >= 1 and ran > YOUNG_SECONDS and any(map(self._is_taken_back, members))
+        if not is_dear or case.now >= case.since + min(ran * times, longest):
+            return False
+        # Where nothing comes and goes, there is nothing to wait for.
+        return self._last_start > max(began, case.now - _TURNOVER_SECONDS)
 
     def _here(self, candidate: Candidate, uids: Sequence[str], must_go: set[str]) -> Candidate:
         """With what those of its pods take that are on one node."""

@@ -1,7 +1,6 @@
 """What every part of the scheduler reads."""
 
 from copy import copy
-from math import inf
 
 from cachetools import LRUCache
 
@@ -37,8 +36,6 @@ class Books:
         self.evicted: LRUCache[str, bool] = LRUCache(_WORKLOADS_REMEMBERED)
         # By team: when cards were last given back to it, and its last start before that began.
         self.rebalanced: LRUCache[str, tuple[float, float]] = LRUCache(_WORKLOADS_REMEMBERED)
-        # When a pod with a slice last ended by itself.
-        self.last_end = -inf
 
     def fork(self) -> "Books":
         """A copy in which a search may change promises, and pause while the cluster goes on."""

@@ -247,8 +247,11 @@ class Teams:
     def _quota_of(self, pod: Pod) -> Team | None:
         """The team that it names, if that is open to it, or else its namespace's."""
         own, named = self._by_namespace.get(pod.namespace), self._by_name.get(pod.marks.team)
-        if named and named.has_quota and named.quota.is_open_to(pod.namespace, has_team=bool(own)):
-            return named
+        if named and named.has_quota:
+            # To close a team to a namespace keeps only its new pods out.
+            was_open = pod.marks.charged and named.quota.nameable
+            if was_open or named.quota.is_open_to(pod.namespace, has_team=bool(own)):
+                return named
         return own or (None if self._is_outside(pod) else self._by_namespace.get(ANY_NAMESPACE))
 
     def _is_outside(self, pod: Pod) -> bool:
