@@ -5,7 +5,7 @@ import io
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
@@ -63,18 +63,22 @@ class Row:
 
 
 def read_rows(
-    path: Path, required: Sequence[str], optional: Sequence[str], also_required: Sequence[str] = ()
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str],
+    also_required: Sequence[str] = (),
+    respell: Callable[[str], str] = str,
 ) -> Iterator[Row]:
     """The rows below the header, but for blank ones. `required` columns hold numbers.
 
-    Unknown columns are ignored.
+    Unknown columns are ignored. `respell` gives the column that another name stands for.
     """
     text, columns = _read_text(path), (*required, *also_required, *optional)
-    header_line, heading = _find_header(text, set(columns))
+    header_line, heading = _find_header(text, set(columns), respell)
     # Only the header is sniffed: titles and lists in cells, such as T4|P100, mislead.
     delimiter = getattr(clevercsv.Sniffer().sniff(heading, _DELIMITERS), "delimiter", "") or ","
     titles = next(csv.reader([heading], delimiter=delimiter, skipinitialspace=True))
-    header = [_column_name(_clean(title)) for title in titles]
+    header = [respell(_column_name(_clean(title))) for title in titles]
     known = {name: at for at, name in enumerate(header) if name in columns}
     if missing := [name for name in (*required, *also_required) if name not in known]:
         no_header = f"found no header; it should name the columns {', '.join(columns)}"
@@ -91,7 +95,10 @@ def read_rows(
             continue
         named = {name: cells[at] for name, at in known.items() if at < len(cells)}
         row = Row(path, line, named, decimal_marks)
-        if all(_column_name(cell) == name for name, cell in row.cells.items()) and row.cells:
+        if (
+            all(respell(_column_name(cell)) == name for name, cell in row.cells.items())
+            and row.cells
+        ):
             continue  # The header again, as in files that were joined.
         if count > MAX_ROWS:
             raise UserError(f"{path} has more than {MAX_ROWS} rows, which is the limit")
@@ -129,11 +136,11 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _find_header(text: str, columns: Set[str]) -> tuple[int, str]:
+def _find_header(text: str, columns: Set[str], respell: Callable[[str], str]) -> tuple[int, str]:
     """The number and text of the line that names the most columns."""
 
     def named(line: str) -> set[str]:
-        return {_column_name(_clean(cell)) for cell in re.split(f"[{_DELIMITERS}]", line)}
+        return {respell(_column_name(_clean(cell))) for cell in re.split(f"[{_DELIMITERS}]", line)}
 
     lines = enumerate((line[:_MAX_HEADER] for line in io.StringIO(text, newline="")), 1)
     top = islice((each for each in lines if re.search(r"\w", each[1])), _MAX_TITLE_ROWS + 1)
