@@ -30,7 +30,10 @@ def usage(
         str | None, typer.Option(metavar="TIME", help="The same for the end. By default, now.")
     ] = None,
     by: Annotated[
-        str, typer.Option(metavar="WHAT", help="namespace, workload, model or label:KEY.")
+        str,
+        typer.Option(
+            metavar="WHAT", help="namespace, team, department, workload, model or label:KEY."
+        ),
     ] = "namespace",
     namespace: Annotated[
         str | None, typer.Option("--namespace", "-n", help="Only its pods.")
@@ -38,6 +41,9 @@ def usage(
     price: Annotated[
         list[str] | None,
         typer.Option(metavar="[MODEL=]PRICE", help="Of one card for one hour. Repeatable."),
+    ] = None,
+    prices: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A CSV with the columns model and price.")
     ] = None,
     suggestions: Annotated[
         bool, typer.Option("--suggestions", help="List all smaller requests, and not the hours.")
@@ -62,8 +68,8 @@ def usage(
     from gpuslice.cli.output import show
     from gpuslice.cli.text.hours import hours_lines, notes_on
     from gpuslice.cli.text.spreadsheet import csv_of
-    from gpuslice.domain.prices import parse_prices
     from gpuslice.domain.text import printable
+    from gpuslice.formats.price_list import read_prices
     from gpuslice.kube.prometheus import connect_prometheus
     from gpuslice.reports.usage.hours import HoursRow, hours_of, label_in
     from gpuslice.reports.usage.period import parse_period
@@ -71,13 +77,13 @@ def usage(
     from gpuslice.reports.usage.tallies import parse_matchers, read_history
 
     period, label = parse_period(since, until, int(time.time())), label_in(by)
-    prices, matchers = parse_prices(price or ()), parse_matchers(match or ())
+    stated, matchers = read_prices(price or (), prices), parse_matchers(match or ())
 
     async def read() -> "History":
         async with connect_prometheus(prometheus, token_file) as server:
             return await read_history(server, period, matchers, label)
 
-    hours = hours_of(asyncio.run(read()), by, namespace, prices)
+    hours = hours_of(asyncio.run(read()), by, namespace, stated)
     if output is not Form.CSV:
         show(hours, Format(output.value), partial(hours_lines, only_suggestions=suggestions))
         return

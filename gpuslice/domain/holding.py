@@ -6,6 +6,8 @@ from gpuslice.domain.inventory import NOTHING, SLOTS_PER_GPU, Share
 
 # A slice is idle once it has done no compute for this long.
 IDLE_SECONDS = 15 * 60
+# In metrics, the team of a pod that is in none. Prometheus would drop an empty label.
+NO_TEAM = "(no team)"
 
 
 def held_shares(grants: tuple[Grant, ...]) -> dict[tuple[str, str], Share]:

@@ -179,6 +179,17 @@ class Offer(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tru
     single: bool = False
 
 
+class Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A card or a MIG instance, which the agent hands out under one of NVIDIA's resources."""
+
+    resource: str
+    # The UUIDs of the card, and of the instance or else the card again.
+    card: str
+    device: str
+    profile: str = ""
+    replicas: Annotated[int, Meta(ge=1)] = 1
+
+
 class Traits(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     """Facts that matter only to node labels. Each is left out where unknown or cards differ."""
 
@@ -203,6 +214,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     # What the node's sharing config asks for in vain.
     warnings: tuple[str, ...] = ()
     offers: tuple[Offer, ...] = ()
+    parts: tuple[Part, ...] = ()
     traits: Traits = Traits()
     # Whether a pod that stays over its grant goes even if it harms nobody.
     evict_over_grant: bool = False

@@ -19,9 +19,11 @@ from gpuslice.domain.inventory import (
     Inventory,
     Mode,
     Offer,
+    Part,
     Traits,
 )
 from gpuslice.domain.quantity import Quantity, exact_bytes, parse_quantity
+from gpuslice.domain.sharing.profiles import is_profile
 from gpuslice.domain.text import printable
 from gpuslice.kube.api import Json
 from gpuslice.kube.objects import Condition, Device, Fields
@@ -77,6 +79,7 @@ class _Details(Fields, omit_defaults=True):
     findings: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     offers: Annotated[tuple[Offer, ...], msgspec.Meta(max_length=8 * MAX_GPUS_PER_NODE)] = ()
+    parts: Annotated[tuple[Part, ...], msgspec.Meta(max_length=8 * MAX_GPUS_PER_NODE)] = ()
     traits: Traits = Traits()
     evict_over_grant: bool = False
 
@@ -125,6 +128,7 @@ def inventory_of(device: Device) -> Inventory:
         findings=details.findings,
         warnings=details.warnings,
         offers=details.offers,
+        parts=tuple(it for it in details.parts if not it.profile or is_profile(it.profile)),
         traits=details.traits,
         evict_over_grant=details.evict_over_grant,
     )
@@ -209,6 +213,7 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
             findings=tuple(map(printable, inventory.findings)),
             warnings=tuple(map(printable, inventory.warnings)),
             offers=inventory.offers,
+            parts=inventory.parts,
             traits=inventory.traits,
             evict_over_grant=inventory.evict_over_grant,
         )

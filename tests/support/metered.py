@@ -44,7 +44,10 @@ def bound_pod(key, node, core, gibibytes, *, card=0, start=None, init=(), **meta
         "status": {"startTime": start and datetime.fromtimestamp(start, UTC).isoformat()},
     }
     allocation = allocation_on(manifest, node, [f"GPU-{node}-{card}"])
-    manifest["metadata"]["annotations"] = {names.ALLOCATION: encode_allocation(allocation)}
+    annotations = metadata.get("annotations", {})
+    manifest["metadata"]["annotations"] = annotations | {
+        names.ALLOCATION: encode_allocation(allocation)
+    }
     return manifest
 
 
@@ -54,6 +57,7 @@ class MeteredNode:
     def __init__(self, name, model="H100", interval=60):
         self.name, self.inventory, self._interval = name, inventory_of(name, model), interval
         self.now, self.reading, self._known = 0, Reading(), {}
+        self.checkpoint = []
         self._pods = SimpleNamespace(live=Latest({}))
         clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
         self.collector = UseCollector(
@@ -63,7 +67,7 @@ class MeteredNode:
     def read(self, now, *uses, **card):
         """Each use is a manifest, a percent of compute and GiB. `card` describes every card."""
         card = {"core_known": True, "untraced_bytes": 0} | card
-        cards = {gpu.uuid: CardReading(**card) for gpu in self.inventory.gpus}
+        cards = {gpu.uuid: CardReading(**card) for gpu in self.inventory.gpus if gpu.in_service}
         records = {}
         for manifest, core, gibibytes in uses:
             uid = manifest["metadata"]["uid"]
@@ -72,13 +76,17 @@ class MeteredNode:
                 uuid = record.allocation.grant_for("main").slices[0].uuid
                 cards[uuid].granted[uid, "main"] = Share(core, int(gibibytes * GI))
         self._pods.live.value = records
-        self.now, self.reading = now, Reading(now, metered_containers(records, ()), cards)
+        containers = metered_containers(records, self.checkpoint, self.inventory)
+        self.now, self.reading = now, Reading(now, containers, cards)
         self.collector.record(self._interval)
 
     def _record(self, manifest):
         if id(manifest) not in self._known:
             stored = msgspec.convert(manifest, NodePod)
-            record = SimpleNamespace(stored=stored, allocation=allocation_of(stored))
+            has_slice = names.ALLOCATION in stored.metadata.annotations
+            record = SimpleNamespace(
+                stored=stored, allocation=allocation_of(stored) if has_slice else "none"
+            )
             self._known[id(manifest)] = manifest, record
         return self._known[id(manifest)][1]
 

@@ -12,7 +12,8 @@ import pytest
 from gpuslice.cli.text.spreadsheet import csv_of
 from gpuslice.domain.duration import readable_duration
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.prices import parse_prices, price_of
+from gpuslice.domain.prices import price_of
+from gpuslice.formats.price_list import read_prices
 from gpuslice.reports.usage.metering import UnreadNode
 from gpuslice.reports.usage.period import Period, parse_period
 from gpuslice.sim.cluster import free_port
@@ -64,9 +65,10 @@ def error_of(result):
         ("--until=2026-02-30", "--until: '2026-02-30' is neither"),
         ("--price=-1", "--price: '-1' is not a price"),
         ("--price=H100=nan", "is not a price"),
-        ("--price=2,50", "is not a price"),
+        ("--price=2,500", "could be 2500 or 2.5000"),
+        ("--prices=absent", "cannot read absent: No such file"),
         ("--price==2", "is not a price"),
-        ("--by=team", "--by: 'team' is not namespace, workload, model or label:KEY"),
+        ("--by=user", "--by: 'user' is not namespace, team, department, workload, model or label"),
         ('--by=label:a"}', "is not namespace"),
         ("--match=a-b=c", "--match: 'a-b=c' is not LABEL=VALUE"),
         ("--token-file=absent", "cannot read absent: No such file"),
@@ -113,13 +115,13 @@ def test_periods_and_lengths_of_time():
 
 
 def test_the_closest_model_sets_the_price():
-    prices = parse_prices(["A100=2", "a100-80gb=3", "SXM4=4", "1"])
+    prices = read_prices(["A100=2", "a100-80gb=3", "SXM4=4", "1"])
     models = "A100-PCIE-40GB", "A100-PCIE-80GB", "A10"
     assert [price_of(model, prices) for model in models] == [2, 3, 1]
     with pytest.raises(UserError, match="A100 and SXM4 fit A100-SXM4-40GB"):
         price_of("A100-SXM4-40GB", prices)
     with pytest.raises(UserError, match="two prices for T4"):
-        parse_prices(["T4=1", "T4=2"])
+        read_prices(["T4=1", "t4=2"])
 
 
 def cells(*names):

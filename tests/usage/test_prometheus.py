@@ -169,7 +169,7 @@ def test_smaller_requests_are_suggested_from_peaks(report):
 
 def test_the_text_has_hours_suggestions_and_gaps(usage):
     said = usage("--price=2").said
-    assert "lab 1 4.00 0.00 0.35 3.50 0.50 8.00 7.00" in said
+    assert "lab 1 4.00 0.00 0.35 3.50 0.50 4.00 8.00 7.00" in said
     assert "ml/Deployment/chat main H100 60% 40Gi 20% 16Gi 25% 20Gi 2.80" in said
     assert "6.30 GPU-hours, which cost 12.60" in said
     assert "would free 2 cards (2 H100)" in said

@@ -11,6 +11,7 @@ from gpuslice.reports.usage.hours import Hours, HoursRow
 from gpuslice.reports.usage.rightsizing import Suggestion
 
 MAX_LISTED = 10
+_PRICED = ("BILLED", "COST", "IDLE COST")
 
 
 def hours_lines(hours: Hours, screen: Screen, *, only_suggestions: bool) -> Iterator[str]:
@@ -21,7 +22,7 @@ def hours_lines(hours: Hours, screen: Screen, *, only_suggestions: bool) -> Iter
         yield "No slice was granted."
     elif not only_suggestions:
         heading = [hours.by.removeprefix("label:").upper(), "PODS", "GRANTED", "USED", "MEMORY"]
-        heading += ["IDLE", "NO DATA", *(() if hours.total.cost is None else ("COST", "IDLE COST"))]
+        heading += ["IDLE", "NO DATA", *(() if hours.total.cost is None else _PRICED)]
         rows = [_cells(it.name or "(none)", it) for it in hours.rows]
         yield from table([heading, *rows, _cells("(total)", hours.total)], screen)
         yield ""
@@ -45,7 +46,8 @@ def notes_on(hours: Hours) -> Iterator[str]:
 
 def _cells(name: str, row: HoursRow) -> list[str]:
     amounts = (row.granted_gpu_hours, row.used_gpu_hours, row.memory_gpu_hours, row.idle_gpu_hours)
-    figures = (*amounts, row.unmeasured_gpu_hours, row.cost, row.idle_cost)
+    priced = () if row.cost is None else (row.billed_gpu_hours, row.cost, row.idle_cost)
+    figures = (*amounts, row.unmeasured_gpu_hours, *priced)
     return [name, f"{row.pods:,}", *(f"{it:,.2f}" for it in figures if it is not None)]
 
 

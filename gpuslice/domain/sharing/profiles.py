@@ -31,6 +31,11 @@ def gigabytes(profile: str) -> int:
     return mps_gibibytes(profile) or int(profile.partition("gb")[0].rpartition(".")[2])
 
 
+def compute_slices(profile: str) -> int:
+    """Of a MIG profile. `1c.3g.40gb` has one of its instance's three."""
+    return int(re.split("[cg]", profile)[0])
+
+
 def resource_of(profile: str) -> str:
     return (_MPS_PREFIX if mps_gibibytes(profile) else MIG_PREFIX) + profile
 

@@ -93,6 +93,8 @@ def _suggestion(
     if round(gpus_in(_grant(now), now.card_bytes) - gpus, 6) < LEAST_SAVING:
         return None
     saved = sum(max(0, it.info.gpus - gpus) * it.seconds for it in group) / HOUR
+    # Where the card's price was shared, the smaller request may cost no less.
+    unbilled = sum(max(0, it.billed_gpus - gpus) * it.seconds for it in group) / HOUR
     return Suggestion(
         namespace=now.namespace,
         workload=now.workload,
@@ -107,7 +109,7 @@ def _suggestion(
         peak_memory_bytes=size,
         suggested_memory_bytes=enough.memory_bytes,
         saved_gpu_hours=round(saved, 4),
-        saved_cost=round(saved * prices[now.model], 2) if prices else None,
+        saved_cost=round(unbilled * prices[now.model], 2) if prices else None,
     )
 
 

@@ -55,6 +55,9 @@ class SliceInfo(msgspec.Struct, frozen=True, kw_only=True):
     core: int
     bytes: int
     card_bytes: int
+    # Empty where the pod's Binding or its agent did not record them.
+    charged_team: str = ""
+    charged_department: str = ""
 
 
 @dataclass

@@ -33,6 +33,16 @@ class Tenure:
     peak_memory_bytes: int
     # Memory on its card that no process accounted for. None if no agent could tell.
     peak_untraced_bytes: float | None
+    # The part of its GPUs that is not billed, because its card had more than one in all.
+    discount: float = 0
+
+    @property
+    def start(self) -> float:
+        return self.end - self.seconds
+
+    @property
+    def billed_gpus(self) -> float:
+        return self.info.gpus * (1 - self.discount)
 
 
 def tenures_of(history: History) -> list[Tenure]:

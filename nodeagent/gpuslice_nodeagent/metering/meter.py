@@ -88,7 +88,7 @@ class Meter:
             self._entries = read_checkpoint(self._paths.checkpoint)
         self.checkpoint = [entry for entry in self._entries if entry.resource == names.GPU_SHARED]
         pods, now = self._pods.live.value, time.monotonic()
-        containers = metered_containers(pods, self._entries)
+        containers = metered_containers(pods, self._entries, self._monitor.inventory)
         cards = attribute(activity, container_ids, list(containers.values()), servers)
         reading = Reading(now, containers, cards)
 

@@ -7,7 +7,9 @@ from typing import Protocol
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gpuslice.domain import names
 from gpuslice.domain.allocation import peak_shares
+from gpuslice.domain.holding import NO_TEAM
 from gpuslice.domain.inventory import NOTHING, Inventory, Share
 from gpuslice_nodeagent.metering.reading import Reading
 from gpuslice_nodeagent.metering.tally import Tallies
@@ -19,6 +21,8 @@ _CONTAINER = (*_CARD, "namespace", "pod", "container")
 # `slice` and `run` tell a tally from every other, whatever a scrape does to the other labels.
 _TALLY = (*_CONTAINER, "slice", "run")
 _FACTS = ("pod_uid", "workload", "role", "model", "start", "gpus", "core", "bytes", "card_bytes")
+# Not `team`, which many a Prometheus adds to all that it scrapes.
+_PAYERS = {"charged_team": names.TEAM, "charged_department": names.DEPARTMENT}
 _FAMILIES = {
     "agent_metering": ("1 while the last reading of the cards is recent.", ("node",)),
     "gpu_memory_bytes": ("Usable memory.", _CARD),
@@ -34,7 +38,7 @@ _FAMILIES = {
     "container_core_used_percent": ("GPU compute in use.", _CONTAINER),
     "container_granted_gpus": ("The larger of its parts of compute and memory.", _CONTAINER),
     "container_idle_seconds": ("How long it has done no compute.", _CONTAINER),
-    "slice_info": ("What a slice is, and whose.", (*_TALLY, *_FACTS)),
+    "slice_info": ("What a slice is, and whose.", (*_TALLY, *_FACTS, *_PAYERS)),
     "slice_held_seconds_total": ("Time since its pod started.", _TALLY),
     "slice_measured_seconds_total": ("Time in which its compute was known.", _TALLY),
     "slice_idle_seconds_total": ("Time in pauses of 15 minutes or more.", _TALLY),
@@ -126,14 +130,15 @@ def _tallied(tallies: Tallies, recent: bool) -> Iterator[_Sample]:
         yield "agent_metering", (), recent
     for it in tallies.by_slice.values():
         container = (it.piece.uuid, it.pod.namespace, it.pod.name, it.container)
-        if it.seen == tallies.at:
+        if it.seen == tallies.at and it.metered:
             yield "container_granted_gpus", container, it.gpus
             if it.known and recent:
                 yield "container_idle_seconds", container, it.quiet_seconds
         labels = (*container, it.id, f"{it.run:.3f}")
         owner = (it.pod.uid, workload_of(it.pod), it.role, it.card.model)
-        sizes = (round(it.gpus, 6), it.piece.core, it.piece.memory_bytes, it.card.memory_bytes)
-        yield "slice_info", (*labels, *owner, f"{it.start:.3f}", *map(str, sizes)), 1
+        sizes = (round(it.gpus, 9), it.piece.core, it.piece.memory_bytes, it.card.memory_bytes)
+        payers = (_payer(it.pod.annotations.get(key)) for key in _PAYERS.values())
+        yield "slice_info", (*labels, *owner, f"{it.start:.3f}", *map(str, sizes), *payers), 1
         yield "slice_held_seconds_total", labels, it.held_seconds
         yield "slice_measured_seconds_total", labels, it.measured_seconds
         yield "slice_idle_seconds_total", labels, it.idle_seconds
@@ -146,6 +151,11 @@ def _tallied(tallies: Tallies, recent: bool) -> Iterator[_Sample]:
     for uid, pairs in tallies.labels.items():
         for pair, since in pairs.items():
             yield "pod_label_time_seconds", (uid, *pair), since
+
+
+def _payer(annotation: str | None) -> str:
+    """Empty if the pod's Binding did not say."""
+    return "" if annotation is None else annotation[:253] or NO_TEAM
 
 
 def _families(node: str, samples: Iterable[_Sample]) -> Iterable[Metric]:

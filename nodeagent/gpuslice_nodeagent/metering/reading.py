@@ -1,11 +1,13 @@
 """Who uses what: processes, matched to containers and their grants. No I/O."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Slice
-from gpuslice.domain.inventory import NOTHING, Share
+from gpuslice.domain.inventory import NOTHING, Inventory, Share
+from gpuslice.domain.sharing.portions import portion_of
 from gpuslice.kube.pods import containers_of
 from gpuslice_nodeagent.hardware.processes import Activity
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
@@ -27,6 +29,8 @@ class MeteredContainer:
     slices: tuple[Slice, ...] = ()
     mps_shares: tuple[Slice, ...] = ()
     """Of cards in MPS mode, which are in no allocation."""
+    unmetered: Mapping[str, float] = field(default_factory=dict)
+    """By card, the GPUs that it has as time-sliced replicas or MIG instances."""
 
     @property
     def granted(self) -> tuple[Slice, ...]:
@@ -107,11 +111,14 @@ class Reading:
 
 
 def metered_containers(
-    pods: Mapping[str, PodRecord], checkpoint: Sequence[CheckpointEntry]
+    pods: Mapping[str, PodRecord],
+    checkpoint: Sequence[CheckpointEntry],
+    inventory: Inventory | None = None,
 ) -> dict[ContainerKey, MeteredContainer]:
     """What was handed out counts for more than an annotation, which can be edited."""
     receipts = {entry.pod_uid: given for entry in checkpoint if (given := handed_out(entry))}
     shares = {(each.pod_uid, each.container): got for each in checkpoint if (got := _mps(each))}
+    unmetered = _unmetered(pods, checkpoint, inventory) if inventory and inventory.parts else {}
     containers = {}
     for uid, record in pods.items():
         allocation = receipts.get(uid, record.allocation)
@@ -119,9 +126,30 @@ def metered_containers(
             grant = None if isinstance(allocation, str) else allocation.grant_for(spec.name)
             key, slices = (uid, spec.name), grant.slices if grant else ()
             containers[key] = MeteredContainer(
-                record.stored, spec.name, slices, shares.get(key, ())
+                record.stored, spec.name, slices, shares.get(key, ()), unmetered.get(key, {})
             )
     return containers
+
+
+def _unmetered(
+    pods: Mapping[str, PodRecord], checkpoint: Sequence[CheckpointEntry], inventory: Inventory
+) -> dict[ContainerKey, dict[str, float]]:
+    cards, parts = {it.uuid: it for it in inventory.gpus}, {it.device: it for it in inventory.parts}
+    held = defaultdict[ContainerKey, list[str]](list)
+    for entry in checkpoint:
+        if entry.resource != names.GPU_SHARED and not _mps(entry):
+            held[entry.pod_uid, entry.container] += entry.device_ids
+    found: dict[ContainerKey, dict[str, float]] = {}
+    for uid, record in pods.items():
+        # The kubelet gives an init container's devices to the next container, which then has them.
+        specs = containers_of(record.stored)
+        holders = {it: spec.name for spec, _ in specs for it in held.get((uid, spec.name), ())}
+        for device_id, name in holders.items():
+            if (part := parts.get(device_of(device_id))) and part.card in cards:
+                gpus = found.setdefault((uid, name), {})
+                portion = portion_of(cards[part.card], part.profile, part.replicas)
+                gpus[part.card] = gpus.get(part.card, 0) + float(portion.gpus)
+    return found
 
 
 def _mps(entry: CheckpointEntry) -> tuple[Slice, ...]:

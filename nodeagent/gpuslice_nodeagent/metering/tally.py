@@ -33,6 +33,7 @@ class Tally:
     piece: Slice
     card: Gpu
     gpus: float
+    metered: bool
     # These two are since 1970. `opened` and `seen` are on the readings' clock.
     run: float
     start: float
@@ -106,7 +107,8 @@ class Tallies:
         untraced = (uuid for uuid, card in reading.cards.items() if card.untraced_bytes)
         lasting = self._untraced.settled(untraced, reading.at)
         for container in reading.containers.values():
-            for piece in container.granted:
+            # What is not metered has no limits to speak of. It is tallied for the bill.
+            for piece in (*container.granted, *(Slice(it, 0, 0) for it in container.unmetered)):
                 key = (*container.key, piece.uuid)
                 if key not in self.by_slice and piece.uuid in cards:
                     self.by_slice[key] = _open(container, piece, cards[piece.uuid], reading, now)
@@ -147,6 +149,7 @@ def _open(
     roles = {spec.name: role for spec, role in containers_of(pod)}
     members = (reading.containers[pod.metadata.uid, name] for name in roles)
     grants = tuple(Grant(it.name, roles[it.name], it.granted) for it in members)
+    share = held_shares(grants).get((container.name, piece.uuid))
     start = now
     with suppress(ValueError):
         start = min(now, datetime.fromisoformat(pod.status.start_time or "").timestamp())
@@ -156,7 +159,8 @@ def _open(
         role=roles[container.name].value,
         piece=piece,
         card=card,
-        gpus=gpus_in(held_shares(grants)[container.name, piece.uuid], card.memory_bytes),
+        gpus=gpus_in(share, card.memory_bytes) if share else container.unmetered[piece.uuid],
+        metered=share is not None,
         run=now,
         start=start,
         opened=reading.at,

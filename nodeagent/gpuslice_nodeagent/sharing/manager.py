@@ -10,7 +10,7 @@ import structlog
 from msgspec.structs import replace
 from prometheus_client import Gauge
 
-from gpuslice.domain.inventory import Inventory, Mode, Offer
+from gpuslice.domain.inventory import Inventory, Mode, Offer, Part
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Profile
 from gpuslice.kube.api import Api, KubeError
@@ -35,7 +35,7 @@ from gpuslice_nodeagent.sharing.card import CardContext, CardController
 from gpuslice_nodeagent.sharing.goals import assign, choose_goals, in_index_order, under_single
 from gpuslice_nodeagent.sharing.modes import CardState, Goal
 from gpuslice_nodeagent.sharing.nvidia_plugin import RestartError, restart_plugin
-from gpuslice_nodeagent.sharing.offers import offers_of
+from gpuslice_nodeagent.sharing.offers import offers_of, parts_of
 from gpuslice_nodeagent.sharing.plugin import PluginContext, serve_plugins
 from gpuslice_nodeagent.sharing.problems import ProblemReporter, unmet_features
 from gpuslice_nodeagent.sharing.source import ConfigSource
@@ -97,6 +97,7 @@ class SharingManager:
             changed=self._publish,
             shows_draining=self._shows_draining,
         )
+        self._parts: tuple[Part, ...] = ()
         self._observed = False
         self._restart: asyncio.Task[None] | None = None
         self._restart_error, self._next_restart = "", 0.0
@@ -223,12 +224,14 @@ class SharingManager:
 
     def _publish(self) -> None:
         # A card that is away keeps its entry, since pods may still hold it.
-        before = {uuid: state.shown for uuid, state in self._saved.cards.items()}
+        before = {uuid: (it.shown, it.units) for uuid, it in self._saved.cards.items()}
         states = self._saved.cards | {uuid: card.state for uuid, card in self._cards.items()}
         states = {uuid: state for uuid, state in states.items() if state != CardState()}
         self._saved = replace(self._saved, cards=states, profiles=dict(self._context.profiles))
         self._file.save(self._saved)
-        if not self._observed or before != {uuid: it.shown for uuid, it in states.items()}:
+        after = {uuid: (it.shown, it.units) for uuid, it in states.items()}
+        if not self._observed or before != after:
+            self._parts = parts_of(states.values())
             self._monitor.amend("sharing", self._with_modes)
         self._hand_over.instances.set(self._instances())
         self._list_units()
@@ -252,7 +255,8 @@ class SharingManager:
         gpus = (
             replace(gpu, mode=states.get(gpu.uuid, CardState()).shown) for gpu in inventory.gpus
         )
-        return replace(inventory, gpus=tuple(gpus), offers=self._saved.offers)
+        offers, parts = self._saved.offers, self._parts
+        return replace(inventory, gpus=tuple(gpus), offers=offers, parts=parts)
 
     def _warn_pods(self, cards: Sequence[CardController]) -> None:
         live = self._pods.live.value

@@ -1,11 +1,11 @@
-"""What a node offers under NVIDIA's resources, which the reconciler turns into labels."""
+"""What a node offers under NVIDIA's resources, for its labels, quotas and bills."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from gpuslice.domain.inventory import Offer
+from gpuslice.domain.inventory import Offer, Part
 from gpuslice.formats.sharing_config import Rule
 from gpuslice_nodeagent.sharing.modes import CardState, Goal
 
@@ -14,6 +14,22 @@ def offers_of(cards: Iterable[tuple[CardState, Goal]]) -> tuple[Offer, ...]:
     """A card on its way to another mode offers nothing."""
     each = (it for state, goal in cards if state.mode is goal.mode for it in _offers(state, goal))
     return tuple(replace(offer, count=count) for offer, count in Counter(each).items())
+
+
+def parts_of(states: Iterable[CardState]) -> tuple[Part, ...]:
+    """Also those that pods still hold on a card that drains. An MPS share's name says its size."""
+    units = {unit.device: unit for state in states for unit in state.units}
+    return tuple(
+        Part(
+            resource=unit.resource,
+            card=unit.card,
+            device=device,
+            profile=unit.piece.profile if unit.piece else "",
+            replicas=unit.replicas,
+        )
+        for device, unit in sorted(units.items())
+        if not (unit.piece and unit.limits)
+    )
 
 
 def _offers(state: CardState, goal: Goal) -> Iterator[Offer]:

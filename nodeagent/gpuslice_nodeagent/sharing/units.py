@@ -24,6 +24,8 @@ class Unit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     card: str
     piece: Piece | None = None
+    # How many share its card or instance.
+    replicas: int = 1
     one_only: bool = False
     # Under MPS only, its bytes and its percent of the threads.
     limits: tuple[int, int] | None = None
@@ -45,6 +47,7 @@ def replica_units(gpu: Gpu, rule: Rule, instance: Instance | None = None) -> lis
             id=f"{(instance or gpu).uuid}::{number}",
             card=gpu.uuid,
             piece=instance.piece if instance else None,
+            replicas=count,
             one_only=rule.one_only,
             limits=(gpu.memory_bytes // count, 100 // count) if rule.mps else None,
         )
