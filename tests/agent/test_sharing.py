@@ -18,6 +18,8 @@ from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Piece, Profile
 from gpuslice.formats.sharing_config import CONFIG_LABEL
 from gpuslice.kube.api import connect
+from gpuslice.kube.devices import inventory_of
+from gpuslice.kube.objects import Device
 from gpuslice.reports.doctor.findings import Severity
 from gpuslice.reports.doctor.node_checks import check_audits
 from gpuslice.reports.snapshot import read_snapshot
@@ -32,6 +34,7 @@ from gpuslice_nodeagent.settings.isolation import IsolationSettings
 from gpuslice_nodeagent.settings.metering import MeterSettings
 from tests.agent.harness import ScriptedKubelet, running_agent
 from tests.agent.standin import HANG, StandIn
+from tests.build import decode
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS
 from tests.support.grants import bind, slice_limits
 from tests.support.kubelet import container, pod
@@ -83,6 +86,10 @@ class Site:
     def modes(self) -> list[str]:
         found = {card["id"]: card for card in self.admin.get(f"{DEVICES}/node")["spec"]["devices"]}
         return [found[uuid]["labels"]["gpuslice.io/mode"] for uuid in CARDS]
+
+    def parts(self) -> list[tuple[str, int]]:
+        inventory = inventory_of(decode(self.admin.get(f"{DEVICES}/node"), Device))
+        return sorted((it.profile, it.replicas) for it in inventory.parts)
 
     def status(self) -> dict[str, str]:
         prefix = "nos.nebuly.com/status-gpu-"
@@ -289,6 +296,8 @@ async def test_the_label_picks_a_config_and_the_last_good_one_stays(site: Site) 
         store(wide=shared(5, "[1:0]", "mig-3g.40gb"))
         await until(lambda: site.offered() == {"nvidia.com/gpu": 1, "nvidia.com/mig-3g.40gb": 6})
         assert site.modes() == ["time-slicing", "mig"]
+        sizes = [("", 4), ("3g.40gb", 1), ("3g.40gb", 5)]
+        await until(lambda: site.parts() == sizes)
         # As the kubelet leaves a resource whose plugin has gone.
         site.admin.patch(f"{NODES}/node/status", {"status": {"capacity": {"nvidia.com/gpu": "0"}}})
         site.admin.delete(PODS)

@@ -23,7 +23,7 @@ from gpuslice_nodeagent.settings.handover import HandOver
 from gpuslice_nodeagent.sharing import units
 from gpuslice_nodeagent.sharing.goals import assign, choose_goals, under_single
 from gpuslice_nodeagent.sharing.modes import CardState
-from gpuslice_nodeagent.sharing.offers import offers_of
+from gpuslice_nodeagent.sharing.offers import offers_of, parts_of
 from gpuslice_nodeagent.sharing.plugin import PluginContext, _UnitPlugin
 from gpuslice_nodeagent.sharing.usage import DeviceUsage
 
@@ -225,3 +225,13 @@ def test_no_label_guesses_how_another_program_shares():
     sliced = replace(GPUS[0], mode=Mode.TIME_SLICING)
     for inventory in (Inventory(gpus=GPUS, served_by_agent=False), Inventory(gpus=(sliced,))):
         assert "nvidia.com/gpu.replicas" not in discovery_labels(inventory)
+
+
+def test_a_replica_keeps_its_size_while_its_card_drains():
+    node = Node(config("name: nvidia.com/gpu, replicas: 4, devices: [0]"), WHOLE, ["3g.40gb"])
+    shares = units.share_units(GPUS[2], {Piece("10gb", 0)})
+    sizes = [(GPUS[0].uuid, "", 4), (GPUS[1].uuid, "3g.40gb", 1)]
+    as_stored_by_0_2_0 = [replace(it, replicas=1) for it in node.units]
+    for some in (node.units, node.units[3:], as_stored_by_0_2_0):
+        parts = parts_of([CardState(units=(*some, *shares))])
+        assert [(it.card, it.profile, it.replicas) for it in parts] == sizes

@@ -18,14 +18,15 @@ def offers_of(cards: Iterable[tuple[CardState, Goal]]) -> tuple[Offer, ...]:
 
 def parts_of(states: Iterable[CardState]) -> tuple[Part, ...]:
     """Also those that pods still hold on a card that drains. An MPS share's name says its size."""
-    units = {unit.device: unit for state in states for unit in state.units}
+    every = [unit for state in states for unit in state.units]
+    units, counts = {it.device: it for it in every}, Counter(it.device for it in every)
     return tuple(
         Part(
             resource=unit.resource,
             card=unit.card,
             device=device,
             profile=unit.piece.profile if unit.piece else "",
-            replicas=unit.replicas,
+            replicas=max(unit.replicas, counts[device]),
         )
         for device, unit in sorted(units.items())
         if not (unit.piece and unit.limits)
