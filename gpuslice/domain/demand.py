@@ -18,6 +18,9 @@ MAX_GPU_CONTAINERS = 100
 MAX_LIST_LENGTH = 16_384
 _OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist")
 
+# How many of each of NVIDIA's resources: replicas, MIG instances and MPS shares.
+Partitions = tuple[tuple[str, int], ...]
+
 
 class Role(StrEnum):
     INIT = "init"
@@ -107,6 +110,7 @@ ANY_MODEL = ModelSet(all_but=True)
 class Demand(Struct, frozen=True, kw_only=True):
     # Only the containers that ask for a GPU, in the order in which they start.
     containers: tuple[ContainerDemand, ...] = ()
+    partitions: Partitions = ()
     cards: CardFilter = ANY_CARD
     scope: Scope | None = None
     # The isolation provider that the node must have, in lower case.
@@ -123,6 +127,15 @@ class Demand(Struct, frozen=True, kw_only=True):
     names_runtime_class: bool = False
     # The node name and UUID of each card that already holds a replica of the pod's controller.
     replica_cards: frozenset[tuple[str, str]] = frozenset()
+
+    @property
+    def takes_cards(self) -> bool:
+        return bool(self.containers or self.partitions)
+
+    @property
+    def only_partitions(self) -> Partitions:
+        """Beside a slice they are charged, but finding them is left to kube-scheduler."""
+        return () if self.containers else self.partitions
 
 
 def with_exclusive_cards(

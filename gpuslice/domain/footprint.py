@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from gpuslice.domain.demand import Demand
+from gpuslice.domain.demand import Demand, Partitions
 from gpuslice.domain.inventory import NOTHING, Inventory, Share
 from gpuslice.domain.koordinator_record import minor_key
 
@@ -13,6 +13,7 @@ class Footprint(Struct, frozen=True, kw_only=True, gc=False):
     node: str
     # The most that the pod ever uses of each card.
     shares: tuple[tuple[str, Share], ...] = ()
+    partitions: Partitions = ()
     cpu_millis: int = 0
     ram_bytes: int = 0
     # Why its GPU allocation cannot be read.
@@ -23,7 +24,8 @@ class Footprint(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def requests(self) -> dict[str, int]:
         """As far as it tells them, in thousandths."""
-        return {"cpu": self.cpu_millis, "memory": self.ram_bytes * 1000, "pods": 1000}
+        host = {"cpu": self.cpu_millis, "memory": self.ram_bytes * 1000, "pods": 1000}
+        return host | {resource: 1000 * count for resource, count in self.partitions}
 
     @property
     def occupies_node(self) -> bool:
@@ -37,6 +39,7 @@ def footprint_of(
     return Footprint(
         node=node,
         shares=tuple(sorted(shares.items())),
+        partitions=demand.partitions,
         cpu_millis=demand.cpu_millis,
         ram_bytes=demand.ram_bytes,
         fault=fault,

@@ -137,6 +137,11 @@ class Gpu(Struct, frozen=True, kw_only=True):
         return self.healthy and self.mode is Mode.SLICES
 
     @property
+    def serves_partitions(self) -> bool:
+        """Or replicas."""
+        return self.healthy and self.mode in (Mode.TIME_SLICING, Mode.MPS, Mode.MIG)
+
+    @property
     def serves_slices(self) -> bool:
         """Whether a slice that was already promised can still be handed over."""
         return self.healthy and self.mode in (Mode.SLICES, Mode.DRAINING)

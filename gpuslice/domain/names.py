@@ -78,6 +78,8 @@ MOVE_REFUSED = "gpuslice.io/move-refused"
 MOVED_FROM = "gpuslice.io/moved-from"
 # A condition of pods. Unlike an annotation, it is not for a pod's owner to write.
 RESERVED = "gpuslice.io/Reserved"
+# Another, on a pod that waits for a card to be partitioned.
+WITHIN_QUOTA = "gpuslice.io/WithinQuota"
 
 # No scheduler has this name, so nothing binds the pods that ask an autoscaler for nodes.
 STAND_IN_SCHEDULER = "gpuslice-stand-in"

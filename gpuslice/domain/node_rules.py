@@ -38,6 +38,8 @@ class NodeTraits(Struct, frozen=True, kw_only=True, gc=False):
     labels: Mapping[str, str] = {}
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
+    # How many it has of each of NVIDIA's resources.
+    partitions: tuple[tuple[str, int], ...] = ()
 
 
 class NodeSelectorTerm(Struct, frozen=True, rename="camel", gc=False):

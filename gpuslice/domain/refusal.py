@@ -39,6 +39,7 @@ class Cause(Enum):
     LESS_PREFERRED = auto()
     HOST_KEPT = auto()
     NODE_KEPT = auto()
+    PARTITIONS = auto()
     TEAM_MAX = auto()
     NO_TEAM = auto()
     GANG = auto()
@@ -55,6 +56,7 @@ _CROWDING = {
     Cause.TOPOLOGY,
     Cause.HOST_KEPT,
     Cause.NODE_KEPT,
+    Cause.PARTITIONS,
 }
 
 
@@ -91,6 +93,7 @@ _ABOUT_THE_NODE = {
     Cause.LESS_PREFERRED: "node(s) had GPU room, but the pod prefers one that will be tried next",
     Cause.HOST_KEPT: "node(s) keep the CPU or RAM that it needs for another GPU pod",
     Cause.NODE_KEPT: "node(s) are kept for another GPU pod until that is bound",
+    Cause.PARTITIONS: "node(s) had too few GPU partitions or replicas that no other pod awaits",
     Cause.TEAM_MAX: "node(s) had no GPU room within the pod's ElasticQuota: ",
     Cause.NO_TEAM: "node(s) give a GPU only to a pod that a team can be charged for: ",
     Cause.GANG: "node(s) wait for the pod's gang: ",

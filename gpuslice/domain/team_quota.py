@@ -29,6 +29,7 @@ from gpuslice.domain.quantity import (
     parse_quantity,
     readable_bytes,
 )
+from gpuslice.domain.sharing.profiles import profile_of
 
 MAX_RESOURCES = 64
 ANY_NAMESPACE = "*"
@@ -45,6 +46,8 @@ class Measure(Enum):
     CORE_PERCENT = auto()
     BYTES = auto()
     SLICES = auto()
+    # Of one profile of MIG or MPS. The unit has that resource in place of a model.
+    PARTITIONS = auto()
 
 
 class Unit(Struct, frozen=True, cache_hash=True):
@@ -54,6 +57,8 @@ class Unit(Struct, frozen=True, cache_hash=True):
 
     def counts(self, gpu: "Gpu | _Kind | None") -> bool:
         """A card that no Device lists may be of any model."""
+        if self.measure is Measure.PARTITIONS:
+            return False
         return not self.model or gpu is None or names_model([self.model], gpu.model)
 
     def at_most(self, amount: Fraction, gpus: Iterable[Gpu]) -> Share:
@@ -72,7 +77,7 @@ class Unit(Struct, frozen=True, cache_hash=True):
     def describe(self, amount: Fraction) -> str:
         if self.measure is Measure.BYTES:
             return readable_bytes(int(amount))
-        number = amount if self.measure is Measure.SLICES else amount / 100
+        number = amount if self.measure in (Measure.SLICES, Measure.PARTITIONS) else amount / 100
         return f"{float(number):,.2f}".rstrip("0").rstrip(".")
 
     def __str__(self) -> str:
@@ -88,6 +93,7 @@ _NOUNS = {
     Measure.CORE_PERCENT: "cards of compute",
     Measure.BYTES: "memory",
     Measure.SLICES: "slices",
+    Measure.PARTITIONS: "partitions",
 }
 # Each resource's measure, and how much of that one of it is.
 _RESOURCES = {
@@ -200,7 +206,9 @@ def read_entries(
     if len(written) > MAX_RESOURCES:
         faults.append(f"it names {len(written)} resources, and the limit is {MAX_RESOURCES}")
         written, least, most = [], {}, {} if most == {} else None
-    minimum, _ = _amounts("min", least, faults)
+    # Only cards can be guaranteed, as a profile may not exist tomorrow.
+    unpromised = [it for it in least if profile_of(_name_and_model(it)[0])]
+    minimum, _ = _amounts("min", {it: least[it] for it in least if it not in unpromised}, faults)
     maximum, lost = _amounts("max", most or {}, faults)
     for unit in [unit for unit in minimum if minimum[unit] > maximum.get(unit, _MAX_AMOUNT)]:
         faults.append(
@@ -211,9 +219,13 @@ def read_entries(
     # A slice need ask for no compute, so a max of that bounds nobody.
     bounded = {unit.model for unit in maximum if unit.measure is not Measure.CORE_PERCENT}
     unbounded = ({""} if most is None else lost) - bounded
-    held = [Unit(Measure.CARDS, model) for model in sorted(unbounded)]
+    held = [
+        Unit(Measure.PARTITIONS if profile_of(it) else Measure.CARDS, it)
+        for it in sorted(unbounded)
+    ]
     resources = {resource: known for resource in written if (known := _unit_of(resource))}
     ignored = tuple(it for it in written if not (it in resources or _is_misspelt(it)))
+    ignored += tuple(f"a min of {it}" for it in sorted(unpromised))
     for unit in held:
         if all(unit != named for named, _ in resources.values()):
             resources[f"{unit.model}.model.gpuslice.io/gpu" if unit.model else names.GPU] = unit, 1
@@ -245,6 +257,8 @@ def in_cards(amounts: Amounts, card_bytes: float) -> float:
     """Roughly, in percent of a card. The tightest measure counts, and models add up."""
     by_model: dict[str, float] = {}
     for unit, amount in amounts.items():
+        if unit.measure is Measure.PARTITIONS:
+            continue
         scale = {Measure.BYTES: 100 / (card_bytes or inf), Measure.SLICES: 100}.get(unit.measure, 1)
         by_model[unit.model] = min(by_model.get(unit.model, inf), float(amount) * scale)
     return max(by_model.pop("", 0.0), sum(by_model.values()))
@@ -293,7 +307,7 @@ def _cost(measure: Measure, gpu: _Kind | None, share: Share) -> Fraction:
             return Fraction(share.core)
         case Measure.BYTES:
             return Fraction(share.memory_bytes)
-        case Measure.SLICES:
+        case Measure.SLICES | Measure.PARTITIONS:
             return Fraction(share.slots)
 
 
@@ -308,6 +322,8 @@ def _percent(part: int, size: int) -> Fraction:
 
 def _unit_of(resource: str) -> tuple[Unit, int] | None:
     name, model = _name_and_model(resource)
+    if not model and profile_of(name):
+        return Unit(Measure.PARTITIONS, name), 1
     known = _RESOURCES.get(names.RESOURCE_ALIASES.get(name, name))
     return (Unit(known[0], model), known[1]) if known else None
 

@@ -3,6 +3,7 @@
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.kube.objects import Node
+from gpuslice.kube.partitions import is_nvidias
 
 _MAX_AMOUNT = 1 << 52
 
@@ -21,9 +22,11 @@ def host_allocatable(node: Node) -> tuple[int, int]:
 
 
 def traits_of(node: Node) -> NodeTraits:
+    counts = ((it, allocatable(node, it)) for it in node.status.allocatable if is_nvidias(it))
     return NodeTraits(
         name=node.metadata.name,
         labels=node.metadata.labels,
         taints=node.spec.taints,
         unschedulable=node.spec.unschedulable,
+        partitions=tuple(sorted(it for it in counts if it[1] > 0)),
     )

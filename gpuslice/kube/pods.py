@@ -31,6 +31,7 @@ from gpuslice.domain.request import RequestError, parse_request
 from gpuslice.kube.affinity import required_models
 from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.objects import Container, Pod
+from gpuslice.kube.partitions import partitions_in
 from gpuslice.kube.pod_requests import pod_requests
 
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
@@ -67,15 +68,13 @@ def demand_of(pod: Pod) -> Demand:
     annotations = pod.metadata.annotations
     containers = with_exclusive_cards(_gpu_containers(pod), annotations)
     gpu_names = {container.name for container in containers}
-    cpu_millis, ram_bytes = _host_requests(pod)
-    return Demand(
+    return replace(
+        _totals_of(pod),
         containers=containers,
         cards=parse_card_filter(annotations if containers else {}),
         scope=parse_scope(annotations if containers else {}),
         isolation=pod.metadata.labels.get(names.ISOLATION_PROVIDER, "").lower(),
         node_models=required_models(pod.spec),
-        cpu_millis=cpu_millis,
-        ram_bytes=ram_bytes,
         node_policy=parse_policy(annotations, names.NODE_POLICY),
         card_policy=parse_policy(annotations, names.CARD_POLICY),
         reaches_agent=all(
@@ -103,8 +102,7 @@ def allocation_of(pod: Pod) -> Allocation:
 
 def footprint_on_node(pod: Pod) -> Footprint:
     """What a bound pod takes. Never raises: what cannot be read is the footprint's fault."""
-    cpu_millis, ram_bytes = _host_requests(pod)
-    host = Demand(cpu_millis=cpu_millis, ram_bytes=ram_bytes)
+    host = _totals_of(pod)
     try:
         footprint = footprint_of(pod.spec.node_name, host, _gpu_shares(pod))
     except RecordError as error:
@@ -163,10 +161,15 @@ def _gpu_containers(pod: Pod) -> tuple[ContainerDemand, ...]:
     return tuple(found)
 
 
-def _host_requests(pod: Pod) -> tuple[int, int]:
+def _totals_of(pod: Pod) -> Demand:
+    """What it asks of a node's totals."""
     requests = pod_requests(pod)
     cpu_millis, ram_bytes = requests.get("cpu", 0), requests.get("memory", 0) // 1000
-    return min(cpu_millis, _MAX_HOST_AMOUNT), min(ram_bytes, _MAX_HOST_AMOUNT)
+    return Demand(
+        partitions=partitions_in(requests),
+        cpu_millis=min(cpu_millis, _MAX_HOST_AMOUNT),
+        ram_bytes=min(ram_bytes, _MAX_HOST_AMOUNT),
+    )
 
 
 def _amount(quantity: Quantity) -> Fraction:

@@ -77,8 +77,8 @@ def test_a_team_is_held_where_no_readable_max_bounds_it(spec, most):
 
 
 def test_other_projects_resources_are_no_fault():
-    others = "cpu", "amd.com/gpu", "gpu.intel.com/i915", "nvidia.com/mig-1g.5gb", "nvidia.com/pgpu"
-    others += "nvidia.com/gpu.shared", "nvidia.com/gpu-5gb", "requests.nvidia.com/vgpu"
+    others = "cpu", "amd.com/gpu", "gpu.intel.com/i915", "nvidia.com/pgpu"
+    others += "nvidia.com/gpu.shared", "requests.nvidia.com/vgpu"
     found = read({"max": dict.fromkeys((GPU, *others), 100)})
     assert (found.problem, set(found.quota.ignored)) == ("", set(others))
 
