@@ -139,14 +139,13 @@ class Binder:
     def _annotations(self, args: BindArgs, placement: Placement) -> dict[str, str]:
         view = self._scheduler.view
         inventory = view.node(args.node).inventory
-        if not placement or inventory is None:
-            return {}
-        allocation = Allocation(pod_uid=args.pod_uid, node=args.node, grants=placement)
         pod, moved_from = view.unbound(args.pod_uid), view.moved_from(args.pod_uid)
+        if not (placement or (pod and pod.demand.partitions)) or inventory is None:
+            return {}
         terms = view.gang_terms(args.pod_uid)
         protected = bool(pod and view.protects(pod))
         teams = (view.teams_of(pod) if pod else []) or [""]
-        return {
+        about_the_pod = {
             names.TEAM: teams[0],
             names.DEPARTMENT: teams[-1],
             **({names.MOVED_FROM: moved_from} if moved_from else {}),
@@ -157,6 +156,11 @@ class Binder:
                 if protected or (pod and pod.marks.admitted)
                 else {}
             ),
+        }
+        if not placement:
+            return about_the_pod
+        allocation = Allocation(pod_uid=args.pod_uid, node=args.node, grants=placement)
+        return about_the_pod | {
             names.ALLOCATION: encode_allocation(allocation),
             names.KOORDINATOR_ALLOCATION: encode_koordinator_record(
                 peak_shares(placement), inventory

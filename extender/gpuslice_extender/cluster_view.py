@@ -44,6 +44,12 @@ from gpuslice_extender.quotas import Quotas
 _MAX_SCHEDULER_NAMES = 64
 
 
+def _is_cut_for_us(pod: FullPod, spec: UnboundPod) -> bool:
+    """Whether it asks for partitions, and we are asked about it."""
+    is_ours = spec.routed or pod.spec.scheduler_name == SCHEDULER_NAME
+    return is_ours and bool(spec.demand.partitions)
+
+
 class ClusterView:
     def __init__(
         self,
@@ -131,7 +137,7 @@ class ClusterView:
             self._pod_bound(pod)
         elif pod.metadata.deletion_timestamp or pod.spec.scheduling_gates:
             self._scheduler.pod_withdrawn(uid, now)
-        elif (spec := self._read(pod)).asks_for_gpu or spec.membership:
+        elif (spec := self._read(pod)).asks_for_gpu or spec.membership or _is_cut_for_us(pod, spec):
             ours = self._our_schedulers
             self._scheduler.pod_pending(
                 spec, lacks_room(pod, ours), now, clashes=clashes(pod, ours)

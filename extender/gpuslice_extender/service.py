@@ -23,6 +23,7 @@ from gpuslice.scheduling.actions import (
     Action,
     Announce,
     Bind,
+    Clear,
     Dismiss,
     Evict,
     Keep,
@@ -44,7 +45,7 @@ from gpuslice_extender.eviction import Executor
 from gpuslice_extender.leadership import Leadership
 from gpuslice_extender.past_use import PastUseKeeper
 from gpuslice_extender.routes import add_routes
-from gpuslice_extender.wakeups import announce, wake
+from gpuslice_extender.wakeups import announce, clear, wake
 
 TICK_SECONDS = 0.1
 MAX_REQUESTS_AT_ONCE = 20
@@ -170,6 +171,9 @@ class Extender:
             case Announce():
                 async with self._requests:
                     await announce(self._api, action)
+            case Clear():
+                async with self._requests:
+                    await clear(self._api, action)
             case Bind():
                 await self._binder.bind_member(action)
             case Dismiss():

@@ -9,9 +9,10 @@ from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.feed import metadata_of
 from gpuslice.kube.moves import show_reservation
+from gpuslice.kube.partitions import show_clearance
 from gpuslice.kube.resources import PODS
 from gpuslice.runtime import clock
-from gpuslice.scheduling.actions import Announce, Wake
+from gpuslice.scheduling.actions import Announce, Clear, Wake
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
 
@@ -49,6 +50,17 @@ async def announce(api: Api, action: Announce) -> None:
     except KubeError as error:
         if not (isinstance(error, ApiError) and error.status == 404):
             log.warning("reservation not shown", pod=pod.name, error=str(error))
+
+
+async def clear(api: Api, action: Clear) -> None:
+    """The scheduler asks again while the pod's status differs."""
+    pod = action.pod
+    try:
+        if is_name(pod.name) and is_name(pod.namespace):
+            await show_clearance(api, metadata_of(pod), action.clearance)
+    except KubeError as error:
+        if not (isinstance(error, ApiError) and error.status == 404):
+            log.warning("room in the quota not shown", pod=pod.name, error=str(error))
 
 
 async def _nominate(api: Api, pod: UnboundPod, node: str) -> None:

@@ -27,6 +27,7 @@ from gpuslice.kube.marks import ends_by, marks_of, scheduled_since, seconds_of, 
 from gpuslice.kube.moves import consent_of, own_consent_of, replacing_controller, reserved_for
 from gpuslice.kube.nodes import host_allocatable, traits_of
 from gpuslice.kube.objects import Device, KubeObject, Metadata, Node, Pod
+from gpuslice.kube.partitions import clearance_of, is_routed
 from gpuslice.kube.pods import demand_of
 from gpuslice.scheduling.pods import JobTerms, MoveRequest, Replica, UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
@@ -160,6 +161,8 @@ def unbound_pod(pod: FullPod) -> UnboundPod:
         marks=marks_of(metadata),
         unschedulable_since=scheduled_since(pod),
         reserved=reserved_for(pod),
+        routed=bool(demand.partitions) and is_routed(pod),
+        clearance=clearance_of(pod) if demand.partitions else None,
     )
 
 

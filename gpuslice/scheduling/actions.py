@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from gpuslice.domain.placement import Placement
+from gpuslice.domain.sharing.clearance import Clearance
 from gpuslice.domain.site import Site
 from gpuslice.scheduling.plan import Plan
 from gpuslice.scheduling.pods import UnboundPod
@@ -79,6 +80,13 @@ class Announce(Struct, frozen=True):
     reserved: Site | None
 
 
+class Clear(Struct, frozen=True):
+    """Show in a pod's status whether a card may be partitioned for it."""
+
+    pod: UnboundPod
+    clearance: Clearance
+
+
 class RefuseMove(Struct, frozen=True):
     """End a pod's request to be moved."""
 
@@ -99,5 +107,6 @@ Action = (
     | Keep
     | Report
     | Announce
+    | Clear
     | RefuseMove
 )

@@ -68,6 +68,10 @@ class Placer:
         """One card of each model and size that is in service."""
         return [gpu for gpu in self._table.kinds if gpu and gpu.in_service]
 
+    def charged_kinds(self) -> list[Gpu]:
+        """With those that are time-sliced or partitioned."""
+        return [it for it in self._table.kinds if it and (it.in_service or it.serves_partitions)]
+
     def warm_up(self) -> None:
         """Build now what the first decision would have to."""
         self._tight.card_prices()

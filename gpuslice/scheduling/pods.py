@@ -11,6 +11,7 @@ from gpuslice.domain.gang import Membership
 from gpuslice.domain.marks import NO_MARKS, Marks
 from gpuslice.domain.node_rules import NO_RULES, NodeRules
 from gpuslice.domain.selectors import Selector
+from gpuslice.domain.sharing.clearance import Clearance
 from gpuslice.domain.site import Site
 
 # The smallest goes first: the negated priority, the time of creation, and the order of arrival.
@@ -54,6 +55,9 @@ class UnboundPod(Struct, frozen=True, kw_only=True, gc=False):
     unschedulable_since: float | None = None
     # The reservation that its status shows.
     reserved: Site | None = None
+    # Of a pod with partitions: whether the reconciler waits for our word, and the word so far.
+    routed: bool = False
+    clearance: Clearance | None = None
 
     @property
     def asks_for_gpu(self) -> bool:

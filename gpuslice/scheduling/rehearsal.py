@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import Demand
+from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.past_use import PastUse
@@ -109,9 +110,21 @@ class Rehearsal(Scheduler):
     def hold(self, uid: str, node: str) -> None:
         self._books.fitter.grant(self._pods[uid], node, State.HELD)
 
+    def charge_partitions(self, spec: UnboundPod, node: str) -> None:
+        """Which have yet to be made there."""
+        promise = Promise(
+            state=State.HELD,
+            footprint=footprint_of(node, spec.demand, {}),
+            priority=spec.priority,
+            namespace=spec.namespace,
+            marks=spec.marks,
+        )
+        self._ledger.put(spec.uid, promise)
+
     def vouch(self, uid: str, nodes: Collection[str]) -> None:
         """As if kube-scheduler had offered the pod these nodes."""
         self._pods[uid].vouched = dict.fromkeys(nodes, frozenset())
+        self._pods[uid].evicts_after = 0.0  # It is known that no card will be partitioned for it.
 
     def leave_gang(self, uid: str) -> None:
         """So that no later trial gives its gang a turn. It keeps the room that was made for it."""
@@ -141,6 +154,9 @@ class Rehearsal(Scheduler):
     def cards_for(self, spec: UnboundPod) -> float:
         """In percent of a card."""
         return self._books.fitter.cards_for(_lone(spec))
+
+    def limit_on(self, spec: UnboundPod, node: str) -> Refusal | None:
+        return self._books.fitter.objection_on(_lone(spec), node)
 
     def refusals(self, spec: UnboundPod, nodes: Sequence[str]) -> dict[Refusal, list[str]]:
         return self._books.fitter.filter(_lone(spec), nodes, SearchBudget())[1] if nodes else {}

@@ -31,6 +31,7 @@ from gpuslice.scheduling.patience import OVERDUE_SECONDS, Patience
 from gpuslice.scheduling.placer import MAX_SCORE, Placer
 from gpuslice.scheduling.placing.attempts import Attempts, Filtered
 from gpuslice.scheduling.placing.backoff import Backoff
+from gpuslice.scheduling.placing.clearances import Clearances
 from gpuslice.scheduling.placing.holds import Holds
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
 from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, serial_of
@@ -66,6 +67,7 @@ class Scheduler:
         self._waitlist = waitlist = Waitlist(books)
         self._holds = Holds(books, waitlist)
         self._attempts = Attempts(books, waitlist, self._holds)
+        self._clearances = Clearances(books)
         self._gangs = Gangs(books, waitlist)
         self._moves = Moves(books)
         self._reservations = Reservations(books, waitlist)
@@ -99,15 +101,18 @@ class Scheduler:
         self.room.shown_on(node.name, kept)
         if self._nodes.set(node.name, node):
             self._ledger.gained_room(node.name)
+            self._books.partitions.outdate()
 
     def node_gone(self, name: str) -> None:
         self._ledger.set_allocatable(name, None)
         self._ledger.set_labelled_isolation(name, "")
         self.room.shown_on(name, ())
         self._nodes.set(name, None)
+        self._books.partitions.outdate()
 
     def device_changed(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
         self._ledger.set_inventory(node, inventory, fault)
+        self._books.partitions.outdate()
         self.room.device_changed(node, inventory)
 
     def quotas_changed(self, quotas: Sequence[TeamQuota]) -> None:
@@ -160,7 +165,9 @@ class Scheduler:
             pod.short_since = now
         if spec.membership:
             return
-        if lacks_room and spec.demand.containers and pod not in self._waitlist:
+        if clashes and spec.demand.only_partitions:  # Their shortage is among those.
+            lacks_room = True
+        if lacks_room and spec.demand.takes_cards and pod not in self._waitlist:
             self._waitlist.add(pod)
             self._waitlist.search(pod)
         elif lacks_room is False and pod in self._waitlist:
@@ -255,6 +262,7 @@ class Scheduler:
                 self._replicas.set_controller(spec.uid, spec.controller)
                 self._reservations.observe(spec)
                 self._moves.hand_over(pod, now)
+                self._clearances.admit(pod, now)
             return pod
         old, pod.spec, pod.likeness = pod.spec, spec, 0
         self._reservations.observe(spec, old.reserved)
@@ -312,7 +320,8 @@ class Scheduler:
         if spec.request_error or spec.membership or self._backs_off(spec, now):
             return []
         plain = [node for node, uids in victims.items() if all(map(self._is_plain, uids))]
-        if plain and not spec.demand.containers:
+        is_charged = spec.demand.partitions and self._teams.of(spec)
+        if plain and not (spec.demand.containers or is_charged):
             return plain
         held, roster = self._ledger.in_state(State.HELD), self._books.roster
         in_bind = [[*filter(roster.gang_of, held.keys() & it)] for it in victims.values()]
@@ -383,6 +392,7 @@ class Scheduler:
         if leading:
             self._waitlist.run_searches(now, self._offer_room(now, self._steps_per_call))
             actions += self._waitlist.take_wakes(now)
+            actions += self._clearances.tick(now)
         actions += self.room.tick(now, leading=leading)
         self._books.fairness.advance(now)
         return actions + self._gangs.tick(now, self._holds.is_provisioning, leading=leading)
@@ -425,7 +435,8 @@ class Scheduler:
     def _is_plain(self, uid: str) -> bool:
         """Whether none of our rules is about the pod."""
         promise = self._ledger.get(uid)
-        ours = promise and (promise.footprint.shares or self._teams.protects(promise))
+        charged = promise and self._teams.has_cards(promise.footprint) and self._teams.of(promise)
+        ours = promise and (promise.footprint.shares or charged or self._teams.protects(promise))
         return not (ours or self._books.roster.gang_of(uid))
 
     def _overdue(self, state: State, now: float) -> list[str]:
@@ -442,6 +453,7 @@ class Scheduler:
         self._backoff.waiting.pop(uid, None)
         if pod := self._pods.pop(uid, None):
             self._waitlist.remove(pod)
+            self._clearances.forget(uid)
             bound = uid in self._ledger.in_state(State.BOUND)
             self._reservations.forget(pod.spec, bound=bound)
             if not bound:

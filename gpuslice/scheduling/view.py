@@ -14,7 +14,7 @@ from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.past_use import PastUse
 from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
-from gpuslice.domain.team_quota import CARDS, Amounts, TeamQuota, charge
+from gpuslice.domain.team_quota import CARDS, Amounts, TeamQuota
 from gpuslice.scheduling.packing.totals import ClusterTotals
 from gpuslice.scheduling.pods import PendingPod, UnboundPod
 from gpuslice.scheduling.promise import Promise, State
@@ -169,7 +169,8 @@ class View:
             if (its := books.teams.of(pod.spec)) and not books.fitter.without_team(pod):
                 wanted[its] += books.fitter.cards_for(pod)
         models = self.totals().by_model.values()
-        free = sum(it.core_percent for it in models) - self._outside_teams()
+        cut = sum(gpu.serves_partitions for it in self.node_names for gpu in self.node(it).gpus)
+        free = sum(it.core_percent for it in models) + 100 * cut - self._outside_teams()
         shares = fair_shares(books.teams, books.fairness, free, wanted)
         return {team.quota.name: share for team, share in shares.items()}
 
@@ -178,9 +179,8 @@ class View:
 
     def _outside_teams(self) -> float:
         teams, bound = self._books.teams, self._ledger.in_state(State.BOUND).values()
-        outside = (it.footprint for it in bound if it.footprint.shares and not teams.of(it))
-        shares = [(self.gpu(it.node, card), share) for it in outside for card, share in it.shares]
-        return float(sum(charge([CARDS], [it]).get(CARDS, 0) for it in shares))
+        holders = (it for it in bound if teams.has_cards(it.footprint))
+        return sum(teams.cards_in(it.footprint) for it in holders if not teams.of(it))
 
     def protects(self, pod: UnboundPod) -> bool:
         return self._books.teams.protects(pod)

@@ -84,6 +84,7 @@ class GangPlanner:
         self._ledger = books.ledger
         self._nodes = books.nodes
         self._fitter = books.fitter
+        self._partitions = books.partitions
 
     def plan(self, task: Task, budget: SearchBudget, *, count: bool = False) -> Seating:
         """A complete plan is held in the ledger. With `count`, another says which members fit."""
@@ -172,6 +173,11 @@ class GangPlanner:
     ) -> dict[str, int]:
         budget.steps -= 1 + len(nodes) / NODES_PER_STEP
         copies = self._ledger.placer.copies(self._fitter.demand(pod), nodes) if nodes else ()
+        if wanted := pod.demand.only_partitions:
+            copies = [
+                min(n, self._partitions.copies(it, wanted))
+                for it, n in zip(nodes, copies, strict=True)
+            ]
         most = 1 if pod.spec.membership and pod.spec.membership.apart else MAX_GANG_SIZE
         return {node: min(some, most) for node, some in zip(nodes, copies, strict=True) if some}
 
@@ -240,7 +246,7 @@ def _is_within(domain: Domain, wider: Iterable[Domain]) -> bool:
 
 def lead_of(members: Iterable[PendingPod]) -> PendingPod:
     """The one whose right to evict is the gang's: the least urgent that asks for a GPU."""
-    return min(members, key=lambda pod: (not pod.demand.containers, pod.spec.priority, pod.rank))
+    return min(members, key=lambda pod: (not pod.demand.takes_cards, pod.spec.priority, pod.rank))
 
 
 def shapes_of(task: Task) -> list[Shape]:

@@ -122,7 +122,7 @@ class Attempts:
         budget: SearchBudget,
     ) -> None:
         pod.offered = None if sampled else tuple(nodes)
-        if not pod.demand.containers:
+        if not pod.demand.takes_cards:
             return
         unsearched = refused.get(Refusal(Cause.NOT_SEARCHED), [])
         nomination = self._waitlist.nomination(pod)

@@ -7,14 +7,16 @@ import numpy as np
 
 from gpuslice.domain.demand import Role
 from gpuslice.domain.eligibility import closed, gate_of
-from gpuslice.domain.inventory import Share
+from gpuslice.domain.inventory import MAX_GPUS_PER_NODE, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import search_order
+from gpuslice.domain.request import GpuRequest
 from gpuslice.scheduling.packing.table import host_free
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.teams.places import Numbers
 
 _FIELDS = 16
+_ON_NO_CARD = GpuRequest(count=MAX_GPUS_PER_NODE + 1)
 
 
 class Fitting(NamedTuple):
@@ -45,6 +47,8 @@ class WaitingQueue:
         self._pods: list[PendingPod] = []
         self._index: dict[str, int] = {}
         self._needs = np.zeros((_FIELDS, 16), np.int64)
+        # Those that ask for no slice, and that `may_fit` leaves out.
+        self.for_partitions: dict[PendingPod, None] = {}
 
     def __contains__(self, pod: PendingPod) -> bool:
         return pod.uid in self._index
@@ -63,10 +67,13 @@ class WaitingQueue:
         self._needs[:, len(self._pods)] = (*_needs_of(pod), team, hash(payer))
         self._index[pod.uid] = len(self._pods)
         self._pods.append(pod)
+        if not pod.demand.containers:
+            self.for_partitions[pod] = None
 
     def discard(self, pod: PendingPod) -> None:
         if (at := self._index.pop(pod.uid, None)) is None:
             return
+        self.for_partitions.pop(self._pods[at], None)
         last = self._pods.pop()
         if at < len(self._pods):
             self._pods[at], self._index[last.uid] = last, at
@@ -126,7 +133,8 @@ class WaitingQueue:
 
 def _needs_of(pod: PendingPod) -> tuple[int, ...]:
     demand = pod.demand
-    largest = demand.containers[(search_order(demand) or [0])[0]].request
+    at = (search_order(demand) or [0])[0]
+    largest = demand.containers[at].request if demand.containers else _ON_NO_CARD
     together = [each.request for each in demand.containers if each.role is not Role.INIT]
     gate = demand.isolation, demand.reaches_agent, demand.names_runtime_class
     return (

@@ -9,6 +9,7 @@ so a nomination that is not taken up is dropped.
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
@@ -17,7 +18,7 @@ from gpuslice.scheduling.placing.queue import WaitingQueue
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.teams.order import NO_TEAM, in_turn, number_of, outranks
+from gpuslice.scheduling.teams.order import NO_TEAM, in_turn, number_of, outranks, waiting_order
 from gpuslice.scheduling.teams.team import Team
 
 # kube-scheduler backs a pod off for up to 10 s.
@@ -252,6 +253,26 @@ class Waitlist:
 
     def _may_fit(self, node: str) -> Iterable[PendingPod]:
         """The pods that the node may have room for now, in order."""
+        slices = self._may_fit_cards(node)
+        return (
+            chain(self._may_fit_partitions(node), slices) if self._queue.for_partitions else slices
+        )
+
+    def _may_fit_partitions(self, node: str) -> Iterable[PendingPod]:
+        free, fits = +self._books.partitions.free(node), dict[Hashable, bool]()
+        pods = []
+        for pod in self._queue.for_partitions if free else ():
+            spec = pod.spec
+            kind = self._teams.payer_of(spec), spec.marks.protected, pod.demand, spec.rules
+            if kind not in fits:
+                has_them = Counter(dict(pod.demand.partitions)) <= free
+                suits = has_them and self._nodes.suits(node, spec.rules)
+                fits[kind] = suits and not self._fitter.objection_on(pod, node)
+            pods += [pod] * fits[kind]
+        pods.sort(key=lambda it: it.rank)
+        return waiting_order(self._books, pods, self._ledger.placer.node(node).gpus) if pods else ()
+
+    def _may_fit_cards(self, node: str) -> Iterable[PendingPod]:
         state = self._ledger.placer.node(node)
         found = self._queue.may_fit(state, lambda it: self._nodes.suits(node, it.spec.rules))
         if found is None or not self._teams:

@@ -106,7 +106,7 @@ class Agenda:
         if pod.spec.may_preempt and may_evict:
             team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
             remedies += [Remedy.PREEMPT] * bool(outranks and (pod.vouched or team or gang))
-            if pod.demand.containers and team in (self._owed() if owed is None else owed):
+            if pod.demand.takes_cards and team in (self._owed() if owed is None else owed):
                 inside = books.fitter.is_inside_min([pod])
                 # Its team's lower priorities may have to go too, for it to be inside.
                 remedies = (
@@ -120,7 +120,8 @@ class Agenda:
                 and self._has_givers(team, pod, now, looks)
             ):
                 remedies.append(Remedy.REBALANCE)
-        lacks_room = (gang or pod in self._waitlist) and not pod.reopened
+        is_in_line = gang or (pod.demand.containers and pod in self._waitlist)
+        lacks_room = is_in_line and not pod.reopened
         waited = _since((gang or pod).short_since, now) if lacks_room else 0.0
         may_move = self._moves.allowance and books.replicas.any_consent and may_evict
         if waited >= (patience.move_after or inf) and may_move and now >= pod.moves_after:
@@ -195,7 +196,7 @@ class Agenda:
         """The teams that have less than a min, while another borrows or room is reserved."""
         if not (teams := [it for it in self._books.teams if not it.children]):
             return set()
-        gpus = self._ledger.placer.kinds()
+        gpus = self._ledger.placer.charged_kinds()
         borrowers = {team for team in teams if any(map(team.borrows_on, gpus))}
         nominations = self._ledger.in_state(State.NOMINATED).values()
         kept = any(it.preempted for it in nominations)

@@ -6,6 +6,8 @@ Reservations are not here: a waiting pod's own status shows its reservation.
 from collections.abc import Hashable, Iterator, Sequence
 from math import inf
 
+from msgspec.structs import replace
+
 from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.kept_room import MAX_ENTRIES, Kept, KeptFor, KeptSlice
@@ -59,6 +61,8 @@ class Handover:
                 self._keep_for_replacement(node, kept, now)
             elif (pod := self._books.pods.get(kept.uid)) and not self._ledger.get(kept.uid):
                 promise = _promise_of(node, kept, pod.spec.marks, serial=pod.serial)
+                footprint = replace(promise.footprint, partitions=pod.demand.partitions)
+                promise = replace(promise, footprint=footprint)
                 claims.setdefault(self._books.roster.gang_of(pod.uid) or pod, {})[pod.uid] = promise
                 if kept.moved_from:
                     pod.moved_from, pod.kept = kept.moved_from, site_of(promise.footprint)

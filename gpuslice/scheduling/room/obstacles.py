@@ -25,7 +25,7 @@ def obstructs(facts: NodeFacts, pods: Collection[PendingPod]) -> bool:
 
 
 class Obstacles:
-    """A node with no facts has none."""
+    """A node with no facts has none, but for a lack of partitions."""
 
     def __init__(self, books: Books, facts: Facts) -> None:
         self._books = books
@@ -40,7 +40,7 @@ class Obstacles:
     ) -> Counter[str]:
         """Of the resources that these pods ask for, if they came too or are `placed` already."""
         if node not in self._facts:
-            return Counter()
+            return self._books.partitions.lacking(node, (it.demand for it in pods), placed=placed)
         there, wanted = self._books.ledger.promises_on(node), Counter[str]()
         for pod in pods:
             wanted.update({it: 0 if placed else n for it, n in pod.spec.requests.items()})
@@ -60,6 +60,6 @@ class Obstacles:
     def requests_of(self, uid: str, promise: Promise) -> Mapping[str, int]:
         """Of a pod that came after its node was read, as much as the books know."""
         if (facts := self._facts.get(promise.node)) is None:
-            return {}
+            return {resource: 1000 * count for resource, count in promise.footprint.partitions}
         pod = self._books.pods.get(uid)
         return facts.requests.get(uid) or (pod.spec.requests if pod else promise.footprint.requests)

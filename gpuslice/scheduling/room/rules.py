@@ -58,12 +58,13 @@ class Case:
 
     def team_of(self, uid: str, promise: Promise) -> Team | None:
         """Quotas are about GPUs, so a pod with no slice is in a team only by its gang."""
-        if not promise.footprint.shares:
+        has_cards = self.books.teams.has_cards
+        if not has_cards(promise.footprint):
             if (gang := self.books.roster.gang_of(uid)) is None:
                 return None
             if gang not in self._holds_cards:
                 placed = self.books.roster.placed(gang).values()
-                self._holds_cards[gang] = any(it.footprint.shares for it in placed)
+                self._holds_cards[gang] = any(has_cards(it.footprint) for it in placed)
             if not self._holds_cards[gang]:
                 return None
         return self.books.teams.of(promise)
@@ -275,7 +276,7 @@ def why_not_moved(books: Books, uid: str, now: float, *, asked: bool = False) ->
 
 
 def _borrowers(case: Case) -> list[Team]:
-    gpus, ours = case.books.ledger.placer.kinds(), case.team
+    gpus, ours = case.books.ledger.placer.charged_kinds(), case.team
     return [it for it in case.books.teams if it is not ours and any(map(it.borrows_on, gpus))]
 
 

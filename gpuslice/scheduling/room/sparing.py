@@ -18,7 +18,8 @@ def have_room(books: Books, promises: Collection[Promise], limits: Collection[Li
     """Whether these promises, which are in the ledger, can be kept beside all the others."""
     ledger, footprints = books.ledger, [it.footprint for it in promises]
     return books.teams.are_within(limits) and all(
-        ledger.has_room_for(it) and ledger.has_host_for(it) for it in footprints
+        ledger.has_room_for(it) and ledger.has_host_for(it) and books.partitions.has_room_for(it)
+        for it in footprints
     )
 
 

@@ -187,6 +187,8 @@ class Victims:
 
     def _percent_of(self, promise: Promise) -> float:
         cards = ((self._ledger.gpu(promise.node, it), s) for it, s in promise.footprint.shares)
+        if promise.footprint.partitions:
+            return self._case.books.teams.cards_in(promise.footprint)
         return sum(
             max(share.core, 100 * share.memory_bytes / gpu.memory_bytes)
             if gpu and gpu.memory_bytes
@@ -210,7 +212,8 @@ class Victims:
             return None
         if self._reasons[uid] is Reason.MOVED:  # A gang moves whole.
             return None
-        if self._is_taken_back(uid) and not members.placed[uid].footprint.shares:
+        has_cards = self._case.books.teams.has_cards(members.placed[uid].footprint)
+        if self._is_taken_back(uid) and not has_cards:
             return None
         return replace(candidate, draws={**candidate.draws, members.spare_of[uid]: 1})
 

@@ -10,6 +10,7 @@ from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.state.fitter import Fitter
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.nodes import Nodes
+from gpuslice.scheduling.state.partitions import PartitionRoom
 from gpuslice.scheduling.state.replicas import Replicas
 from gpuslice.scheduling.state.roster import Roster
 from gpuslice.scheduling.teams.fairness import Fairness
@@ -31,7 +32,8 @@ class Books:
         self.fairness = Fairness(self.teams, self.ledger, patience.half_life)
         self.places = Places(self.teams, self.fairness)
         self.replicas = Replicas(self.ledger)
-        self.fitter = Fitter(self.ledger, self.teams, self.replicas)
+        self.partitions = PartitionRoom(self.ledger, self.nodes)
+        self.fitter = Fitter(self.ledger, self.teams, self.replicas, self.partitions)
         # The workloads that have lost a pod, or the room that was made for one, to another.
         self.evicted: LRUCache[str, bool] = LRUCache(_WORKLOADS_REMEMBERED)
         # By team: when cards were last given back to it, and its last start before that began.
@@ -47,5 +49,6 @@ class Books:
         other.fairness = self.fairness.fork(other.teams, ledger)
         other.places = Places(other.teams, other.fairness)
         other.replicas = self.replicas.fork(ledger)
-        other.fitter = Fitter(ledger, other.teams, other.replicas)
+        other.partitions = PartitionRoom(ledger, other.nodes)
+        other.fitter = Fitter(ledger, other.teams, other.replicas, other.partitions)
         return other

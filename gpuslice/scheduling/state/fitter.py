@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import ContainerDemand, Demand, Role
 from gpuslice.domain.eligibility import share_on
-from gpuslice.domain.footprint import footprint_of
+from gpuslice.domain.footprint import Footprint, footprint_of
 from gpuslice.domain.inventory import NOTHING, UNLIMITED, Gpu, Share
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
@@ -22,19 +22,25 @@ from gpuslice.domain.team_quota import CARDS, Amounts, Unit, charge
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.partitions import PartitionRoom
 from gpuslice.scheduling.state.replicas import Replicas
 from gpuslice.scheduling.teams.team import Limit, Team, Total
 from gpuslice.scheduling.teams.usage import Teams
 
 # What a pod of several containers costs depends on their cards, so each node has to be tried.
 _MAX_NODES_TRIED = 50
+# A card that no Device lists, and that another plugin hands out.
+_NOT_OURS = Gpu(uuid="", minor=0, memory_bytes=0)
 
 
 class Fitter:
-    def __init__(self, ledger: Ledger, teams: Teams, replicas: Replicas) -> None:
+    def __init__(
+        self, ledger: Ledger, teams: Teams, replicas: Replicas, partitions: PartitionRoom
+    ) -> None:
         self._ledger = ledger
         self._teams = teams
         self._replicas = replicas
+        self._partitions = partitions
 
     def demand(self, pod: PendingPod) -> Demand:
         """Without the kinds of card on which the pod would pass a limit."""
@@ -52,11 +58,13 @@ class Fitter:
         return list(over.values()) if is_all else []
 
     def without_team(self, pod: PendingPod) -> Refusal | None:
-        why = self._teams.objection(pod.spec) if self._teams and pod.demand.containers else ""
+        why = self._teams.objection(pod.spec) if self._teams and pod.demand.takes_cards else ""
         return Refusal(Cause.NO_TEAM, detail=why) if why else None
 
     def cards_for(self, pod: PendingPod) -> float:
         """The least that it could cost, in percent of a card."""
+        if pod.demand.only_partitions:
+            return min(map(self._teams.cards_in, self._examples(pod)), default=0.0)
         kinds = filter(pod.demand.cards.accepts_kind, self._ledger.placer.kinds())
         costs = (_least_charge(pod.demand.containers, gpu, frozenset([CARDS])) for gpu in kinds)
         return float(min((it.get(CARDS, 0) for it in costs if it is not None), default=0))
@@ -77,7 +85,7 @@ class Fitter:
 
     def is_inside_min(self, pods: Sequence[PendingPod]) -> bool:
         """Whether all of them together would be, on some kind of card."""
-        pods = [pod for pod in pods if pod.demand.containers]
+        pods = [pod for pod in pods if pod.demand.takes_cards]
         if not (pods and (team := self._team(pods[0])) and team.quota.min):
             return False
         # What is kept for them already must not count twice.
@@ -93,7 +101,28 @@ class Fitter:
                 return True
         return False
 
+    def objection_on(self, pod: PendingPod, node: str, placement: Placement = ()) -> Refusal | None:
+        """The limit that its partitions there would pass, with these slices."""
+        team = self._team(pod)
+        refusal = self._objection(pod, team, node, placement) if team else None
+        return self.without_team(pod) or refusal
+
     def filter(
+        self, pod: PendingPod, nodes: Sequence[str], budget: SearchBudget
+    ) -> tuple[list[str], dict[Refusal, list[str]]]:
+        fitting, refused = self._filter_by_cards(pod, nodes, budget)
+        if not pod.demand.partitions:
+            return fitting, refused
+        passed, demand = list[str](), self.demand(pod)
+        for node in fitting:
+            outcome = self._lack_on(pod, node) or self._ledger.placer.place(demand, node, budget)
+            refusal = (
+                outcome if isinstance(outcome, Refusal) else self.objection_on(pod, node, outcome)
+            )
+            (refused.setdefault(refusal, []) if refusal else passed).append(node)
+        return passed, refused
+
+    def _filter_by_cards(
         self, pod: PendingPod, nodes: Sequence[str], budget: SearchBudget
     ) -> tuple[list[str], dict[Refusal, list[str]]]:
         placer, team = self._ledger.placer, self._team(pod)
@@ -123,7 +152,7 @@ class Fitter:
         budget: SearchBudget | None = None,
         **details: Any,
     ) -> Placement | Refusal:
-        if refusal := self.without_team(pod):
+        if refusal := self.without_team(pod) or self._lack_on(pod, node):
             return refusal
         team, spec, demand = self._team(pod), pod.spec, self.demand(pod)
         if pod.kept and pod.kept.node == node:
@@ -159,8 +188,19 @@ class Fitter:
 
     def _team(self, pod: PendingPod) -> Team | None:
         """Unless it sets the pod no limit."""
-        team = self._teams.of(pod.spec) if pod.demand.containers else None
+        team = self._teams.of(pod.spec) if pod.demand.takes_cards else None
         return team if team and team.has_quota else None
+
+    def _lack_on(self, pod: PendingPod, node: str) -> Refusal | None:
+        wanted = pod.demand.only_partitions
+        lacks = wanted and not self._partitions.copies(node, wanted)
+        return Refusal(Cause.PARTITIONS) if lacks else None
+
+    def _examples(self, pod: PendingPod) -> Iterator[Footprint]:
+        """Of a pod with no slice, one for each price that its partitions may have."""
+        wanted = pod.demand.only_partitions
+        for node in self._partitions.examples(wanted) if wanted else ():
+            yield footprint_of(node, pod.demand, {})
 
     def _passed(
         self, pod: PendingPod, team: Team, gpus: Iterable[Gpu], cost: Amounts
@@ -198,6 +238,9 @@ class Fitter:
     def _least_charges(self, pod: PendingPod, team: Team) -> Iterator[tuple[Gpu, Amounts]]:
         """On each kind of card that could serve it."""
         demand, units = pod.demand, team.charged_in
+        for footprint in self._examples(pod):
+            gpus = self._teams.gpus_of(footprint) or [_NOT_OURS]
+            yield gpus[0], self._teams.charge_of(team, footprint)
         for gpu in filter(demand.cards.accepts_kind, self._ledger.placer.kinds()):
             if (cost := _least_charge(demand.containers, gpu, units)) is not None:
                 yield gpu, cost

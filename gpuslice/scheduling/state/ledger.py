@@ -14,13 +14,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuslice.domain.allocation import peak_shares
-from gpuslice.domain.demand import Demand
+from gpuslice.domain.demand import Demand, Partitions
 from gpuslice.domain.footprint import Footprint, footprint_of
 from gpuslice.domain.inventory import NOTHING, Gpu, Inventory, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.sharing.charges import Rate, rate_on
 from gpuslice.domain.steps import Steps
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.promise import MOVES, Promise, State
@@ -33,6 +34,8 @@ class _Account:
     inventory: Inventory | None = None
     # Its cards, by each name that a record may give them.
     gpus: Mapping[str, Gpu] = field(default_factory=dict)
+    # By resource, as they are asked for.
+    rates: dict[str, Rate | None] = field(default_factory=dict, compare=False)
     device_fault: str = ""
     allocatable: tuple[int, int] | None = None
     labelled_isolation: str = ""
@@ -216,6 +219,15 @@ class Ledger:
     def gpu(self, node: str, card: str) -> Gpu | None:
         return self._accounts[node].gpus.get(card) if node in self._accounts else None
 
+    def rates(self, node: str, partitions: Partitions) -> dict[str, Rate]:
+        """Of those that are part of one of the node's cards."""
+        account = self._accounts.get(node) if partitions else None
+        if account is None:
+            return {}
+        for resource in dict(partitions).keys() - account.rates.keys():
+            account.rates[resource] = rate_on(account.inventory, resource)
+        return {it: rate for it, _ in partitions if (rate := account.rates[it])}
+
     def gained_room(self, node: str) -> None:
         self.roomier[node] = None
         self.room_version += 1
@@ -224,7 +236,7 @@ class Ledger:
         account = self._accounts.get(node) or _Account()
         if (account.inventory, account.device_fault) != (inventory, fault):
             account = self._edit(node)
-            account.inventory, account.device_fault = inventory, fault
+            account.inventory, account.device_fault, account.rates = inventory, fault, {}
             gpus = reversed(inventory.gpus if inventory else ())
             account.gpus = {key: it for it in gpus for key in (it.uuid, minor_key(it.minor))}
             self.touched.update(account.promises)

@@ -124,7 +124,9 @@ class Fairness:
 
     def _follow_the_tree(self) -> None:
         """A quota in bytes is as many cards as the cluster's sizes of card make it, on average."""
-        sizes = {gpu.memory_bytes for gpu in self._ledger.placer.kinds()} if self._teams else ()
+        sizes = (
+            {gpu.memory_bytes for gpu in self._ledger.placer.charged_kinds()} if self._teams else ()
+        )
         card_bytes = fmean(sizes or [0])
         if self._tree is self._teams.all and card_bytes == self._card_bytes:
             return

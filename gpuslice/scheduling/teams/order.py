@@ -24,7 +24,7 @@ def waiting_order(
         return iter(by_rank)
     pods = list(by_rank)
     numbers = np.array([number_of(books, pod) for pod in pods], np.int64)
-    gpus = books.ledger.placer.kinds() if gpus is None else gpus
+    gpus = books.ledger.placer.charged_kinds() if gpus is None else gpus
     return map(pods.__getitem__, in_turn(books, numbers, gpus, lambda some: iter(some.tolist())))
 
 

@@ -146,7 +146,9 @@ class _Filling:
 
     def _level(self, uids: Sequence[str]) -> Level:
         teams, promises = self._books.teams, (self._bound[uid] for uid in uids)
-        levels = ((teams.protects(it), it.priority) for it in promises if it.footprint.shares)
+        levels = (
+            (teams.protects(it), it.priority) for it in promises if teams.has_cards(it.footprint)
+        )
         return min(levels, default=(False, 0))
 
     def _floors_of(self, promise: Promise) -> set[Unit] | None:
@@ -163,4 +165,4 @@ class _Filling:
 
 def is_leader(promise: Promise) -> bool:
     """Of a gang, a member with no slice is a launcher or the like."""
-    return promise.marks.leader or not promise.footprint.shares
+    return promise.marks.leader or not (promise.footprint.shares or promise.footprint.partitions)

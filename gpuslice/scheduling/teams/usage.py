@@ -11,7 +11,8 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.marks import SYSTEM_CRITICAL
 from gpuslice.domain.names import TEAM_LABELS
-from gpuslice.domain.team_quota import ANY_NAMESPACE, Amounts, TeamQuota, charge
+from gpuslice.domain.sharing.charges import partition_charge
+from gpuslice.domain.team_quota import ANY_NAMESPACE, CARDS, Amounts, TeamQuota, Unit, charge
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.ledger import Ledger
@@ -148,13 +149,28 @@ class Teams:
     # What it costs.
 
     def charge_of(self, team: Team, footprint: Footprint) -> Amounts:
+        return self._charge(team.charged_in, footprint)
+
+    def cards_in(self, footprint: Footprint) -> float:
+        """In percent of a card."""
+        return float(self._charge([CARDS], footprint).get(CARDS, 0))
+
+    def has_cards(self, footprint: Footprint) -> bool:
+        """Whether it has anything that quotas count."""
+        return bool(footprint.shares or self._ledger.rates(footprint.node, footprint.partitions))
+
+    def _charge(self, units: Collection[Unit], footprint: Footprint) -> Amounts:
         shares = ((self._ledger.gpu(footprint.node, card), it) for card, it in footprint.shares)
-        return charge(team.charged_in, shares)
+        cost = charge(units, shares)
+        if rates := self._ledger.rates(footprint.node, footprint.partitions):
+            more = partition_charge(units, footprint.partitions, rates)
+            return cost | {unit: cost.get(unit, 0) + amount for unit, amount in more.items()}
+        return cost
 
     def gpus_of(self, footprint: Footprint) -> list[Gpu]:
-        return [
-            it for card, _ in footprint.shares if (it := self._ledger.gpu(footprint.node, card))
-        ]
+        sliced = (self._ledger.gpu(footprint.node, card) for card, _ in footprint.shares)
+        rates = self._ledger.rates(footprint.node, footprint.partitions).values()
+        return [*filter(None, sliced), *(it.gpu for it in rates)]
 
     def limits_of(
         self, team: Team, pod: Pod, gpus: Iterable[Gpu] = (), *, confined: bool = False
@@ -211,7 +227,7 @@ class Teams:
             if (name := self._charged_to.pop(uid, None)) is not None:
                 count(self._by_name[name], self._by_name[name].charges.pop(uid), -1)
             promise = self._ledger.get(uid) if charging else None
-            counts = promise and promise.charged and promise.footprint.shares
+            counts = promise and promise.charged and self.has_cards(promise.footprint)
             if promise and counts and (team := self._team_of(promise)):
                 cost, users = self.charge_of(team, promise.footprint), self.users_of(team, promise)
                 self._charged_to[uid] = team.quota.name
@@ -264,7 +280,7 @@ class Teams:
 
     def _totals(self, promise: Promise) -> tuple[Total, ...]:
         bound, footprint = promise.state is State.BOUND, promise.footprint
-        known = bound and len(self.gpus_of(footprint)) == len(footprint.shares)
+        known = bound and all(self._ledger.gpu(footprint.node, it) for it, _ in footprint.shares)
         counted = {
             Total.PROMISED: True,
             Total.CLAIMED: not promise.reserved,
