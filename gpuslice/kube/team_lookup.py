@@ -58,3 +58,12 @@ async def _quotas(api: Api, resource: Resource, namespace: str) -> list[ElasticQ
         if error.status != HTTPStatus.NOT_FOUND and await is_served(api, resource):
             raise
         return []
+
+
+async def has_any_quota(api: Api) -> bool:
+    """True too if that cannot be learnt."""
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            return any([await _quotas(api, kind, "") for kind in QUOTA_KINDS])
+    except (KubeError, TimeoutError, msgspec.DecodeError, RecursionError):
+        return True

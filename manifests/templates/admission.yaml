@@ -56,7 +56,7 @@
 {{- $anyGang := printf "(%s.exists(key, key in object.metadata.?labels.orValue({})) || %s.exists(key, key in %s) || has(dyn(object.spec).schedulingGroup))" (toJson $gangLabels) (toJson $gangAnnotations) $annotations }}
 {{- $noSlice := printf "!(%s)" $asksForSlice }}
 
-{{- /* Only these four can stop a pod when the webhook is down. */}}
+{{- /* Only those that are `required` can stop a pod when the webhook is down. */}}
 {{- $first := list
   (dict "name" "pods" "required" true "rules" $pods "when" (list $ours $asksForSlice))
   (dict "name" "namespaces" "required" true "rules" $pods "when" (list $ours $asksForNvidia) "namespaces" $namespaces)
@@ -72,6 +72,15 @@
   (list "ray.io" "rayclusters" (printf "object.?spec.?enableInTreeAutoscaling.orValue(false) && (%s).exists(g, %s && %s)" $rayGroups $groupIsOurs (include "gpuslice.asksFor" (list "g.?template.?spec" (printf "%s && %s" $slice $nonZero))))) }}
 {{- $rules := list (dict "apiGroups" (list (first $kind)) "apiVersions" (list "*") "resources" (list (index $kind 1)) "operations" (list "CREATE")) }}
 {{- $first = append $first (dict "name" (index $kind 1) "required" true "rules" $rules "when" (list (last $kind))) }}
+{{- end }}
+{{- /* Where quotas can exist, a pod that missed us would pass its team's max. */}}
+{{- $hasQuotas := has true (values (.Values.elasticQuota | default dict)) }}
+{{- range list "scheduling.x-k8s.io/v1alpha1/ElasticQuota" "scheduling.sigs.k8s.io/v1alpha1/ElasticQuota" "nos.nebuly.com/v1alpha1/ElasticQuota" "scheduling.run.ai/v2/Queue" }}
+{{- $hasQuotas = or $hasQuotas ($.Capabilities.APIVersions.Has .) }}
+{{- end }}
+{{- if $hasQuotas }}
+{{- $partition := printf "name.matches('^nvidia[.]com/(mig-|gpu[-.])') && %s" $nonZero }}
+{{- $first = append $first (dict "name" "quota-partitions" "required" true "rules" $pods "when" (list $ours $noSlice (include "gpuslice.asksFor" (list "object.spec" $partition)))) }}
 {{- end }}
 {{- /* A partition's pod gets a toleration and a RuntimeClass, and one of KAI's our scheduler. The others get warnings. */}}
 {{- $first = append $first (dict "name" "partitions" "rules" $pods "when" (list $ours $noSlice

@@ -45,6 +45,7 @@ from gpuslice_extender.webhook.mutation import (
     own_choice_to_convert,
 )
 from gpuslice_extender.webhook.new_pod import NewPod, Patch
+from gpuslice_extender.webhook.partitions import PartitionRouting
 from gpuslice_extender.webhook.peers import KAI, Peers, peer_of
 from gpuslice_extender.webhook.quota import check_quota
 from gpuslice_extender.webhook.reapply import restore, restore_visibility
@@ -107,6 +108,7 @@ class Admission:
         self._teams = teams or ListedTeams(api)
         self._kai = Reader(api, self._teams, declared)
         self._peers = Peers(api)
+        self._partitions = PartitionRouting(api, self._teams, gpu_nodes, rules.scheduler_name)
         self._api = api
         self._rules = rules
         self._gpu_nodes = gpu_nodes
@@ -198,6 +200,7 @@ class Admission:
             near = await self._kai.surroundings(pod, namespace, owners)
             ours = translate(pod, near, self._rules.scheduler_name)
         mutation = await self._mutation(ours.pod, namespace)
+        mutation = await self._partitions.under_quota(ours.pod, namespace, mutation)
         # A team is charged only for GPUs.
         labels = (
             ours.pod.metadata.labels if hiding.has_a_card(pod) or mutation.demand.containers else {}

@@ -23,6 +23,8 @@ class GpuNodes:
     reports_numa: bool = False
     # Whether our agents have cards, and offer none of them as nvidia.com/gpu.
     only_slices: bool = False
+    # Under which they hand out replicas and MIG instances.
+    shared_resources: frozenset[str] = frozenset()
 
 
 def summarise(inventories: Collection[Inventory], runtime_class: str) -> GpuNodes:
@@ -33,6 +35,7 @@ def summarise(inventories: Collection[Inventory], runtime_class: str) -> GpuNode
         models=frozenset(gpu.model for gpu in gpus),
         reports_numa=any(gpu.numa_node is not None for gpu in gpus),
         only_slices=modes == {Mode.SLICES},
+        shared_resources=frozenset(it.resource for each in inventories for it in each.parts),
     )
 
 

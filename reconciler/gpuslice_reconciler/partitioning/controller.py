@@ -21,7 +21,13 @@ from gpuslice.kube.informer import Store
 from gpuslice.kube.objects import Node
 from gpuslice.kube.pods import UNFINISHED
 from gpuslice.kube.resources import NODES, PODS
-from gpuslice_reconciler.partitioning.views import NodeLayout, PlannedPod, layout_of, waiting
+from gpuslice_reconciler.partitioning.views import (
+    NodeLayout,
+    PlannedPod,
+    is_cleared,
+    layout_of,
+    waiting,
+)
 
 MAX_BATCH_PODS = 500
 # A steady stream of pods closes a batch after this many quiet periods.
@@ -99,7 +105,7 @@ class Partitioner:
         found = waiting(pod) if pod else None
         if pod and isinstance(found, str):
             self._events.warn("Pod", pod.metadata, "NotPartitioned", found)
-        elif isinstance(found, Waiting):
+        elif pod and isinstance(found, Waiting) and is_cleared(pod):
             self._waiting[key] = found
             if known is None:
                 self._last_arrival = time.monotonic()
@@ -156,7 +162,8 @@ class Partitioner:
 
         def may_run(key: str, node: str, others: Sequence[str]) -> bool:
             neighbours = [*running[node], *(pods[other] for other in others)]
-            return not node_objection(pods[key], nodes[node], neighbours, _is_partition)
+            objection = node_objection(pods[key], nodes[node], neighbours, _is_partition)
+            return not objection and is_cleared(pods[key], nodes[node])
 
         sites = {name: layout.site for name, layout in layouts.items()}
         batch = [self._waiting[key] for key in pods if key in self._waiting]

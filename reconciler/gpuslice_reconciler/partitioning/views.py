@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from gpuslice.domain.names import MODEL_LABEL
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Layout, count
 from gpuslice.domain.sharing.planner import Card, Site, SitePlan, Waiting
@@ -13,6 +14,7 @@ from gpuslice.domain.sharing.profiles import mps_gibibytes, profile_of
 from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.objects import Node, PodStatus
+from gpuslice.kube.partitions import clearance_of, is_routed
 from gpuslice.kube.pods import containers_of, resources_of
 
 MAX_PARTITIONS_PER_POD = 64
@@ -67,6 +69,13 @@ def layout_of(node: Node) -> NodeLayout | None:
         cards.append(Card(shape=shape, used=Layout(card.used), free=free, locked=bool(card.locked)))
     site = Site(partitioning=partitioning, cards=tuple(cards))
     return NodeLayout(site=site, spec=spec, finished=finished, settled=settled)
+
+
+def is_cleared(pod: PlannedPod, node: Node | None = None) -> bool:
+    """A pod that goes through the extender may be held back by its team's max."""
+    model = node.metadata.labels.get(MODEL_LABEL, "") if node else None
+    clearance = clearance_of(pod)
+    return clearance.covers(model) if clearance else not is_routed(pod)
 
 
 def waiting(pod: PlannedPod) -> Waiting | str | None:
