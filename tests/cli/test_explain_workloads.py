@@ -10,7 +10,8 @@ from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.sharing import annotations as nos
 from gpuslice.domain.sharing.geometry import Piece, Shape
 from gpuslice.sim.cluster.admin import AdminError
-from tests.stack import container, pod_manifest
+from tests.stack import cards, container, pod_manifest
+from tests.support import kinds
 from tests.support.cluster import NAMESPACES, NODES, PODS
 from tests.support.kinds import priority_class
 from tests.support.wait import eventually
@@ -180,6 +181,13 @@ def test_partitions_that_would_be_made_count_as_room(pool, explain):
     assert small["summary"].startswith("has room for 2 of 3 pods, on mig")
     reasons = {each["nodes"][0]: each["reason"] for each in small["obstacles"]}
     assert reasons["mig"] == "has no card on which 1g.10gb is free or can be made"
+
+    pool.publish("mig", cards("mig", 80))
+    kinds.install(pool.admin, kinds.ELASTIC, "ElasticQuota")
+    kinds.set_quota(pool.admin, "default", 0, 20)
+    (limited,) = explain(mig("b", "1g.10gb", 3))
+    assert limited["summary"].startswith("has room for 1 of 3 pods")
+    assert "team default is at its max (cards: 0.2)" in str(limited)
 
 
 def test_a_running_deployment_keeps_its_room_and_a_stalled_rollout_is_named(pool, explain):

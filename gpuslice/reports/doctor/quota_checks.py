@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuslice.domain.guarantees import Overpromise, overpromises
 from gpuslice.domain.inventory import Gpu
-from gpuslice.domain.team_quota import TeamQuota
+from gpuslice.domain.team_quota import Measure, TeamQuota
 from gpuslice.domain.team_tree import BOUNDLESS, top_promises
 from gpuslice.kube.elastic_quotas import ElasticQuota
 from gpuslice.reports.base import listed
@@ -55,7 +55,8 @@ def _check_unheeded(quotas: Sequence[ElasticQuota]) -> Iterator[Finding]:
 
 def _check_models(quotas: Sequence[TeamQuota], gpus: Sequence[Gpu]) -> Iterator[Finding]:
     for quota in quotas if gpus else ():
-        for model in sorted({it.model for it in quota.units if not any(map(it.counts, gpus))}):
+        units = (it for it in quota.units if it.measure is not Measure.PARTITIONS)
+        for model in sorted({it.model for it in units if not any(map(it.counts, gpus))}):
             models = listed(sorted({gpu.model for gpu in gpus}), 8)
             problem = f"Team {quota.name} has a share of {model}, and no card is of that model."
             yield warning(problem, f"The cards are {models}.")
@@ -64,7 +65,8 @@ def _check_models(quotas: Sequence[TeamQuota], gpus: Sequence[Gpu]) -> Iterator[
 def check_mins(
     quotas: Sequence[TeamQuota], gpus: Sequence[Gpu], *, may_grow: bool
 ) -> Iterator[Finding]:
-    for each in overpromises(top_promises(quotas), [gpu for gpu in gpus if gpu.in_service]):
+    serving = [gpu for gpu in gpus if gpu.in_service or gpu.serves_partitions]
+    for each in overpromises(top_promises(quotas), serving):
         if may_grow:
             yield warning(_describe(each), "Check that the autoscaler may add the rest.")
         elif not gpus:

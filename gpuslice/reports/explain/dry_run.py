@@ -326,21 +326,28 @@ class DryRun:
     def _partition(self, new: Newcomer, nodes: Sequence[str], copies: int) -> Placed | None:
         if not isinstance(need := new.partitions, Waiting):
             return None
-        allowed = set(nodes)
+        spec = new.spec(next(self._uids))
+        allowed = {
+            it
+            for it in self.partitions.sites.keys() & nodes
+            if not self._scheduler.limit_on(spec, it)
+        }
 
         def may_run(pod: ExplainedPod, node: str, others: Sequence[ExplainedPod]) -> bool:
             return node in allowed and not self.objection_beside(pod, node, others, is_partition)
 
-        if not self._planned.get(new):
+        if not (self._planned.get(new) and self._planned[new][0] in allowed):
             self._planned = {new: self.partitions.plan(new.pod, need, copies, may_run)}
         if not self._planned[new]:
             return None
         node = self._planned[new].pop(0)
         self.partitions = self.partitions.with_pod(need, node)
-        return Placed(next(self._uids), node, needs_cut=bool(self.objection(new.pod, node)))
+        self._scheduler.charge_partitions(spec, node)
+        return Placed(spec.uid, node, needs_cut=bool(self.objection(new.pod, node)))
 
     async def _evict_for(self, new: Newcomer, nodes: Sequence[str]) -> Placed | None:
-        if not new.demand.containers:
+        is_charged = new.demand.partitions and self._scheduler.team_of(new.spec(""))
+        if not (new.demand.containers or is_charged):
             return None
         uid, scheduler = next(self._uids), self._scheduler
         scheduler.track(new.spec(uid), self.snapshot.now)

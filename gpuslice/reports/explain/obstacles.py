@@ -49,6 +49,9 @@ def with_reasons(
         return told
     by_refusal = snapshot.scheduler.refusals(pending, nodes)
     refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
+    for name in by_refusal.get(Refusal(Cause.PARTITIONS), ()):
+        if _gpu_objection(dry_run, new, name):  # That names the resource.
+            del refusals[name]
     groups: dict[tuple[str, bool], list[str]] = {}
     only_cards: dict[Refusal, list[str]] = {}
     otherwise_fine, only_gpus = [], []
