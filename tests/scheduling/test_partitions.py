@@ -153,6 +153,13 @@ def test_whole_cards_of_another_plugin_are_not_charged(play):
     assert (play.nodes_of("red"), play.used("red")) == ({"shared": 1, "theirs": 2}, 25)
 
 
+def test_replicas_are_spread_over_nodes(play):
+    play.add_cut("a", {REPLICA: 8}, replicas=4)
+    play.add_cut("b", {REPLICA: 4}, count=1, replicas=4)
+    play.ask("red", 3, REPLICA)
+    assert play.nodes_of("red") == {"a": 2, "b": 1}
+
+
 def test_a_max_on_a_profile_holds_and_a_min_on_one_is_named(play):
     play.add_cut("a", {SEVENTH: 7, HALF: 2})
     limited = quota("red", {SEVENTH: 1}, {f"requests.{SEVENTH}": 2})

@@ -26,6 +26,7 @@ class Attempts:
         self._pods = books.pods
         self._roster = books.roster
         self._fitter = books.fitter
+        self._partitions = books.partitions
         self._waitlist = waitlist
         self._holds = holds
 
@@ -58,6 +59,7 @@ class Attempts:
             if pod.kept and pod.kept.node in fitting:
                 fitting, refused = [pod.kept.node], {}
             if fitting and pick and not (scored or choosy):
+                fitting = self._partitions.least_crowded(fitting, pod.demand.only_partitions)
                 fitting, refused = [self._ledger.placer.best(self._fitter.demand(pod), fitting)], {}
         if pod.uid not in self._pods:
             return Filtered(fitting, refused)

@@ -54,6 +54,15 @@ class PartitionRoom:
         free = self.free(node) if self._offers(node) else {}
         return max(0, min(free.get(resource, 0) // count for resource, count in wanted))
 
+    def least_crowded(self, nodes: list[str], wanted: Partitions) -> list[str]:
+        """Replicas take turns on their card, so they are spread. Partitions may be packed."""
+        resource = next((it for it, _ in wanted if not profile_of(it)), None)
+        if resource is None:
+            return nodes
+        left = {it: self.free(it)[resource] / dict(self._offers(it))[resource] for it in nodes}
+        most = max(left.values())
+        return [it for it in nodes if left[it] == most]
+
     def may_be_cut(self, node: str, wanted: Partitions) -> bool:
         """Whether the reconciler may make some of them there."""
         labels = self._nodes.labels(node)
