@@ -195,6 +195,15 @@ def test_borrowed_partitions_are_reclaimed_down_to_the_min_and_stay_reclaimed(pl
     assert play.reasons == dict.fromkeys(["red1-2", "red1-3"], Reason.RECLAIMED)
 
 
+def test_a_team_far_over_its_fair_share_gives_partitions_back(play):
+    play.add_cut("a", {HALF: 8}, count=4)
+    play.quotas(quota("red"), quota("blue"))
+    play.replaces = True
+    play.ask("red", 8, HALF)
+    play.ask("blue", 8, HALF)
+    assert play.run(400) == {"red": 4, "blue": 4}
+
+
 def test_borrowed_partitions_put_a_teams_slices_at_stake():
     play = Cut(whole=[80])
     play.add_cut("a", {HALF: 2}, count=1)

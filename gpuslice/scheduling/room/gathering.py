@@ -12,6 +12,7 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.patience import RESERVATION_SECONDS
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.room.sparing import have_room
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
 
@@ -50,8 +51,7 @@ class Gathering:
         return latest, left
 
     def _has_room(self, gang: Gang, uid: str) -> bool:
-        footprint = gang.nominees[uid].footprint
-        return self._ledger.has_room_for(footprint) and self._ledger.has_host_for(footprint)
+        return have_room(self._books, [gang.nominees[uid]], ())
 
     def _move(
         self, gang: Gang, pod: PendingPod, freed: Sequence[str], budget: SearchBudget
