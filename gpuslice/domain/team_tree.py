@@ -178,6 +178,8 @@ def _naming(team: TeamQuota, units: Iterable[Unit]) -> TeamQuota:
 
 
 def _resource_of(unit: Unit) -> str:
+    if unit.measure is Measure.PARTITIONS:
+        return unit.model
     resource = {
         Measure.CARDS: names.GPU,
         Measure.MEMORY_PERCENT: names.GPU_MEMORY_RATIO,
