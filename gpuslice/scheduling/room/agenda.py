@@ -9,7 +9,7 @@ from gpuslice.scheduling.actions import MakeRoom
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.moved import slices_kept_for
 from gpuslice.scheduling.gangs.planner import lead_of
-from gpuslice.scheduling.patience import RETRY_SECONDS
+from gpuslice.scheduling.patience import RESERVATION_SECONDS, RETRY_SECONDS
 from gpuslice.scheduling.placing.waitlist import MAX_DECLINED, Waitlist
 from gpuslice.scheduling.plan import Remedy
 from gpuslice.scheduling.pods import PendingPod, likeness_of
@@ -104,22 +104,7 @@ class Agenda:
             return []
         remedies, may_evict = list[Remedy](), now >= (gang or pod).evicts_after
         if pod.spec.may_preempt and may_evict:
-            team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
-            remedies += [Remedy.PREEMPT] * bool(outranks and (pod.vouched or team or gang))
-            if pod.demand.takes_cards and team in (self._owed() if owed is None else owed):
-                inside = books.fitter.is_inside_min([pod])
-                # Its team's lower priorities may have to go too, for it to be inside.
-                remedies = (
-                    [Remedy.RECLAIM, *remedies]
-                    if inside
-                    else remedies + [Remedy.RECLAIM] * outranks
-                )
-            if (
-                team
-                and Remedy.RECLAIM not in remedies[:1]
-                and self._has_givers(team, pod, now, looks)
-            ):
-                remedies.append(Remedy.REBALANCE)
+            remedies += self._evictions(pod, now, self._owed() if owed is None else owed, looks)
         is_in_line = gang or (pod.demand.containers and pod in self._waitlist)
         lacks_room = is_in_line and not pod.reopened
         waited = _since((gang or pod).short_since, now) if lacks_room else 0.0
@@ -136,24 +121,37 @@ class Agenda:
     def is_stuck(self, gang: Gang, now: float) -> bool:
         return _since(gang.part_bound_since, now) >= (self._patience.release_after or inf)
 
+    def _evictions(
+        self, pod: PendingPod, now: float, owed: set[Team], looks: SearchBudget | None
+    ) -> list[Remedy]:
+        books, gang = self._books, self._books.roster.gang_of(pod.uid)
+        team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
+        remedies = [Remedy.PREEMPT] * bool(outranks and (pod.vouched or team or gang))
+        if not (team and pod.demand.takes_cards):
+            return remedies
+        if team in owed and books.fitter.is_inside_min(self._needed(pod)):
+            return [Remedy.RECLAIM, *remedies]
+        # Its team's lower priorities may have to go too, for it to be inside.
+        remedies += [Remedy.RECLAIM] * (outranks and team in owed)
+        return remedies + [Remedy.REBALANCE] * self._has_givers(team, pod, now, looks)
+
+    def _needed(self, pod: PendingPod) -> Sequence[PendingPod]:
+        gang = self._books.roster.gang_of(pod.uid)
+        short = self._books.roster.shortfall(gang) if gang else None
+        return short.waiting[: short.needs.total() or 1] if isinstance(short, Shortfall) else [pod]
+
     def _has_givers(
         self, team: Team, pod: PendingPod, now: float, looks: SearchBudget | None
     ) -> bool:
-        """A scan has only so many `looks`, and so comes back to a pod only after a while."""
-        books, gang = self._books, self._books.roster.gang_of(pod.uid)
-        if now < pod.waits_since + (self._patience.rebalance_after or inf):
+        """A scan has only so many `looks`, and comes back to a pod ever more rarely."""
+        overdue = now - pod.waits_since - (self._patience.rebalance_after or inf)
+        if overdue < 0 or (looks and (looks.spent or now < pod.givers_after)):
             return False
-        if looks and (looks.spent or now < pod.givers_after):
-            return False
-        short = books.roster.shortfall(gang) if gang else None
-        needed = (
-            short.waiting[: short.needs.total() or 1] if isinstance(short, Shortfall) else [pod]
-        )
-        cards, since = size_and_age(books, needed, now)
-        found = bool(cards) and any(givers(books, team, cards, since, now))
-        if looks and not found:
-            looks.steps, pod.givers_after = looks.steps - 1, now + RETRY_SECONDS
-        return found
+        if looks:
+            looks.steps -= 1
+            pod.givers_after = now + min(max(overdue, RETRY_SECONDS), LONGEST_REST_SECONDS)
+        cards, since = size_and_age(self._books, self._needed(pod), now)
+        return bool(cards) and any(givers(self._books, team, cards, since, now))
 
     def _note_reservation(self) -> None:
         """When the gangs' one reservation comes free, each of them is asked."""
@@ -163,7 +161,7 @@ class Agenda:
             self._due_at.pop(gang, None)
 
     def _next_to_reserve(self, pod: PendingPod, due: Sequence[PendingPod]) -> PendingPod:
-        """Gangs have that reservation in rotation, since the wait begins anew when one runs out."""
+        """A gang whose reservation has run out gives way to the one that has waited longest."""
         books = self._books
         since = {
             it: gang.short_since
@@ -171,7 +169,8 @@ class Agenda:
             if (gang := books.roster.gang_of(it.uid)) and gang.short_since is not None
             if it.spec.priority >= pod.spec.priority or books.teams.are_rivals(pod.spec, it.spec)
         }
-        return min(since, key=since.__getitem__) if pod in since else pod
+        has_had_one = pod in since and since[pod] > pod.waits_since + RESERVATION_SECONDS
+        return min(since, key=since.__getitem__) if has_had_one else pod
 
     def _next_search(self, pod: PendingPod, remedies: list[Remedy], now: float) -> float:
         """After as long as help has been due, but not past the time for the next kind of help."""
