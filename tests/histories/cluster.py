@@ -25,7 +25,7 @@ from gpuslice.scheduling.pods import JobTerms, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.histories.greed import Greed
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, TEAMS, Pod, random_workload
-from tests.scheduling.play import quota
+from tests.histories.tree import Tree
 from tests.stack import cards
 
 CPUS = 32
@@ -46,7 +46,9 @@ class Cluster:
         sizes = [rng.choice([1, 2, 4, 4]) for _ in range(rng.randint(2, 4))]
         self.gpus = {f"n{at}": cards(f"n{at}", *[80] * size) for at, size in enumerate([4, *sizes])}
         self.cards = sum(map(len, self.gpus.values()))
-        self.patience = Patience(60, 10 if patient else 40, 20, 3_600, rng.choice([0, 0, 15]))
+        self.patience = Patience(
+            60, 10 if patient else 40, 20, 3_600, rng.choice([0, 0, 15]), 30, 120
+        )
         chance = 0.3 if patient else 0.9
         # In percent of a card. The mins may well add up to more than there is.
         self.mins = {it: 50 * rng.randint(0, self.cards) for it in TEAMS if rng.random() < chance}
@@ -58,6 +60,8 @@ class Cluster:
         self._load, self._names = rng.choice([60, 90, 130]), count()
         self.greed = Greed(self, random.Random(repr(rng.getstate())), 0.3 * greedy)
         self._scaling = random.Random(f"scaling {rng.getstate()}")
+        planting = random.Random(f"tree {rng.getstate()}")
+        self.tree = Tree(self, planting, flat=planting.random() < 0.3)
         self.fail_over()
 
     def labels(self, node):
@@ -67,10 +71,7 @@ class Cluster:
         for namespace in MOVABLE_NAMESPACES:
             scheduler.namespace_changed(namespace, movable=True)
         scheduler.namespace_changed(EXEMPT, exempt=True)
-        limits = (
-            quota(it, n, self.maxes[it], self.min_runtimes[it]) for it, n in self.mins.items()
-        )
-        scheduler.quotas_changed(list(limits))
+        scheduler.quotas_changed(list(self.tree.quotas()))
         for workload in self.workloads.values():
             if workload.kind == "Job":
                 scheduler.job_changed(workload.name, JobTerms(workload.own_terms))
@@ -80,6 +81,7 @@ class Cluster:
         """The new leader has only what the API server shows, and a new kube-scheduler."""
         self.scheduler = scheduler = Scheduler(Placer(self.policy, self.policy), inf, self.patience)
         self._search, self._in_bind, self._queue = None, {}, {}
+        self.search_paused = False
         for node, inventory in self.greed.devices.items():
             scheduler.device_changed(node, inventory)
             traits = NodeTraits(name=node, labels=self.labels(node))
@@ -93,7 +95,8 @@ class Cluster:
 
     def new_workload(self):
         name, plain = f"w{next(self._names)}", self._patient and self.rng.random() < 0.85
-        return random_workload(self.rng, name, list(self.gpus), plain=plain)
+        self.tree.label(workload := random_workload(self.rng, name, list(self.gpus), plain=plain))
+        return workload
 
     def start(self, workload):
         self.workloads[workload.name] = workload
@@ -144,7 +147,9 @@ class Cluster:
             crashed.workload.backs_off_until = self.now + rng.choice([0, 120])
         if rng.random() < 0.005:
             self.seen["failovers"] += 1
+            past_use = self.scheduler.view.past_use(self.now)
             self.fail_over()
+            self.scheduler.past_use_restored(past_use)
 
     def step(self, seconds):
         self.now += seconds
@@ -286,6 +291,7 @@ class Cluster:
         steps = self.rng.randint(1, 100) if self.busy and self.rng.random() < 0.2 else None
         if sum(1 for _ in islice(self._search, steps)) != steps:
             self._search = None
+        self.search_paused = self._search is not None
         return True
 
     def _budgets(self):

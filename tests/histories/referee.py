@@ -11,16 +11,13 @@ from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.plan import Remedy
 from tests.histories.cluster import CPUS
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, Workload
+from tests.histories.tree import percent_of
 
 CARD_BYTES = 80 * GI
 # From when its victims have gone until a claimant must have started.
 START_SECONDS = 30
 # Until an offender must have gone, at an agent's third count, and until a back-off must have ended.
 OFFENCE_SECONDS, BACK_OFF_SECONDS = 31, 600
-
-
-def percent_of(pods):
-    return sum(pod.workload.percent for pod in pods)
 
 
 @dataclass
@@ -42,8 +39,8 @@ class Referee:
 
     def team(self, workload):
         """None for one that is in no team, and "" for the namespaces with no quota."""
-        if workload.namespace in self.cluster.mins:
-            return workload.namespace
+        if name := self.cluster.tree.quota_of(workload):
+            return name
         outside = workload.namespace == EXEMPT or workload.priority >= SYSTEM_CRITICAL
         return None if outside or not self.cluster.mins else ""
 
@@ -53,9 +50,9 @@ class Referee:
 
     def is_protected(self, pod):
         cluster, workload = self.cluster, pod.workload
-        least = cluster.min_runtimes.get(workload.namespace)
+        least = cluster.min_runtimes.get(self.team(workload))
         least = cluster.patience.min_runtime if least is None else least
-        has_quota = workload.namespace in cluster.mins
+        has_quota = bool(self.team(workload))
         return (workload.protected and has_quota) or cluster.now < pod.started + least
 
     def bound(self, pod):
@@ -65,8 +62,9 @@ class Referee:
             cards.update({card: it.core for card, it in peak_shares(other.grants).items()})
         assert max(cards.values()) <= 100
         if team:
-            held = [it for it in cluster.pods.values() if it.node and it.spec.namespace == team]
-            assert percent_of(held) <= cluster.maxes[team]
+            bound = [it for it in cluster.pods.values() if it.node]
+            held = cluster.tree.below(team, bound)
+            assert cluster.tree.are_within_maxes(pod.workload, bound)
             assert percent_of(it for it in held if it.workload.protected) <= cluster.mins[team]
         self._may_have_taken(pod.workload, {pod.node})
         pod.workload.most_running = max(pod.workload.most_running, len(pod.workload.running))
@@ -122,9 +120,12 @@ class Referee:
         cluster = self.cluster
         for pod in cluster.pods.values():
             workload, team = pod.workload, self.team(pod.workload)
-            held = [it for it in cluster.pods.values() if it.node and it.spec.namespace == team]
-            waits = team and not (pod.node or workload.minimum)
-            if waits and percent_of([*held, pod]) <= cluster.mins[team]:
+            if not team or pod.node or workload.minimum:
+                continue
+            bound = [it for it in cluster.pods.values() if it.node]
+            kept = [it for it in bound if not self._is_surely_borrowed(it, team)]
+            inside = percent_of([*cluster.tree.below(team, bound), pod]) <= cluster.mins[team]
+            if inside and cluster.tree.are_within_maxes(workload, [*kept, pod]):
                 for node in [workload.node] if workload.node else cluster.gpus:
                     there = [it for it in cluster.pods.values() if it.node == node]
                     staying = [it for it in there if not self._is_surely_borrowed(it, team)]
@@ -185,11 +186,18 @@ class Referee:
         elif reason is Reason.PREEMPTED:
             assert workload.priority < claimant.priority
             assert ours == theirs or None in (ours, theirs)
+        elif reason is Reason.REBALANCED:
+            assert None not in (ours, theirs) and ours != theirs
+            first = min(cluster.pods[uid].spec.created for uid in plan.placements)
+            assert cluster.now >= first + cluster.patience.rebalance_after
+            if not cluster.search_paused:
+                running = [pod for it in cluster.workloads.values() for pod in it.running]
+                cluster.tree.assert_has_less_for_its_weight(ours, theirs, running)
         else:
             assert ours and theirs is not None and ours != theirs
             kept = percent_of(it for it in self.running(ours) if it not in victims)
             assert kept + claimant.percent * len(plan.placements) <= cluster.mins[ours]
-        from_another = reason is Reason.RECLAIMED or (reason is Reason.PREEMPTED and ours is None)
+        from_another = reason.takes_back or (reason is Reason.PREEMPTED and ours is None)
         if theirs and from_another and not (ours is None and claimant.priority >= SYSTEM_CRITICAL):
             self._assert_was_borrowed(pod, theirs)
 
@@ -207,7 +215,8 @@ class Referee:
             theirs, ours = self.team(claim.workload), self.team(workload)
             rivals = None not in (ours, theirs) and ours != theirs
             outranks = reclaims if rivals else workload.priority > claim.workload.priority
-            if outranks and (nodes & claim.nodes or (ours and ours == theirs)):
+            top, its_top = (self.cluster.tree.line(it)[-1] for it in (ours, theirs))
+            if outranks and (nodes & claim.nodes or (top and top == its_top)):
                 self.cluster.seen["claims outranked"] += 1
                 self.claims.remove(claim)
 

@@ -59,6 +59,7 @@ class Workload:
     excess: int = 0
     excess_seconds: float = 0.0
     backs_off_until: float = 0.0
+    labels: dict[str, str] = field(default_factory=dict)
     pods: dict[str, "Pod"] = field(default_factory=dict)
 
     def __post_init__(self):
@@ -75,6 +76,7 @@ class Workload:
     def manifest(self, name):
         marks = {names.PREEMPTIBLE: "false"} if self.protected else {}
         labels = {"app": self.name} | marks | ({names.MOVABLE: "true"} if self.movable else {})
+        labels |= self.labels
         annotations = {DO_NOT_DISRUPT: "true"} if self.pinned else {}
         annotations |= {names.GANG_SIZE: str(self.minimum)} if self.minimum else {}
         annotations |= {names.GANG_SIZE: ALL} if self.whole else {}

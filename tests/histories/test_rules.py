@@ -1,4 +1,4 @@
-"""Random histories of teams, gangs, priorities, moves, ports, budgets, excess, hangs and failovers.
+"""Random histories of team trees, gangs, priorities, moves, ports, budgets, excess and failovers.
 
 `make histories` runs a million pods. HISTORY_PODS and HISTORY_SEED change that.
 """
@@ -47,7 +47,8 @@ def live(seed):
     settled = cluster.now
     cluster.calm_down(60)
     last = cluster.referee.last_eviction
-    assert all(last.get(it, 0) <= settled for it in (Reason.PREEMPTED, Reason.RECLAIMED))
+    reasons = Reason.PREEMPTED, Reason.RECLAIMED, Reason.REBALANCED
+    assert all(last.get(it, 0) <= settled for it in reasons)
     cluster.referee.assert_mins_are_honoured()
     assert_that_explain_predicts_the_scheduler(cluster)
     return cluster.seen
@@ -62,7 +63,7 @@ def test_the_histories_have_every_kind_of_event():
     kinds = [Reason.PREEMPTED, Reason.RECLAIMED, Reason.MOVED, Reason.RELEASED, "gangs shrunk"]
     kinds += ["gangs ended", "claims met", "failovers", "hung", "stale", "reservations"]
     kinds += [Reason.OVER_GRANT, "protected offenders", "offenders in gangs", "back-offs"]
-    kinds += ["offenders under a budget", "gangs scaled"]
+    kinds += ["offenders under a budget", "gangs scaled", Reason.REBALANCED]
     # Further histories are lived, and judged, until each has come about. A release is rare, and 25
     # comes early because it has one.
     for seed in (*range(6), 25, *range(6, 60)):
