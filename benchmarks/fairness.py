@@ -14,7 +14,10 @@ import typer
 from msgspec.structs import replace
 
 from benchmarks.measure import Targets
+from gpuslice.domain.footprint import Footprint
+from gpuslice.domain.inventory import Share
 from gpuslice.domain.names import NVIDIA_GPU
+from gpuslice.domain.quantity import GI
 from gpuslice.domain.team_quota import CARDS, TeamQuota, parse_quota
 from gpuslice.scheduling.actions import MakeRoom, Wake
 from gpuslice.scheduling.placer import Placer
@@ -164,11 +167,13 @@ class _Busy:
         self._scheduler.quotas_changed(quotas)
         self._pod = unbound("pod", gpu=100)
         for at in range(4_000):
-            self._bind(self._new(paths[at % len(paths)]), self._nodes[at // 8])
+            node = self._nodes[at // 8]
+            shares = ((f"GPU-{node}-{at % 8}", Share(100, 80 * GI, 1)),)
+            self._show(self._new(paths[at % len(paths)]), Footprint(node=node, shares=shares))
         for at in range(2_000):
             self._scheduler.pod_pending(self._new(paths[at % len(paths)]), True, 0)
-        for _ in range(1_000):
-            self._tick(1.0)
+        for _ in range(300):  # Until each has been searched for, and has waited long.
+            self._tick(5.0)
 
     def decide(self) -> None:
         """A pod ends, the next in line is woken, filtered and bound, and another comes to wait."""
@@ -196,9 +201,10 @@ class _Busy:
         self._scheduler.bind(pod, node, self._now)
         promise = self._scheduler.view.promise(pod.uid)
         assert promise
-        self._scheduler.pod_bound(
-            pod.uid, promise.footprint, namespace=pod.namespace, now=self._now
-        )
+        self._show(pod, promise.footprint)
+
+    def _show(self, pod: UnboundPod, footprint: Footprint) -> None:
+        self._scheduler.pod_bound(pod.uid, footprint, namespace=pod.namespace, now=self._now)
         self._bound.append(pod)
 
 
