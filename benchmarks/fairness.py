@@ -172,8 +172,8 @@ class _Busy:
             self._show(self._new(paths[at % len(paths)]), Footprint(node=node, shares=shares))
         for at in range(2_000):
             self._scheduler.pod_pending(self._new(paths[at % len(paths)]), True, 0)
-        for _ in range(300):  # Until each has been searched for, and has waited long.
-            self._tick(5.0)
+        for _ in range(200):  # Until each has been searched for, and may have cards given back.
+            self._tick(1.0)
 
     def decide(self) -> None:
         """A pod ends, the next in line is woken, filtered and bound, and another comes to wait."""

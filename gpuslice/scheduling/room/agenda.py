@@ -1,6 +1,7 @@
 """For whom room is sought, one at a time, and by which remedies."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from math import inf
 
 from gpuslice.domain.gang import Wait
@@ -13,14 +14,14 @@ from gpuslice.scheduling.patience import RESERVATION_SECONDS, RETRY_SECONDS
 from gpuslice.scheduling.placing.waitlist import MAX_DECLINED, Waitlist
 from gpuslice.scheduling.plan import Remedy
 from gpuslice.scheduling.pods import PendingPod, likeness_of
-from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.reservations import Reservations
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang, Shortfall
 from gpuslice.scheduling.teams.claims import givers, size_and_age
 from gpuslice.scheduling.teams.order import waiting_order
-from gpuslice.scheduling.teams.team import Team, Total
+from gpuslice.scheduling.teams.owed import Owed
+from gpuslice.scheduling.teams.team import Team
 
 SCAN_SECONDS = 0.5
 # kube-scheduler's own proposals, if any, follow its filter call within this time.
@@ -47,6 +48,7 @@ class Agenda:
         self._turns = gangs.turns
         self._moves = moves
         self._reservations = reservations
+        self._owed = Owed(books)
         self._scan_at = 0.0
         # The kind that is being searched for, and when it is next if that fails.
         self._in_hand: tuple[Hashable, float] | None = None
@@ -54,6 +56,9 @@ class Agenda:
         self._due_at: dict[Hashable, float] = {}
         self._kind_of_lead: dict[PendingPod, Hashable] = {}
         self._a_gang_has_reserved = False
+        # What is left of the last scan.
+        self._line: deque[PendingPod] = deque()
+        self._looks = SearchBudget(0)
 
     def vouched(self, pod: PendingPod, nodes: Mapping[str, frozenset[str]], now: float) -> None:
         """kube-scheduler has said where it would take the pod. New word is worth a new search."""
@@ -63,18 +68,16 @@ class Agenda:
         pod.vouched = nodes
 
     def take_due(self, now: float) -> list[MakeRoom]:
-        if self._in_hand is not None or now < self._scan_at:
+        if self._in_hand is not None:
             return []
-        self._scan_at, owed = now + SCAN_SECONDS, self._owed() if self._books.pods else set()
-        self._note_reservation()
-        self._kind_of_lead = kinds = {pod: kind for kind, pod in self._leads(now, owed).items()}
-        self._due_at = {kind: self._due_at.get(kind, now) for kind in kinds.values()}
-        due = [pod for pod, kind in kinds.items() if self._due_at[kind] <= now]
-        looks = SearchBudget(_LOOKS_FOR_GIVERS)
-        for pod in waiting_order(self._books, sorted(due, key=lambda it: it.rank)) if due else ():
-            is_ready = now >= pod.awaits_proposals_until
-            if is_ready and (remedies := self.remedies(pod, now, owed, looks)):
-                lead = self._next_to_reserve(pod, due) if Remedy.RESERVE in remedies else pod
+        if now >= self._scan_at:
+            self._scan(now)
+        kinds, owed = self._kind_of_lead, self._owed.teams() if self._line else set()
+        while self._line:
+            pod = self._line.popleft()
+            is_ready = self._is_due(pod, now) and now >= pod.awaits_proposals_until
+            if is_ready and (remedies := self.remedies(pod, now, owed, self._looks)):
+                lead = self._next_to_reserve(pod, now) if Remedy.RESERVE in remedies else pod
                 remedies = remedies if lead is pod else self.remedies(lead, now, owed)
                 self._in_hand = kinds[lead], self._next_search(lead, remedies, now)
                 self._due_at[kinds[lead]] = inf
@@ -82,10 +85,11 @@ class Agenda:
         return []
 
     def done(self, now: float, *, helped: bool) -> None:
+        """A search that has found nothing has changed nothing, so the line goes on."""
         if self._in_hand and self._in_hand[0] in self._due_at:
             kind, due_at = self._in_hand
             self._due_at[kind] = now if helped else due_at
-        self._in_hand, self._scan_at = None, now
+        self._in_hand, self._scan_at = None, now if helped else self._scan_at
 
     def reconsider(self) -> None:
         """Something has changed that may allow what was not allowed."""
@@ -95,7 +99,7 @@ class Agenda:
         self,
         pod: PendingPod,
         now: float,
-        owed: set[Team] | None = None,
+        owed: Set[Team] | None = None,
         looks: SearchBudget | None = None,
     ) -> list[Remedy]:
         """Those that are worth a search, in the order in which to try them."""
@@ -104,7 +108,9 @@ class Agenda:
             return []
         remedies, may_evict = list[Remedy](), now >= (gang or pod).evicts_after
         if pod.spec.may_preempt and may_evict:
-            remedies += self._evictions(pod, now, self._owed() if owed is None else owed, looks)
+            remedies += self._evictions(
+                pod, now, self._owed.teams() if owed is None else owed, looks
+            )
         is_in_line = gang or (pod.demand.containers and pod in self._waitlist)
         lacks_room = is_in_line and not pod.reopened
         waited = _since((gang or pod).short_since, now) if lacks_room else 0.0
@@ -121,8 +127,21 @@ class Agenda:
     def is_stuck(self, gang: Gang, now: float) -> bool:
         return _since(gang.part_bound_since, now) >= (self._patience.release_after or inf)
 
+    def _scan(self, now: float) -> None:
+        self._scan_at, self._looks = now + SCAN_SECONDS, SearchBudget(_LOOKS_FOR_GIVERS)
+        self._note_reservation()
+        leads = self._leads(now, self._owed.teams()) if self._books.pods else {}
+        self._kind_of_lead = {pod: kind for kind, pod in leads.items()}
+        self._due_at = {kind: self._due_at.get(kind, now) for kind in leads}
+        due = sorted((it for it in leads.values() if self._is_due(it, now)), key=lambda it: it.rank)
+        self._line = deque(waiting_order(self._books, due) if due else ())
+
+    def _is_due(self, pod: PendingPod, now: float) -> bool:
+        waits = self._books.pods.get(pod.uid) is pod
+        return waits and self._due_at.get(self._kind_of_lead[pod], inf) <= now
+
     def _evictions(
-        self, pod: PendingPod, now: float, owed: set[Team], looks: SearchBudget | None
+        self, pod: PendingPod, now: float, owed: Set[Team], looks: SearchBudget | None
     ) -> list[Remedy]:
         books, gang = self._books, self._books.roster.gang_of(pod.uid)
         team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
@@ -160,12 +179,15 @@ class Agenda:
         for gang in gangs if had and not self._a_gang_has_reserved else ():
             self._due_at.pop(gang, None)
 
-    def _next_to_reserve(self, pod: PendingPod, due: Sequence[PendingPod]) -> PendingPod:
+    def _next_to_reserve(self, pod: PendingPod, now: float) -> PendingPod:
         """A gang whose reservation has run out gives way to the one that has waited longest."""
         books = self._books
+        if not pod.spec.membership:
+            return pod
         since = {
             it: gang.short_since
-            for it in (pod, *due)
+            for it in self._kind_of_lead
+            if self._is_due(it, now)
             if (gang := books.roster.gang_of(it.uid)) and gang.short_since is not None
             if it.spec.priority >= pod.spec.priority or books.teams.are_rivals(pod.spec, it.spec)
         }
@@ -191,22 +213,7 @@ class Agenda:
     def _rebalances(self) -> bool:
         return bool(self._books.teams and self._patience.rebalance_after)
 
-    def _owed(self) -> set[Team]:
-        """The teams that have less than a min, while another borrows or room is reserved."""
-        if not (teams := [it for it in self._books.teams if not it.children]):
-            return set()
-        gpus = self._ledger.placer.charged_kinds()
-        borrowers = {team for team in teams if any(map(team.borrows_on, gpus))}
-        nominations = self._ledger.in_state(State.NOMINATED).values()
-        kept = any(it.preempted for it in nominations)
-        return {
-            team
-            for team in teams
-            if kept or len(borrowers) > (team in borrowers)
-            if any(team.used(Total.STAYING, unit) < least for unit, least in team.quota.min.items())
-        }
-
-    def _leads(self, now: float, owed: set[Team]) -> dict[Hashable, PendingPod]:
+    def _leads(self, now: float, owed: Set[Team]) -> dict[Hashable, PendingPod]:
         """The first in line of each kind."""
         leads: dict[Hashable, PendingPod] = dict(self._gang_leads())
         patience, lowest = self._patience, self._ledger.lowest_priority
