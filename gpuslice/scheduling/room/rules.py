@@ -188,7 +188,9 @@ class Rebalance(Rule):
         ground = _taken_back(case, theirs, uid, Reason.REBALANCED)
         if isinstance(ground, Protection):
             return ground
-        if giver.only_young and promise.started + YOUNG_SECONDS < case.now:
+        # A gang may have waited for hours to gather its room, however briefly it has run.
+        is_long = promise.started + YOUNG_SECONDS < case.now or case.books.roster.gang_of(uid)
+        if giver.only_young and is_long:
             return Protection.WORK
         # The teams in between keep their mins, as its own does by the ground's draws.
         between = theirs.line[1 : theirs.line.index(giver.team)]

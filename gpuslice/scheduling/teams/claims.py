@@ -13,11 +13,11 @@ from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.teams.team import Team, Total
 
 # Giving back begins at the first of these, and then goes on until the loads are all but even.
-MARGIN, _MARGIN_ONCE_BEGUN = 1.25, 1.02
+MARGIN, _MARGIN_ONCE_BEGUN = 1.5, 1.02
 # It has ended when nothing was given back for this long.
 _PAUSE_SECONDS = 120.0
 # Long work is spared for this many times as long, while the team's other pods do get to start.
-_WHILE_GAINING = 6
+_WHILE_GAINING = 12
 
 
 class Giver(NamedTuple):
