@@ -135,7 +135,7 @@ def _jobs(rng: random.Random, name: str, team: Team, start: int, due: float) -> 
             return
         for _ in range(-(-size // CARDS_EACH)):
             yield TimedPod(
-                request=TracePod(gpus=min(size, CARDS_EACH), percent=100),
+                request=TracePod(gpus=min(size, CARDS_EACH), core=100, memory=100),
                 created=int(created),
                 run_time=int(seconds) + 1,
                 team=name,
