@@ -126,12 +126,12 @@ def _due(teams: Mapping[str, Team], name: str) -> float:
 
 
 def _jobs(rng: random.Random, name: str, team: Team, start: int, due: float) -> Iterator[TimedPod]:
-    """Two clusters' worth at once, and then half as much again as it can get through."""
+    """A backlog at once, and then somewhat more than it can get through."""
     capacity, work, asked = NODES * CARDS_EACH, 0.0, 0
     for number in count():
         size, seconds = rng.choice(team.sizes), rng.expovariate(1 / (team.hours * HOUR))
-        work += size * seconds * ((asked := asked + size) > 2 * capacity)
-        if (created := start + work / (1.5 * (team.least + due * capacity))) > WEEK:
+        work += size * seconds * ((asked := asked + size) > capacity + 8 * max(team.sizes))
+        if (created := start + work / (1.1 * (team.least + due * capacity))) > WEEK:
             return
         for _ in range(-(-size // CARDS_EACH)):
             yield TimedPod(

@@ -16,8 +16,8 @@ from gpuslice.scheduling.teams.team import Team, Total
 MARGIN, _MARGIN_ONCE_BEGUN = 1.5, 1.02
 # It has ended when nothing was given back for this long.
 _PAUSE_SECONDS = 120.0
-# Long work is spared for this many times as long, while the team's other pods do get to start.
-_WHILE_GAINING = 12
+# Long work is spared for this many times as long, while either team's other pods do get to start.
+_WHILE_MOVING = 12
 
 
 class Giver(NamedTuple):
@@ -41,9 +41,7 @@ def size_and_age(books: Books, pods: Sequence[PendingPod], now: float) -> tuple[
 def givers(books: Books, team: Team, cards: float, since: float, now: float) -> Iterator[Giver]:
     """For a pod or gang of so many `cards` that has waited `since` then."""
     fairness, spare_for = books.fairness, books.patience.spare_work_for
-    is_stuck = now >= min(
-        max(since, _last_gain(books, team, now)) + spare_for, since + _WHILE_GAINING * spare_for
-    )
+    still_since = max(since, _last_gain(books, team, now))
     margin = _MARGIN_ONCE_BEGUN if _has_begun(books, team, now) else MARGIN
     for ours in team.line:
         borrowed, weight = fairness.borrowed(ours, Total.CLAIMED), fairness.terms(ours).weight
@@ -58,7 +56,8 @@ def givers(books: Books, team: Team, cards: float, since: float, now: float) -> 
             if theirs is ours or has <= 0 or has / its_weight <= borrowed / weight:
                 continue
             excess = has - (0 if inside_min else max(load * its_weight - fairness.debt(theirs), 0))
-            only_young = not (inside_min or is_stuck)
+            is_stuck = now >= max(still_since, theirs.last_start) + spare_for
+            only_young = not (inside_min or is_stuck or now >= since + _WHILE_MOVING * spare_for)
             if excess > 0 and not (only_young and theirs.last_start + YOUNG_SECONDS < now):
                 yield Giver(theirs, excess, only_young)
 
