@@ -35,6 +35,15 @@ class Owner(Struct, frozen=True, kw_only=True):
     generation: int = 0
     # Of a Job: the pods that have ended and are not replaced, even if they are deleted.
     finished: int = 0
+    # False once it is suspended, finished or being deleted.
+    live: bool = True
+    # Of a LeaderWorkerSet: how many groups it has, each of which is a gang.
+    groups: int | None = None
+
+    def runs(self, copy: str) -> bool:
+        """Whether it would make a lost pod again, which had this `Unit.copy`."""
+        is_index = copy.isascii() and copy.isdecimal() and len(copy) < 10
+        return self.live and (self.groups is None or (is_index and int(copy) < self.groups))
 
     @property
     def sizes(self) -> dict[str, int]:

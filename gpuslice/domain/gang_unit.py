@@ -60,7 +60,7 @@ class Unit(Struct, frozen=True, kw_only=True):
     owner: OwnerKey | None = None
     # The pod's own Job, whose status counts the pods that have finished.
     job: OwnerKey | None = None
-    # Which of the owner's templates the pod is from, and which Job of a JobSet's template.
+    # Which of the owner's templates the pod is from, and which of that one's Jobs or groups.
     role: str = ""
     copy: str = ""
     # Equal for the pods of one attempt, under however many controllers. Else the controller tells.
@@ -87,6 +87,7 @@ def unit_of(
         return f"{group}-{index}" if index else pod_name or group, Unit(
             owner=(OwnerKind.LEADER_WORKER_SET, f"{namespace}/{group}"),
             role=LEADER if labels.get(f"{_LWS}worker-index") == "0" else WORKER,
+            copy=index or "",
             revision=labels.get(f"{_LWS}template-revision-hash", ""),
             most=int(size) if re.fullmatch("[0-9]{1,9}", size) else 0,
         )

@@ -7,6 +7,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from gpuslice.domain.gang_unit import OwnerKey
+
 _VERSION = 1
 # A node's annotations may have 256 KiB in all.
 MAX_ENTRIES = 128
@@ -30,6 +32,17 @@ class KeptSlice(Struct, frozen=True, rename="camel"):
     slots: _Amount
 
 
+class KeptMember(Struct, frozen=True, omit_defaults=True):
+    """Which gang a lost member was in, and from which template of which owner."""
+
+    gang: str
+    owner: OwnerKey
+    scope: str = ""
+    stage: str = ""
+    role: str = ""
+    copy: str = ""
+
+
 class Kept(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     kept_for: KeptFor
     # Of the waiting pod, or of the one that is replaced.
@@ -46,6 +59,7 @@ class Kept(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True
     # Of a move: the node that the pod leaves, and the volumes by which its replacement is known.
     moved_from: str = ""
     volume_claims: tuple[str, ...] = ()
+    member: KeptMember | None = None
 
 
 class _Record(Struct):

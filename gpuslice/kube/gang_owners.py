@@ -19,11 +19,16 @@ from gpuslice.domain.gang_unit import (
 )
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Json
-from gpuslice.kube.objects import Fields, KubeObject, Metadata
+from gpuslice.kube.objects import Condition, Fields, KubeObject, Metadata
 from gpuslice.kube.resources import DEPLOYMENTS, JOBS, REPLICA_SETS, STATEFUL_SETS, Resource
 from gpuslice.kube.salvage import UNREADABLE, cause_of, decode_object
 
 Templates = dict[str, Template]
+# The conditions, or Volcano's phases, with which the kinds say that they make no more pods.
+_ENDINGS = {
+    *("Complete", "Completing", "Completed", "Succeeded", "SuccessCriteriaMet"),
+    *("Failed", "FailureTarget", "Aborting", "Aborted", "Terminating", "Terminated"),
+}
 
 
 class OwnerObject(KubeObject):
@@ -87,6 +92,32 @@ class _JobStatus(Fields):
         return self.succeeded + sum(int(it[-1]) - int(it[0]) + 1 for it in spans)
 
 
+class _Phase(Fields):
+    phase: str = ""
+
+
+class _Status(Fields):
+    conditions: list[Condition] | None = None
+    # Text in a RayCluster.
+    state: _Phase | str = ""
+
+    @property
+    def has_ended(self) -> bool:
+        said = {it.type for it in self.conditions or () if it.status == "True"}
+        said |= {self.state.phase} if isinstance(self.state, _Phase) else set()
+        return not _ENDINGS.isdisjoint(said)
+
+
+class _Suspendable(Fields):
+    suspend: bool | None = None
+    # Kubeflow's.
+    run_policy: "_Suspendable | None" = None
+
+    @property
+    def is_suspended(self) -> bool:
+        return bool(self.suspend or (self.run_policy and self.run_policy.suspend))
+
+
 class _JobTemplate(_Annotated):
     spec: _Job = msgspec.field(default_factory=_Job)
 
@@ -119,6 +150,7 @@ class _Group(Fields):
 
 
 class _LeaderWorkerSet(Fields):
+    replicas: int = 1
     leader_worker_template: _Group = msgspec.field(default_factory=_Group)
     startup_policy: str = ""
 
@@ -283,6 +315,15 @@ def owner_in(document: Json, namespace: str) -> tuple[OwnerKey, Owner | str] | N
     return None
 
 
+def _is_live(workload: OwnerObject) -> bool:
+    try:
+        suspended = msgspec.json.decode(workload.spec, type=_Suspendable).is_suspended
+        ended = msgspec.json.decode(workload.status, type=_Status).has_ended
+    except UNREADABLE:  # Its size is known all the same.
+        return False
+    return not (suspended or ended or workload.metadata.deletion_timestamp)
+
+
 def owner_of(kind: OwnerKind, workload: OwnerObject) -> Owner | str:
     """Text says why it gives no size."""
     metadata, reader = workload.metadata, OWNERS[kind]
@@ -290,14 +331,15 @@ def owner_of(kind: OwnerKind, workload: OwnerObject) -> Owner | str:
         if metadata.unreadable:
             raise RequestError(metadata.unreadable)
         status = workload.status if kind is OwnerKind.JOB else b"{}"
+        spec = msgspec.json.decode(workload.spec, type=reader.spec)
         return Owner(
-            templates=reader.templates(
-                msgspec.json.decode(workload.spec, type=reader.spec), metadata
-            ),
+            templates=reader.templates(spec, metadata),
             separate=reader.separate,
             uid=metadata.uid,
             generation=metadata.generation,
             finished=msgspec.json.decode(status, type=_JobStatus).finished,
+            live=_is_live(workload),
+            groups=spec.replicas if isinstance(spec, _LeaderWorkerSet) else None,
         )
     except (*UNREADABLE, RequestError, ValueError) as error:
         return f"{kind} {metadata.key} gives it no size: {cause_of(error)}"

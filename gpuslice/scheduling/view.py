@@ -207,7 +207,7 @@ class View:
 
     @property
     def gang_owners(self) -> Collection[OwnerKey]:
-        return self._books.roster.owners.keys()
+        return self._books.roster.owners
 
     def pod_groups_in_use(self) -> set[tuple[str, str]]:
         """By API group and NAMESPACE/NAME. Other schedulers' gangs have no slices."""

@@ -103,6 +103,10 @@ class Stage(Play):
         self._sources[kind, name] = {"metadata": metadata, "spec": spec, "status": status or {}}
         self._show(kind, name)
 
+    def delete(self, kind, name):
+        del self._sources[kind, name]
+        self.scheduler.owner_changed((kind, f"default/{name}"), None)
+
     def succeed(self, *uids):
         for uid in uids:
             self.scheduler.member_succeeded(uid, self.specs[uid].membership)

@@ -1,6 +1,7 @@
 """What real operators wrote, cut down to what scheduling reads, and played to the core again.
 
 docs/operators.md names the versions. At each pause, a file counts the bound pods of each job.
+The workloads' deletions were not recorded. Each is written in where its pods begin to go for good.
 """
 
 import json
@@ -30,6 +31,8 @@ def test_the_same_pods_run_and_none_is_evicted(path):
         match event:
             case {"owner": {"kind": kind, "metadata": metadata, "spec": spec}}:
                 play.put(KINDS[kind], metadata["name"], spec, uid=metadata["uid"])
+            case {"deleted": [kind, name]}:
+                play.delete(KINDS[kind], name)
             case {"pod": pod}:
                 jobs[pod["metadata"]["uid"]] = pod["metadata"]["name"].partition("-")[0]
                 play.add(pod)

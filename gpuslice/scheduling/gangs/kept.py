@@ -1,7 +1,17 @@
-"""Room that is kept for a gang outside its turn: nominations, and what its gone members left."""
+"""Room that is kept for a gang outside its turn: nominations, and what its gone members left.
 
+A member's room is kept while the rest of its gang runs without it, or while its owner makes the
+whole gang again.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from gpuslice.domain.gang import Membership
+from gpuslice.domain.gang_unit import Unit
+from gpuslice.domain.kept_room import KeptMember
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.gang_sources import GangKey
 from gpuslice.scheduling.state.roster import Gang, Shortfall
 
 VACANCY_SECONDS = 60.0
@@ -16,21 +26,32 @@ class KeptRoom:
         self._jobs = books.replicas.jobs
         self._nominated = books.ledger.in_state(State.NOMINATED)
         self._vacated = books.ledger.in_state(State.VACATED)
-        # By UID: bound members that a controller will replace, while they terminate.
-        self._departing: dict[str, Gang] = {}
+        self._lost = books.roster.losses.members
 
     def member_leaves(self, gang: Gang, uid: str) -> None:
-        if gang.members[uid].controller and uid in self._ledger.in_state(State.BOUND):
-            self._departing[uid] = gang
+        bound = self._ledger.in_state(State.BOUND).get(uid)
+        if bound and gang.members[uid].controller:
+            self._roster.departing[uid] = gang
+            if bound.footprint.shares and not gang.run.evicted:
+                self._lost[uid] = gang.members[uid]
         if uid not in gang.unbound or uid in gang.nominees:
             self.drop_nominations(gang)
 
+    def evictions_changed(self, gang: Gang) -> None:
+        """A gang that is evicted whole was to give up its room."""
+        holders = gang.run.holders.keys()
+        gang.run.evicted = bool(holders) and holders <= self._ledger.leaving.keys()
+        if gang.run.evicted:
+            for uid, its in (*self._roster.departing.items(), *self._roster.vacancies.items()):
+                if its is gang:
+                    self._lost.pop(uid, None)
+
     def vacate(self, uid: str, now: float) -> bool:
         """Keep a gone member's room for its replacement. False if there is no call to."""
-        gang = self._departing.pop(uid, None)
-        if not (gang and self._misses(gang, uid)):
-            return False
-        if any(uid in nomination.victims for nomination in self._nominated.values()):
+        gang = self._roster.departing.pop(uid, None)
+        is_awaited = gang and any(uid in it.victims for it in self._nominated.values())
+        if is_awaited or not (gang and self._wanted(gang, [uid])):
+            self._lost.pop(uid, None)
             return False
         deadline = now + VACANCY_SECONDS
         self._ledger.amend(
@@ -39,15 +60,43 @@ class KeptRoom:
         self._roster.vacancies[uid], gang.planned_at = gang, -1
         return True
 
-    def take_over(self, uid: str, vacancy: Promise) -> bool:
-        """Of an earlier leader. False if no gang of that controller misses a member."""
-        for gang in self._roster:
-            ours = any(it.controller == vacancy.marks.workload for it in gang.stated)
-            if ours and self._misses(gang, uid):
-                self._ledger.put(uid, vacancy)
-                self._roster.vacancies[uid], gang.planned_at = gang, -1
-                return True
-        return False
+    def record_of(self, uid: str) -> KeptMember | None:
+        """What the next leader needs to keep this vacancy, if no member is left by then."""
+        gang, member = self._roster.vacancies.get(uid), self._lost.get(uid)
+        if not (gang and member and member.unit.owner and gang.names == {member.gang}):
+            return None
+        unit, (_, scope, stage) = member.unit, gang.key
+        return KeptMember(member.gang, member.unit.owner, scope, stage, unit.role, unit.copy)
+
+    def take_over(self, uid: str, vacancy: Promise, record: KeptMember | None) -> None:
+        """Of an earlier leader. The next tick asks whether its owner still makes such a pod."""
+        if record:
+            unit = Unit(owner=record.owner, role=record.role, copy=record.copy)
+            key = GangKey(frozenset([record.gang]), record.scope, record.stage)
+            self._lost[uid] = Membership(name=record.gang, minimum=1, unit=unit)
+            gangs: Iterable[Gang] = [self._roster.gang_at(key)]
+        else:
+            workload = vacancy.marks.workload
+            ours = (it for it in self._roster if any(m.controller == workload for m in it.stated))
+            gangs = (it for it in ours if self._wanted(it, [uid]))
+        if gang := next(iter(gangs), None):
+            self._ledger.put(uid, vacancy)
+            self._roster.vacancies[uid], gang.planned_at = gang, -1
+
+    def spoken_for(self, claimant: Gang | None) -> set[str]:
+        """The terminating members whose room will be kept for other gangs than this."""
+        departing = _by_gang(self._roster.departing).items()
+        return {
+            it
+            for gang, uids in departing
+            if gang is not claimant
+            for it in self._wanted(gang, uids)
+        }
+
+    def of_restarts(self) -> dict[str, Promise]:
+        """No running pod needs this room, so whoever could have evicted its gang may take it."""
+        vacancies = self._roster.vacancies
+        return {uid: it for uid, it in self._vacated.items() if not vacancies[uid].run.holders}
 
     def any_for(self, gang: Gang) -> bool:
         return bool(gang.nominees) or gang in self._roster.vacancies.values()
@@ -79,13 +128,18 @@ class KeptRoom:
                     self._ledger.put(uid, nomination)
 
     def expire(self, now: float, *, leading: bool) -> None:
-        for uid, gang in list(self._roster.vacancies.items()):
-            if kept := self._vacated.get(uid):
-                delay = LONGEST_JOB_DELAY_SECONDS * (kept.marks.workload in self._jobs)
-                if now >= kept.deadline + delay or not self._misses(gang, uid):
+        departing = self._roster.departing.items() if self._roster.vacancies else ()
+        ending = {gang for uid, gang in departing if self._ledger.is_on_its_way_out(uid, now)}
+        for gang, uids in _by_gang(self._roster.vacancies).items():
+            kept = [uid for uid in uids if uid in self._vacated]
+            # A standby cannot tell a restart from an eviction. It reads the leader's word later.
+            is_due = kept and (leading or gang.run.holders)
+            lasting = self._lasting(gang, kept, now, ending=gang in ending) if is_due else set()
+            for uid in (uid for uid in uids if uid not in lasting):
+                if uid in self._vacated:
                     self._ledger.drop(uid)
-            if uid not in self._vacated:
                 del self._roster.vacancies[uid]
+                self._lost.pop(uid, None)
         for gang in self._roster.waiting:
             if gang.reserved_until is None:
                 if not gang.nominees.keys() <= self._nominated.keys():
@@ -94,10 +148,38 @@ class KeptRoom:
                 self.drop_nominations(gang)
                 gang.short_since = now
 
-    def _misses(self, gang: Gang, uid: str) -> bool:
+    def _lasting(self, gang: Gang, uids: Collection[str], now: float, *, ending: bool) -> set[str]:
+        """A restart may begin only once the last old pod has gone, so its room waits together."""
+        kept, restarts = {uid: self._vacated[uid] for uid in uids}, not gang.run.holders
+        latest = max(it.deadline for it in kept.values())
+        # Once all of it exists again, it is for room that it waits, and not for its Job.
+        backs_off = not (restarts and gang.short_since is not None)
+        reserved = {it.node for it in self._nominated.values() if it.reserved}
+
+        def lasts(vacancy: Promise) -> bool:
+            # Else a gang that keeps failing would starve those for whom its room was to drain.
+            yields = restarts and vacancy.node in reserved
+            if yields and not self._ledger.has_room_for(vacancy.footprint):
+                return False
+            delay = LONGEST_JOB_DELAY_SECONDS * (backs_off and vacancy.marks.workload in self._jobs)
+            return (restarts and ending) or now < (latest if restarts else vacancy.deadline) + delay
+
+        return {uid for uid in self._wanted(gang, uids) if lasts(kept[uid])}
+
+    def _wanted(self, gang: Gang, uids: Collection[str]) -> set[str]:
+        """Those of its lost members whose replacements it needs."""
+        uids = [uid for uid in uids if not self._roster.has_succeeded(uid)]
         short = self._roster.shortfall(gang) if gang.members else None
-        running = isinstance(short, Shortfall) and short.is_part_bound
-        return running and not self._roster.has_succeeded(uid)
+        if isinstance(short, Shortfall) and short.holds_cards:
+            return set(uids if short.is_part_bound else ())
+        return self._roster.losses.remade(gang.key, uids, gang.stated)
+
+
+def _by_gang(gangs: Mapping[str, Gang]) -> dict[Gang, list[str]]:
+    uids: dict[Gang, list[str]] = {}
+    for uid, gang in gangs.items():
+        uids.setdefault(gang, []).append(uid)
+    return uids
 
 
 def _likeness(vacancy: Promise, short: Shortfall) -> int:

@@ -223,6 +223,7 @@ class Commits:
         self._ledger.amend(uid, leaves_by=by)
         if gang := self._books.roster.gang_of(uid):
             self._gangs.turns.end(gang, "a member of the gang is being evicted")
+            self._gangs.kept.evictions_changed(gang)
             gang.planned_at = -1
 
     def _reserve(self, places: Mapping[str, Promise], now: float) -> None:

@@ -114,6 +114,7 @@ class Handover:
                     if pod and pod.kept
                     else "",
                     volume_claims=departure.volume_claims[:8] if departure else (),
+                    member=self._gangs_room.record_of(key),
                 ),
             )
 
@@ -126,7 +127,7 @@ class Handover:
             return
         if kept.kept_for is KeptFor.MEMBER:
             if old is None:
-                self._gangs_room.take_over(kept.uid, promise)
+                self._gangs_room.take_over(kept.uid, promise, kept.member)
         # A pod that still runs was never evicted.
         elif (old is None or kept.uid in ledger.leaving) and kept.uid not in self._moves.departures:
             until = now + REPLACEMENT_SECONDS

@@ -109,6 +109,8 @@ class _Search:
         ledger, case = self._ledger, self.case
         gone = {uid for it in case.facts.nodes.values() for uid in it.gone}
         going = [uid for uid in ledger.leaving if ledger.is_on_its_way_out(uid, case.now)]
+        kept = KeptRoom(self._books).spoken_for(self._gang)
+        going = [uid for uid in going if uid not in kept or self._outranks(ledger.leaving[uid])]
         for uid in (*going, *gone):
             yield
             if promise := ledger.get(uid):
@@ -118,7 +120,8 @@ class _Search:
 
     def lift_outranked(self) -> Steps[bool]:
         ledger = self._ledger
-        for uid, nomination in list(ledger.in_state(State.NOMINATED).items()):
+        kept = {**ledger.in_state(State.NOMINATED), **KeptRoom(self._books).of_restarts()}
+        for uid, nomination in kept.items():
             yield
             if self._outranks(nomination):
                 self._behind[uid] = nomination

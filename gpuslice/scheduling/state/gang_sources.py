@@ -91,6 +91,14 @@ class GangSources:
         terms = {it.unit.owner: self.terms(it) for it in members}
         return sum(it.expected for it in terms.values() if isinstance(it, Terms))
 
+    def remakes(self, member: Membership) -> int:
+        """How many pods of its template its owner keeps running, as far as that is known."""
+        unit = member.unit
+        owner = self.owners.get(unit.owner) if unit.owner else None
+        if not (isinstance(owner, Owner) and owner.runs(unit.copy)):
+            return 0
+        return template.total if (template := owner.templates.get(unit.role)) else 0
+
     def finished(self, member: Membership) -> int:
         """By the status of its Job."""
         job = self.owners.get(member.unit.job) if member.unit.job else None

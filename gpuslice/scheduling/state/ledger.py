@@ -125,7 +125,7 @@ class Ledger:
         self.touched: set[str] = set()
         # The bound pods that are terminating, or are about to be evicted.
         self.leaving: dict[str, Promise] = {}
-        # Of the bound pods.
+        # Of the bound pods, and of the room that is kept for lost members.
         self._by_priority = Counter[int]()
         self._stale: set[str] = set()
         self._trials: list[Trial] = []
@@ -213,7 +213,7 @@ class Ledger:
 
     @property
     def lowest_priority(self) -> float:
-        """Of the bound pods."""
+        """Of the bound pods and the lost members."""
         return min(+self._by_priority, default=inf)
 
     def gpu(self, node: str, card: str) -> Gpu | None:
@@ -359,7 +359,7 @@ class Ledger:
             if promise:
                 self._edit(promise.node).add(uid, promise)
         for each, change in ((old, -1), (promise, 1)):
-            if each and each.state is State.BOUND:
+            if each and each.state in (State.BOUND, State.VACATED):
                 self._by_priority[each.priority] += change
         if promise:
             self._by_state[promise.state][uid] = promise

@@ -13,6 +13,7 @@ from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise
 from gpuslice.scheduling.state.gang_sources import GangKey, GangSources, Minimum
 from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.losses import Losses
 from gpuslice.scheduling.state.succeeded import Succeeded
 
 
@@ -26,6 +27,8 @@ class Run:
     reached: int = 0
     # Members that succeeded and were then deleted.
     cleaned_up: Counter[Membership] = field(default_factory=Counter)
+    # Whether we are evicting all its holders.
+    evicted: bool = False
 
 
 @dataclass(eq=False)
@@ -134,16 +137,19 @@ class Roster:
         self.waiting: dict[Gang, None] = {}
         # By the UID of a member that is gone, and whose room is kept for its replacement.
         self.vacancies: dict[str, Gang] = {}
+        # By UID: bound members that a controller will replace, while they terminate.
+        self.departing: dict[str, Gang] = {}
         self._sources = GangSources()
+        self.losses = Losses(self._sources)
         self._succeeded = Succeeded(self._sources)
         # How many members each owner has.
-        self.owners = Counter[OwnerKey]()
+        self._owners = Counter[OwnerKey]()
 
     def fork(self, ledger: Ledger) -> "Roster":
         """The gangs themselves are shared, so read a gang's members within one step."""
         other = copy(self)
         other._ledger, other._gang_of = ledger, self._gang_of.copy()
-        other.vacancies = self.vacancies.copy()
+        other.vacancies, other.departing = self.vacancies.copy(), self.departing.copy()
         return other
 
     def __iter__(self) -> Iterator[Gang]:
@@ -151,6 +157,21 @@ class Roster:
 
     def gang_of(self, uid: str) -> Gang | None:
         return self._gang_of.get(uid)
+
+    def gang_at(self, key: GangKey) -> Gang:
+        """One with no member is not entered, but takes over the room that its key has kept."""
+        if gang := self._gangs.get(key):
+            return gang
+        gang = Gang(key)
+        for lost in (self.vacancies, self.departing):
+            lost.update({uid: gang for uid, its in lost.items() if its.key == key})
+        return gang
+
+    @property
+    def owners(self) -> set[OwnerKey]:
+        """Those of its members, and of the lost ones."""
+        lost = (it.unit.owner for it in self.losses.members.values())
+        return {*self._owners, *filter(None, lost)}
 
     def resolve(self, membership: Membership) -> Membership:
         return self._sources.resolve(membership)
@@ -160,13 +181,13 @@ class Roster:
     ) -> Gang:
         """The pod must be in no other gang. `terms` are those that its Binding recorded."""
         key = self._sources.key_of(membership)
-        if key not in self._gangs:
-            self._gangs[key] = Gang(key)
-        gang = self._gang_of[uid] = self._gangs[key]
+        gang = self._gang_of[uid] = self._gangs[key] = self.gang_at(key)
         if uid not in gang.members:
+            if self.departing.pop(uid, None):  # It has only left to join anew.
+                self.losses.members.pop(uid, None)
             gang.members[uid] = membership
             gang.stated[membership] += 1
-            self.owners.update(_owners_of(membership))
+            self._owners.update(_owners_of(membership))
             gang.planned_at = -1
         if unbound:
             gang.unbound[uid], self.waiting[gang] = unbound, None
@@ -178,9 +199,9 @@ class Roster:
         if gang := self._gang_of.pop(uid, None):
             gang.stated -= Counter([membership := gang.members.pop(uid)])
             for owner in _owners_of(membership):
-                self.owners[owner] -= 1
-                if not self.owners[owner]:
-                    del self.owners[owner]
+                self._owners[owner] -= 1
+                if not self._owners[owner]:
+                    del self._owners[owner]
             gang.planned_at = -1
             self._no_longer_waits(gang, uid)
             if uid in gang.run.holders:
@@ -209,7 +230,7 @@ class Roster:
         old = self._sources.owners.pop(key, None)
         if owner is not None:
             self._sources.owners[key] = owner
-        if old == owner or key not in self.owners:
+        if old == owner or key not in self._owners:
             return []
         resized = isinstance(old, Owner) and isinstance(owner, Owner) and old.sizes != owner.sizes
         gangs = (it for it in self if any(key in _owners_of(each) for each in it.stated))
@@ -318,7 +339,7 @@ class Roster:
                 terms = self.terms(gang)
             elif terms is None and not member.whole:  # Bound by a release that recorded none.
                 run.reached = max(run.reached, member.minimum)
-            run.holders[uid] = terms
+            run.holders[uid], run.evicted = terms, False
         self._no_longer_waits(gang, uid)
         run.reached = max(run.reached, len(gang.members) - len(gang.unbound))
 

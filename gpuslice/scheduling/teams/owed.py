@@ -21,8 +21,9 @@ class Owed:
         """The teams that have less than a min, while another borrows or room is reserved."""
         self._update()
         nominations = self._books.ledger.in_state(State.NOMINATED).values()
+        vacancies = self._books.roster.vacancies
         if len(self._borrowers) > 1 or (
-            self._under_min and any(it.preempted for it in nominations)
+            self._under_min and (vacancies or any(it.preempted for it in nominations))
         ):
             return self._under_min
         return self._under_min - self._borrowers if self._borrowers else set()
