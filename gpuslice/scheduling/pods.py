@@ -113,6 +113,8 @@ class PendingPod:
     # If it replaces a pod that was moved: the node which that left, and the slice kept for it.
     moved_from: str = ""
     kept: Site | None = None
+    # The terms under which its gang's turn was planned. They may change before it is bound.
+    gang_terms: str | None = None
 
     @property
     def uid(self) -> str:

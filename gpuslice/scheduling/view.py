@@ -202,8 +202,8 @@ class View:
 
     def gang_terms(self, uid: str) -> str | None:
         """What a member's Binding records."""
-        roster = self._books.roster
-        return roster.terms(gang) if (gang := roster.gang_of(uid)) else None
+        pod = self._books.pods.get(uid)
+        return pod.gang_terms if pod and pod.spec.membership else None
 
     @property
     def gang_owners(self) -> Collection[OwnerKey]:

@@ -4,6 +4,7 @@ import pytest
 
 from gpuslice.domain.gang import SCHEDULER_PLUGINS, VOLCANO
 from gpuslice.domain.gang_unit import OwnerKind
+from gpuslice.scheduling.promise import State
 from tests.scheduling.operators import (
     ALL,
     Stage,
@@ -47,6 +48,20 @@ def test_a_gang_that_grows_keeps_running_and_takes_room_as_it_comes(fails_over, 
     play.end("other-0")
     assert evicted_in_time(play, fails_over) == []
     assert play.bound() == {"ray": 4}
+
+
+@either_leader
+@pytest.mark.parametrize("told_by", ["pod-group", "new-pod"])
+def test_a_gang_that_grows_during_its_first_turn_has_grown(fails_over, told_by):
+    play, stated = Stage(2), (RAY, RAY) if told_by == "pod-group" else (size(2), size(3))
+    play.put(VOLCANO, "ray", {"minMember": 2})
+    play.add(*(of_ray(f"ray-{it}", "workers", stated[0]) for it in range(2)))
+    play.scheduler.tick(play.now)
+    assert len(play.scheduler.view.promises(State.HELD)) == 2
+    play.put(VOLCANO, "ray", {"minMember": 3})
+    play.add(of_ray("ray-2", "workers", stated[1]))
+    assert evicted_in_time(play, fails_over) == []
+    assert (play.bound(), list(play.scheduler.view.part_bound_gangs())) == ({"ray": 2}, [])
 
 
 @either_leader

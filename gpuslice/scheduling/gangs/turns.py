@@ -71,6 +71,9 @@ class Turns:
     def begin(self, short: Shortfall, plan: Seating, now: float, *, firm: bool) -> None:
         turn = Turn(short.gang, plan.placements, bool(short.needs), now, now, now, firm)
         self.active[short.gang], short.gang.holdup = turn, Holdup(Wait.TURN)
+        terms = self._roster.terms(short.gang)
+        for pod in turn.placements:
+            pod.gang_terms = terms
         self._wake(pod for pod in turn.placements if pod.tried or self._nodes.are_sampled)
 
     def filter(

@@ -336,9 +336,12 @@ class Roster:
         run, member, promise = gang.run, gang.members[uid], self._ledger.get(uid)
         if promise and promise.footprint.shares and uid not in run.holders:
             if terms is None and uid in gang.unbound:
-                terms = self.terms(gang)
+                planned = gang.unbound[uid].gang_terms
+                terms = self.terms(gang) if planned is None else planned
             elif terms is None and not member.whole:  # Bound by a release that recorded none.
                 run.reached = max(run.reached, member.minimum)
+            if not run.holders:  # It runs from now on, so what it lacks may be growth.
+                gang.planned_at = -1
             run.holders[uid], run.evicted = terms, False
         self._no_longer_waits(gang, uid)
         run.reached = max(run.reached, len(gang.members) - len(gang.unbound))
