@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpuslice.domain import names
+from gpuslice.domain.gang_unit import RAY_HEAD
 from gpuslice.domain.site import Site, decode_site, encode_site
 from gpuslice.kube.api import Api
 from gpuslice.kube.full_pod import FullPod
@@ -12,12 +13,16 @@ from gpuslice.kube.resources import PODS
 
 # Any other controller may well take an eviction for the end of its work.
 _REPLACING_KINDS = ("ReplicaSet", "StatefulSet", "ReplicationController")
+_RAY = "RayCluster"
 # By default such a set makes a whole group again when it loses one pod.
 _IN_A_GROUP = "leaderworkerset.sigs.k8s.io/name"
 
 
 def replacing_controller(pod: Metadata) -> OwnerReference | None:
-    owners = (it for it in pod.owner_references if it.controller and it.kind in _REPLACING_KINDS)
+    # A Ray cluster's state is in its head, and a RayJob fails with it.
+    is_ray_worker = pod.labels.get("ray.io/group", RAY_HEAD) != RAY_HEAD
+    kinds = (*_REPLACING_KINDS, _RAY) if is_ray_worker else _REPLACING_KINDS
+    owners = (it for it in pod.owner_references if it.controller and it.kind in kinds)
     return next(owners, None) or job_owner(pod)
 
 
@@ -38,7 +43,8 @@ def own_consent_of(pod: FullPod) -> bool | None:
     if (consent := consent_of(metadata)) is not None or owner is None:
         return consent
     has_scratch = any(volume.is_scratch_disk for volume in pod.spec.volumes or ())
-    return False if owner.kind == "Job" or _IN_A_GROUP in metadata.labels or has_scratch else None
+    loses_work = owner.kind in ("Job", _RAY) or _IN_A_GROUP in metadata.labels or has_scratch
+    return False if loses_work else None
 
 
 async def show_reservation(api: Api, pod: Metadata, site: Site | None) -> None:

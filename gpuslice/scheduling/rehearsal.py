@@ -242,7 +242,7 @@ class Rehearsal(Scheduler):
 
     def why_not_moved(self, uid: str, now: float, *, asked: bool = False) -> str:
         """Of a bound pod, as a clause. Empty if it may move."""
-        if gang := self._books.roster.gang_of(uid):
+        if (gang := self._books.roster.gang_of(uid)) and uid in gang.run.holders:
             return why_gang_stays(self._books, gang, now)
         if uid not in self._replicas.bound:
             return "no controller would replace it"

@@ -8,15 +8,21 @@ from gpuslice.domain.gang_topology import PREFERRED_TOPOLOGY
 from gpuslice.domain.site import Site, site_of
 from gpuslice.domain.steps import finish
 from gpuslice.kube.autoscalers import DO_NOT_DISRUPT
+from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.moves import own_consent_of, replacing_controller
 from gpuslice.scheduling.actions import Evict
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.plan import Budgets, Plan, Remedy, Stale
 from gpuslice.scheduling.pods import MoveRequest, replica_of
 from gpuslice.scheduling.room.consolidation import consolidate, evacuate, rehouse
+from tests.build import decode
+from tests.scheduling.operators import Stage, of_ray, size
 from tests.scheduling.play import quota
 from tests.scheduling.scatter import MOVABLE, cards_of, cluster, put
 from tests.scheduling.test_moves import kept
 from tests.stack import cards
+
+IN_X = {"nodeSelector": {"rack": "x"}}
 
 
 def two_racks(size=2, annotations=None, **details):
@@ -134,6 +140,57 @@ def test_a_plan_is_stale_once_the_gang_has_another_member():
     play.gang("job", 1, start=2, gpu=100, owner="job")
     assert play.run()["job"] == 3
     assert isinstance(play.scheduler.room.commit(plan, play.now), Stale)
+
+
+def with_a_head(annotations=None, head=None):
+    """Its head has no slice, and is in rack x with the workers."""
+    play, stated = Stage(1), size(3) | (annotations or {})
+    play.add_node("x1", cards("x1", 80, 80), rack="x")
+    play.add(of_ray("ray-head", "headgroup", stated | (head or {}), cpu=1, spec=IN_X))
+    for worker in (of_ray(f"ray-{it}", "workers", stated) for it in range(2)):
+        worker["metadata"]["labels"] |= MOVABLE
+        play.add(worker)
+    assert play.run() == {"ray": 3} and set(play.nodes.values()) == {"x1"}
+    play.add_node("y1", cards("y1", 80, 80), rack="y")
+    play.replaces = True
+    return play
+
+
+@pytest.mark.parametrize("head_restarts", [False, True])
+def test_a_gangs_workers_move_and_its_member_with_no_slice_stays(head_restarts):
+    play = with_a_head()
+    ask(play, plan := drain_plan(play))
+    play.run(0.25)
+    if head_restarts:
+        play.add_node("z1", cards("z1", 80, 80))
+        play.end("ray-head"), play.add(of_ray("ray-head2", "headgroup", size(3), cpu=1))
+    assert (play.run(), sorted(play.evicted), kept(play)) == ({"ray": 3}, ["ray-0", "ray-1"], [])
+    assert {uid: play.nodes[f"{uid}+"] for uid in plan} == {"ray-0": "y1", "ray-1": "y1"}
+
+
+def test_the_member_that_stays_ties_the_others_to_its_domain():
+    play = with_a_head({names.GANG_TOPOLOGY: "rack"})
+    assert drain_plan(play) == {}
+    play.add_node("x2", cards("x2", 80, 80), rack="x")
+    assert {it.node for it in drain_plan(play).values()} == {"x2"}
+
+
+def test_a_mark_on_the_member_that_would_stay_keeps_the_gang():
+    assert drain_plan(with_a_head(head={DO_NOT_DISRUPT: "true"})) == {}
+
+
+def test_defrag_moves_such_a_gang_for_a_waiting_pod():
+    play = with_a_head()
+    play.submit("big", gpu=200, spec=IN_X), play.run()
+    play.scheduler._books.replicas.gangs_may_move = True
+    plan = finish(play.scheduler.room.find("big", Remedy.MOVE, play.now))
+    assert {it.uid for it in plan.victims} == plan.destinations.keys() == {"ray-0", "ray-1"}
+    assert not isinstance(play.scheduler.room.commit(plan, play.now), Stale)
+
+
+def test_a_ray_worker_needs_its_own_consent_and_a_head_never_moves():
+    worker, head = (decode(of_ray("ray-0", it), FullPod) for it in ("workers", "headgroup"))
+    assert (own_consent_of(worker), replacing_controller(head.metadata)) == (False, None)
 
 
 def scattered(**annotations):

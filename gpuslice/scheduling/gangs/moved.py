@@ -51,12 +51,14 @@ def take_up(
             pod.kept = site_of(kept[key].footprint)
         only = {pod.uid: [kept[key].node] for pod, key in keys.items()}
         task = Task.of(short, ledger.closed_nodes())
-        plan = GangPlanner(books).plan(dataclasses.replace(task, pods=[*keys], only=only), budget)
+        # Its operator may have made the members with no slice again too.
+        pods = [it for it in short.waiting if it in keys or not it.demand.containers]
+        plan = GangPlanner(books).plan(dataclasses.replace(task, pods=pods, only=only), budget)
         for pod in keys:
             pod.kept = None
         if not plan.complete:
             return None
-        taken = {keys[pod] for pod in plan.nodes}
+        taken = {keys[pod] for pod in plan.nodes if pod in keys}
         for key in (it for it in kept if it not in taken):
             ledger.put(key, kept[key])
         trial.commit()

@@ -85,8 +85,10 @@ def _keeps_gangs(books: Books, going: Collection[Victim]) -> bool:
     moved = {it.uid for it in going if it.destination}
     for gang in filter(None, {roster.gang_of(uid) for uid in uids}):
         placed = roster.placed(gang)
-        if moved & placed.keys() and placed.keys() - moved:
-            return False
+        if moved & placed.keys():
+            if any(it.footprint.shares for uid, it in placed.items() if uid not in moved):
+                return False
+            continue
         losses = Counter(gang.members[uid].name for uid in uids & placed.keys())
         ends = all(uid in uids or books.teams.protects(it) for uid, it in placed.items())
         if not (ends or losses <= roster.beyond_minimum(gang, placed)):

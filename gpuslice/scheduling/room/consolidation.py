@@ -13,7 +13,7 @@ from gpuslice.domain.site import Site
 from gpuslice.domain.steps import Steps
 from gpuslice.scheduling.plan import Budgets
 from gpuslice.scheduling.promise import Promise, State
-from gpuslice.scheduling.room.gang_moves import keep_slices, movers_with, why_gang_stays
+from gpuslice.scheduling.room.gang_moves import holders_of, keep_slices, movers_with, why_gang_stays
 from gpuslice.scheduling.room.relocator import Relocator
 from gpuslice.scheduling.room.rules import why_not_moved
 from gpuslice.scheduling.state.books import Books
@@ -141,7 +141,7 @@ class _Gathering:
     def _keep_room_for(self, uid: str, barred: Collection[str]) -> Destinations:
         if gang := self._books.roster.gang_of(uid):
             # Off all its nodes if it can, so that one restart frees as much as it may.
-            own = {it.node for it in self._books.roster.placed(gang).values()}
+            own = {it.node for it in holders_of(self._books, gang).values()}
             keep = partial(keep_slices, self._books, gang, as_close=True)
             return keep(own.union(barred)) or keep(barred)
         avoided = self._relocator.barred_nodes(uid).union(barred)

@@ -1,4 +1,8 @@
-"""Find slices for the replacements of a whole gang, in room that is free while it runs."""
+"""Find slices for the replacements of a whole gang, in room that is free while it runs.
+
+A member with no slice, such as a Ray head, is in nobody's way, and a restart could lose its
+state. So it stays.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -24,9 +28,13 @@ _STEPS_PER_MEMBER = 1_500
 
 
 def movers_with(books: Books, uid: str) -> list[str]:
-    """The bound pod, and the rest of its gang."""
-    gang = books.roster.gang_of(uid)
-    return sorted({uid, *(books.roster.placed(gang) if gang else ())})
+    """The bound pod, and those of its gang that move if it does."""
+    holders = holders_of(books, gang) if (gang := books.roster.gang_of(uid)) else {}
+    return sorted(holders) if uid in holders else [uid]
+
+
+def holders_of(books: Books, gang: Gang) -> dict[str, Promise]:
+    return {uid: it for uid, it in books.roster.placed(gang).items() if it.footprint.shares}
 
 
 def why_gang_stays(books: Books, gang: Gang, now: float, *, asked: bool = False) -> str:
@@ -36,13 +44,13 @@ def why_gang_stays(books: Books, gang: Gang, now: float, *, asked: bool = False)
         return "its gang is not running whole"
     for uid in sorted(gang.members.keys() - gang.unbound.keys() | short.placed.keys()):
         promise = books.ledger.in_state(State.BOUND).get(uid)
-        if promise and not promise.footprint.shares:
-            return "a member of its gang has no slice"
-        if promise and uid not in books.replicas.bound:
+        stays = bool(promise and not promise.footprint.shares and uid in short.placed)
+        if promise and promise.footprint.shares and uid not in books.replicas.bound:
             return "no controller would replace a member of its gang"
-        if not relocator.is_replaceable(uid):
+        if not (stays or relocator.is_replaceable(uid)):
             return "a member of its gang is starting or leaving"
-        if why := why_not_moved(books, uid, now, asked=asked):
+        # Its operator may restart one that stays, so its protections hold too.
+        if why := why_not_moved(books, uid, now, asked=asked or stays):
             lacks = f'lacks the label {MOVABLE}: "true"'
             return f"a member of its gang {lacks if why is Protection.NO_CONSENT else why.value}"
     return ""
@@ -56,15 +64,17 @@ def keep_slices(
     *,
     as_close: bool = False,
 ) -> dict[str, Promise]:
-    """By the UID of each member, or empty. They keep its topology, and are on none of its cards.
+    """By the UID of each holder, or empty. They keep its topology, and are on none of its cards.
 
     With `as_close`, they may span no more of its preferred domains than it does now.
     """
-    ledger, old = books.ledger, books.roster.placed(gang)
+    ledger, old = books.ledger, holders_of(books, gang)
+    staying = (it for it in books.roster.placed(gang).items() if it[0] not in old)
     pods = {uid: _replacement(books, gang, uid, to[uid] if to else None) for uid in sorted(old)}
     task = Task(
         pods=[*pods.values()],
         needs=Counter(gang.members[uid].name for uid in pods),
+        anchors=[(gang.members[uid], it.node) for uid, it in staying],
         topology_key=required_by(gang.stated),
         preferred=() if to else preferred_by(gang.stated),
         only={

@@ -222,6 +222,8 @@ class Victims:
         placed = self._members_of(gang).placed
         reclaimed = any(map(self._is_taken_back, placed))
         staying = {it for it in placed if reclaimed and self.protected.get(it) is Protection.LABEL}
+        if any(self._reasons.get(uid) is Reason.MOVED for uid in placed):
+            staying = {uid for uid, it in placed.items() if not it.footprint.shares}
         vacated = (uid for uid, its in self._roster.vacancies.items() if its is gang)
         uids = (uid for uid in (*placed, *vacated) if uid not in staying)
         return {uid: promise for uid in uids if (promise := self._ledger.get(uid))}
