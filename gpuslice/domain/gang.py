@@ -8,7 +8,14 @@ import msgspec
 from msgspec import Struct
 
 from gpuslice.domain import names
-from gpuslice.domain.gang_topology import NO_LEVELS, Levels, parse_levels, parse_required
+from gpuslice.domain.gang_topology import (
+    NO_LEVELS,
+    NO_WISHES,
+    Levels,
+    Wishes,
+    parse_levels,
+    parse_required,
+)
 from gpuslice.domain.gang_unit import (
     LWS_EXCLUSIVE,
     VOLCANO_TASK,
@@ -64,7 +71,7 @@ class PodGroup(Struct, frozen=True):
     joined: frozenset[str] = frozenset()
     # The minimum of each role, by `Membership.task`.
     roles: tuple[tuple[str, int], ...] = ()
-    topology_key: str = ""
+    topology: Wishes = NO_WISHES
     generation: int = 0
 
 
@@ -86,8 +93,8 @@ class Membership(Struct, frozen=True, kw_only=True, cache_hash=True):
     # A node label of which all members must have the same value.
     topology_key: str = ""
     levels: Levels = NO_LEVELS
-    # Whether the roster has taken that from its PodGroup.
-    inherits_topology: bool = False
+    # What of those the roster has taken from its PodGroup or its owner.
+    inherited: Wishes = NO_WISHES
     # The UID of what would replace the pod.
     controller: str = ""
     # Members that have the same topology key and rule here keep apart. No key means the node.

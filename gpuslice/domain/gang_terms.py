@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuslice.domain import names
 from gpuslice.domain.gang import ALL, MAX_GANG_SIZE, Holdup, Membership, PodGroup, Wait
+from gpuslice.domain.gang_topology import NO_WISHES, Wishes
 
 
 class Template(Struct, frozen=True, kw_only=True):
@@ -39,6 +40,7 @@ class Owner(Struct, frozen=True, kw_only=True):
     live: bool = True
     # Of a LeaderWorkerSet: how many groups it has, each of which is a gang.
     groups: int | None = None
+    topology: Wishes = NO_WISHES
 
     def runs(self, copy: str) -> bool:
         """Whether it would make a lost pod again, which had this `Unit.copy`."""

@@ -18,6 +18,9 @@ KUEUE_PREFERRED = "kueue.x-k8s.io/podset-preferred-topology"
 KUEUE_SET_GROUP = "kueue.x-k8s.io/podset-group-name"
 # Kueue writes this where it heeds topology itself. Its node selectors then say where pods go.
 KUEUE_WORKLOAD = "kueue.x-k8s.io/workload"
+# These divide a gang into parts, each with a domain of its own. We do not.
+_KUEUE_SLICES = "kueue.x-k8s.io/podset-slice-"
+_KAI_SEGMENTS = "kai.scheduler/segment-"
 # The labels by which operators tell apart the templates that Kueue calls pod sets.
 _SET_LABELS = (
     "jobset.sigs.k8s.io/replicatedjob-name",
@@ -37,9 +40,24 @@ class Levels(Struct, frozen=True, order=True):
     # The members of one pod set must have the same value of this. Other sets may be elsewhere.
     set_key: str = ""
     pod_set: str = ""
+    # The annotations that ask for more than this.
+    unheeded: tuple[str, ...] = ()
+
+
+class Wishes(Struct, frozen=True):
+    """Of a PodGroup or a workload, for the members that state none."""
+
+    required: str = ""
+    preferred: str = ""
 
 
 NO_LEVELS = Levels()
+NO_WISHES = Wishes()
+
+
+def wishes_on(workload: Mapping[str, str]) -> Wishes:
+    """KAI reads these annotations there. What is no key is named as one that no node has."""
+    return Wishes(*(workload.get(it, "").strip()[:317] for it in (KAI_REQUIRED, KAI_PREFERRED)))
 
 
 def parse_required(annotations: Mapping[str, str]) -> str:
@@ -54,10 +72,12 @@ def parse_levels(labels: Mapping[str, str], annotations: Mapping[str, str]) -> L
         or _keys(kueues, KUEUE_PREFERRED)
         or _keys(annotations, KAI_PREFERRED)
     )
+    parts = (_KAI_SEGMENTS, _KUEUE_SLICES) if kueues else (_KAI_SEGMENTS,)
+    unheeded = tuple(sorted(it for it in annotations if it.startswith(parts))[:MAX_LEVELS])
     if not (set_key := "".join(_keys(kueues, KUEUE_REQUIRED))):
-        return Levels(preferred)
+        return Levels(preferred, unheeded=unheeded)
     template = next((labels[it] for it in _SET_LABELS if it in labels), "")
-    return Levels(preferred, set_key, annotations.get(KUEUE_SET_GROUP, template)[:253])
+    return Levels(preferred, set_key, annotations.get(KUEUE_SET_GROUP, template)[:253], unheeded)
 
 
 def _keys(annotations: Mapping[str, str], name: str, most: int = 1) -> tuple[str, ...]:

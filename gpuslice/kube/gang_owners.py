@@ -7,6 +7,7 @@ import msgspec
 
 from gpuslice.domain import names
 from gpuslice.domain.gang_terms import Owner, Template
+from gpuslice.domain.gang_topology import wishes_on
 from gpuslice.domain.gang_unit import (
     FIRST,
     LEADER,
@@ -293,6 +294,7 @@ OWNERS = {
 _MAKERS = {
     ("batch/v1", "CronJob"): ("Job", "jobTemplate", "spec"),
     ("ray.io/v1", "RayJob"): ("RayCluster", "rayClusterSpec"),
+    ("ray.io/v1", "RayCronJob"): ("RayCluster", "jobTemplate", "rayClusterSpec"),
     ("ray.io/v1", "RayService"): ("RayCluster", "rayClusterConfig"),
 }
 
@@ -302,10 +304,11 @@ def owner_in(document: Json, namespace: str) -> tuple[OwnerKey, Owner | str] | N
     version, written = str(document.get("apiVersion")), str(document.get("kind"))
     name, *path = _MAKERS.get((version, written), (written,))
     if path:
-        spec = document.get("spec")
-        for key in path:
-            spec = spec.get(key) if isinstance(spec, dict) else None
-        document = {"metadata": document.get("metadata", {}), "spec": spec}
+        metadata = _at(document, "metadata") or {}
+        if path[0] == "jobTemplate" and isinstance(metadata, dict):  # It passes on only these.
+            passed = _at(document, "spec", "jobTemplate", "metadata", "annotations")
+            metadata = metadata | {"annotations": passed or {}}
+        document = {"metadata": metadata, "spec": _at(document, "spec", *path)}
     for kind, reader in OWNERS.items():
         if reader.resource.api_version == version and kind.split()[-1] == name:
             workload = decode_object(msgspec.json.encode(document), OwnerObject)
@@ -313,6 +316,12 @@ def owner_in(document: Json, namespace: str) -> tuple[OwnerKey, Owner | str] | N
             workload.metadata.name = workload.metadata.name or "unnamed"
             return (kind, workload.metadata.key), owner_of(kind, workload)
     return None
+
+
+def _at(value: object, *keys: str) -> object:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def _is_live(workload: OwnerObject) -> bool:
@@ -338,6 +347,7 @@ def owner_of(kind: OwnerKind, workload: OwnerObject) -> Owner | str:
             uid=metadata.uid,
             generation=metadata.generation,
             finished=msgspec.json.decode(status, type=_JobStatus).finished,
+            topology=wishes_on(metadata.annotations),
             live=_is_live(workload),
             groups=spec.replicas if isinstance(spec, _LeaderWorkerSet) else None,
         )

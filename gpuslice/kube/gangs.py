@@ -17,6 +17,7 @@ from gpuslice.domain.gang import (
     parse_joined,
     parse_membership,
 )
+from gpuslice.domain.gang_topology import Wishes
 from gpuslice.domain.gang_unit import Controller
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.full_pod import FullPod
@@ -43,6 +44,7 @@ _HEEDED = {
     "subGroups.minMember",
     "topologyConstraint.topology",
     "topologyConstraint.requiredTopologyLevel",
+    "topologyConstraint.preferredTopologyLevel",
     "schedulingPolicy.basic",
     "schedulingPolicy.gang.minCount",
     "schedulingConstraints.topology.key",
@@ -90,6 +92,7 @@ class _SubGroup(Fields):
 
 class _Level(Fields):
     required_topology_level: str = ""
+    preferred_topology_level: str = ""
 
 
 class _Gang(Fields):
@@ -138,11 +141,11 @@ class _PodGroupSpec(Fields):
         return leaves or ({} if self.overrules_tasks else self.min_task_member or {})
 
     @property
-    def topology_key(self) -> str:
-        if self.topology_constraint:
-            return self.topology_constraint.required_topology_level
+    def topology(self) -> Wishes:
+        if levels := self.topology_constraint:
+            return Wishes(levels.required_topology_level, levels.preferred_topology_level)
         keys = self.scheduling_constraints and self.scheduling_constraints.topology
-        return keys[0].key if keys else ""
+        return Wishes(keys[0].key if keys else "")
 
 
 def pod_group_of(group: PodGroupObject) -> PodGroup | str:
@@ -159,7 +162,7 @@ def pod_group_of(group: PodGroupObject) -> PodGroup | str:
                 raise RequestError(f"{what} is {least}, and must be 0 to {MAX_GANG_SIZE:,}")
         joined = parse_joined(metadata.key, metadata.annotations)
         minimums = tuple(sorted(spec.roles.items()))
-        return PodGroup(spec.minimum, joined, minimums, spec.topology_key, metadata.generation)
+        return PodGroup(spec.minimum, joined, minimums, spec.topology, metadata.generation)
     except (*UNREADABLE, RequestError) as error:
         return f"PodGroup {metadata.key} cannot be read: {cause_of(error)}"
 

@@ -18,7 +18,7 @@ from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.site import Site
 from gpuslice.domain.steps import finish
-from gpuslice.scheduling.gangs.domains import unknown_preferred, unknown_required
+from gpuslice.scheduling.gangs.domains import unknown_required, unmet_wishes
 from gpuslice.scheduling.gangs.planner import Task, lead_of
 from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.patience import Patience
@@ -48,8 +48,8 @@ class GangTrial(NamedTuple):
     # The member by which it claims room.
     lead: str = ""
     topology_key: str = ""
-    # A clause, if no node has a label that it prefers.
-    unknown_level: str = ""
+    # A clause about what it asks of the topology in vain.
+    unmet_wishes: str = ""
     # The UIDs of the members that hold cards while it is below its minimum.
     bound: Collection[str] = ()
     # Whether it fits. If so its members have their slices. Either way: where each that fits goes.
@@ -201,7 +201,7 @@ class Rehearsal(Scheduler):
         return trial._replace(
             lead=lead_of(task.pods).uid,
             topology_key=task.topology_key or max(it.levels.set_key for it in gang.stated),
-            unknown_level=unknown_preferred(self._nodes, gang.stated),
+            unmet_wishes=unmet_wishes(self._nodes, gang.stated),
             bound=[*short.placed] if short.may_be_released else (),
             fits=seating.complete,
             nodes={pod.uid: node for pod, node in (seating.nodes | extras).items()},

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from gpuslice.domain import names
-from gpuslice.domain.gang import parse_membership
+from gpuslice.domain.gang import KAI, parse_membership
 from gpuslice.domain.gang_topology import (
     KAI_PREFERRED,
     KAI_REQUIRED,
@@ -15,7 +15,9 @@ from gpuslice.domain.gang_topology import (
     KUEUE_WORKLOAD,
     PREFERRED_TOPOLOGY,
 )
-from tests.scheduling.play import Play
+from gpuslice.domain.gang_unit import OwnerKind
+from gpuslice.scheduling.actions import Report
+from tests.scheduling.operators import Stage, job_spec, of_job
 from tests.stack import cards
 
 BLOCK, RACK = "example.com/block", "example.com/rack"
@@ -30,7 +32,7 @@ JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 
 def hall(**nodes_by_rack):
     """Nodes of one card. Rack a1 is rack 1 of block a, so racks' names recur in each block."""
-    play = Play()
+    play = Stage(0)
     for rack, count in nodes_by_rack.items():
         for name in (f"{rack}n{index}" for index in range(count)):
             play.add_node(name, cards(name, 80), **{BLOCK: rack[0], RACK: rack[1]})
@@ -121,6 +123,53 @@ def test_kueues_requirement_is_about_each_pod_set(more, racks):
     play.gang("job", 1, size=7, start=6, spec={"nodeSelector": {"kubernetes.io/hostname": "cpu"}})
     play.run()
     assert racks_of(play, "job") == racks | {"cp": 1}
+
+
+@pytest.mark.parametrize("where", ["pod-group", "workload"])
+@pytest.mark.parametrize(
+    ("members", "own", "racks"),
+    [(3, {}, {"b2": 3}), (8, {}, {}), (3, {PREFERRED_TOPOLOGY: BLOCK}, {"a1": 2, "a2": 1})],
+)
+def test_kais_levels_count_where_kai_reads_them_unless_the_template_has_its_own(
+    where, members, own, racks
+):
+    play, group, stated = hall(a1=2, a2=1, b1=4, b2=3), {"minMember": members}, {}
+    if where == "pod-group":
+        levels = {"requiredTopologyLevel": BLOCK, "preferredTopologyLevel": RACK}
+        group["topologyConstraint"] = levels
+    else:
+        stated = SPELLINGS[2]
+    play.add(*(of_job(f"job-{it}", "job", {"pod-group-name": "g"} | own) for it in range(members)))
+    play.put(OwnerKind.JOB, "job", job_spec(members, {}), annotations=stated)
+    play.put(KAI, "g", group)
+    play.run()
+    assert racks_of(play, "job") == racks
+
+
+def test_a_level_that_is_taken_off_the_workload_no_longer_holds():
+    play = hall(a1=1, b1=1)
+    play.put(OwnerKind.JOB, "job", job_spec(2), annotations={KAI_REQUIRED: "blok"})
+    play.add(of_job("job-0", "job"), of_job("job-1", "job"))
+    assert play.run() == {} and f"did you mean {BLOCK}" in play.refusals["job-0"]
+    play.put(OwnerKind.JOB, "job", job_spec(2))
+    assert play.run() == {"job": 2}
+
+
+@pytest.mark.parametrize(
+    ("key", "more", "is_named"),
+    [
+        ("kueue.x-k8s.io/podset-slice-size", {}, True),
+        ("kueue.x-k8s.io/podset-slice-size", {KUEUE_WORKLOAD: "job-1f3"}, False),
+        ("kai.scheduler/segment-size", {}, True),
+    ],
+)
+def test_annotations_that_divide_a_gang_are_named_when_it_binds(key, more, is_named):
+    play, actions = hall(a1=2), []
+    play.gang("job", 2, gpu=100, annotations={key: "1"} | more)
+    carry_out, play._carry_out = play._carry_out, lambda it: (actions.append(it), carry_out(it))
+    assert play.run() == {"job": 2}
+    (report,) = (it for it in actions if type(it) is Report)
+    assert report.note == f"gpuslice does not heed its {key}" * is_named
 
 
 def test_a_pod_that_kueue_has_placed_goes_where_kueue_says():

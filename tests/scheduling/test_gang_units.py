@@ -293,6 +293,7 @@ def test_kubernetes_own_pod_group_gives_a_minimum_and_a_topology():
         ),
         ({"subGroups": [{"name": "a"}, {"name": "b", "parent": "a"}]}, "subGroups.parent"),
         ({"disruptionMode": {"single": {}}}, "disruptionMode.single"),
+        ({"topologyConstraint": {"topology": "t", "preferredTopologyLevel": "rack"}}, ""),
         ({"disruptionMode": "Pod"}, "disruptionMode"),
     ],
 )
@@ -312,6 +313,13 @@ def test_the_manuals_examples_have_the_sizes_that_it_says():
     assert owners[OwnerKind.JOBSET, "ns/train"].sizes == {"workers": 4}
     assert owners[OwnerKind.LEADER_WORKER_SET, "ns/serve"].sizes == {"leader": 1, "worker": 3}
     assert owners[OwnerKind.RAY_CLUSTER, "ns/ray"].sizes == {"headgroup": 1, "gpus": 3}
+
+
+def test_a_ray_cronjob_in_a_file_has_the_size_of_its_clusters():
+    cluster = {"workerGroupSpecs": [{"groupName": "w", "replicas": 2}]}
+    cron = {"apiVersion": "ray.io/v1", "kind": "RayCronJob", "metadata": {"name": "nightly"}}
+    key, owner = owner_in(cron | {"spec": {"jobTemplate": {"rayClusterSpec": cluster}}}, "ns")
+    assert (key, owner.sizes) == ((OwnerKind.RAY_CLUSTER, "ns/nightly"), {"headgroup": 1, "w": 2})
 
 
 def test_a_cronjob_in_a_file_has_the_size_of_its_jobs():

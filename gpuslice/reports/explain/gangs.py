@@ -78,7 +78,7 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
     else:
         outcome = await _place(dry_run, gang, members)
         outcome.advice[:0] = [] if outcome.placed else own_reservations(dry_run, members)
-        outcome.advice += [f"Note that {gang.unknown_level}."] * bool(gang.unknown_level)
+        outcome.advice += [f"Note that {gang.unmet_wishes}."] * bool(gang.unmet_wishes)
     for uid in members:
         scheduler.leave_gang(uid)
     return outcome

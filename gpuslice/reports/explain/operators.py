@@ -222,7 +222,7 @@ def _is_submitter(template: Template) -> bool:
 
 
 def _ray_spec(document: Json) -> Json:
-    spec = mapping_at(document, "spec")
+    spec = mapping_at(document, "spec", "jobTemplate") or mapping_at(document, "spec")
     return mapping_at(spec, "rayClusterSpec") or mapping_at(spec, "rayClusterConfig") or spec
 
 

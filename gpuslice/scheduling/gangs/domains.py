@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from gpuslice.domain.gang import Membership
-from gpuslice.domain.gang_topology import NO_LEVELS, Levels
+from gpuslice.domain.gang_topology import MAX_LEVELS, NO_LEVELS, Levels
 from gpuslice.scheduling.state.nodes import Nodes
 
 # Racks of different blocks may have the same name, so a domain is known by all its values.
@@ -109,8 +109,14 @@ def unknown_required(nodes: Nodes, members: Collection[Membership]) -> str:
     return _unknown(nodes, sorted(keys - {""}), "requires")
 
 
-def unknown_preferred(nodes: Nodes, members: Collection[Membership]) -> str:
-    return _unknown(nodes, preferred_by(members), "prefers")
+def unmet_wishes(nodes: Nodes, members: Collection[Membership]) -> str:
+    """A clause about what it asks for in vain, and starts without."""
+    unheeded = sorted({key for it in members for key in it.levels.unheeded})[:MAX_LEVELS]
+    clauses = (
+        _unknown(nodes, preferred_by(members), "prefers"),
+        f"gpuslice does not heed its {', '.join(unheeded)}" * bool(unheeded),
+    )
+    return ", and ".join(filter(None, clauses))
 
 
 def _unknown(nodes: Nodes, keys: Iterable[str], verb: str) -> str:

@@ -13,7 +13,7 @@ from gpuslice.domain.gang import Holdup, Wait
 from gpuslice.domain.placement import Placement, SearchBudget
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling.actions import Action, Bind, Dismiss, Report, Wake
-from gpuslice.scheduling.gangs.domains import unknown_preferred
+from gpuslice.scheduling.gangs.domains import unmet_wishes
 from gpuslice.scheduling.gangs.planner import GangPlanner, Task
 from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.pods import PendingPod
@@ -209,7 +209,7 @@ class Turns:
         if not turn.placements:
             gang = turn.gang
             if turn.together and pods:
-                note = unknown_preferred(self._nodes, gang.stated)
+                note = unmet_wishes(self._nodes, gang.stated)
                 self.actions.append(Report(pods[0].spec, turn.bound, note=note))
             self.end(gang, "")
             gang.declined.clear()

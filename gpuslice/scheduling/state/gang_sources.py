@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
 from gpuslice.domain.gang_terms import Owner, Terms, terms_of
+from gpuslice.domain.gang_topology import Wishes
 from gpuslice.domain.gang_unit import OwnerKey, OwnerKind
 
 
@@ -39,15 +40,22 @@ class GangSources:
         return terms_of(member, self.pod_groups.get((member.api_group, member.gang)), owner)
 
     def resolve(self, member: Membership) -> Membership:
-        """With the role by which it counts now, and its PodGroup's topology if it has none."""
-        terms, group = self.terms(member), self._group(member)
+        """With the role by which it counts now, and the topology that it inherits."""
+        terms, inherited = self.terms(member), self._inherited(member)
         role = terms.role if isinstance(terms, Terms) else ""
-        own = "" if member.inherits_topology else member.topology_key
-        key = own or (group.topology_key if group else "")
         name = f"{member.gang}#{role}" if role else member.gang
-        if (name, key) == (member.name, member.topology_key):
+        if (name, inherited) == (member.name, member.inherited):
             return member
-        return replace(member, name=name, topology_key=key, inherits_topology=key != own)
+        key, preferred = _own_topology(member)
+        return replace(
+            member,
+            name=name,
+            topology_key=key or inherited.required,
+            levels=replace(
+                member.levels, preferred=preferred or (*filter(None, [inherited.preferred]),)
+            ),
+            inherited=inherited,
+        )
 
     def key_of(self, member: Membership) -> GangKey:
         group, terms = self._group(member), self.terms(member)
@@ -104,6 +112,25 @@ class GangSources:
         job = self.owners.get(member.unit.job) if member.unit.job else None
         return job.finished if isinstance(job, Owner) and job.uid == member.controller else 0
 
+    def _inherited(self, member: Membership) -> Wishes:
+        """For a level that it does not state: its PodGroup's, or else its owner's."""
+        owner = self.owners.get(member.unit.owner) if member.unit.owner else None
+        sources = (self._group(member), owner)
+        wishes = [it.topology for it in sources if isinstance(it, PodGroup | Owner)]
+        key, preferred = _own_topology(member)
+        return Wishes(
+            "" if key else next((it.required for it in wishes if it.required), ""),
+            "" if preferred else next((it.preferred for it in wishes if it.preferred), ""),
+        )
+
     def _group(self, member: Membership) -> PodGroup | None:
         group = self.pod_groups.get((member.api_group, member.gang))
         return group if isinstance(group, PodGroup) else None
+
+
+def _own_topology(member: Membership) -> tuple[str, tuple[str, ...]]:
+    """The key that its own annotations require, and those that they prefer."""
+    return (
+        "" if member.inherited.required else member.topology_key,
+        () if member.inherited.preferred else member.levels.preferred,
+    )
