@@ -404,6 +404,7 @@ class Scheduler:
         self._reservations.renew(now)
         self._gangs.kept.renew_reservation()
         self.room.gathering.take_freed_room(now)
+        self._gangs.line.give_way(now, SearchBudget(steps / 2))
         self._waitlist.offer_freed_room(now, budget := SearchBudget(steps))
         self._gangs.line.give_turns(now, SearchBudget(steps / 2))
         return budget

@@ -3,8 +3,9 @@
 import pytest
 
 from gpuslice.scheduling.patience import Patience
-from tests.scheduling.play import Play
+from tests.scheduling.play import Play, quota
 from tests.scheduling.test_gangs import EIGHT, four_nodes, held
+from tests.stack import cards
 
 RDMA = {"example.com/rdma": 1}
 VOLUME = {"spec": {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}}
@@ -44,12 +45,24 @@ def test_nor_do_gangs_that_only_a_turn_shows_to_be_stuck():
     assert play.run(4) == {"sound": 2}
 
 
-def test_nor_do_they_starve_a_single_pod():
+@pytest.mark.parametrize(("clashes", "after"), [(False, 1), (False, 20), (False, 400), (True, 400)])
+@pytest.mark.parametrize("lacks", ["cards", "max"])
+def test_nor_do_they_keep_a_single_pod_waiting(clashes, after, lacks):
     play = Play(a=EIGHT)
+    if lacks == "max":
+        play.add_node("b", cards("b", 80)), play.quotas(quota("default", 0, 800))
+    play.clashes = clashes
     ten_that_cannot_start(play, gpu=400)
-    play.run(400)
+    play.run(after)
     play.submit("single", gpu=100)
-    assert play.run(17) == {"single": 1}
+    assert play.run(4.5) == {"single": 1}
+
+
+def test_a_pod_that_would_not_fit_anyway_ends_no_turn():
+    play = Play(a=EIGHT)
+    play.offers = lambda spec, node: spec.uid != "slow-1"
+    play.gang("slow", 2, gpu=400), play.run(1), play.submit("huge", gpu=900), play.run(10)
+    assert held(play) == {"slow-0", "slow-1"}
 
 
 def test_gangs_in_doubt_take_turns_in_rotation():

@@ -1,7 +1,7 @@
 """Which waiting gang gets a turn. One that is part-bound goes first; the rest queue as pods do.
 
 Only a turn shows whether kube-scheduler will place a gang. So those in doubt go last, in rotation,
-and their slow turns give way to any gang that is less so.
+and their slow turns give way to any gang that is less so, and to single pods.
 """
 
 from collections import Counter
@@ -27,6 +27,8 @@ from gpuslice.scheduling.teams.team import Total
 from gpuslice.scheduling.teams.usage import Teams
 
 _PLAN_STEPS = 8
+# How often single pods are tried in the room of the slow turns.
+_LOOK_SECONDS = 1.0
 
 
 class Line:
@@ -41,6 +43,47 @@ class Line:
         self._kept = kept
         # The gangs whose turns would give way.
         self._yielding: dict[Gang, Doubt] = {}
+        self._looks_at = 0.0
+
+    def give_way(self, now: float, budget: SearchBudget) -> None:
+        """End the slow turns in doubt whose room a single pod needs, before that is offered."""
+        yielding = [it for it in self._yielding if it in self._turns.active]
+        if not yielding or now < self._looks_at:
+            return
+        self._looks_at = now + _LOOK_SECONDS
+        roomless = (pod for pod in self._waitlist if not self._ledger.has_room(pod.uid))
+        kinds = {(it.spec.namespace, it.demand, it.spec.rules): it for it in roomless}
+        held = {it: [pod.uid for pod in self._turns.active[it].placements] for it in yielding}
+        for pod in sorted(kinds.values(), key=lambda it: it.rank):
+            if budget.spent:
+                return
+            if in_the_way := self._in_the_way_of(pod, held, budget):
+                for gang in in_the_way:
+                    reason = "kube-scheduler had not placed all of it when a pod needed its room"
+                    self._turns.fail(gang, reason, now)
+                return
+
+    def _in_the_way_of(
+        self, pod: PendingPod, held: Mapping[Gang, Sequence[str]], budget: SearchBudget
+    ) -> list[Gang]:
+        """The gangs that hold room on a node where the pod would else fit, or under its max."""
+        books, ledger = self._books, self._ledger
+        promises = {it: [ledger.in_state(State.HELD)[uid] for uid in held[it]] for it in held}
+        team = books.teams.of(pod.spec) if books.fitter.at_limit(pod) else None
+        nodes = {it.node for some in promises.values() for it in some}
+        suitable = (it for it in books.nodes.suitable(pod.spec.rules) if team or it in nodes)
+        budget.steps -= _PLAN_STEPS
+        with ledger.what_if():
+            for uid in (uid for uids in held.values() for uid in uids):
+                ledger.drop(uid)
+            open_to_it = [it for it in suitable if it not in pod.declined]
+            fitting = books.fitter.filter(pod, open_to_it, budget)[0] if open_to_it else []
+            node = next((it for it in fitting if ledger.placer.node(it).hosts(pod.demand)), None)
+        return [
+            gang
+            for gang, some in promises.items()
+            if node and any(it.node == node or (team and books.teams.of(it) is team) for it in some)
+        ]
 
     def give_turns(self, now: float, budget: SearchBudget) -> None:
         self._note_slow_turns(now)
@@ -199,10 +242,11 @@ class Line:
             for other in yielding
             for pod in self._turns.active[other].placements
         }
+        may_displace = short.is_part_bound or not doubt_of(gang, now)
         behind = {
             uid: it
             for uid, it in ledger.in_state(State.NOMINATED).items()
-            if short.is_part_bound or not has_failed_lately(gang, now)
+            if may_displace
             if uid not in gang.nominees and self._goes_before(short, pods[uid], it)
         }
         for lifted in [{}, *filter(None, [held, behind and held | behind])]:
