@@ -25,6 +25,7 @@ from gpuslice.kube.resources import PODS
 from gpuslice.runtime.process import run_together
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.enqueuer import Enqueuer
+from gpuslice_extender.gang_terms import clear_outdated_terms
 
 LOOK_SECONDS = 0.25
 WARN_SECONDS = 1.0
@@ -57,6 +58,7 @@ class GangWatch:
             self._enqueuer.run(why_closed),
             self._events.run(),
             self._warn(why_closed),
+            clear_outdated_terms(self._api, self._scheduler.view, why_closed),
             *map(self._follow_owners, OWNERS),
             *(run_beside_its_crd(self._api, *each) for each in self._pod_groups.items()),
         )

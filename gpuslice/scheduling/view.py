@@ -205,6 +205,11 @@ class View:
         pod = self._books.pods.get(uid)
         return pod.gang_terms if pod and pod.spec.membership else None
 
+    def outdated_gang_terms(self) -> dict[str, Promise]:
+        """The members whose recorded terms would mislead a new leader."""
+        uids = (uid for gang in self._books.roster for uid in gang.run.outdated)
+        return {uid: promise for uid in uids if (promise := self._ledger.get(uid))}
+
     @property
     def gang_owners(self) -> Collection[OwnerKey]:
         return self._books.roster.owners

@@ -9,7 +9,7 @@ from gpuslice.domain.gang import BOUND_UNDER
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.extender.test_preemption import CLAIMS, VOLUMES
 from tests.proxy import Fault
-from tests.scheduling.operators import of_jobset, replicated_job
+from tests.scheduling.operators import of_jobset, of_ray, replicated_job, size
 from tests.stack import limits, pod_manifest
 from tests.support import kinds
 from tests.support.cluster import PODS
@@ -95,6 +95,21 @@ def test_a_jobset_has_its_size_from_its_owner_and_its_bindings_record_that(stack
     stack.admin.create(PODS, second)
     for name in ("set-w-0-0", "set-w-1-0"):
         assert stack.bound(name)["metadata"]["annotations"][BOUND_UNDER] == "2/1"
+
+
+def test_the_record_is_cleared_once_a_member_that_succeeded_is_deleted(stack):
+    add_nodes(stack, "a")
+    stack.start_scheduling()
+    stack.admin.create(PODS, of_ray("ray-0", "workers", size(2)))
+    stack.finish("ray-0")
+    stack.admin.create(PODS, of_ray("ray-1", "workers", size(2)))
+
+    def terms():
+        return stack.bound("ray-1")["metadata"]["annotations"][BOUND_UNDER]
+
+    assert terms() == "2/0"
+    stack.admin.delete(f"{PODS}/ray-0")
+    eventually(lambda: terms() == "")
 
 
 @pytest.mark.parametrize("subresources", [{}, {"status": {}}], ids=["plain", "status"])

@@ -113,6 +113,8 @@ class Stage(Play):
             self.end(uid)
 
     def fail_over(self):
+        for uid in self.scheduler.view.outdated_gang_terms():  # As the extender has by then.
+            self._manifests[uid]["metadata"]["annotations"][BOUND_UNDER] = ""
         super().fail_over()
         for key in self._sources:
             self._show(*key)

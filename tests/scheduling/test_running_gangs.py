@@ -161,13 +161,14 @@ def test_a_jobs_last_pod_starts_though_all_the_others_are_deleted():
     assert play.run() == {"job": 1}
 
 
-def test_a_succeeded_member_still_counts_once_it_is_deleted():
+@either_leader
+def test_a_succeeded_member_still_counts_once_it_is_deleted(fails_over):
     play = ray(2, 2)
     play.succeed("ray-0")
     play.scheduler.member_succeeded("ray-0", None)
     play.pods("other", 1, gpu=100)
     play.add(of_ray("ray-2", "workers", RAY))
-    assert evicted_in_time(play, fails_over=False) == []
+    assert evicted_in_time(play, fails_over) == []
 
 
 @pytest.mark.parametrize(

@@ -47,13 +47,12 @@ class GangSources:
         if (name, inherited) == (member.name, member.inherited):
             return member
         key, preferred = _own_topology(member)
+        preferred = (inherited.preferred,) if inherited.preferred else preferred
         return replace(
             member,
             name=name,
             topology_key=key or inherited.required,
-            levels=replace(
-                member.levels, preferred=preferred or (*filter(None, [inherited.preferred]),)
-            ),
+            levels=replace(member.levels, preferred=preferred),
             inherited=inherited,
         )
 

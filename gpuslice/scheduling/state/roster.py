@@ -30,6 +30,12 @@ class Run:
     # Whether we are evicting all its holders.
     evicted: bool = False
 
+    @property
+    def outdated(self) -> list[str]:
+        """The holders whose terms count on a member that is gone without a trace."""
+        is_traced = all(it.unit.job for it in self.cleaned_up)
+        return [] if is_traced else [uid for uid, terms in self.holders.items() if terms]
+
 
 @dataclass(eq=False)
 class Gang:
@@ -343,6 +349,8 @@ class Roster:
             if not run.holders:  # It runs from now on, so what it lacks may be growth.
                 gang.planned_at = -1
             run.holders[uid], run.evicted = terms, False
+        elif terms == "" and uid in run.holders:
+            run.holders[uid] = terms
         self._no_longer_waits(gang, uid)
         run.reached = max(run.reached, len(gang.members) - len(gang.unbound))
 
