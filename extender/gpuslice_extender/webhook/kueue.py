@@ -15,7 +15,7 @@ from gpuslice.domain.demand import Demand
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.request import normal_form
 from gpuslice.formats.yaml_reader import load_document
-from gpuslice.kube.api import Api, ApiError, KubeError
+from gpuslice.kube.api import Api, ApiError, Json, KubeError
 from gpuslice.kube.objects import Fields, Metadata
 from gpuslice.kube.resources import CONFIG_MAPS, Resource
 from gpuslice_extender.webhook.documents import mappings_at, value_at
@@ -112,9 +112,23 @@ async def queue_objection(api: Api, pod: Metadata, namespace: str, demand: Deman
     is_own_workload = keys.get(_PARENT, "deployment") == "deployment" and _PREBUILT not in keys
     if not (demand.containers and pod.labels.get(_MANAGED) == "true" and is_own_workload):
         return None
+    found = await find_queue(api, pod.labels.get(QUEUE, ""), namespace)
+    return found and found[0].objection(demand, found[1])
+
+
+async def find_queue(
+    api: Api, name: str, namespace: str, declared: Mapping[tuple[Resource, str], Json] = {}
+) -> tuple[ClusterQueue, Configuration] | None:
+    """That of a LocalQueue. Queues that are `declared`, by name, go before the cluster's."""
+
+    async def read(resource: Resource, name: str, namespace: str = "") -> object:
+        return declared.get((resource, name)) or json.loads(
+            await api.get(resource, name, namespace)
+        )
+
     try:
-        local = json.loads(await api.get(LOCAL_QUEUES, pod.labels.get(QUEUE, ""), namespace))
-        queue = await read_queue(api, str(value_at(local, "spec", "clusterQueue")))
+        name = str(value_at(await read(LOCAL_QUEUES, name, namespace), "spec", "clusterQueue"))
+        queue = _queue_of(name, await read(CLUSTER_QUEUES, name))
         stored = json.loads(await api.get(CONFIG_MAPS, "kueue-manager-config", "kueue-system"))
         text = str(value_at(stored, "data", "controller_manager_config.yaml"))
         configuration = msgspec.convert(load_document(text.encode()), Configuration)
@@ -124,10 +138,10 @@ async def queue_objection(api: Api, pod: Metadata, namespace: str, demand: Deman
         return None
     except (UserError, msgspec.ValidationError):
         return None
-    return queue.objection(demand, configuration)
+    return queue, configuration
 
 
-async def read_queue(api: Api, name: str) -> ClusterQueue:
-    groups = mappings_at(json.loads(await api.get(CLUSTER_QUEUES, name)), "spec", "resourceGroups")
-    covered = (it for group in groups for it in group.get("coveredResources", ()))
+def _queue_of(name: str, document: object) -> ClusterQueue:
+    lists = (it.get("coveredResources") for it in mappings_at(document, "spec", "resourceGroups"))
+    covered = (str(it) for some in lists if isinstance(some, list) for it in some)
     return ClusterQueue(name, frozenset(covered))
