@@ -84,6 +84,13 @@ class Snapshot:
         self.quotas[:] = resolve(self.written)
         self.scheduler.quotas_changed([each.quota for each in self.quotas if each.quota])
 
+    def set_pod_group(self, kind: str, group: PodGroupObject) -> None:
+        """`kind` is a key of POD_GROUPS."""
+        self.scheduler.pod_group_changed(kind, group.metadata.key, pod_group_of(group))
+        self.unheeded.pop(key := (kind.partition("/")[0], group.metadata.key), None)
+        if warning := unheeded_fields(group, kind):
+            self.unheeded[key] = warning
+
     @property
     def view(self) -> View:
         return self.scheduler.view
@@ -209,9 +216,7 @@ async def read_gangs(api: Api, snapshot: Snapshot) -> None:
     scheduler = snapshot.scheduler
     for kind, resource in POD_GROUPS.items():
         for group in await list_optional(api, resource, PodGroupObject, snapshot):
-            scheduler.pod_group_changed(kind, group.metadata.key, pod_group_of(group))
-            if warning := unheeded_fields(group, kind):
-                snapshot.unheeded[kind.partition("/")[0], group.metadata.key] = warning
+            snapshot.set_pod_group(kind, group)
     members = {it for pod in snapshot.pods.values() if (it := named_membership(pod.metadata))}
     for namespace in sorted({it.name.partition("/")[0] for it in members}):
         for pod in await list_all(api, PODS, FinishedPod, namespace, SUCCEEDED):

@@ -173,8 +173,9 @@ def kueue(cluster):
     kinds.apply(admin, KUEUE, "LocalQueue", "gpus", {"clusterQueue": "red"})
     admin.create(NAMESPACES, {"metadata": {"name": "kueue-system"}})
 
-    def configure(resources):
-        text = yaml.safe_dump({"integrations": {"frameworks": ["pod"]}, "resources": resources})
+    def configure(resources, frameworks=("pod",)):
+        integrations = {"frameworks": [*frameworks]}
+        text = yaml.safe_dump({"integrations": integrations, "resources": resources})
         stored = {
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -183,8 +184,29 @@ def kueue(cluster):
         admin.apply(path, stored | {"data": {"controller_manager_config.yaml": text}})
 
     yield configure
+    admin.delete(f"{path}/kueue-manager-config")
     for plural in ("localqueues", "clusterqueues", "workloads"):
         admin.delete(f"{CRDS}/{plural}.kueue.x-k8s.io")
+
+
+def test_a_job_that_its_queue_could_never_admit(cluster, kueue, explain):  # noqa: F811
+    def job(**amounts):
+        labels = {"kueue.x-k8s.io/queue-name": "gpus"}
+        return manifest("batch/v1", "Job", "j", {"template": template(**amounts)}, labels=labels)
+
+    cluster.add_gpu_node("node", 16)
+    kueue({})
+    assert explain(job(gpu=30))[0]["verdict"] == "fits"  # Kueue is not set up for Jobs.
+    kueue({}, ["batch/job"])
+    (told,) = explain(job(gpu=30, cpu=1))
+    assert told["summary"] == "is never admitted by Kueue; otherwise it would go to node"
+    assert f"ClusterQueue red does not cover cpu and {names.GPU}." in told["advice"][0]
+    assert (told["verdict"], told["placements"]) == ("does-not-fit", [])
+    groups = {"resourceGroups": [{"coveredResources": [names.GPU]}]}
+    assert explain(manifest(KUEUE, "ClusterQueue", "red", groups), job(gpu=30))[0]["placements"]
+    entry = yaml.safe_load(told["advice"][0].rpartition("as with ")[2].removesuffix("."))
+    kueue({"transformations": [entry]}, ["batch/job"])
+    assert explain(job(gpu=30))[0]["verdict"] == "fits"
 
 
 def test_a_pod_that_its_queue_could_never_admit(cluster, kueue, explain, gpuslice):  # noqa: F811

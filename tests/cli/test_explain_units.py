@@ -1,8 +1,12 @@
 """`explain -f` forms the gangs that the operators' own pods would."""
 
+import pytest
+
 from gpuslice.domain import names
+from gpuslice.domain.gang_unit import JOBSET_EXCLUSIVE, LWS_EXCLUSIVE
 from tests.cli.test_explain_workloads import explain  # noqa: F401
 from tests.stack import container
+from tests.support.cluster import NODES
 from tests.support.workloads import (
     leader_worker_set,
     manifest,
@@ -69,6 +73,38 @@ def test_each_operators_unit_is_placed_whole_or_not_at_all(cluster, explain):  #
     job = volcano_job(prefill=(4, template(gpu=100)), decode=(1, template(gpu=600)))
     job["spec"]["tasks"][0]["minAvailable"] = 2
     assert cards(job) == [0, 0]
+
+
+def test_a_ray_cronjob_has_the_size_of_its_clusters(cluster, explain):  # noqa: F811
+    cluster.add_gpu_node("node", 16, 16)
+    for workers, placed in ((2, 2), (3, 0)):
+        spec = {"schedule": "@daily", "jobTemplate": ray_job(workers)["spec"]}
+        told = explain(manifest("ray.io/v1", "RayCronJob", "nightly", spec))
+        assert len(told[1]["placements"]) == placed
+    assert "3 of 4 members fit" in told[1]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("key", "make"),
+    [
+        (JOBSET_EXCLUSIVE, job_set),
+        (LWS_EXCLUSIVE, lambda groups: leader_worker_set(groups, 2, CARD, leader=False)),
+    ],
+    ids=["jobset", "lws"],
+)
+def test_exclusive_placement_gives_each_job_a_domain(cluster, explain, key, make):  # noqa: F811
+    def told(count):
+        workload = make(count)
+        workload["metadata"]["annotations"] = {key: "rack"}
+        return explain(workload)[0]
+
+    for node in "ab":
+        cluster.add_gpu_node(node, 16, 16, 16, 16)
+        cluster.admin.patch(f"{NODES}/{node}", {"metadata": {"labels": {"rack": node}}})
+    two, three = told(2), told(3)
+    assert sorted(it["node"] for it in two["placements"]) == [*"aabb"]
+    assert (two["verdict"], three["verdict"]) == ("fits", "does-not-fit")
+    assert "one value of rack to itself" in three["obstacles"][-1]["reason"]
 
 
 def test_a_group_that_waits_already_is_tried_with_its_own_pods(cluster, explain):  # noqa: F811

@@ -121,5 +121,20 @@ def test_doctor_reports_a_gang_stuck_part_bound_and_a_malformed_quota(pool, gpus
     assert "min of cards (2) is above its max (1)" in problems("quotas")[0]
 
 
+def test_doctor_and_explain_name_a_pod_groups_fields_that_have_no_effect(pool, gpuslice, explain):
+    kinds.install(pool.admin, ELASTIC, "PodGroup")
+    spec = {"minMember": 1, "scheduleTimeoutSeconds": 10}
+    for name in ("ours", "unused"):
+        kinds.apply(pool.admin, ELASTIC, "PodGroup", name, spec)
+    labels = {"scheduling.x-k8s.io/pod-group": "ours"}
+    pool.place("job-0", "a", 0, labels=labels)
+    warning = "These fields of PodGroup default/ours have no effect: spec.scheduleTimeoutSeconds."
+    said, pod = gpuslice("doctor").said, pod_manifest("job-1", gpu=100, labels=labels)
+    assert warning in said and "unused" not in said
+    assert warning in explain(pod)
+    mended = {"apiVersion": ELASTIC, "kind": "PodGroup", "metadata": {"name": "ours"}}
+    assert "no effect" not in explain(mended | {"spec": {"minMember": 1}}, pod)
+
+
 def test_explain_takes_a_gangs_size_from_the_workload_in_the_file(pool, explain):
     assert "4 of 5 members fit" in explain(job(5, "all", gpu=800))

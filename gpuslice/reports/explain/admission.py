@@ -17,7 +17,7 @@ from gpuslice.kube.api import Api, ApiError, Json
 from gpuslice.kube.elastic_quotas import QUOTA_KINDS, QuotaObject, read_quota
 from gpuslice.kube.fit.device_claims import DeviceClaims
 from gpuslice.kube.gang_owners import owner_in
-from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject, pod_group_of
+from gpuslice.kube.gangs import POD_GROUPS, PodGroupObject
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import KubeObject
@@ -208,8 +208,7 @@ class AdmissionChain:
         for api_group, resource in POD_GROUPS.items():
             if (resource.api_version, "PodGroup") == (document.get("apiVersion"), document["kind"]):
                 group = self._decoded(document, PodGroupObject)
-                key = group.metadata.key
-                self._snapshot.scheduler.pod_group_changed(api_group, key, pod_group_of(group))
+                self._snapshot.set_pod_group(api_group, group)
 
     def _decoded(self, document: Json, shape: type[T]) -> T:
         try:

@@ -18,6 +18,7 @@ from gpuslice.kube.gangs import named_membership
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.advice import describe
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
+from gpuslice.reports.explain.exclusive import Exclusions, exclusive_key
 from gpuslice.reports.explain.explanation import Explanation, Obstacle, Verdict
 from gpuslice.reports.explain.obstacles import obstacles_everywhere, own_reservations, with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
@@ -66,7 +67,8 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
     for spec in specs:
         scheduler.track(spec, now)
     dry_run.release(members)
-    gang = scheduler.try_gang(specs[0].uid, partial(_is_clear, dry_run, members))
+    is_clear = partial(_is_clear, dry_run, members, Exclusions(dry_run, members))
+    gang = scheduler.try_gang(specs[0].uid, is_clear)
     waits = f"waits for its gang {gang.name}"
     if gang.holdup:
         outcome = GangOutcome(
@@ -79,22 +81,36 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
         outcome = await _place(dry_run, gang, members)
         outcome.advice[:0] = [] if outcome.placed else own_reservations(dry_run, members)
         outcome.advice += [f"Note that {gang.unmet_wishes}."] * bool(gang.unmet_wishes)
+    groups = {(it.api_group, it.gang) for spec in specs if (it := spec.membership)}
+    unheeded = dry_run.snapshot.unheeded
+    outcome.advice += [f"{unheeded[it]}." for it in sorted(groups & unheeded.keys())]
     for uid in members:
         scheduler.leave_gang(uid)
     return outcome
 
 
-def _is_clear(dry_run: DryRun, members: dict[str, Newcomer], pod: PendingPod, node: str) -> bool:
+def _is_clear(
+    dry_run: DryRun,
+    members: dict[str, Newcomer],
+    exclusions: Exclusions,
+    pod: PendingPod,
+    node: str,
+) -> bool:
     """The books have a better count of slices than the node's totals."""
     seated = (members[uid].pod for uid in members.keys() & dry_run.snapshot.view.promises_on(node))
     is_slice = names.SLICE_RESOURCES.__contains__
-    return not dry_run.objection_beside(members[pod.uid].pod, node, seated, is_slice)
+    own = members[pod.uid].pod
+    return exclusions.allows(own, node) and not dry_run.objection_beside(
+        own, node, seated, is_slice
+    )
 
 
 async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> GangOutcome:
     pods = {uid: new.pod for uid, new in members.items()}
-    placed = {uid: Placed(uid, node) for uid, node in gang.nodes.items()}
-    if not gang.fits:
+    placed = {uid: Placed(uid, node) for uid, node in gang.nodes.items() if gang.fits}
+    # The search for victims knows nothing of exclusive placement.
+    is_exclusive = not gang.fits and exclusive_key(members[gang.stuck].pod)
+    if not (gang.fits or is_exclusive):
         placed, members[gang.stuck].protected = await dry_run.evict_for(gang.lead, pods)
     for uid, each in placed.items():
         dry_run.seat(members[uid], each)
@@ -105,7 +121,10 @@ async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer])
         holdup = Holdup(Wait.TEAM_MAX, gang.at_max.detail)
         return GangOutcome(summary=f"waits for its gang {gang.name}: {holdup}")
     outcome = _blocked(dry_run, gang, members)
-    outcome.advice[:0] = await _way_out(dry_run, gang, pods)
+    if is_exclusive:
+        outcome.advice.append("This answer does not consider evictions for an exclusive placement.")
+    else:
+        outcome.advice[:0] = await _way_out(dry_run, gang, pods)
     return outcome
 
 
@@ -177,6 +196,8 @@ def _blocked(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> 
         reason = "has room, but the members must keep apart by their host ports or anti-affinity"
         if gang.topology_key:
             reason = f"has room, but the members must have one value of {gang.topology_key}"
+        if key := exclusive_key(stuck.pod):
+            reason = f"has room, but each Job or group must have one value of {key[:317]} to itself"
         told.obstacles.append(Obstacle(reason=reason, about_gpus=False, nodes=roomy))
     summary = f"waits for its gang {gang.name}: {summary}"
     return GangOutcome(summary=summary, obstacles=told.obstacles, advice=told.advice, others=others)

@@ -34,6 +34,8 @@ class Group:
 
     # Any pod that its workload keeps.
     stored: ExplainedPod | None = None
+    # Why Kueue would never admit its workload.
+    unadmitted: str = ""
 
     @property
     def bound(self) -> list[Placed]:

@@ -107,10 +107,11 @@ def pod_group_made_by(document: Json, templates: Sequence[Template]) -> PodGroup
     return None
 
 
-def notes_on(batch: Batch, group: PodGroup | None) -> Iterator[str]:
+def notes_on(batch: Batch, group: PodGroup | None, *, is_gang: bool) -> Iterator[str]:
     if group and group.assumed:
         yield "It is a gang only if its operator has been set up to make PodGroups."
-    if not batch.annotations.keys().isdisjoint(_EXCLUSIVE):
+    is_tried = is_gang and _BY_SELECTOR not in batch.annotations
+    if not (is_tried or batch.annotations.keys().isdisjoint(_EXCLUSIVE)):
         yield "This answer does not consider its exclusive placement."
 
 

@@ -10,6 +10,7 @@ from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Api, Json
 from gpuslice.kube.dra import KINDS
 from gpuslice.kube.fit.totals import requests_of
+from gpuslice.kube.gangs import named_membership
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.admission import AdmissionChain, MalformedError
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
@@ -27,6 +28,7 @@ from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.operators import notes_on, role_of
 from gpuslice.reports.explain.other_schedulers import waits_for_another
 from gpuslice.reports.explain.pods import ExplainedPod, belongs_to
+from gpuslice.reports.explain.queues import Queues
 from gpuslice.reports.explain.rollout import ALL_AT_ONCE, Pace, Rollout, pace_of
 from gpuslice.reports.explain.stored import Stored, read_stored
 from gpuslice.reports.explain.templates import Template
@@ -60,6 +62,7 @@ class WorkloadExplainer:
         self._live = live
         self._manifest = manifest
         self._chain = AdmissionChain(api, dry_run.snapshot, manifest, namespace)
+        self._queues = Queues(api, manifest, namespace)
         self._namespaces_seen: set[str] = set()
         self._has_read_claims = False
 
@@ -73,7 +76,7 @@ class WorkloadExplainer:
         return [self._noted(it, gangs[it]) if isinstance(it, Group) else it for it in parts]
 
     async def _explain(self, workload: WorkloadObject) -> list[Explanation | Group]:
-        namespace = workload.namespace or self._namespace
+        namespace, written = workload.namespace or self._namespace, workload.document
         if namespace not in self._namespaces_seen:
             self._namespaces_seen.add(namespace)
             self._dry_run.enforce(await self._chain.quotas(namespace))
@@ -100,7 +103,10 @@ class WorkloadExplainer:
         # Where a part makes no new pods, there is no telling which old ones would go.
         if groups and len(groups) == len(parts):
             groups[0].old = spare
+        is_admitted = any(group.bound for group in groups)
+        unadmitted = await self._queues.objection(written, workload.templates, namespace)
         for group in groups:
+            group.unadmitted = "" if is_admitted else unadmitted
             group.new.siblings = {pod.metadata.uid for it in groups for pod in it.current}
             group.stored = next((pod for it in groups for pod in it.current), None)
         return [
@@ -139,7 +145,7 @@ class WorkloadExplainer:
             replicas = len(self._dry_run.tolerable_nodes(new.pod))
         notes = [
             *template.notes,
-            *notes_on(first, workload.pod_group),
+            *notes_on(first, workload.pod_group, is_gang=bool(named_membership(new.pod.metadata))),
             *_on_hold(workload.document),
         ]
         return Group(new, replicas, admitted.warnings, notes, batches)
@@ -203,6 +209,12 @@ class WorkloadExplainer:
 
     def _noted(self, group: Group, told: Explanation) -> Explanation:
         advice = [*told.advice, *group.notes, *self._unread()]
+        if group.unadmitted and told.verdict is not Verdict.REFUSED:
+            summary = f"is never admitted by Kueue; otherwise it {told.summary}"
+            told = replace(
+                told, verdict=Verdict.DOES_NOT_FIT, summary=summary, placements=[], evicts=[]
+            )
+            advice.insert(0, group.unadmitted)
         return replace(told, warnings=group.warnings, advice=advice)
 
     def _all_bound(self, group: Group) -> Explanation:
