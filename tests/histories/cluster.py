@@ -120,6 +120,8 @@ class Cluster:
     def delete(self, workload):
         del self.workloads[workload.name]
         self.scheduler.job_changed(workload.name, None)
+        if workload.minimum:
+            self.scheduler.owner_changed(workload.spec.membership.unit.owner, None)
         for pod in list(workload.pods.values()):
             self._remove(pod)
 
