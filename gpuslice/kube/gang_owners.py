@@ -20,16 +20,12 @@ from gpuslice.domain.gang_unit import (
 )
 from gpuslice.domain.request import RequestError
 from gpuslice.kube.api import Json
-from gpuslice.kube.objects import Condition, Fields, KubeObject, Metadata
+from gpuslice.kube.objects import Fields, KubeObject, Metadata
+from gpuslice.kube.owner_status import is_live
 from gpuslice.kube.resources import DEPLOYMENTS, JOBS, REPLICA_SETS, STATEFUL_SETS, Resource
 from gpuslice.kube.salvage import UNREADABLE, cause_of, decode_object
 
 Templates = dict[str, Template]
-# The conditions, or Volcano's phases, with which the kinds say that they make no more pods.
-_ENDINGS = {
-    *("Complete", "Completing", "Completed", "Succeeded", "SuccessCriteriaMet"),
-    *("Failed", "FailureTarget", "Aborting", "Aborted", "Terminating", "Terminated"),
-}
 
 
 class OwnerObject(KubeObject):
@@ -91,32 +87,6 @@ class _JobStatus(Fields):
     def finished(self) -> int:
         spans = (it.split("-") for it in (self.failed_indexes or "").split(",") if it)
         return self.succeeded + sum(int(it[-1]) - int(it[0]) + 1 for it in spans)
-
-
-class _Phase(Fields):
-    phase: str = ""
-
-
-class _Status(Fields):
-    conditions: list[Condition] | None = None
-    # Text in a RayCluster.
-    state: _Phase | str = ""
-
-    @property
-    def has_ended(self) -> bool:
-        said = {it.type for it in self.conditions or () if it.status == "True"}
-        said |= {self.state.phase} if isinstance(self.state, _Phase) else set()
-        return not _ENDINGS.isdisjoint(said)
-
-
-class _Suspendable(Fields):
-    suspend: bool | None = None
-    # Kubeflow's.
-    run_policy: "_Suspendable | None" = None
-
-    @property
-    def is_suspended(self) -> bool:
-        return bool(self.suspend or (self.run_policy and self.run_policy.suspend))
 
 
 class _JobTemplate(_Annotated):
@@ -324,15 +294,6 @@ def _at(value: object, *keys: str) -> object:
     return value
 
 
-def _is_live(workload: OwnerObject) -> bool:
-    try:
-        suspended = msgspec.json.decode(workload.spec, type=_Suspendable).is_suspended
-        ended = msgspec.json.decode(workload.status, type=_Status).has_ended
-    except UNREADABLE:  # Its size is known all the same.
-        return False
-    return not (suspended or ended or workload.metadata.deletion_timestamp)
-
-
 def owner_of(kind: OwnerKind, workload: OwnerObject) -> Owner | str:
     """Text says why it gives no size."""
     metadata, reader = workload.metadata, OWNERS[kind]
@@ -348,7 +309,7 @@ def owner_of(kind: OwnerKind, workload: OwnerObject) -> Owner | str:
             generation=metadata.generation,
             finished=msgspec.json.decode(status, type=_JobStatus).finished,
             topology=wishes_on(metadata.annotations),
-            live=_is_live(workload),
+            live=is_live(metadata, workload.spec, workload.status),
             groups=spec.replicas if isinstance(spec, _LeaderWorkerSet) else None,
         )
     except (*UNREADABLE, RequestError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuslice.domain import names
 from gpuslice.domain.gang_unit import OwnerKind
 from gpuslice.domain.kept_room import KeptMember, decode_kept
 from gpuslice.scheduling.pods import JobTerms
@@ -60,6 +61,18 @@ def test_the_room_waits_for_the_last_old_pod_and_no_equal_counts_on_those_that_t
     play.run(20), play.end(*old[1:]), play.run(200), play.end(old[0]), play.run(50)
     play.add(*attempt(1))
     assert (play.run(), play.evicted) == ({"set": 4, "lower": 1}, [])
+
+
+def test_a_gang_of_two_workloads_keeps_the_room_of_both():
+    play, stated = Stage(2), size(2) | {names.GANG_NAME: "pair"}
+    for job in "ab":
+        play.put(OwnerKind.JOB, job, job_spec(1, stated))
+        play.add(of_job(f"pair-{job}", job, stated))
+    play.run(), play.pods("other", 1, gpu=100)
+    play.terminate("pair-a"), play.terminate("pair-b")
+    play.end("pair-a"), play.run(), play.end("pair-b"), play.run()
+    play.add(*(of_job(f"pair-{job}2", job, stated) for job in "ab"))
+    assert play.run() == {"pair": 2}
 
 
 def test_the_room_is_given_up_if_no_pod_comes():

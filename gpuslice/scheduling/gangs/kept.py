@@ -50,7 +50,7 @@ class KeptRoom:
         """Keep a gone member's room for its replacement. False if there is no call to."""
         gang = self._roster.departing.pop(uid, None)
         is_awaited = gang and any(uid in it.victims for it in self._nominated.values())
-        if is_awaited or not (gang and self._wanted(gang, [uid])):
+        if is_awaited or not (gang and self._may_want(gang, uid)):
             self._lost.pop(uid, None)
             return False
         deadline = now + VACANCY_SECONDS
@@ -84,13 +84,14 @@ class KeptRoom:
             self._roster.vacancies[uid], gang.planned_at = gang, -1
 
     def spoken_for(self, claimant: Gang | None) -> set[str]:
-        """The terminating members whose room will be kept for other gangs than this."""
+        """The lost members, terminating ones too, whose room is kept for other gangs than this."""
         departing = _by_gang(self._roster.departing).items()
+        vacancies = _by_gang(self._roster.vacancies)
         return {
             it
             for gang, uids in departing
             if gang is not claimant
-            for it in self._wanted(gang, uids)
+            for it in self._wanted(gang, [*vacancies.get(gang, ()), *uids])
         }
 
     def of_restarts(self) -> dict[str, Promise]:
@@ -128,13 +129,12 @@ class KeptRoom:
                     self._ledger.put(uid, nomination)
 
     def expire(self, now: float, *, leading: bool) -> None:
-        departing = self._roster.departing.items() if self._roster.vacancies else ()
-        ending = {gang for uid, gang in departing if self._ledger.is_on_its_way_out(uid, now)}
+        departing = _by_gang(self._roster.departing) if self._roster.vacancies else {}
         for gang, uids in _by_gang(self._roster.vacancies).items():
             kept = [uid for uid in uids if uid in self._vacated]
             # A standby cannot tell a restart from an eviction. It reads the leader's word later.
             is_due = kept and (leading or gang.run.holders)
-            lasting = self._lasting(gang, kept, now, ending=gang in ending) if is_due else set()
+            lasting = self._lasting(gang, kept, departing.get(gang, ()), now) if is_due else set()
             for uid in (uid for uid in uids if uid not in lasting):
                 if uid in self._vacated:
                     self._ledger.drop(uid)
@@ -148,9 +148,12 @@ class KeptRoom:
                 self.drop_nominations(gang)
                 gang.short_since = now
 
-    def _lasting(self, gang: Gang, uids: Collection[str], now: float, *, ending: bool) -> set[str]:
+    def _lasting(
+        self, gang: Gang, uids: Collection[str], departing: Collection[str], now: float
+    ) -> set[str]:
         """A restart may begin only once the last old pod has gone, so its room waits together."""
         kept, restarts = {uid: self._vacated[uid] for uid in uids}, not gang.run.holders
+        ending = any(self._ledger.is_on_its_way_out(uid, now) for uid in departing)
         latest = max(it.deadline for it in kept.values())
         # Once all of it exists again, it is for room that it waits, and not for its Job.
         backs_off = not (restarts and gang.short_since is not None)
@@ -164,7 +167,14 @@ class KeptRoom:
             delay = LONGEST_JOB_DELAY_SECONDS * (backs_off and vacancy.marks.workload in self._jobs)
             return (restarts and ending) or now < (latest if restarts else vacancy.deadline) + delay
 
-        return {uid for uid in self._wanted(gang, uids) if lasts(kept[uid])}
+        wanted = self._wanted(gang, [*uids, *departing])
+        return {uid for uid, it in kept.items() if uid in wanted and lasts(it)}
+
+    def _may_want(self, gang: Gang, uid: str) -> bool:
+        """Whether a restart has all that it needs is left to the next tick."""
+        if gang.run.holders:
+            return bool(self._wanted(gang, [uid]))
+        return self._roster.losses.may_be_remade(uid) and not self._roster.has_succeeded(uid)
 
     def _wanted(self, gang: Gang, uids: Collection[str]) -> set[str]:
         """Those of its lost members whose replacements it needs."""

@@ -13,6 +13,10 @@ class Losses:
         # By UID.
         self.members: dict[str, Membership] = {}
 
+    def may_be_remade(self, uid: str) -> bool:
+        """By a look at this one alone."""
+        return uid in self.members and self._sources.remakes(self.members[uid]) > 0
+
     def remade(self, key: GangKey, uids: Iterable[str], live: Collection[Membership]) -> set[str]:
         """Of a gang that holds no cards any more. None of them, if it could not start again."""
         sources, lost = self._sources, {it: self.members[it] for it in uids if it in self.members}

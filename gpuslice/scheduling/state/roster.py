@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import chain, filterfalse
 
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
 from gpuslice.domain.gang_terms import Owner, lacking
@@ -14,27 +14,8 @@ from gpuslice.scheduling.promise import Promise
 from gpuslice.scheduling.state.gang_sources import GangKey, GangSources, Minimum
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.losses import Losses
+from gpuslice.scheduling.state.run import Run
 from gpuslice.scheduling.state.succeeded import Succeeded
-
-
-@dataclass
-class Run:
-    """What a gang has been since its members first held cards."""
-
-    # By UID: the bound members that hold cards, each with the terms that its Binding recorded.
-    holders: dict[str, str | None] = field(default_factory=dict)
-    # The most members that it has had bound, or was bound for, since its size last changed.
-    reached: int = 0
-    # Members that succeeded and were then deleted.
-    cleaned_up: Counter[Membership] = field(default_factory=Counter)
-    # Whether we are evicting all its holders.
-    evicted: bool = False
-
-    @property
-    def outdated(self) -> list[str]:
-        """The holders whose terms count on a member that is gone without a trace."""
-        is_traced = all(it.unit.job for it in self.cleaned_up)
-        return [] if is_traced else [uid for uid, terms in self.holders.items() if terms]
 
 
 @dataclass(eq=False)
@@ -165,13 +146,9 @@ class Roster:
         return self._gang_of.get(uid)
 
     def gang_at(self, key: GangKey) -> Gang:
-        """One with no member is not entered, but takes over the room that its key has kept."""
-        if gang := self._gangs.get(key):
-            return gang
-        gang = Gang(key)
-        for lost in (self.vacancies, self.departing):
-            lost.update({uid: gang for uid, its in lost.items() if its.key == key})
-        return gang
+        """One that has lost all its members lives on in the room that it left."""
+        lost = chain(self.vacancies.values(), self.departing.values())
+        return self._gangs.get(key) or next((it for it in lost if it.key == key), None) or Gang(key)
 
     @property
     def owners(self) -> set[OwnerKey]:
