@@ -33,6 +33,8 @@ def test_two_jobs_that_each_need_every_card_run_one_after_the_other(stack):
         stack.add_gpu_node(node, *[80] * 8, totals=limits(gpu=800))
         stack.admin.patch(f"{NODES}/{node}", {"spec": {"taints": None}})
     stack.admin.create(JOBS, job("one", 4))
+    # Were the other one first, its fifth pod would wait behind this one.
+    eventually(lambda: len(stack.admin.list(PODS)) == 4)
     stack.admin.create(JOBS, job("two", 5))
     eventually(lambda: len(stack.admin.list(PODS)) == 8)
     stack.start_scheduling()
@@ -47,8 +49,8 @@ def test_two_jobs_that_each_need_every_card_run_one_after_the_other(stack):
     def counts():
         return +Counter({name: len(live(name)) for name in ("one", "two")})
 
-    ((first, _),) = eventually(lambda: sum((now := counts()).values()) == 4 and now, 30).items()
-    second = {"one": "two", "two": "one"}[first]
+    first, second = "one", "two"
+    eventually(lambda: counts() == {first: 4}, 30)
     # A failed member's room waits for its replacement, which the controller makes after 10 s.
     stack.finish(live(first)[0], "Failed")
     eventually(lambda: counts() == {first: 3})
