@@ -95,7 +95,7 @@ class KeptRoom:
         }
 
     def of_restarts(self) -> dict[str, Promise]:
-        """No running pod needs this room, so whoever could have evicted its gang may take it."""
+        """No running pod needs this room, so a more urgent claim may take it."""
         vacancies = self._roster.vacancies
         return {uid: it for uid, it in self._vacated.items() if not vacancies[uid].run.holders}
 
