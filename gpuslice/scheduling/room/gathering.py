@@ -25,7 +25,7 @@ class Gathering:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._ledger = books.ledger
-        # By gang: the latest end of its reservation, and how many members lacked room last time.
+        # By gang: the latest end of its reservation, and the fewest members that have lacked room.
         self._progress: dict[Gang, tuple[float, int]] = {}
 
     def take_freed_room(self, now: float) -> None:
@@ -48,7 +48,7 @@ class Gathering:
         latest, before = known or (now + LONGEST_SECONDS, left)
         more = RESERVATION_SECONDS * max(before - left, 0)
         gang.reserved_until = min((gang.reserved_until or now) + more, latest)
-        return latest, left
+        return latest, min(before, left)
 
     def _has_room(self, gang: Gang, uid: str) -> bool:
         return have_room(self._books, [gang.nominees[uid]], ())
