@@ -31,6 +31,8 @@ from tests.build import scheduler_with, unbound
 from tests.stack import cards
 
 HOUR, WEEK, NODES, CARDS_EACH = 3_600, 7 * 86_400, 8, 8
+# Between events. The simulator's own clock is finer, and would take several times as long.
+TICK_SECONDS = 150
 
 
 class Team(NamedTuple):
@@ -85,7 +87,7 @@ class _WeekIsOverError(Exception):
 
 
 def _worst_miss(teams: Mapping[str, Team], seed: int) -> float:
-    """As a part of what was due. The first team has the cluster to itself for the first hour."""
+    """As a part of what was due. The first team comes a minute early, and takes every card."""
     parents = sorted({it.parent for it in teams.values()} - {""})
     quotas = [replace(_quota(it, 0, 1), namespaces=()) for it in parents]
     quotas += [_quota(name, it.least, it.weight, it.parent) for name, it in teams.items()]
@@ -93,7 +95,7 @@ def _worst_miss(teams: Mapping[str, Team], seed: int) -> float:
     pods = [
         pod
         for at, (name, team) in enumerate(teams.items())
-        for pod in _jobs(rng, name, team, HOUR * bool(at), _due(teams, name))
+        for pod in _jobs(rng, name, team, 60 * bool(at), _due(teams, name))
     ]
 
     class Meter(Clock):
@@ -109,7 +111,7 @@ def _worst_miss(teams: Mapping[str, Team], seed: int) -> float:
             }
             self.since = now
             self.rates = {name: float(used[name]) - 100 * it.least for name, it in teams.items()}
-            return min(super().next_tick(now), WEEK)
+            return min(now + TICK_SECONDS, WEEK)
 
     nodes = [TraceNode(name=f"n{at}", gpus=CARDS_EACH) for at in range(NODES)]
     with suppress(_WeekIsOverError):
