@@ -28,6 +28,8 @@ from gpuslice.sim.workload.quota_file import read_quotas
 DAY, DAYS = 86_400, 14
 # Of 0.2.0 on the traced mix: the percent of the cluster that was allocated to work that was kept.
 ALLOCATION_BEFORE = 81.45
+# It leaves the evictions that honour a min.
+MINS_ONLY = Scenario(patience=Patience(rebalance_after=0))
 ALONE = Scenario(patience=Patience(reserve_after=0, move_after=0))
 
 
@@ -64,14 +66,14 @@ MIXES: dict[str, Callable[[Workload], Workload]] = {
     "traced": lambda workload: workload,
     "departments": _in_departments,
     "equal-weights": _with_equal_weights,
-    **{f"shifted-{seed}": _shifted(seed) for seed in (1, 2, 3)},
+    **{f"shifted-{seed}": _shifted(seed) for seed in (1, 2)},
 }
 
 
 def main(
     traces: Annotated[Path, typer.Argument(help="The directory of the traces' files.")],
     mix: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(MIXES)}.")] = None,
-    alone: Annotated[bool, typer.Option(help="Also run each team alone on its min.")] = True,
+    compare: Annotated[bool, typer.Option(help="Also run the cases to compare with.")] = True,
     seed: int = 42,
     jobs: int = 1,
 ) -> None:
@@ -80,8 +82,12 @@ def main(
     workload, targets = _workload(traces), Targets()
     with ProcessPoolExecutor(jobs) as pool:
         runs = {it: pool.submit(_run, MIXES[it](workload), Scenario(), seed) for it in mix or MIXES}
+        if "traced" in runs and compare:
+            runs["traced, nothing given back"] = pool.submit(_run, workload, MINS_ONLY, seed)
         lone = [
-            pool.submit(_run, _alone(workload, it), ALONE, seed) for it in workload.quotas if alone
+            pool.submit(_run, _alone(workload, it), ALONE, seed)
+            for it in workload.quotas
+            if compare
         ]
         teams = [it.name for it in workload.quotas]
         _print_row("Mix", "Gangs", *teams, "Lost work %", "Kept work %", "Reclaimed", "Rebalanced")

@@ -13,7 +13,7 @@ from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.teams.team import Team, Total
 
 # Giving back begins at the first of these, and then goes on until the loads are all but even.
-MARGIN, _MARGIN_ONCE_BEGUN = 1.5, 1.02
+MARGIN, _MARGIN_ONCE_BEGUN = 1.25, 1.02
 # It has ended when nothing was given back for this long.
 _PAUSE_SECONDS = 120.0
 # Long work is spared for this many times as long, while either team's other pods do get to start.
@@ -58,7 +58,9 @@ def givers(books: Books, team: Team, cards: float, since: float, now: float) -> 
             excess = has - (0 if inside_min else max(load * its_weight - fairness.debt(theirs), 0))
             is_stuck = now >= max(still_since, theirs.last_start) + spare_for
             only_young = not (inside_min or is_stuck or now >= since + _WHILE_MOVING * spare_for)
-            if excess > 0 and not (only_young and theirs.last_start + YOUNG_SECONDS < now):
+            # To come minutes after another team's burst is bad luck. In a backlog, order sees to it.
+            just_missed = now <= min(since, theirs.last_start) + YOUNG_SECONDS
+            if excess > 0 and (just_missed or not only_young):
                 yield Giver(theirs, excess, only_young)
 
 
