@@ -58,7 +58,7 @@ def givers(books: Books, team: Team, cards: float, since: float, now: float) -> 
             excess = has - (0 if inside_min else max(load * its_weight - fairness.debt(theirs), 0))
             is_stuck = now >= max(still_since, theirs.last_start) + spare_for
             only_young = not (inside_min or is_stuck or now >= since + _WHILE_MOVING * spare_for)
-            # To come minutes after another team's burst is bad luck. In a backlog, order sees to it.
+            # Young pods go only for one that just missed their room. A backlog is served in order.
             just_missed = now <= min(since, theirs.last_start) + YOUNG_SECONDS
             if excess > 0 and (just_missed or not only_young):
                 yield Giver(theirs, excess, only_young)
