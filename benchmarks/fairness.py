@@ -61,7 +61,7 @@ MIXES = {
 
 
 def main(
-    seeds: int = 3,
+    seeds: int = 1,
     decisions: Annotated[int, typer.Option(help="For each tree.")] = 2_000,
     weeks: bool = True,
 ) -> None:
