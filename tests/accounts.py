@@ -18,6 +18,7 @@ _POLICIES = (
     "gpuslice-history-writes",
     "gpuslice-scheduler-writes",
     "gpuslice-unbound-stand-ins",
+    "gpuslice-notebook-stops",
 )
 
 

@@ -180,7 +180,7 @@ class ClusterView:
         self._evictor.pod_gone(key)
 
     def _device_changed(self, device: Device) -> None:
-        if fault := feed_device(self._scheduler, device):
+        if fault := feed_device(self._scheduler, device, clock.now()):
             message = f"the node takes no GPU pod, as its Device cannot be read: {fault}"
             self._events.warn(
                 "Node", Metadata(name=device.metadata.name), "UnreadableDevice", message
@@ -188,6 +188,7 @@ class ClusterView:
 
     def _device_gone(self, name: str, uid: str) -> None:
         self._scheduler.device_changed(name, None)
+        self._scheduler.use_measured(name, None, clock.now())
 
     def _node_changed(self, node: Node) -> None:
         feed_node(self._scheduler, node)

@@ -26,6 +26,7 @@ from gpuslice.scheduling.plan import Plan, Remedy, Stale, Victim
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender import metrics
+from gpuslice_extender.idle import stop_notebook
 from gpuslice_extender.kept_room import KeptRoomWriter
 
 # On a busy cluster, a plan may be stale by the time that it has been checked.
@@ -34,6 +35,8 @@ _WHOM = {
     Reason.RECLAIMED: "that borrowed its team's share",
     Reason.REBALANCED: "of teams far over their fair share",
     Reason.PREEMPTED: "of lower priority",
+    Reason.IDLE: "past their idle timeout",
+    Reason.DISPLACED: "labelled as opportunistic",
 }
 
 
@@ -109,7 +112,9 @@ class Executor:
                 if not (pod and objection):  # The books are behind, so the next count decides.
                     return
                 refused.add(victim.uid)
-                message = f"not evicted yet for staying over its GPU memory grant: {objection}"
+                why = "for staying over its GPU memory grant"
+                why = "to yield its compute" if victim.reason is Reason.YIELDED else why
+                message = f"not evicted yet {why}: {objection}"
                 self._events.warn("Pod", pod.metadata, "GpuEvictionFailed", message)
 
     async def refuse(self, move: RefuseMove) -> None:
@@ -142,6 +147,9 @@ class Executor:
                 raise
             self._events.warn("Pod", metadata_of(plan.claimant), "GangReleaseFailed", str(error))
             return False
+        finally:
+            for uid in (it for it in evicted if reasons[it] is Reason.IDLE):
+                await stop_notebook(self._api, self._events, found.victims[uid].metadata)
         if plan.claimant and (news := _news(plan)):
             self._events.note("Pod", metadata_of(plan.claimant), *news)
         return True
@@ -173,7 +181,7 @@ def _cause(found: Found, victim: Victim) -> Cause:
         for_gang=plan.gang,
         for_team=plan.team,
         to_node=victim.destination.node if victim.destination else "",
-        detail=plan.detail,
+        detail=victim.detail or plan.detail,
     )
 
 

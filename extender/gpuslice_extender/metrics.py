@@ -33,6 +33,9 @@ EVICTED_PODS = {
         (Reason.RELEASED, "released", "from part-bound gangs"),
         (Reason.MOVED, "moved", "to a slice elsewhere"),
         (Reason.OVER_GRANT, "over_grant", "for staying over their memory grant"),
+        (Reason.IDLE, "idle_stopped", "for being idle while others wait"),
+        (Reason.DISPLACED, "displaced", "as opportunistic, for their room"),
+        (Reason.YIELDED, "yielded", "as opportunistic, for their compute"),
     )
 }
 STAND_INS = Gauge("gpuslice_extender_stand_ins", "Waiting pods for which new nodes are asked.")

@@ -28,11 +28,13 @@ from gpuslice.scheduling.actions import (
     Evict,
     Keep,
     MakeRoom,
+    MarkReplacement,
     RefuseMove,
     Report,
     Settle,
     StopExcess,
     Wake,
+    WarnIdle,
 )
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
@@ -42,6 +44,7 @@ from gpuslice_extender.autoscaling.service import Autoscaling
 from gpuslice_extender.binder import Binder
 from gpuslice_extender.cluster_view import ClusterView
 from gpuslice_extender.eviction import Executor
+from gpuslice_extender.idle import mark_replacement, warn_owner
 from gpuslice_extender.leadership import Leadership
 from gpuslice_extender.past_use import PastUseKeeper
 from gpuslice_extender.routes import add_routes
@@ -158,6 +161,13 @@ class Extender:
                 await self._executor.move_on_request(plan)
             case StopExcess(node):
                 await self._executor.stop_excess(node)
+            case WarnIdle():
+                async with self._requests:
+                    if not await warn_owner(self._api, self._events, action):
+                        self._scheduler.room.not_warned(action)
+            case MarkReplacement():
+                async with self._requests:
+                    await mark_replacement(self._api, action)
             case RefuseMove():
                 await self._executor.refuse(action)
             case Keep(node):

@@ -118,6 +118,9 @@ def agent(
         bool, typer.Option("--allow-isolation-opt-out", help="Let containers switch it off.")
     ] = False,
     meter_seconds: Annotated[float, typer.Option(help="How often use is measured.")] = 2,
+    report_seconds: Annotated[
+        float, typer.Option(help="How often the extender is told what pods use.")
+    ] = 120,
     grace_seconds: Annotated[
         float, typer.Option(help="How long overuse or unmanaged use must last to count.")
     ] = 30,
@@ -188,6 +191,7 @@ def agent(
         overcommit=Overcommit(core=core_overcommit, memory=memory_overcommit),
         metering=MeterSettings(
             interval_seconds=meter_seconds,
+            report_seconds=report_seconds,
             grace_seconds=grace_seconds,
             evict=evict_over_grant,
             proc_root=proc_root,

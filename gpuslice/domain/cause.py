@@ -41,6 +41,12 @@ def _why(cause: Cause) -> str:
             team = f" of team {cause.for_team}" if cause.for_team else ""
             stuck = f"because its {gang}{team} has been below its minimum for too long"
             return f"{stuck}: pod {cause.for_pod} has no room" if cause.for_pod else stuck
+        case Reason.IDLE:
+            return f"for being idle, to make room for {claimant or 'a pod'}"
+        case Reason.DISPLACED:
+            return f"as an opportunistic pod, to make room for {claimant or 'a pod'}"
+        case Reason.YIELDED:
+            return f"as an opportunistic pod, because {claimant or 'a pod'} needs its compute"
         case Reason.DRAINED:
             return "by gpuslice drain --force"
         case Reason.OVER_GRANT:

@@ -22,6 +22,17 @@ class Marks(Struct, frozen=True, kw_only=True, gc=False):
     charged: bool = False
     # Its labels, among which a quota looks for its user.
     labels: tuple[tuple[str, str], ...] = ()
+    # Its own, in seconds. Zero for none.
+    idle_timeout: int = 0
+    # The pod that it replaces was evicted for being idle.
+    replaces_idle: bool = False
+    # Unless it is zero, the pod is opportunistic and needs this percent of each card's compute.
+    spare_core: int = 0
+
+    @property
+    def goes_last(self) -> bool:
+        """While it waits, it takes no room from a pod that is not opportunistic."""
+        return bool(self.spare_core or self.replaces_idle)
 
 
 NO_MARKS = Marks()

@@ -81,6 +81,16 @@ RESERVED = "gpuslice.io/Reserved"
 # Another, on a pod that waits for a card to be partitioned.
 WITHIN_QUOTA = "gpuslice.io/WithinQuota"
 
+# An annotation of pods, namespaces and quotas.
+IDLE_TIMEOUT = "gpuslice.io/idle-timeout"
+# Written on a waiting pod whose predecessor was evicted for being idle.
+REPLACES_IDLE = "gpuslice.io/replaces-idle"
+# A label of pods, and the annotation with the compute that such a pod needs.
+OPPORTUNISTIC = "gpuslice.io/opportunistic"
+OPPORTUNISTIC_CORE = "gpuslice.io/opportunistic-core"
+# An annotation of Devices.
+MEASURED_USE = "gpuslice.io/use"
+
 # No scheduler has this name, so nothing binds the pods that ask an autoscaler for nodes.
 STAND_IN_SCHEDULER = "gpuslice-stand-in"
 # Labels: of stand-ins, and of the pods beside which a stand-in does not fit.

@@ -18,6 +18,11 @@ class Reason(StrEnum):
     DRAINED = "Drained"
     # For staying over its memory grant.
     OVER_GRANT = "GpuEvicted"
+    # Past its idle timeout, for a pod that waits.
+    IDLE = "IdleStopped"
+    # An opportunistic pod: for a pod that needs its room, or for one that needs its compute.
+    DISPLACED = "Displaced"
+    YIELDED = "Yielded"
 
     @property
     def takes_back(self) -> bool:

@@ -35,6 +35,7 @@ class Cause(Enum):
     SLOTS = auto()
     CONTAINERS_TOGETHER = auto()
     TOPOLOGY = auto()
+    NO_SPARE_COMPUTE = auto()
     NOT_SEARCHED = auto()
     LESS_PREFERRED = auto()
     HOST_KEPT = auto()
@@ -89,6 +90,9 @@ _ABOUT_THE_NODE = {
     Cause.ALLOCATION_UNREADABLE: "node(s) ran a pod whose GPU allocation is missing or unreadable",
     Cause.CONTAINERS_TOGETHER: "node(s) had GPU room for each container but not for all together",
     Cause.TOPOLOGY: "node(s) had too little GPU room within the pod's requiredTopologyScope",
+    Cause.NO_SPARE_COMPUTE: (
+        "node(s) had GPU memory for an opportunistic pod but too little compute known to be unused"
+    ),
     Cause.NOT_SEARCHED: "node(s) are still being searched for GPU room for all containers together",
     Cause.LESS_PREFERRED: "node(s) had GPU room, but the pod prefers one that will be tried next",
     Cause.HOST_KEPT: "node(s) keep the CPU or RAM that it needs for another GPU pod",

@@ -133,6 +133,8 @@ class TeamQuota(Struct, frozen=True, kw_only=True):
     ignored: tuple[str, ...] = ()
     # For how many seconds a pod that has started is no victim. None leaves it to the extender.
     min_runtime: int | None = None
+    # After how many idle seconds its pods' slices, and those of the teams below it, are on offer.
+    idle_timeout: int = 0
     # The name of the team above it, or empty at the top of the tree.
     parent: str = ""
     # Whether pods may name it in a label. While no team is so, those labels do nothing.

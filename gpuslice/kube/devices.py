@@ -8,6 +8,7 @@ import re
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.attachment import Attachment
@@ -26,7 +27,7 @@ from gpuslice.domain.quantity import Quantity, exact_bytes, parse_quantity
 from gpuslice.domain.sharing.profiles import is_profile
 from gpuslice.domain.text import printable
 from gpuslice.kube.api import Json
-from gpuslice.kube.objects import Condition, Device, Fields
+from gpuslice.kube.objects import Condition, Device, Fields, Metadata
 from gpuslice.kube.salvage import UNREADABLE, cause_of
 
 FORMAT_VERSION = 1
@@ -92,6 +93,15 @@ def label_value(text: str) -> str:
 def model_name(product: str) -> str:
     """Koordinator's spelling of the name that NVML gives."""
     return label_value(product.removeprefix("NVIDIA "))
+
+
+def differs_only_in_use(old: Metadata, new: Metadata) -> bool:
+    """Of two versions of a Device. A change to its spec raises its generation."""
+    key, use = names.MEASURED_USE, new.annotations.get(names.MEASURED_USE)
+    if use is None or use == old.annotations.get(key):
+        return False
+    annotations = old.annotations | {key: use}
+    return new == replace(old, annotations=annotations, resource_version=new.resource_version)
 
 
 def inventory_of(device: Device) -> Inventory:

@@ -11,7 +11,9 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import BOUND_UNDER
 from gpuslice.domain.gang_unit import OwnerKind
 from gpuslice.domain.kept_room import decode_kept
-from gpuslice.domain.names import KEPT_ROOM, MOVE_TO, MOVED_FROM, QUOTA_EXEMPT
+from gpuslice.domain.measured_use import decode_use
+from gpuslice.domain.names import KEPT_ROOM, MEASURED_USE, MOVE_TO, MOVED_FROM, QUOTA_EXEMPT
+from gpuslice.domain.offers import idle_timeout_in
 from gpuslice.domain.refusal import quotes_a_refusal
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.selectors import Selector
@@ -45,13 +47,15 @@ def feed_node(scheduler: Scheduler, node: Node) -> None:
     scheduler.node_changed(traits_of(node), host_allocatable(node), kept)
 
 
-def feed_device(scheduler: Scheduler, device: Device) -> str:
+def feed_device(scheduler: Scheduler, device: Device, now: float) -> str:
     """Returns why the Device cannot be read, if it cannot."""
     try:
         inventory, fault = inventory_of(device), ""
     except DeviceError as error:
         inventory, fault = None, str(error)
     scheduler.device_changed(device.metadata.name, inventory, fault)
+    use = decode_use(device.metadata.annotations.get(MEASURED_USE))
+    scheduler.use_measured(device.metadata.name, use, now)
     return fault
 
 
@@ -104,7 +108,12 @@ def _replica_of(pod: FullPod) -> Replica | None:
 def feed_namespace(scheduler: Scheduler, namespace: KubeObject) -> None:
     metadata = namespace.metadata
     exempt = metadata.labels.get(QUOTA_EXEMPT, "").lower() == "true"
-    scheduler.namespace_changed(metadata.name, movable=bool(consent_of(metadata)), exempt=exempt)
+    scheduler.namespace_changed(
+        metadata.name,
+        movable=bool(consent_of(metadata)),
+        exempt=exempt,
+        idle_timeout=idle_timeout_in(metadata.annotations),
+    )
 
 
 def feed_job(scheduler: Scheduler, job: Job) -> None:

@@ -7,8 +7,10 @@ from functools import lru_cache
 
 from gpuslice.domain import names
 from gpuslice.domain.marks import Marks
+from gpuslice.domain.offers import idle_timeout_in, spare_core_in
 from gpuslice.domain.preemptibility import is_protected
 from gpuslice.kube.autoscalers import DO_NOT_DISRUPT, SAFE_TO_EVICT
+from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.scheduling.patience import LONGEST_GRACE_SECONDS
 
@@ -33,9 +35,12 @@ def marks_of(pod: Metadata, *, bound: bool = False) -> Marks:
     controller = next((it.uid for it in pod.owner_references if it.controller), "")
     charged = annotations.get(names.TEAM) if bound else None
     named = (labels.get(key) for key in names.TEAM_LABELS)
+    spare_core = spare_core_in(labels, annotations)
+    # A member of a gang would yield alone.
+    spare_core = 0 if spare_core and named_membership(pod) else spare_core
     return Marks(
         workload=sys.intern(controller or pod.key),
-        protected=is_protected(labels),
+        protected=is_protected(labels) and not spare_core,
         admitted=annotations.get(names.PROTECTED) == "true",
         pinned=annotations.get(DO_NOT_DISRUPT, "false").strip().lower() != "false"
         or annotations.get(SAFE_TO_EVICT, "").strip().lower() == "false",
@@ -43,6 +48,9 @@ def marks_of(pod: Metadata, *, bound: bool = False) -> Marks:
         team=sys.intern(charged or next(filter(None, named), "")),
         charged=bool(charged),
         labels=tuple(map(_shared, labels.items())),
+        idle_timeout=idle_timeout_in(annotations),
+        replaces_idle=annotations.get(names.REPLACES_IDLE) == "true",
+        spare_core=spare_core,
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from gpuslice.domain import names
+from gpuslice.domain.errors import UserError
+from gpuslice.domain.offers import parse_idle_timeout
 from gpuslice.domain.pod_labels import LABEL_KEY
 from gpuslice.domain.team_quota import (
     ANY_NAMESPACE,
@@ -27,7 +29,7 @@ _KOORDINATOR = "quota.scheduling.koordinator.sh/"
 _FIGURES = "runtime request child-request guaranteed allocated non-preemptible-request"
 _HEEDED_ANNOTATIONS = {
     *(_KOORDINATOR + it for it in (*_FIGURES.split(), "non-preemptible-used")),
-    *(names.SHARED_WEIGHT, names.MIN_RUNTIME, names.LAST_GOOD),
+    *(names.SHARED_WEIGHT, names.MIN_RUNTIME, names.IDLE_TIMEOUT, names.LAST_GOOD),
     *(names.OPEN_TO, names.USER_LABEL, names.USER_MAX),
 }
 # These say what we do anyway.
@@ -99,6 +101,14 @@ def _min_runtime(quota: TeamQuota, text: str, faults: list[Fault]) -> TeamQuota:
         return quota
 
 
+def _idle_timeout(quota: TeamQuota, text: str, faults: list[Fault]) -> TeamQuota:
+    try:
+        return replace(quota, idle_timeout=parse_idle_timeout(text))
+    except UserError as error:
+        faults.append(Fault(str(error), THE_REST))
+        return quota
+
+
 def _weight(quota: TeamQuota, text: str, faults: list[Fault]) -> TeamQuota:
     """As in Koordinator, a list of nothing but zeros is no weight."""
     try:
@@ -157,6 +167,7 @@ def _user_max(quota: TeamQuota, text: str, faults: list[Fault]) -> TeamQuota:
 
 _READERS: dict[str, Callable[[TeamQuota, str, list[Fault]], TeamQuota]] = {
     names.MIN_RUNTIME: _min_runtime,
+    names.IDLE_TIMEOUT: _idle_timeout,
     names.SHARED_WEIGHT: _weight,
     names.OPEN_TO: _open_to,
     names.USER_LABEL: _user_label,

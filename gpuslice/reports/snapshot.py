@@ -148,7 +148,7 @@ def snapshot_of(
     for node in nodes:
         deliver(node, partial(feed_node, scheduler))
     for device in devices:
-        deliver(device, partial(feed_device, scheduler))
+        deliver(device, partial(feed_device, scheduler, now=at))
     for pod in pods:
         if pod.spec.node_name:
             deliver(pod, lambda it: feed_bound_pod(scheduler, it, footprint_on_node(it), at))
@@ -198,6 +198,9 @@ async def read_with_pods(
     forbidden = set[str]()
     snapshot = snapshot_of(nodes, devices, pods, await _read_teams(api, forbidden), patience)
     snapshot.forbidden.update(forbidden)
+    if snapshot.view.any_quiet and not snapshot.quotas:  # For their idle timeouts.
+        for namespace in await list_optional(api, NAMESPACES, KubeObject, snapshot):
+            feed_namespace(snapshot.scheduler, namespace)
     return snapshot, pods
 
 
@@ -276,7 +279,8 @@ async def follow_snapshots(api: Api, on_change: Callable[[Snapshot], None]) -> N
         while await changed.wait():
             changed.clear()
             objects = nodes.objects.values(), devices.objects.values(), pods.objects.values()
-            on_change(snapshot_of(*objects, teams.facts))
+            on_change(snapshot := snapshot_of(*objects, teams.facts))
+            teams.widen_for(snapshot.view)
             await asyncio.sleep(1)
 
     await run_together(nodes.run(), devices.run(), pods.run(), teams.run(), report())

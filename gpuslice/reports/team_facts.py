@@ -14,6 +14,7 @@ from gpuslice.kube.optional import PatientInformer
 from gpuslice.kube.quota_watch import QuotaWatch
 from gpuslice.kube.resources import CONFIG_MAPS, NAMESPACES, Resource
 from gpuslice.runtime.process import run_together
+from gpuslice.scheduling.view import View
 
 T = TypeVar("T", bound=KubeObject)
 
@@ -33,12 +34,12 @@ NO_TEAMS = TeamFacts()
 
 
 class TeamWatch:
-    """Namespaces and past use are watched only once there is a quota, and where that is allowed."""
+    """Namespaces and past use are watched only once they matter, and where that is allowed."""
 
     def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
         self._api = api
         self._on_change = on_change
-        self._has_quotas = asyncio.Event()
+        self._is_wide = asyncio.Event()
         self._quotas = QuotaWatch(api, self._quotas_changed)
         self._namespaces: dict[str, KubeObject] = {}
         self._records: dict[str, ConfigMap] = {}
@@ -57,15 +58,20 @@ class TeamWatch:
 
     async def wait_until_synced(self) -> None:
         await self._quotas.wait_until_synced()
-        for informer in self._others if self._has_quotas.is_set() else ():
+        for informer in self._others if self._is_wide.is_set() else ():
             await informer.synced.wait()
 
+    def widen_for(self, view: View) -> None:
+        """Once a pod is quiet, its namespace's idle timeout matters."""
+        if view.any_quiet:
+            self._is_wide.set()
+
     async def _watch_the_others(self) -> None:
-        await self._has_quotas.wait()
+        await self._is_wide.wait()
         await run_together(*(it.run() for it in self._others))
 
     def _quotas_changed(self) -> None:
-        self._has_quotas.set()
+        self._is_wide.set()
         self._on_change()
 
     def _informer(

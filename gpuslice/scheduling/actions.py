@@ -7,6 +7,7 @@ from gpuslice.domain.sharing.clearance import Clearance
 from gpuslice.domain.site import Site
 from gpuslice.scheduling.plan import Plan
 from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.promise import Promise
 
 
 class Wake(Struct, frozen=True):
@@ -57,6 +58,22 @@ class StopExcess(Struct, frozen=True):
     node: str
 
 
+class WarnIdle(Struct, frozen=True):
+    """Tell a pod's owner that it may soon be stopped, or tell `Room.not_warned`."""
+
+    uid: str
+    promise: Promise
+    quiet_seconds: int
+    timeout: int
+    in_seconds: int
+
+
+class MarkReplacement(Struct, frozen=True):
+    """Annotate a pod as the replacement of an idle one, for people and for the next leader."""
+
+    pod: UnboundPod
+
+
 class Keep(Struct, frozen=True):
     """Show `Room.kept_on` in the node's annotation, or tell `Room.not_shown_on`."""
 
@@ -104,6 +121,8 @@ Action = (
     | MakeRoom
     | Evict
     | StopExcess
+    | WarnIdle
+    | MarkReplacement
     | Keep
     | Report
     | Announce

@@ -12,6 +12,8 @@ from gpuslice.scheduling.promise import Promise
 
 
 class Remedy(Enum):
+    # Evict opportunistic pods, and those past their idle timeout.
+    TAKE_UNUSED = auto()
     # Inside its team's min: evict other teams' borrowers, and then its own lower priorities.
     RECLAIM = auto()
     # Evict lower priorities, but none of another team.
@@ -24,12 +26,12 @@ class Remedy(Enum):
     RELEASE = auto()
     # Wait for pods to end, and keep others from their place.
     RESERVE = auto()
-    # Evict a pod that stays over its memory grant, for the bound pods beside it.
+    # For the bound pods beside it, evict one that is in their memory or must yield their compute.
     BACKSTOP = auto()
 
     @property
     def preempts(self) -> bool:
-        return self in (Remedy.RECLAIM, Remedy.PREEMPT, Remedy.REBALANCE)
+        return self in (Remedy.TAKE_UNUSED, Remedy.RECLAIM, Remedy.PREEMPT, Remedy.REBALANCE)
 
 
 class Protection(Enum):
@@ -88,10 +90,12 @@ class Victim(Struct, frozen=True):
     team: str = ""
     # The slice that is kept for its replacement.
     destination: Promise | None = None
+    # In place of its plan's.
+    detail: str = ""
 
 
 class Neighbour(Struct, frozen=True):
-    """A bound pod whose memory a victim has taken."""
+    """A bound pod whose memory or compute a victim has taken."""
 
     uid: str
     promise: Promise

@@ -155,8 +155,14 @@ class JobTerms(Struct, frozen=True):
     own: bool
 
 
+def rank_of(pod: UnboundPod, arrival: int) -> Rank:
+    """At any priority, the replacements of idle pods and then opportunistic ones go last."""
+    tier = 2 if pod.marks.spare_core else pod.marks.replaces_idle
+    return (tier << 40) - pod.priority, pod.created, arrival
+
+
 def likeness_of(pod: UnboundPod) -> int:
-    rules = pod.rules, pod.pod_rules, pod.volume_claims, pod.marks.protected
+    rules = pod.rules, pod.pod_rules, pod.volume_claims, pod.marks.protected, pod.marks.goes_last
     return hash((pod.namespace, pod.marks.team, pod.priority, pod.demand, rules))
 
 

@@ -24,7 +24,7 @@ from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Budgets, Facts, Plan, Remedy
-from gpuslice.scheduling.pods import PendingPod, UnboundPod
+from gpuslice.scheduling.pods import PendingPod, UnboundPod, rank_of
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.consolidation import consolidate, evacuate, tenants_of
 from gpuslice.scheduling.room.gang_moves import movers_with, why_gang_stays
@@ -72,6 +72,8 @@ class Rehearsal(Scheduler):
         patience = dataclasses.replace(patience or Patience(), reserve_after=0)
         # Nobody else waits for it, so its searches need no bound.
         super().__init__(Placer(), inf, patience)
+        # It cannot know who has been warned, nor follow records as they come.
+        self._books.offers.needs_notice = False
 
     def remember(self, past: PastUse, now: float) -> None:
         """Bring the extender's record up to now."""
@@ -136,7 +138,7 @@ class Rehearsal(Scheduler):
 
     def in_line(self, specs: Sequence[UnboundPod]) -> Iterator[UnboundPod]:
         """The next is chosen only when it is asked for, so place each before that."""
-        pods = [PendingPod(it, (-it.priority, at, 0)) for at, it in enumerate(specs)]
+        pods = [PendingPod(it, (rank_of(it, 0)[0], at, 0)) for at, it in enumerate(specs)]
         return (it.spec for it in waiting_order(self._books, sorted(pods, key=lambda it: it.rank)))
 
     def has_favourites(self, rules: NodeRules) -> bool:

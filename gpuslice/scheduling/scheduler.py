@@ -17,6 +17,7 @@ from gpuslice.domain.gang_unit import OwnerKey, OwnerKind
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.kept_room import Kept
 from gpuslice.domain.marks import NO_MARKS, Marks
+from gpuslice.domain.measured_use import UseRecord
 from gpuslice.domain.names import ISOLATION_PROVIDER
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.past_use import PastUse
@@ -34,7 +35,7 @@ from gpuslice.scheduling.placing.backoff import Backoff
 from gpuslice.scheduling.placing.clearances import Clearances
 from gpuslice.scheduling.placing.holds import Holds
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
-from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, serial_of
+from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, rank_of, serial_of
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.reservations import Reservations
@@ -111,9 +112,17 @@ class Scheduler:
         self._books.partitions.outdate()
 
     def device_changed(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
+        version = self._ledger.room_version
         self._ledger.set_inventory(node, inventory, fault)
-        self._books.partitions.outdate()
+        if version != self._ledger.room_version:  # Most changes are only to its record of use.
+            self._books.partitions.outdate()
         self.room.device_changed(node, inventory)
+
+    def use_measured(self, node: str, record: UseRecord | None, now: float) -> None:
+        if self._books.measurements.set(node, record, now):
+            self.room.use_changed(node)
+            if self._books.offers.waiting_opportunists:
+                self._ledger.gained_room(node)
 
     def quotas_changed(self, quotas: Sequence[TeamQuota]) -> None:
         if self._teams.set_quotas(quotas):
@@ -123,7 +132,10 @@ class Scheduler:
         """As an earlier leader stored it. Tell this once the quotas and the pods are known."""
         self._books.fairness.restore(record)
 
-    def namespace_changed(self, name: str, *, movable: bool = False, exempt: bool = False) -> None:
+    def namespace_changed(
+        self, name: str, *, movable: bool = False, exempt: bool = False, idle_timeout: int = 0
+    ) -> None:
+        self._books.offers.set_namespace(name, idle_timeout)
         self._replicas.set_namespace(name, movable=movable)
         if self._teams.set_exempt(name, exempt=exempt):
             self._teams_changed()
@@ -212,6 +224,7 @@ class Scheduler:
             terminating=terminating,
         )
         self._ledger.put(uid, bound)
+        self._books.offers.set_opportunist(uid, bound=bool(marks.spare_core and footprint.shares))
         self._nodes.set_pod_affinity(uid, affinity)
         if replica and (pod := self._pods.get(uid)) and pod.moved_from:
             replica = replace(replica, moved_from=pod.moved_from)
@@ -224,6 +237,8 @@ class Scheduler:
         self._replicas.set_bound(uid, None)
         self._moves.pod_gone(uid, now)
         self._backoff.pod_gone(uid)
+        self._books.offers.set_opportunist(uid, bound=False)
+        self.room.replacements.pod_gone(uid, now)
         if self._ledger.get(uid) and not self._gangs.kept.vacate(uid, now):
             self._ledger.drop(uid)
             self._waitlist.victim_gone(uid, now)
@@ -250,10 +265,13 @@ class Scheduler:
 
     def track(self, spec: UnboundPod, now: float) -> PendingPod:
         """The pod's record, made or brought up to date."""
+        spec = self.room.replacements.marked(spec)
         if spec.membership:
             spec = replace(spec, membership=self._books.roster.resolve(spec.membership))
+        if spec.marks.spare_core and spec.uid and not self._ledger.may_be_bound(spec.uid):
+            self._books.offers.waiting_opportunists.add(spec.uid)
         if (pod := self._pods.get(spec.uid)) is None:
-            pod = PendingPod(spec, (-spec.priority, spec.created, next(self._arrivals)), now)
+            pod = PendingPod(spec, rank_of(spec, next(self._arrivals)), now)
             if spec.unschedulable_since is not None:  # It has waited under an earlier leader.
                 pod.waits_since = pod.short_since = min(spec.unschedulable_since, now)
             if spec.uid and spec.uid not in self._ledger.in_state(State.BOUND):
@@ -268,6 +286,8 @@ class Scheduler:
         self._reservations.observe(spec, old.reserved)
         payer_of = self._teams.payer_of
         is_relabelled = old.marks != spec.marks and payer_of(old) != payer_of(spec)
+        if old.marks != spec.marks and rank_of(old, 0)[0] != rank_of(spec, 0)[0]:
+            pod.rank, is_relabelled = rank_of(spec, pod.rank[2]), True
         if is_relabelled and not self._ledger.may_be_bound(spec.uid):
             self._reservations.end(spec.uid)
             self._ledger.drop(spec.uid)
@@ -451,6 +471,7 @@ class Scheduler:
     ) -> None:
         """As a pending pod. A bound one keeps its `membership`."""
         self._unwatched.pop(uid, None)
+        self._books.offers.waiting_opportunists.discard(uid)
         self._backoff.waiting.pop(uid, None)
         if pod := self._pods.pop(uid, None):
             self._waitlist.remove(pod)

@@ -9,6 +9,7 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership
 from gpuslice.domain.gang_unit import OwnerKey
 from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.measured_use import PodUse
 from gpuslice.domain.node_rules import NodeRules
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.past_use import PastUse
@@ -114,6 +115,19 @@ class View:
     def overdue(self, now: float) -> list[str]:
         """The pods that have been terminating for too long."""
         return [it for it in self._ledger.leaving if not self._ledger.is_on_its_way_out(it, now)]
+
+    def measured_on(self, node: str) -> Mapping[str, PodUse]:
+        """By UID, from its agent's record if that is current."""
+        return self._books.measurements.on(node)
+
+    @property
+    def any_quiet(self) -> bool:
+        return self._books.measurements.any_quiet()
+
+    def idle_seconds(self, uid: str, now: float) -> int:
+        """Of a bound pod that is past its idle timeout. Zero for any other."""
+        promise = self._ledger.in_state(State.BOUND).get(uid)
+        return self._books.offers.idle_seconds(uid, promise, now) if promise else 0
 
     def any_pod_below(self, priority: int) -> bool:
         return self._ledger.any_pod_below(priority)

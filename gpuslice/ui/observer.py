@@ -93,6 +93,7 @@ class _Reading:
                     self._pods.objects.values(),
                     self._teams.facts,
                 )
+                self._teams.widen_for(self._snapshot.view)
                 self._board.post("usage", usage_of(self._snapshot, Selection()))
                 self._reported.set()
                 self._post_state()

@@ -66,9 +66,13 @@ def use_view(metering: Metering) -> Report:
     for node in metering.unread_nodes:
         unread[node.reason].append(node.name)
     commonest = sorted(unread.items(), key=lambda it: -len(it[1]))
+    problems = [f"Cannot read {listed(nodes, 2)}: {why}" for why, nodes in commonest]
+    if recorded := metering.recorded_nodes:
+        where = listed([it.name for it in recorded], 2)
+        problems.append(f"Use on {where} is from the Device's last record: {recorded[0].reason}")
     return _Use(
         slices=[it for it in measured if (it.core, it.memory_bytes) != (None, None)],
-        problems=_first([f"Cannot read {listed(nodes, 2)}: {why}" for why, nodes in commonest], 3),
+        problems=_first(problems, 3),
     )
 
 

@@ -93,3 +93,25 @@ spec:
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-history-writes" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuslice-notebook-stops
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [kubeflow.org], apiVersions: ["*"], resources: [notebooks], operations: [UPDATE]}
+  matchConditions:
+    - name: from-the-scheduler
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-scheduler'
+  validations:
+    # Its spec and labels become a pod's.
+    - expression: >-
+        object.?spec == oldObject.?spec && object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?annotations[?'kubeflow-resource-stopped'].hasValue()
+      message: gpuslice may only stop a Notebook
+      reason: Forbidden
+---
+{{ include "gpuslice.policyBinding" "gpuslice-notebook-stops" }}

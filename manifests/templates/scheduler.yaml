@@ -108,6 +108,9 @@ rules:
   - {{ include "gpuslice.historyRule" . }}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
   - {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
+  # To stop an idle Kubeflow Notebook.
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks], verbs: [patch]}
   # The owners of gangs, which tell their sizes.
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [list, watch]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}

@@ -31,10 +31,12 @@ from gpuslice_nodeagent.isolation.evidence import Evidence
 from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
 from gpuslice_nodeagent.isolation.means import Means
 from gpuslice_nodeagent.isolation.mps import MpsSlices
+from gpuslice_nodeagent.isolation.throttle import throttle_opportunists
 from gpuslice_nodeagent.kubelet.manager import PluginManager
 from gpuslice_nodeagent.kubelet.paths import KubeletPaths
 from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.metering.overuse import OveruseWatch
+from gpuslice_nodeagent.metering.use_report import report_use
 from gpuslice_nodeagent.node.own_node import OwnNode
 from gpuslice_nodeagent.node.state import make_directory
 from gpuslice_nodeagent.pods.watch import NodePods
@@ -195,6 +197,8 @@ class _Agent:
         overuse = OveruseWatch(monitor, events, settings.metering)
         jobs: list[Job] = [
             meter.run(),
+            report_use(api, settings, meter.readings, self._publisher.why_unpublished),
+            throttle_opportunists(meter.readings, directory),
             mps.run(monitor, meter, pods, in_use=provider == MPS),
             remove_orphans(directory, pods),
             means.run(),

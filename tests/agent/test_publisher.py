@@ -7,9 +7,12 @@ from typing import Any
 
 import httpx
 import pynvml
+from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
+from gpuslice.kube.devices import differs_only_in_use
+from gpuslice.kube.objects import Metadata
 from gpuslice.runtime.address import Address
 from gpuslice.sim.cluster import Admin, ControlPlane, free_port
 from gpuslice_nodeagent.settings.agent import AgentSettings
@@ -75,6 +78,15 @@ async def test_it_writes_once_for_each_change_and_never_otherwise(
     async with running_agent(control_plane, REAL):
         await asyncio.sleep(0.7)
     assert device_writes(admin) - before == 3
+
+
+def test_only_a_new_record_of_use_spares_the_agent_a_look_at_its_device() -> None:
+    old = Metadata(resource_version="1", annotations={names.MEASURED_USE: "a"})
+    new = Metadata(resource_version="2", annotations={names.MEASURED_USE: "b"})
+    assert differs_only_in_use(old, new)
+    assert not differs_only_in_use(old, old)
+    assert not differs_only_in_use(old, replace(new, generation=2))
+    assert not differs_only_in_use(old, replace(new, labels={"edited": "too"}))
 
 
 async def test_a_unified_memory_part_is_sliced_by_its_configured_size(

@@ -37,6 +37,7 @@ def test_the_example_pods_get_a_slice(stack):
     for pod in pods:
         stack.admin.create(PODS, pod)
         assert allocated(stack.bound(pod["metadata"]["name"]))
+        stack.delete(pod["metadata"]["name"])
 
 
 def test_the_other_example_objects_are_accepted(control_plane):

@@ -20,11 +20,12 @@ from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling import actions
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Stale
+from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Remedy, Stale
 from gpuslice.scheduling.pods import JobTerms, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.histories.greed import Greed
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, TEAMS, Pod, random_workload
+from tests.histories.thrift import Thrift
 from tests.histories.tree import Tree
 from tests.stack import cards
 
@@ -39,7 +40,7 @@ def _show_owner(scheduler, workload):
 
 
 class Cluster:
-    def __init__(self, rng, referee, *, patient=False, greedy=False):
+    def __init__(self, rng, referee, *, patient=False, greedy=False, thrifty=False):
         """In a patient cluster few pods may preempt and time flies, so that waits run out."""
         self._patient = patient
         self.rng, self.now, self.seen, self.referee = rng, 1.7e9, Counter(), referee(self)
@@ -59,6 +60,7 @@ class Cluster:
         # The percent of the cluster that is asked for.
         self._load, self._names = rng.choice([60, 90, 130]), count()
         self.greed = Greed(self, random.Random(repr(rng.getstate())), 0.3 * greedy)
+        self.thrift = Thrift(self, random.Random(f"thrift {rng.getstate()}"), 0.5 * thrifty)
         self._scaling = random.Random(f"scaling {rng.getstate()}")
         planting = random.Random(f"tree {rng.getstate()}")
         self.tree = Tree(self, planting, flat=planting.random() < 0.3)
@@ -87,6 +89,7 @@ class Cluster:
             traits = NodeTraits(name=node, labels=self.labels(node))
             scheduler.node_changed(traits, (1_000 * CPUS, 0), decode_kept(self.kept.get(node)))
         self.configure(scheduler)
+        self.thrift.show(scheduler)
         for pod in self.pods.values():
             self._show(pod)
             self._queue |= {} if pod.node else {pod.uid: pod}
@@ -134,6 +137,7 @@ class Cluster:
             self.delete(done := rng.choices(workloads, chances)[0])
             demand -= done.percent * done.replicas
         self.greed.tempt(new := self.new_workload())
+        self.thrift.tempt(new)
         if new.minimum == new.replicas and self._scaling.random() < 0.5:
             new.whole = True
             new.__post_init__()
@@ -160,6 +164,7 @@ class Cluster:
         for workload in self.workloads.values():
             self._top_up(workload)
         self.greed.step()
+        self.thrift.step()
         for _ in range(3):
             for action in self.scheduler.tick(self.now):
                 self._carry_out(action)
@@ -260,6 +265,7 @@ class Cluster:
         pod.edit(marks=replace(pod.spec.marks, admitted=view.protects(pod.spec)))
         self._show(pod)
         self.referee.bound(pod)
+        self.thrift.bound(pod)
 
     # What the extender does.
 
@@ -279,6 +285,11 @@ class Cluster:
             case actions.Dismiss(spec):
                 del self._in_bind[spec.uid]
                 self._queue |= {pod.uid: pod} if pod else {}
+            case actions.WarnIdle(uid):
+                self.thrift.warned(uid)
+            case actions.MarkReplacement() if pod:
+                self.thrift.annotate(pod)
+                self._show(pod)
             case actions.Wake() if pod:
                 self._queue[pod.uid] = pod
             case actions.Announce(_, reserved) if pod:
@@ -331,7 +342,8 @@ class Cluster:
         victims = [pod for it in plan.victims if (pod := self.pods.get(it.uid)) and not pod.ends_by]
         draws = Counter(pod.workload for pod in victims if pod.workload.budget is not None)
         if any(count > workload.disruptions_allowed for workload, count in draws.items()):
-            assert self.busy, "the plan breaks a disruption budget"
+            # Only a search knows of budgets. The backstop tries its next victim.
+            assert self.busy or plan.remedy is Remedy.BACKSTOP, "it breaks a disruption budget"
             return False  # The API server's rehearsal refuses it.
         if isinstance(kept := self.scheduler.room.commit(plan, self.now, facts), Stale):
             assert self.busy, "the plan is stale, though nothing has changed"

@@ -5,6 +5,7 @@ import json
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Inventory
+from gpuslice.domain.measured_use import encode_use
 from gpuslice.domain.site import encode_site
 from gpuslice.kube.devices import device_manifest
 from gpuslice.kube.objects import Device, Node
@@ -46,6 +47,8 @@ def dry_run_of(cluster, now):
         nodes.append(decode({"metadata": metadata, "status": {"allocatable": _ALLOCATABLE}}, Node))
         inventory = Inventory(gpus=gpus, served_by_agent=False)
         devices.append(decode(device_manifest(name, name, inventory, timestamp(now)), Device))
+        if record := cluster.thrift.records.get(name):
+            devices[-1].metadata.annotations[names.MEASURED_USE] = encode_use(record)
     for pod in cluster.pods.values():
         manifest = pod.manifest()
         if pod.spec.reserved and not pod.node:

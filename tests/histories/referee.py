@@ -9,6 +9,7 @@ from gpuslice.domain.marks import SYSTEM_CRITICAL
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.plan import Remedy
+from tests.histories import thrift
 from tests.histories.cluster import CPUS
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, Workload
 from tests.histories.tree import percent_of
@@ -45,7 +46,7 @@ class Referee:
         return None if outside or not self.cluster.mins else ""
 
     def running(self, team):
-        workloads = self.cluster.workloads.values()
+        workloads = (it for it in self.cluster.workloads.values() if not it.opportunistic)
         return [pod for it in workloads if self.team(it) == team for pod in it.running]
 
     def is_protected(self, pod):
@@ -53,6 +54,7 @@ class Referee:
         least = cluster.min_runtimes.get(self.team(workload))
         least = cluster.patience.min_runtime if least is None else least
         has_quota = bool(self.team(workload))
+        least = 0 if workload.opportunistic else least
         return (workload.protected and has_quota) or cluster.now < pod.started + least
 
     def bound(self, pod):
@@ -61,6 +63,7 @@ class Referee:
         for other in there:
             cards.update({card: it.core for card, it in peak_shares(other.grants).items()})
         assert max(cards.values()) <= 100
+        assert all(sum(self._on_card(card).values()) <= CARD_BYTES for card in cards)
         if team:
             bound = [it for it in cluster.pods.values() if it.node]
             held = cluster.tree.below(team, bound)
@@ -71,6 +74,11 @@ class Referee:
 
     def committed(self, plan, victims):
         cluster = self.cluster
+        if plan.remedy is Remedy.BACKSTOP and plan.victims[0].reason is Reason.YIELDED:
+            cluster.thrift.judge(None, *victims, Reason.YIELDED, plan)
+            cluster.seen[Reason.YIELDED] += 1
+            self.last_eviction[Reason.YIELDED] = cluster.now
+            return
         if plan.remedy is Remedy.BACKSTOP:
             self._judge_offender(plan, *victims)
             return
@@ -80,7 +88,11 @@ class Referee:
             cluster.seen[reasons[pod.uid]] += 1
             self.last_eviction[reasons[pod.uid]] = cluster.now
             assert not self.is_protected(pod)
-            self._judge(claimant, pod, reasons[pod.uid], plan, victims)
+            if reasons[pod.uid] in thrift.REASONS:
+                cluster.thrift.judge(cluster.pods[plan.claimant.uid], pod, reasons[pod.uid], plan)
+            else:
+                assert not plan.claimant.marks.goes_last or reasons[pod.uid] is Reason.RELEASED
+                self._judge(claimant, pod, reasons[pod.uid], plan, victims)
         if claimant in self.victims_of and plan.remedy.preempts:
             self.victims_of[claimant].append({pod.uid for pod in victims})
         for workload in {pod.workload for pod in victims if pod.workload.minimum}:
@@ -120,11 +132,12 @@ class Referee:
         cluster = self.cluster
         for pod in cluster.pods.values():
             workload, team = pod.workload, self.team(pod.workload)
-            if not team or pod.node or workload.minimum:
+            if not team or pod.node or workload.minimum or pod.spec.marks.goes_last:
                 continue
             bound = [it for it in cluster.pods.values() if it.node]
             kept = [it for it in bound if not self._is_surely_borrowed(it, team)]
-            inside = percent_of([*cluster.tree.below(team, bound), pod]) <= cluster.mins[team]
+            owners = [it for it in bound if not it.workload.opportunistic]
+            inside = percent_of([*cluster.tree.below(team, owners), pod]) <= cluster.mins[team]
             if inside and cluster.tree.are_within_maxes(workload, [*kept, pod]):
                 for node in [workload.node] if workload.node else cluster.gpus:
                     there = [it for it in cluster.pods.values() if it.node == node]
@@ -192,6 +205,7 @@ class Referee:
             assert cluster.now >= first + cluster.patience.rebalance_after
             if not cluster.search_paused:
                 running = [pod for it in cluster.workloads.values() for pod in it.running]
+                running = [it for it in running if not it.workload.opportunistic]
                 cluster.tree.assert_has_less_for_its_weight(ours, theirs, running)
         else:
             assert ours and theirs is not None and ours != theirs
@@ -222,8 +236,10 @@ class Referee:
 
     def _is_surely_borrowed(self, pod, claimant):
         workload, team = pod.workload, self.team(pod.workload)
-        if team in (None, claimant) or pod.ends_by or workload.budget is not None:
+        if pod.ends_by or workload.budget is not None:
             return False
+        if workload.opportunistic or team in (None, claimant):
+            return workload.opportunistic
         if self.is_protected(pod) or workload.priority >= SYSTEM_CRITICAL:
             return False
         least, running = self.cluster.mins.get(team, 0), self.running(team)
@@ -236,7 +252,7 @@ class Referee:
     def _fits(self, workload, node, staying):
         free = Counter({gpu.uuid: 100 for gpu in self.cluster.gpus[node]})
         for pod in staying:
-            free.subtract({card: it.core for card, it in peak_shares(pod.grants).items()})
+            free.subtract(dict.fromkeys(peak_shares(pod.grants), min(pod.workload.percent, 100)))
         roomy = sum(it >= min(workload.percent, 100) for it in free.values())
         has_cpus = workload.cpu + sum(pod.workload.cpu for pod in staying) <= CPUS
         has_port = not (workload.port and any(pod.workload.port for pod in staying))

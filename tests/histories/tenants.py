@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from math import inf
 
 from msgspec.structs import replace
 
@@ -58,6 +59,11 @@ class Workload:
     # The bytes that each pod uses beyond its grant, from its start and for this long.
     excess: int = 0
     excess_seconds: float = 0.0
+    opportunistic: bool = False
+    idle_timeout: int = 0
+    # The percent of compute that each pod uses, if not its request, and for how long.
+    core: int = 0
+    works_for: float = inf
     backs_off_until: float = 0.0
     labels: dict[str, str] = field(default_factory=dict)
     pods: dict[str, "Pod"] = field(default_factory=dict)
@@ -83,6 +89,9 @@ class Workload:
         annotations |= {names.GANG_TOPOLOGY: "rack"} if self.one_rack else {}
         spec = {"priority": self.priority, "nodeSelector": {"name": self.node} if self.node else {}}
         amounts = {"gpu": self.percent, "cpu": self.cpu}
+        annotations |= {names.IDLE_TIMEOUT: f"{self.idle_timeout}s"} if self.idle_timeout else {}
+        if self.opportunistic:
+            labels[names.OPPORTUNISTIC], amounts["ratio"] = "true", amounts.pop("gpu")
         pod = pod_manifest(name, spec=spec, labels=labels, annotations=annotations, **amounts)
         if self.port:
             pod["spec"]["containers"][0]["ports"] = [{"containerPort": 80, "hostPort": 80}]
@@ -106,6 +115,8 @@ class Pod:
     # Once it terminates: the end of its grace period, and when it is really gone.
     ends_by: float | None = None
     gone_at: float = 0.0
+    # When it last did some work after its time.
+    worked_at: float = 0.0
 
     @property
     def uid(self):
@@ -118,6 +129,8 @@ class Pod:
         pod = self.workload.manifest(self.uid)
         metadata = pod["metadata"]
         metadata["creationTimestamp"] = timestamp(self.spec.created)
+        if self.spec.marks.replaces_idle:
+            metadata["annotations"][names.REPLACES_IDLE] = "true"
         if self.node:
             allocation = Allocation(pod_uid=self.uid, node=self.node, grants=self.grants)
             metadata["annotations"][names.ALLOCATION] = encode_allocation(allocation)

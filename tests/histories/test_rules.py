@@ -10,6 +10,7 @@ from functools import cache
 import pytest
 
 from gpuslice.domain.reasons import Reason
+from tests.histories import thrift
 from tests.histories.cluster import Cluster
 from tests.histories.oracle import predict
 from tests.histories.referee import BACK_OFF_SECONDS, Referee
@@ -37,7 +38,8 @@ def assert_that_explain_predicts_the_scheduler(cluster):
 @cache
 def live(seed):
     patient = seed % 3 == 2
-    cluster = Cluster(random.Random(seed), Referee, patient=patient, greedy=seed % 5 in (2, 4))
+    traits = {"greedy": seed % 5 in (2, 4), "thrifty": seed % 7 in (3, 5)}
+    cluster = Cluster(random.Random(seed), Referee, patient=patient, **traits)
     while cluster.seen["pods"] < PODS_EACH:
         cluster.churn()
         flies = patient and not cluster.referee.claims
@@ -47,7 +49,7 @@ def live(seed):
     settled = cluster.now
     cluster.calm_down(60)
     last = cluster.referee.last_eviction
-    reasons = Reason.PREEMPTED, Reason.RECLAIMED, Reason.REBALANCED
+    reasons = Reason.PREEMPTED, Reason.RECLAIMED, Reason.REBALANCED, *thrift.REASONS
     assert all(last.get(it, 0) <= settled for it in reasons)
     cluster.referee.assert_mins_are_honoured()
     assert_that_explain_predicts_the_scheduler(cluster)
@@ -64,6 +66,7 @@ def test_the_histories_have_every_kind_of_event():
     kinds += ["gangs ended", "claims met", "failovers", "hung", "stale", "reservations"]
     kinds += [Reason.OVER_GRANT, "protected offenders", "offenders in gangs", "back-offs"]
     kinds += ["offenders under a budget", "gangs scaled", Reason.REBALANCED]
+    kinds += [*thrift.REASONS, "idle replacements", "idle gang members", "opportunistic starts"]
     # Further histories are lived, and judged, until each has come about. A release is rare, and 25
     # comes early because it has one.
     for seed in (*range(6), 25, *range(6, 60)):

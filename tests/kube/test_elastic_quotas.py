@@ -128,6 +128,13 @@ def test_a_bad_min_runtime_leaves_the_rest_in_force(text):
     assert names.MIN_RUNTIME in found.problem and found.quota.min_runtime is None
 
 
+def test_an_annotation_sets_the_idle_timeout_and_a_bad_one_offers_nothing():
+    good, bad = (read({"max": {GPU: 100}}, {names.IDLE_TIMEOUT: it}) for it in ("2h", "2"))
+    assert (good.quota.idle_timeout, good.problem) == (7_200, "")
+    assert (bad.quota.idle_timeout, bad.quota.max) == (0, good.quota.max)
+    assert "has no unit" in bad.problem
+
+
 def test_the_simulator_takes_the_min_runtime_and_refuses_what_a_cluster_would_bear(tmp_path):
     def simulated(runtime, most):
         annotations = {names.MIN_RUNTIME: runtime, names.LAST_GOOD: RECORD}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.kept_room import decode_kept, encode_kept
+from gpuslice.domain.measured_use import UseRecord
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.refusal import Refusal
@@ -20,9 +21,11 @@ from gpuslice.scheduling.actions import (
     Dismiss,
     Evict,
     MakeRoom,
+    MarkReplacement,
     RefuseMove,
     StopExcess,
     Wake,
+    WarnIdle,
 )
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
@@ -59,6 +62,8 @@ class Play:
         self.hangs = lambda uid: False
         self.facts = lambda: Facts(budgets=self.budgets)
         self.reasons, self._started, self._ends_by = {}, {}, {}
+        # By UID: when its owner was first told that it is idle.
+        self.warned = {}
         self.budgets, self._queue, self._terminating, self._made = Budgets(), [], [], 0
         for name, sizes in sizes_by_node.items():
             self.add_node(name, cards(name, *sizes))
@@ -136,6 +141,17 @@ class Play:
         """Of a bound pod."""
         self.specs[uid] = replace(self.specs[uid], marks=replace(self.specs[uid].marks, **marks))
         self.see_bound(uid, self.scheduler.view.promise(uid).footprint)
+
+    def annotate(self, uid, **marks):
+        """Of a pod that waits."""
+        self.specs[uid] = replace(self.specs[uid], marks=replace(self.specs[uid].marks, **marks))
+        self.scheduler.pod_pending(self.specs[uid], True, self.now)
+
+    def measure(self, **uses):
+        """Have every node's agent report these pods, by UID."""
+        record = UseRecord(version=1, time=int(self.now), period_seconds=120, pods=uses)
+        for node in self.scheduler.view.node_names:
+            self.scheduler.use_measured(node, record, self.now)
 
     def terminate(self, uid, grace=30):
         self._ends_by[uid] = self.now + grace
@@ -215,6 +231,10 @@ class Play:
                 while plan := self.scheduler.room.find_offender(node, self.now):
                     assert not isinstance(self.scheduler.room.commit(plan, self.now), Stale)
                     self._evict(plan.victims)
+            case WarnIdle(uid):
+                self.warned.setdefault(uid, self.now)
+            case MarkReplacement(pod):
+                self.annotate(pod.uid, replaces_idle=True)
             case RefuseMove(uid, reason=reason):
                 self.refusals[uid] = reason
             case Announce(pod, reserved) if pod.uid in self.specs:

@@ -34,6 +34,8 @@ POD_ANNOTATIONS = PEER_ANNOTATIONS | {
     names.GANG_TOPOLOGY,
     PREFERRED_TOPOLOGY,
     names.FRAMEWORKS,
+    names.IDLE_TIMEOUT,
+    names.OPPORTUNISTIC_CORE,
 }
 POD_LABELS = frozenset(
     {
@@ -41,6 +43,7 @@ POD_LABELS = frozenset(
         names.ISOLATION_PROVIDER,
         names.MOVABLE,
         names.PREEMPTIBLE,
+        names.OPPORTUNISTIC,
         ALIYUN_COUNT,
         names.TEAM_LABELS[0],
         KOORDINATOR_LABEL,
@@ -64,7 +67,7 @@ _DOMAINS = sorted({key.partition("/")[0] for key in _PLACES})
 # What we, the peers and NVIDIA's plugin write themselves.
 _RIGHT_AS_IT_IS = re.compile(
     r"gpuslice\.io/(allocation|enforcement|retry|gang-member|move-to|move-refused|moved-from)"
-    r"|gpuslice\.io/(has-slices|protected|evicting|team|department)"
+    r"|gpuslice\.io/(has-slices|protected|evicting|team|department|replaces-idle)"
     r"|.*/device-allocated|koordinator\.sh/priority|hami\.io/vgpu-(node|time|devices-.*|mig-.*)|nvidia\.com/(mig-.*|gpu\..*|gpu-\d+gb)"
 )
 # Other projects' shares of a card, which no node of ours offers.

@@ -40,6 +40,7 @@ from gpuslice_extender.webhook.new_pod import (
     remove,
     tolerate,
 )
+from gpuslice_extender.webhook.offers import checked_offers, unheeded_offers
 from gpuslice_extender.webhook.peer_annotations import read_by_koord_scheduler, translate
 from gpuslice_extender.webhook.ray import correct_command
 from gpuslice_extender.webhook.respelling import Respelling, respell
@@ -52,7 +53,7 @@ _HAMI_OPT_OUT, _VGPU_MANAGER_OPT_OUT = "hami.io/webhook", "vgpu-manager.io/ignor
 # No new pod may bring these along.
 _WRITTEN_BY_US = (
     *(names.ALLOCATION, names.KOORDINATOR_ALLOCATION, names.EVICTING),
-    *(names.PROTECTED, names.TEAM, names.DEPARTMENT),
+    *(names.PROTECTED, names.TEAM, names.DEPARTMENT, names.REPLACES_IDLE),
 )
 
 
@@ -135,6 +136,7 @@ def mutate(
         refuse_bypasses(respelt.pod, cardless)
         _refuse_other_devices(resources)
         demand, annotations, unheeded = _translated(respelt, nodes)
+        annotations |= checked_offers(metadata, respelt.unreserved_core)
         annotations |= {SCALE_UP_DELAY: NEVER} if has_stand_in else {}
         # An autoscaler puts daemons on its templates too, where no stand-in would then fit.
         if rules.autoscaler and not metadata.is_daemon:
@@ -196,6 +198,7 @@ def _about_a_slice_pod(pod: NewPod, rules: Rules) -> Iterator[str]:
         if key in metadata.labels or key in metadata.annotations:
             yield f"{key} has no effect on a pod that asks for a slice; remove it"
     yield from unheeded_variables(pod)
+    yield from unheeded_offers(metadata)
     yield from unheeded_on_a_slice(pod)
     yield from unheeded_keys(metadata.labels, metadata.annotations)
     yield from read_by_koord_scheduler(metadata.annotations, ANNOTATION)

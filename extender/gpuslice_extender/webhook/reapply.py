@@ -27,6 +27,7 @@ from gpuslice_extender.webhook.new_pod import (
     tolerate,
     with_gpu_amounts,
 )
+from gpuslice_extender.webhook.offers import reserved_part
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES, read_request
 
 
@@ -81,6 +82,7 @@ def _means_the_same(
     for written in (edited, edited | count, applied):
         with suppress(RequestError):
             wanted, granted = read_request(written, labels, convert=True), parse_request(kept)
+            wanted = wanted and reserved_part(wanted, labels)
             if (wanted and normal_form(wanted)) == (granted and normal_form(granted)):
                 # Where nothing was rewritten, a plain nvidia.com/gpu must not be taken for ours.
                 return bool(granted) or names.NVIDIA_GPU not in kept

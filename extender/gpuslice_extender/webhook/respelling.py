@@ -20,6 +20,7 @@ from gpuslice_extender.webhook.new_pod import (
     set_resources,
     with_gpu_amounts,
 )
+from gpuslice_extender.webhook.offers import reserved_part
 from gpuslice_extender.webhook.spellings import (
     FOREIGN_RESOURCES,
     GPU_RESOURCES,
@@ -38,6 +39,8 @@ class Respelling:
     patch: Patch = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     keeps_nvidia_gpu: bool = False
+    # The compute that an opportunistic pod's containers ask for, and do not reserve.
+    unreserved_core: int = 0
 
 
 def respell(pod: NewPod, ranges: LimitRanges, *, convert: bool) -> Respelling:
@@ -64,6 +67,8 @@ def respell(pod: NewPod, ranges: LimitRanges, *, convert: bool) -> Respelling:
                 raise RequestError(
                     f"at most {MAX_GPU_CONTAINERS} containers of a pod can ask for a GPU"
                 )
+            asked, request = request, reserved_part(request, pod.metadata.labels)
+            result.unreserved_core += asked.core - request.core
             amounts = sources.zeros | normal_form(request)
             ranges.check(container.name, amounts)
             container.resources = with_gpu_amounts(old, amounts)

@@ -141,7 +141,8 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
     yield f"    compute {compute} {card.granted_core:>3}%   memory {memory}"
     for index, pod in enumerate(card.pods):
         parts = (pod.core and f"{pod.core}%", pod.memory_bytes and readable_bytes(pod.memory_bytes))
-        share = ", ".join(part for part in parts if part)
+        notes = (pod.opportunistic and "opportunistic", pod.offered and "past its idle timeout")
+        share = ", ".join(part for part in (*parts, *notes) if part)
         yield f"    {_fill(index, 1, screen)} {screen.text(f'{pod.namespace}/{pod.name}')}  {share}"
     for excess in card.over_grant:
         yield from screen.wrap(describe_excess(excess), "    ! ", "yellow")

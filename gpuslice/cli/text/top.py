@@ -22,7 +22,13 @@ def top_lines(top: Top, screen: Screen) -> Iterator[str]:
         idle = f"{total.idle_gpus:,.2f} GPUs in {counted(total.idle_slices, 'slice')}"
         period = readable_duration(top.idle_after_seconds)
         yield f"Granted   {total.granted_gpus:,.2f} GPUs in {counted(total.slices, 'slice')}"
-        yield f"Idle      {idle}, with no compute for {period} or more"
+        sooner = ", or past their timeout" * bool(total.offered_slices)
+        yield from screen.wrap(
+            f"{idle}, with no compute for {period} or more{sooner}", "Idle      "
+        )
+        if total.offered_slices:
+            offered = counted(total.offered_slices, "slice")
+            yield f"On offer  {offered} past the idle timeout, to any pod that waits"
     else:
         yield "No slice was found."
     if total.unknown_slices:
@@ -34,6 +40,10 @@ def top_lines(top: Top, screen: Screen) -> Iterator[str]:
     ]:
         untraced = f"{listed(cards, 5)}, which no process accounts for and USED leaves out"
         yield from screen.wrap(untraced, "Untraced  ", "yellow")
+    if recorded := top.recorded_nodes:
+        where = listed([it.name for it in recorded], 5)
+        source = f"the use on {where} is from the Device's last record: {recorded[0].reason}"
+        yield from screen.wrap(source, "Recorded  ")
     by_reason: dict[str, list[str]] = {}
     for node in top.unread_nodes:
         by_reason.setdefault(node.reason, []).append(node.name)
@@ -54,7 +64,9 @@ def _cells(row: TopRow) -> list[str]:
     return [
         row.name,
         f"{row.granted_gpus:,.2f}",
-        f"{row.granted_core}%",
+        "spare"
+        if row.opportunistic_slices == row.slices and not row.granted_core
+        else f"{row.granted_core}%",
         "?" if row.used_core is None else f"{row.used_core}%{more}",
         readable_bytes(row.granted_memory_bytes),
         "?" if row.used_memory_bytes is None else f"{readable_bytes(row.used_memory_bytes)}{more}",

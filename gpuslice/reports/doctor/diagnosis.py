@@ -8,6 +8,7 @@ from gpuslice.reports.doctor.dra_checks import check_dra
 from gpuslice.reports.doctor.findings import Check
 from gpuslice.reports.doctor.gang_checks import check_gangs
 from gpuslice.reports.doctor.hiding_checks import check_hiding
+from gpuslice.reports.doctor.idle_checks import check_idle_timeouts
 from gpuslice.reports.doctor.kueue_checks import check_kueue
 from gpuslice.reports.doctor.limit_checks import check_limits
 from gpuslice.reports.doctor.probe import ProbeOptions, run_probes
@@ -63,5 +64,6 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
     }
     checks = [Check(name=n, subject=s, findings=list(each)) for (n, s), each in found.items()]
     checks.append(check_limits(snapshot))
+    checks += await check_idle_timeouts(api, snapshot)
     checks.append(await check_autoscalers(api, snapshot, enabled=scales))
     return [crd, *checks, *(await run_probes(api, snapshot, namespace, probe) if probe else ())]

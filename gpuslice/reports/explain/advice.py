@@ -162,6 +162,11 @@ def _fix(refusal: Refusal, demand: Demand, nodes: Sequence[NodeState], *, only_h
     gpus = [(node.name, gpu) for node in nodes for gpu in node.gpus]
     accepted = [(name, gpu) for name, gpu in gpus if demand.cards.accepts(gpu)]
     match refusal.cause:
+        case Cause.NO_SPARE_COMPUTE:
+            return (
+                "It starts when the pods on those cards are measured to use less. One whose use is "
+                f"unknown counts with its whole grant. Or lower {names.OPPORTUNISTIC_CORE}."
+            )
         case Cause.UNHEALTHY:
             name, gpu = next((name, gpu) for name, gpu in accepted if not gpu.healthy)
             return f"gpu-{gpu.minor} of {name} is out of service: {gpu.note or 'it is unhealthy'}"

@@ -72,7 +72,7 @@ class Placed:
     waits: bool = False
     # Whether its partitions have yet to be made.
     needs_cut: bool = False
-    # Whether some victims are other teams' borrowers.
+    # Why its victims go.
     reasons: frozenset[Reason] = frozenset()
 
 

@@ -9,6 +9,7 @@ from gpuslice.domain.reasons import Reason
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.kube.autoscalers import HOSTNAME
 from gpuslice.kube.fit.totals import requests_of
+from gpuslice.kube.marks import marks_of
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.reports.base import Report, counted, listed
@@ -32,6 +33,7 @@ _WHICH = {
     Reason.RECLAIMED: "to take back its team's min",
     Reason.REBALANCED: "of teams far over their fair share",
 }
+_UNUSED = {Reason.DISPLACED: "labelled as opportunistic", Reason.IDLE: "past the idle timeout"}
 
 
 class Verdict(StrEnum):
@@ -101,8 +103,7 @@ def outcome(
     evicts = [victim for each in placed for victim in each.victims]
     summary = _summary([each.node for each in placed], tried, wanted)
     if evicts:
-        reasons = {reason for each in placed for reason in each.reasons}
-        which = next((_WHICH[it] for it in _WHICH if it in reasons), "of lower priority")
+        which = _why_evicted({reason for each in placed for reason in each.reasons})
         summary += f", by evicting {counted(len(evicts), 'pod')} {which}"
     elif any(each.waits for each in placed):
         summary += ", once terminating pods have gone"
@@ -116,6 +117,14 @@ def outcome(
         placements=[spot for each in placed for spot in spots_of(snapshot, each.node, each.uid)],
         evicts=evicts,
     )
+
+
+def _why_evicted(reasons: set[Reason]) -> str:
+    unused = [text for reason, text in _UNUSED.items() if reason in reasons]
+    if not (others := reasons - _UNUSED.keys()):
+        return " or ".join(unused)
+    which = next((_WHICH[it] for it in _WHICH if it in others), "of lower priority")
+    return ", or ".join([which, *unused])
 
 
 def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
@@ -184,6 +193,8 @@ def _asks_for(pod: Pod) -> Iterator[str]:
     containers = demand_of(pod).containers
     for each in containers:
         yield describe(each.request) + (f" ({each.name})" if containers[1:] else "")
+    if containers and (core := marks_of(pod.metadata).spare_core):
+        yield f"{core}% of compute that others leave unused, as an opportunistic pod"
     for resource, thousandths in requests_of(pod).items():
         if resource.startswith("nvidia.com/"):
             yield f"{thousandths // 1000} of {resource}"

@@ -4,12 +4,14 @@ from collections.abc import Collection, Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from gpuslice.domain import names
 from gpuslice.domain.node_rules import STILL_STARTING
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
 from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.autoscalers import NEVER, SCALE_UP_DELAY
 from gpuslice.kube.fit.clashes import clash_objection
+from gpuslice.kube.marks import marks_of
 from gpuslice.reports.base import listed
 from gpuslice.reports.explain.advice import gpu_advice
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer
@@ -241,6 +243,13 @@ def _eviction_advice(dry_run: DryRun, new: Newcomer, nodes: Collection[str]) -> 
         if uid in snapshot.pods and snapshot.pods[uid].spec.node_name in nodes
     }
     yield from protection_advice(snapshot, near, "It does not evict")
+    if (marks := marks_of(new.pod.metadata)).spare_core:
+        yield "As an opportunistic pod it evicts nobody, and gets room after all others."
+    elif marks.replaces_idle:
+        yield (
+            "It replaces a pod that was evicted for being idle, so it waits for free room. To "
+            f"restore its priority and its team's min, remove its annotation {names.REPLACES_IDLE}."
+        )
     others = (other for name in nodes for other in dry_run.neighbours[name])
     may_preempt = not new.demand.containers and spec.preemption_policy != "Never"
     if may_preempt and any(other.spec.priority < spec.priority for other in others):

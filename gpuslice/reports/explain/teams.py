@@ -46,7 +46,8 @@ def limit_advice(snapshot: Snapshot, pod: UnboundPod, refusal: Refusal) -> Itera
 
 def team_advice(snapshot: Snapshot, pod: UnboundPod, copies: int, *, exists: bool) -> Iterator[str]:
     """For so many pods that are within every limit, and find no room."""
-    if pod.demand.containers and (team := snapshot.scheduler.team_of(pod, copies)):
+    has_claim = pod.demand.containers and not pod.marks.goes_last
+    if has_claim and (team := snapshot.scheduler.team_of(pod, copies)):
         name, is_inside = team
         if not name:
             yield "Its namespace has no quota, so it gets only room that no team claims."

@@ -23,6 +23,10 @@ class PodUse(Report, kw_only=True):
     name: str
     core: int
     memory_bytes: int
+    # It reserves no compute, and runs on what others leave unused.
+    opportunistic: bool = False
+    # It is past its idle timeout, so a pod that waits may take its slices.
+    offered: bool = False
 
 
 class CardUse(Report, kw_only=True):
@@ -174,15 +178,17 @@ def _workload(snapshot: Snapshot) -> tuple[PodSizes, int]:
 
 def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> list[CardUse]:
     pods: dict[str, list[PodUse]] = {}
-    for uid, footprint in snapshot.view.footprints_on(node.name).items():
+    for uid, promise in snapshot.view.promises_on(node.name).items():
         pod = snapshot.pods[uid].metadata
-        for card, share in footprint.shares:
+        for card, share in promise.footprint.shares:
             pods.setdefault(card, []).append(
                 PodUse(
                     namespace=pod.namespace,
                     name=pod.name,
                     core=share.core,
                     memory_bytes=share.memory_bytes,
+                    opportunistic=bool(promise.marks.spare_core),
+                    offered=bool(snapshot.view.idle_seconds(uid, snapshot.now)),
                 )
             )
     cards = []

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from math import isfinite
 
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuslice.domain.allocation import RecordError
 from gpuslice.domain.holding import IDLE_SECONDS, gpus_in, held_shares
 from gpuslice.domain.inventory import Gpu, Share
+from gpuslice.domain.quantity import MI
 from gpuslice.kube.agents import Agents
 from gpuslice.kube.api import KubeError
 from gpuslice.kube.objects import Pod
@@ -43,6 +45,9 @@ class SliceUse(Report, kw_only=True):
     # How long it has done no compute, and whether that is long enough to count.
     idle_seconds: int | None
     idle: bool | None
+    # Of its pod. One that is `offered` is past its idle timeout, and so counts as idle.
+    opportunistic: bool = False
+    offered: bool = False
 
 
 class UnreadNode(Report, kw_only=True):
@@ -64,6 +69,8 @@ class Metering(Report, kw_only=True):
     # Their slices are listed too, with unknown use.
     unread_nodes: list[UnreadNode]
     untraced_cards: list[UntracedCard] = []
+    # Their agents cannot be asked either, but each one's Device has a current record of use.
+    recorded_nodes: list[UnreadNode] = []
 
 
 async def read_metering(
@@ -88,12 +95,13 @@ def metering_of(
     snapshot: Snapshot, answers: Mapping[str, str | KubeError], idle_after: float = IDLE_SECONDS
 ) -> Metering:
     """`answers` has, by node, the text of its agent's /metrics or why there is none."""
-    slices, unread, untraced = [], [], []
+    slices, unread, untraced, recorded = [], list[UnreadNode](), [], list[UnreadNode]()
     for node, answer in answers.items():
         parsed = str(answer) if isinstance(answer, KubeError) else _parse(answer)
         if isinstance(parsed, str):
-            unread.append(UnreadNode(name=node, reason=parsed))
-            parsed = {}, {}
+            stored = dict(_recorded(snapshot, node))
+            (recorded if stored else unread).append(UnreadNode(name=node, reason=parsed))
+            parsed = stored, {}
         measured, by_card = parsed
         cards = {gpu.uuid: gpu for gpu in snapshot.state(node).gpus}
         untraced += [
@@ -102,13 +110,36 @@ def metering_of(
             if size > 0 and uuid in cards
         ]
         pods = [snapshot.pods[uid] for uid in snapshot.view.footprints_on(node)]
+        uids = {(it.metadata.namespace, it.metadata.name): it.metadata.uid for it in pods}
         for key, share in _held(pods, measured):
             values = measured.get(key, {})
             # Not an init container that has ended and needed no more than the others.
             if share.core or share.memory_bytes or share.slots or values.get("memory_used_bytes"):
-                slices.append(_use(node, key, cards.get(key[3]), share, values, idle_after))
+                use = _use(node, key, cards.get(key[3]), share, values, idle_after)
+                slices.append(_with_standing(use, snapshot, uids[key[0], key[1]]))
     slices.sort(key=lambda it: (it.namespace, it.pod, it.container, it.uuid))
-    return Metering(slices=slices, unread_nodes=unread, untraced_cards=untraced)
+    return Metering(
+        slices=slices, unread_nodes=unread, untraced_cards=untraced, recorded_nodes=recorded
+    )
+
+
+def _recorded(snapshot: Snapshot, node: str) -> Iterator[tuple[_Key, _Values]]:
+    there = snapshot.view.promises_on(node)
+    for uid, use in snapshot.view.measured_on(node).items():
+        with suppress(RecordError):
+            for grant in allocation_of(pod := snapshot.pods[uid]).grants if uid in there else ():
+                amounts = zip(grant.slices, use.slices.get(grant.container, ()), strict=False)
+                for piece, (core, mebibytes) in amounts:
+                    key = pod.metadata.namespace, pod.metadata.name, grant.container, piece.uuid
+                    values = {"core_used_percent": core, "memory_used_bytes": mebibytes * MI}
+                    yield key, {**values, "idle_seconds": use.quiet_seconds}
+
+
+def _with_standing(use: SliceUse, snapshot: Snapshot, uid: str) -> SliceUse:
+    """The agent's answer is newer than its record, so a slice that is at work is not on offer."""
+    offered = bool(use.idle_seconds and snapshot.view.idle_seconds(uid, snapshot.now))
+    opportunistic = bool(snapshot.view.promises_on(use.node)[uid].marks.spare_core)
+    return replace(use, idle=offered or use.idle, opportunistic=opportunistic, offered=offered)
 
 
 def _parse(text: str) -> tuple[dict[_Key, _Values], dict[str, int]] | str:

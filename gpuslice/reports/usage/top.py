@@ -27,6 +27,9 @@ class TopRow(Report, kw_only=True):
     used_memory_bytes: int | None
     # How long none of its slices has done compute.
     idle_seconds: int | None
+    opportunistic_slices: int
+    # Those whose pods are past their idle timeout.
+    offered_slices: int
 
 
 class Top(Report, kw_only=True):
@@ -37,6 +40,7 @@ class Top(Report, kw_only=True):
     total: TopRow
     slices: list[SliceUse]
     unread_nodes: list[UnreadNode]
+    recorded_nodes: list[UnreadNode]
     untraced_cards: list[UntracedCard]
 
 
@@ -59,6 +63,7 @@ def top_of(
         total=_row("", chosen),
         slices=listed,
         unread_nodes=metering.unread_nodes,
+        recorded_nodes=metering.recorded_nodes,
         untraced_cards=sorted(untraced, key=lambda it: -it.memory_bytes),
     )
 
@@ -77,6 +82,8 @@ def _row(name: str, slices: Sequence[SliceUse]) -> TopRow:
         granted_memory_bytes=sum(it.granted_memory_bytes for it in slices),
         used_memory_bytes=_known_sum(it.used_memory_bytes for it in slices),
         idle_seconds=min(quiet, default=None) if len(quiet) == len(slices) else None,
+        opportunistic_slices=sum(it.opportunistic for it in slices),
+        offered_slices=sum(it.offered for it in slices),
     )
 
 

@@ -18,7 +18,14 @@ from gpuslice.scheduling.placing.queue import WaitingQueue
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.teams.order import NO_TEAM, in_turn, number_of, outranks, waiting_order
+from gpuslice.scheduling.teams.order import (
+    LAST,
+    NO_TEAM,
+    in_turn,
+    number_of,
+    outranks,
+    waiting_order,
+)
 from gpuslice.scheduling.teams.team import Team
 
 # kube-scheduler backs a pod off for up to 10 s.
@@ -172,7 +179,7 @@ class Waitlist:
         if relieved := self._relieved | self._teams.take_relieved():
             self._relieved, alike = set(), Counter[Hashable]()
             numbers = [it.number for team in relieved if team for it in team.subtree()]
-            pods = self._queue.of_teams(numbers + [NO_TEAM] * (None in relieved))
+            pods = self._queue.of_teams([*numbers, LAST] + [NO_TEAM] * (None in relieved))
             for pod in sorted(pods, key=lambda it: it.rank):
                 kind = self._teams.payer_of(pod.spec), pod.demand, pod.spec.rules
                 if alike[kind] < _ALIKE_AT_ONCE and not self._ledger.has_room(pod.uid):

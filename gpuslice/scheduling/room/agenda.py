@@ -104,15 +104,19 @@ class Agenda:
     ) -> list[Remedy]:
         """Those that are worth a search, in the order in which to try them."""
         books, patience, gang = self._books, self._patience, self._books.roster.gang_of(pod.uid)
-        if books.fitter.without_team(pod):
+        if books.fitter.without_team(pod) or pod.spec.marks.spare_core:
             return []
         remedies, may_evict = list[Remedy](), now >= (gang or pod).evicts_after
-        if pod.spec.may_preempt and may_evict:
+        has_claim = not pod.spec.marks.goes_last
+        is_on_offer = books.offers.opportunists or (has_claim and books.offers.any_idle)
+        if is_on_offer and may_evict and (gang or pod.demand.containers):
+            remedies.append(Remedy.TAKE_UNUSED)
+        if pod.spec.may_preempt and may_evict and has_claim:
             remedies += self._evictions(
                 pod, now, self._owed.teams() if owed is None else owed, looks
             )
         is_in_line = gang or (pod.demand.containers and pod in self._waitlist)
-        lacks_room = is_in_line and not pod.reopened
+        lacks_room = has_claim and is_in_line and not pod.reopened
         waited = _since((gang or pod).short_since, now) if lacks_room else 0.0
         may_move = self._moves.allowance and books.replicas.any_consent and may_evict
         if waited >= (patience.move_after or inf) and may_move and now >= pod.moves_after:
@@ -220,7 +224,8 @@ class Agenda:
         starved_since = now - min(patience.move_after or inf, patience.reserve_after or inf)
         if self._rebalances:
             starved_since = max(starved_since, now - patience.rebalance_after)
-        teams = self._books.teams
+        teams, offers = self._books.teams, self._books.offers
+        any_on_offer = offers.any_idle or bool(offers.opportunists)
         for pod in self._books.pods.values():
             spec, since = pod.spec, pod.short_since
             if spec.membership or not (pod.crowded or pod.vouched or pod in self._waitlist):
@@ -228,6 +233,7 @@ class Agenda:
             is_due = (since is not None and since <= starved_since) or (
                 spec.may_preempt and (spec.priority > lowest or (owed and teams.of(spec) in owed))
             )
+            is_due = (is_due or any_on_offer) and not spec.marks.spare_core
             if is_due and len(pod.declined) < MAX_DECLINED:
                 pod.likeness = pod.likeness or likeness_of(spec)
                 # Those that have been helped must not stand in the way of the next.

@@ -18,7 +18,7 @@ from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.obstacles import obstructs
 from gpuslice.scheduling.room.relocator import Relocator, replacement_of
 from gpuslice.scheduling.room.reservations import Reservations
-from gpuslice.scheduling.room.rules import protection, why_not_moved
+from gpuslice.scheduling.room.rules import is_idle, protection, why_not_moved
 from gpuslice.scheduling.room.search import lift_own_room
 from gpuslice.scheduling.room.sparing import have_room
 from gpuslice.scheduling.state.books import Books
@@ -74,6 +74,10 @@ def _may_go(books: Books, plan: Plan, victim: Victim, now: float) -> bool:
         return Relocator(books).is_replaceable(uid) and not why_not_moved(
             books, uid, now, asked=asked
         )
+    if victim.reason is Reason.IDLE and not is_idle(books, uid, promise, now):
+        return False
+    if victim.reason is Reason.DISPLACED and not promise.marks.spare_core:
+        return False
     # The search has judged a label that the pod had then.
     borrowed = victim.reason.takes_back and victim.promise.marks.protected
     return not protection(books, uid, promise, now, borrowed=borrowed)

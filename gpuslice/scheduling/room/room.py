@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gpuslice.domain.inventory import Inventory
 from gpuslice.domain.kept_room import Kept
 from gpuslice.domain.steps import Steps, finish
-from gpuslice.scheduling.actions import Action, Keep
+from gpuslice.scheduling.actions import Action, Keep, WarnIdle
 from gpuslice.scheduling.gangs.gangs import Gangs
 from gpuslice.scheduling.gangs.planner import Task
 from gpuslice.scheduling.placing.backoff import Backoff
@@ -20,6 +20,7 @@ from gpuslice.scheduling.room.backstop import Backstop
 from gpuslice.scheduling.room.commit import Commits, still_holds
 from gpuslice.scheduling.room.gathering import Gathering
 from gpuslice.scheduling.room.handover import Handover
+from gpuslice.scheduling.room.idle import Notices, Replacements
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.release import find_release
 from gpuslice.scheduling.room.reservations import Reservations
@@ -49,6 +50,7 @@ class Room:
         self._agenda = Agenda(books, waitlist, gangs, moves, reservations)
         self._commits = Commits(books, waitlist, gangs, moves, reservations, backoff)
         self._backstop = Backstop(books)
+        self._notices, self.replacements = Notices(books), Replacements(books)
         self.gathering = Gathering(books)
         self._handover = Handover(books, gangs.kept, moves, self._commits)
 
@@ -94,6 +96,7 @@ class Room:
         if not holds:
             return Stale()
         self._commits.commit(plan, now, facts)
+        self.replacements.committed(plan)
         return self._handover.take_changed()
 
     def make(self, uid: str, now: float, facts: Facts = NO_FACTS) -> Plan | None:
@@ -152,6 +155,14 @@ class Room:
     def device_changed(self, node: str, inventory: Inventory | None) -> None:
         self._backstop.device_changed(node, inventory)
 
+    def use_changed(self, node: str) -> None:
+        self._backstop.use_changed(node)
+        self._notices.use_changed(node)
+
+    def not_warned(self, warning: WarnIdle) -> None:
+        """It stays until it has been. The node's next record brings another try."""
+        self._books.offers.notices.get(warning.promise.node, {}).pop(warning.uid, None)
+
     def reconsider(self) -> None:
         self._agenda.reconsider()
 
@@ -173,7 +184,12 @@ class Room:
         self._commits.expire(now)
         if self._books.replicas.expire(now):
             self.reconsider()
-        actions: list[Action] = [*self._agenda.take_due(now)] if leading else []
+        had_idle = self._books.offers.any_idle
+        actions: list[Action] = [*self._notices.tick(now, leading=leading)]
+        if self._books.offers.any_idle and not had_idle:
+            self.reconsider()
+        actions += self.replacements.tick(now, leading=leading)
+        actions += self._agenda.take_due(now) if leading else []
         actions += self._backstop.tick(now, leading=leading)
         actions += self._moves.tick(now, leading=leading)
         actions += self._reservations.tick(now, leading=leading)

@@ -102,6 +102,20 @@ class Rule(Protocol):
         return True
 
 
+class Unused(Rule):
+    """Any pod evicts opportunistic ones, and then those that are past their idle timeout."""
+
+    def judge(self, case: Case, uid: str, promise: Promise) -> Ground | Protection | None:
+        books = case.books
+        if promise.marks.spare_core and promise.footprint.shares:
+            ground = Ground(Reason.DISPLACED, (-2, promise.priority, 0))
+        elif not case.lead.spec.marks.goes_last and is_idle(books, uid, promise, case.now):
+            ground = Ground(Reason.IDLE, (-1, promise.priority, 0))
+        else:
+            return None
+        return protection(books, uid, promise, case.now) or ground
+
+
 class Priority(Rule):
     """A pod evicts lower priorities: its own team's, and those of pods in no team.
 
@@ -241,12 +255,14 @@ class Reserve(Rule):
 
 def rules_for(remedy: Remedy, books: Books) -> Sequence[Rule]:
     match remedy:
+        case Remedy.TAKE_UNUSED:
+            return (Unused(),)
         case Remedy.RECLAIM:
-            return Reclaim(), Priority()
+            return Unused(), Reclaim(), Priority()
         case Remedy.PREEMPT:
-            return (Priority(),)
+            return Unused(), Priority()
         case Remedy.REBALANCE:
-            return (Rebalance(),)
+            return Unused(), Rebalance()
         case Remedy.MOVE:
             return (Move(books),)
         case _:
@@ -259,6 +275,8 @@ def protection(
     """What holds against every rule. A label that was added to a borrower gains it nothing."""
     if uid in books.ledger.leaving:
         return Protection.OVERDUE
+    if promise.marks.spare_core:
+        return None
     if books.teams.protects(promise) and (promise.marks.admitted or not borrowed):
         return Protection.LABEL
     team = books.teams.of(promise)
@@ -266,6 +284,15 @@ def protection(
     least_seconds = books.patience.min_runtime if least is None else least
     young = least_seconds and now < promise.started + least_seconds
     return Protection.MIN_RUNTIME if young else None
+
+
+def is_idle(books: Books, uid: str, promise: Promise, now: float) -> bool:
+    """A member of a gang that has no slice is idle when all those with slices are."""
+    if promise.footprint.shares:
+        return bool(books.offers.idle_seconds(uid, promise, now))
+    gang = books.roster.gang_of(uid)
+    holders = books.offers.holders_in(gang) if gang else {}
+    return bool(holders) and all(books.offers.idle_seconds(*it, now) for it in holders.items())
 
 
 def why_not_moved(books: Books, uid: str, now: float, *, asked: bool = False) -> Protection | None:

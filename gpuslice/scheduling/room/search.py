@@ -16,7 +16,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import ContainerDemand, Role
+from gpuslice.domain.duration import readable_duration
 from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.reasons import Reason
 from gpuslice.domain.request import GpuRequest
 from gpuslice.domain.steps import Steps, batches
 from gpuslice.domain.team_quota import Amounts
@@ -159,6 +161,8 @@ class _Search:
 
     def _outranks(self, nomination: Promise) -> bool:
         books, lead = self._books, self.case.lead
+        if lead.spec.marks.goes_last or nomination.marks.spare_core:
+            return bool(nomination.marks.spare_core) and self._remedy.preempts
         rivals = books.teams.are_rivals(lead.spec, nomination)
         below = nomination.priority < lead.spec.priority and not rivals
         if not self._remedy.preempts:
@@ -248,8 +252,12 @@ class _Search:
         going = {uid: it for uid, it in gone.items() if it.state is State.BOUND}
         for uid in members:
             ledger.amend(uid, state=State.BOUND, started=self.case.now)
+        offered = Reason.IDLE, Reason.DISPLACED
+        taken = {
+            uid: it for uid, it in going.items() if self._victims.reason_of(uid) not in offered
+        }
         for rule in self._rules:
-            if not (yield from rule.accepts(self.case, going)):
+            if not (yield from rule.accepts(self.case, taken)):
                 self.was_overruled = True
                 return None
         yield
@@ -290,7 +298,11 @@ class _Search:
     def _victim(self, uid: str, promise: Promise) -> Victim | None:
         reason, kept = self._victims.reason_of(uid), self._ledger.get(replacement_of(uid))
         team = self._books.teams.name_of(promise)
-        return Victim(uid, promise, reason, team, kept) if reason else None
+        idle = reason is Reason.IDLE and self._books.offers.idle_seconds(
+            uid, promise, self.case.now
+        )
+        detail = f"(it did no GPU compute for {readable_duration(idle)})" if idle else ""
+        return Victim(uid, promise, reason, team, kept, detail) if reason else None
 
     def _floors(self, victims: Sequence[Victim]) -> dict[str, Amounts]:
         """Each other team keeps its min, or what this plan leaves it if that is less."""

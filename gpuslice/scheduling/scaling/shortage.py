@@ -63,7 +63,8 @@ class Shortage:
 
     def _could_run(self, pod: PendingPod) -> bool:
         missed_the_webhook = self._fleet.has_agents and not pod.demand.reaches_agent
-        return bool(pod.demand.containers) and not missed_the_webhook
+        # No node is bought for a pod that lives on what is spare, or for one that was idle.
+        return bool(pod.demand.containers) and not (missed_the_webhook or pod.spec.marks.goes_last)
 
 
 class _Count:

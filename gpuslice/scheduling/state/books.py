@@ -9,7 +9,9 @@ from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.state.fitter import Fitter
 from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.measurements import Measurements
 from gpuslice.scheduling.state.nodes import Nodes
+from gpuslice.scheduling.state.offers import Offers
 from gpuslice.scheduling.state.partitions import PartitionRoom
 from gpuslice.scheduling.state.replicas import Replicas
 from gpuslice.scheduling.state.roster import Roster
@@ -33,7 +35,11 @@ class Books:
         self.places = Places(self.teams, self.fairness)
         self.replicas = Replicas(self.ledger)
         self.partitions = PartitionRoom(self.ledger, self.nodes)
-        self.fitter = Fitter(self.ledger, self.teams, self.replicas, self.partitions)
+        self.measurements = Measurements()
+        self.offers = Offers(self.teams, self.roster, self.measurements)
+        self.fitter = Fitter(
+            self.ledger, self.teams, self.replicas, self.partitions, self.measurements
+        )
         # The workloads that have lost a pod, or the room that was made for one, to another.
         self.evicted: LRUCache[str, bool] = LRUCache(_WORKLOADS_REMEMBERED)
         # By team: when cards were last given back to it, and its last start before that began.
@@ -50,5 +56,7 @@ class Books:
         other.places = Places(other.teams, other.fairness)
         other.replicas = self.replicas.fork(ledger)
         other.partitions = PartitionRoom(ledger, other.nodes)
-        other.fitter = Fitter(ledger, other.teams, other.replicas, other.partitions)
+        other.fitter = Fitter(
+            ledger, other.teams, other.replicas, other.partitions, self.measurements
+        )
         return other

@@ -22,6 +22,7 @@ from gpuslice.domain.team_quota import CARDS, Amounts, Unit, charge
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.measurements import Measurements
 from gpuslice.scheduling.state.partitions import PartitionRoom
 from gpuslice.scheduling.state.replicas import Replicas
 from gpuslice.scheduling.teams.team import Limit, Team, Total
@@ -35,10 +36,16 @@ _NOT_OURS = Gpu(uuid="", minor=0, memory_bytes=0)
 
 class Fitter:
     def __init__(
-        self, ledger: Ledger, teams: Teams, replicas: Replicas, partitions: PartitionRoom
+        self,
+        ledger: Ledger,
+        teams: Teams,
+        replicas: Replicas,
+        partitions: PartitionRoom,
+        measurements: Measurements,
     ) -> None:
         self._ledger = ledger
         self._teams = teams
+        self._measurements = measurements
         self._replicas = replicas
         self._partitions = partitions
 
@@ -85,7 +92,7 @@ class Fitter:
 
     def is_inside_min(self, pods: Sequence[PendingPod]) -> bool:
         """Whether all of them together would be, on some kind of card."""
-        pods = [pod for pod in pods if pod.demand.takes_cards]
+        pods = [pod for pod in pods if pod.demand.takes_cards and not pod.spec.marks.spare_core]
         if not (pods and (team := self._team(pods[0])) and team.quota.min):
             return False
         # What is kept for them already must not count twice.
@@ -130,6 +137,8 @@ class Fitter:
             return [], {refusal: list(nodes)}
         demand = self._beside_replicas(pod)
         fitting, refused = placer.filter(demand, nodes, budget)
+        if pod.spec.marks.spare_core:
+            fitting = self._with_spare_compute(pod, demand, fitting, refused, budget)
         if team is None:
             return fitting, refused
         over, passed = self._over_limit(pod), fitting
@@ -155,6 +164,10 @@ class Fitter:
         if refusal := self.without_team(pod) or self._lack_on(pod, node):
             return refusal
         team, spec, demand = self._team(pod), pod.spec, self.demand(pod)
+        if spec.marks.spare_core:
+            if isinstance(spare := self._on_spare_cards(pod, demand, node, budget), Refusal):
+                return spare
+            demand = spare
         if pod.kept and pod.kept.node == node:
             there = only_on(demand, pod.kept.cards)
             if not isinstance(self._ledger.placer.place(there, node, budget), Refusal):
@@ -175,6 +188,38 @@ class Fitter:
         if self._team(pod) or self.without_team(pod):
             return None
         return self._ledger.untouched_grant(pod.uid, self._beside_replicas(pod), node)
+
+    def _with_spare_compute(
+        self,
+        pod: PendingPod,
+        demand: Demand,
+        nodes: Sequence[str],
+        refused: dict[Refusal, list[str]],
+        budget: SearchBudget,
+    ) -> list[str]:
+        """Each node costs a look at all its pods, so this stops once there is enough choice."""
+        passed = list[str]()
+        for node in nodes:
+            outcome: Demand | Refusal = Refusal(Cause.NOT_SEARCHED)
+            if not budget.spent and len(passed) < _MAX_NODES_TRIED:
+                outcome = self._on_spare_cards(pod, demand, node, budget)
+            (refused.setdefault(outcome, []) if isinstance(outcome, Refusal) else passed).append(
+                node
+            )
+        return passed
+
+    def _on_spare_cards(
+        self, pod: PendingPod, demand: Demand, node: str, budget: SearchBudget | None
+    ) -> Demand | Refusal:
+        """An opportunistic pod's demand, without the node's cards whose compute is in use."""
+        placer = self._ledger.placer
+        busy = self._measurements.busy_cards(self._ledger, node, pod.spec.marks.spare_core)
+        excluded = demand.cards.exclude_uuids.union(map(str.lower, busy))
+        spare = replace(demand, cards=replace(demand.cards, exclude_uuids=excluded))
+        if not isinstance(placer.place(spare, node, budget), Refusal):
+            return spare
+        outcome = placer.place(demand, node)
+        return outcome if isinstance(outcome, Refusal) else Refusal(Cause.NO_SPARE_COMPUTE)
 
     def _beside_replicas(self, pod: PendingPod) -> Demand:
         """A pod that shares one card is told where its controller's other pods are."""

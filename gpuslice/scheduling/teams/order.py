@@ -12,6 +12,8 @@ from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.teams.places import Numbers
 
 NO_TEAM = -1
+# In place of their team's number, for the pods that wait behind those of every team.
+LAST = -2
 # Given the places of one team's pods, in order, it returns those that are of use.
 Sieve = Callable[[Numbers], Iterator[int]]
 
@@ -30,7 +32,7 @@ def waiting_order(
 
 def number_of(books: Books, pod: PendingPod) -> int:
     team = books.teams.of(pod.spec)
-    return team.number if team else NO_TEAM
+    return LAST if pod.spec.marks.goes_last else team.number if team else NO_TEAM
 
 
 def in_turn(books: Books, numbers: Numbers, gpus: Sequence[Gpu], sieve: Sieve) -> Iterator[int]:
@@ -38,6 +40,7 @@ def in_turn(books: Books, numbers: Numbers, gpus: Sequence[Gpu], sieve: Sieve) -
 
     A team's pods are looked at only when its turn comes. Those in no team go by rank alone.
     """
+    numbers = np.maximum(numbers, NO_TEAM)
     in_teams = _teams_in_turn(books, numbers, gpus, sieve)
     return merge(sieve(np.flatnonzero(numbers == NO_TEAM)), in_teams)
 
@@ -76,6 +79,8 @@ def outranks(books: Books, pods: Sequence[PendingPod], nomination: Promise, *, o
     `older` is whether they stand before it in line, which does not count once it cost victims.
     """
     spec = pods[0].spec
+    if spec.marks.goes_last or nomination.marks.spare_core:
+        return bool(nomination.marks.spare_core and not spec.marks.spare_core)
     if nomination.reserved and books.fitter.is_inside_min(pods):
         return True
     if books.teams.are_rivals(spec, nomination):

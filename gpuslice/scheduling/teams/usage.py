@@ -280,6 +280,8 @@ class Teams:
 
     def _totals(self, promise: Promise) -> tuple[Total, ...]:
         bound, footprint = promise.state is State.BOUND, promise.footprint
+        if promise.marks.spare_core and footprint.shares:  # It counts only against each max.
+            return (Total.PROMISED,)
         known = bound and all(self._ledger.gpu(footprint.node, it) for it, _ in footprint.shares)
         counted = {
             Total.PROMISED: True,

@@ -63,6 +63,8 @@ function table(slices) {
         { scope: "row" },
         h("a", { href: linkTo({ ...NO_FILTERS, card: "", q: it.key }) }, it.key),
         stateOf(it) && h("span.tag", { class: stateOf(it) }, it.over ? "over its grant" : "idle"),
+        it.offered && h("span.tag", null, "past its idle timeout"),
+        it.opportunistic && h("span.tag", null, "opportunistic"),
       ),
       cell(it.use?.memoryBytes, it.memoryBytes, bytes),
       cell(it.use?.core, it.core, (amount) => `${amount}%`),

@@ -8,7 +8,12 @@ import structlog
 from gpuslice.domain import names
 from gpuslice.kube.api import Api, Json, KubeError
 from gpuslice.kube.cordons import cordons_in
-from gpuslice.kube.devices import AGENT_LABEL, DETAILS_ANNOTATION, device_manifest
+from gpuslice.kube.devices import (
+    AGENT_LABEL,
+    DETAILS_ANNOTATION,
+    device_manifest,
+    differs_only_in_use,
+)
 from gpuslice.kube.events import timestamp
 from gpuslice.kube.informer import Informer, field_equals
 from gpuslice.kube.objects import KubeObject, Metadata
@@ -76,6 +81,7 @@ class Publisher:
         self._node_name = node.name
         self._monitor = monitor
         self._node_uid = ""
+        self._seen = Metadata()
         self._queue = WorkQueue(self._reconcile)
         self._log = structlog.get_logger().bind(node=node.name)
 
@@ -87,11 +93,16 @@ class Publisher:
             self._api,
             DEVICES,
             KubeObject,
-            lambda device: self._queue.add(self._node_name),
+            self._device_changed,
             lambda key, uid: self._queue.add(self._node_name),
             field_selector=field_equals("metadata.name", self._node_name),
         )
         await run_together(devices.run(), self._queue.run(), self._follow())
+
+    def _device_changed(self, device: KubeObject) -> None:
+        before, self._seen = self._seen, device.metadata
+        if not differs_only_in_use(before, device.metadata):
+            self._queue.add(self._node_name)
 
     async def _follow(self) -> None:
         wanted = None

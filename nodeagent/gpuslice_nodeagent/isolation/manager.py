@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpuslice.domain.allocation import Grant
 from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.offers import spare_core_in
 from gpuslice_nodeagent.isolation.directories import ContainerDirectory
 from gpuslice_nodeagent.isolation.exemptions import (
     interference,
@@ -121,5 +124,8 @@ class IsolationManager:
         # A container numbers its cards by bus address, however they were listed to it.
         buses = {gpu.uuid: gpu.bus_id for gpu in gpus}
         slices = sorted(grant.slices, key=lambda piece: buses.get(piece.uuid, ""))
+        # A library throttles only a container that started with a limit.
+        if core := spare_core_in(pod.metadata.labels, pod.metadata.annotations):
+            slices = [replace(piece, core=core) for piece in slices]
         directory = ContainerDirectory(self._root, pod.metadata.uid, grant.container)
         return IsolatedContainer(pod.metadata, grant.container, slices, directory)

@@ -115,7 +115,7 @@ class Tallies:
                 if tally := self.by_slice.get(key):
                     seconds = min(step, reading.at - tally.seen) if step <= longest_step else 0
                     card = reading.cards.get(piece.uuid)
-                    tally.add(*_use(card, container), seconds)
+                    tally.add(*use_of(card, container), seconds)
                     if card and card.untraced_bytes is not None:
                         there = container.key in card.granted or card.unseen
                         amount = card.untraced_bytes if there and piece.uuid in lasting else 0
@@ -132,7 +132,7 @@ class Tallies:
         self.labels[pod.uid] = {pair: since.get(pair, now) for pair in pairs}
 
 
-def _use(card: CardReading | None, container: MeteredContainer) -> tuple[Share | None, bool]:
+def use_of(card: CardReading | None, container: MeteredContainer) -> tuple[Share | None, bool]:
     """Its use if that is known, and whether its compute is."""
     if card is None:
         return None, False
