@@ -76,7 +76,8 @@ def _interrupt(*_: object) -> None:
 def _tour(plane: "ControlPlane") -> None:
     from gpuslice.cli.explain import explain
     from gpuslice.cli.status import status
-    from gpuslice.sim.demo import EXAMPLES
+    from gpuslice.cli.top import top
+    from gpuslice.sim.demo import EXAMPLES, is_measured, seem_to_run
 
     typer.echo("\nSubmitting pods")
     waiting = {}
@@ -87,8 +88,14 @@ def _tour(plane: "ControlPlane") -> None:
         if not node:
             waiting[example.name] = reason
 
+    seem_to_run(plane)
+    deadline = time.monotonic() + DECISION_SECONDS
+    while not is_measured(plane.admin) and time.monotonic() < deadline:
+        time.sleep(0.1)
     typer.echo("\n$ gpuslice status")
     status(kubeconfig=plane.kubeconfig)
+    typer.echo("\n$ gpuslice top")
+    top(kubeconfig=plane.kubeconfig)
     for name, reason in waiting.items():
         typer.echo(f"\n$ gpuslice explain {name}")
         explain(name, kubeconfig=plane.kubeconfig)
@@ -125,9 +132,9 @@ def _stay_up(plane: "ControlPlane", url: str, browser: webbrowser.BaseBrowser | 
         typer.echo(f'  export PATH={shlex.quote(programs)}:"$PATH"')
         typer.echo("  kubectl get pods -o wide")
         typer.echo(
-            "No kubelet runs, so pods stay Pending, have no logs, and need --force to be deleted."
+            "No kubelet runs, so new pods stay Pending, and any pod needs --force to be deleted."
         )
-        typer.echo("For the same reason, the page shows their use as unknown.")
+        typer.echo("The use of the examples is simulated, and that of new pods is unknown.")
         typer.echo("Apply a GPU pod, and its card is shown here.")
         while True:
             time.sleep(0.5)

@@ -8,13 +8,17 @@ from pathlib import Path
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import SLOTS_PER_GPU
+from gpuslice.domain.measured_use import decode_use
 from gpuslice.kube.crd import device_crd
+from gpuslice.kube.resources import DEVICES
 from gpuslice.sim.cluster import Admin, ControlPlane
 from gpuslice.sim.cluster.admin import Object
 from gpuslice.sim.installation import NODES, Installation
+from gpuslice.sim.seeming_use import SeemingUse
 
 _CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 _PODS = "/api/v1/namespaces/default/pods"
+_DEVICES = DEVICES.path()
 
 CARDS = {"node-a": ("a100-40gb", 2), "node-b": ("t4", 2)}
 
@@ -24,6 +28,8 @@ class Example:
     name: str
     limits: dict[str, str]
     annotations: dict[str, str] = field(default_factory=dict)
+    # What it seems to use of each of its cards: percent of the compute, and GiB.
+    use: tuple[int, float] = (0, 0)
 
     def manifest(self) -> Object:
         container = {"name": "main", "image": "busybox", "resources": {"limits": self.limits}}
@@ -34,13 +40,15 @@ class Example:
 
 
 _A100, _T4 = {names.INCLUDE_MODELS: "A100"}, {names.INCLUDE_MODELS: "T4"}
+# Hours would be usual, but nobody waits that long for a demo.
+_SOON_IDLE = {names.IDLE_TIMEOUT: "2s"}
 EXAMPLES = (
-    Example("trainer", {names.GPU: "100"}, _A100),
-    Example("chat", {names.GPU_CORE: "50", names.GPU_MEMORY: "20Gi"}),
-    Example("notebook", {names.GPU: "30"}, _A100),
-    Example("encoder", {names.GPU_SHARED: "2", names.GPU_MEMORY: "8Gi"}, _T4),
-    Example("speech", {names.GPU_CORE: "40", names.GPU_MEMORY: "8Gi"}),
-    Example("ranker", {names.GPU: "25"}, _T4),
+    Example("trainer", {names.GPU: "100"}, _A100, use=(92, 34)),
+    Example("chat", {names.GPU_CORE: "50", names.GPU_MEMORY: "20Gi"}, use=(35, 17)),
+    Example("notebook", {names.GPU: "30"}, _A100, use=(8, 5)),
+    Example("encoder", {names.GPU_SHARED: "2", names.GPU_MEMORY: "8Gi"}, _T4, use=(20, 3)),
+    Example("speech", {names.GPU_CORE: "40", names.GPU_MEMORY: "8Gi"}, use=(15, 6)),
+    Example("ranker", {names.GPU: "25"}, _T4 | _SOON_IDLE, use=(0, 3)),
     Example("too-big", {names.GPU_MEMORY: "12Gi"}),
 )
 
@@ -58,9 +66,8 @@ def demo_cluster(say: Callable[[str], None]) -> Iterator[ControlPlane]:
             # A kubelet would advertise these slots, on the agent's behalf.
             installation.add_node(name, {names.GPU_SHARED: str(count * SLOTS_PER_GPU)})
             no_kubelet = f"--kubelet-dir={plane.directory / name}"
-            installation.start(
-                "agent", f"--node-name={name}", f"--simulate={model}:{count}", no_kubelet
-            )
+            cards, use = f"--simulate={model}:{count}", SeemingUse(plane, name).agent_flags()
+            installation.start("agent", f"--node-name={name}", cards, no_kubelet, *use)
         reconciler = installation.start("reconciler")
         installation.start_extender()
         installation.start_webhook()
@@ -83,6 +90,22 @@ def _advertised(admin: Admin) -> bool:
 
 def submit(admin: Admin, example: Example) -> None:
     admin.create(_PODS, example.manifest())
+
+
+def seem_to_run(plane: ControlPlane) -> None:
+    """Give each example that is bound its processes."""
+    pods = {it["metadata"]["name"]: it for it in plane.admin.list(_PODS)}
+    for node in CARDS:
+        there = (it for it in EXAMPLES if pods[it.name]["spec"].get("nodeName") == node)
+        SeemingUse(plane, node).show([(pods[it.name], *it.use) for it in there])
+
+
+def is_measured(admin: Admin) -> bool:
+    """Whether the agents have reported each example that is bound, and the idle one as quiet."""
+    stored = (it["metadata"]["annotations"].get(names.MEASURED_USE) for it in admin.list(_DEVICES))
+    uses = [use for it in map(decode_use, stored) if it for use in it.pods.values()]
+    bound = sum(bool(it["spec"].get("nodeName")) for it in admin.list(_PODS))
+    return len(uses) == bound and any(it.quiet_seconds for it in uses)
 
 
 def outcome(admin: Admin, example: Example) -> tuple[str, str] | None:

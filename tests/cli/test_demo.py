@@ -47,6 +47,8 @@ def test_the_demo_runs_from_a_wheel_and_cleans_up_on_ctrl_c(tmp_path, monkeypatc
         assert said.count("bound to") == 6
         assert "default/notebook 30%, 12Gi" in said
         assert "needs 12Gi on one card; the largest free share is" in said
+        assert "default/chat 0.50 50% 35% 20Gi 17Gi -" in said
+        assert "default/ranker 25%, 3.7Gi, past its idle timeout" in said
         exports = "\n".join(re.findall("export .*", demo.output()))
 
         def in_another_terminal(line, stdin=""):
