@@ -16,6 +16,7 @@ ACCOUNTS = {"extender": "scheduler", "scheduler": "scheduler"} | {
 _POLICIES = (
     "gpuslice-agent-own-node",
     "gpuslice-history-writes",
+    "gpuslice-resize-record",
     "gpuslice-scheduler-writes",
     "gpuslice-unbound-stand-ins",
     "gpuslice-notebook-stops",

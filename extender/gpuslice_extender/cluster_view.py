@@ -40,6 +40,7 @@ from gpuslice_extender.eviction import Executor
 from gpuslice_extender.gang_watch import GangWatch
 from gpuslice_extender.past_use import PastUseKeeper
 from gpuslice_extender.quotas import Quotas
+from gpuslice_extender.resizing import Resizer
 
 _MAX_SCHEDULER_NAMES = 64
 
@@ -84,6 +85,7 @@ class ClusterView:
             api, NAMESPACES, KubeObject, partial(feed_namespace, scheduler), self._namespace_gone
         )
         self._quotas = Quotas(api, scheduler, events)
+        self._resizer = Resizer(api, scheduler, events)
         self._gangs = GangWatch(api, scheduler)
 
     def why_stale(self) -> str | None:
@@ -93,7 +95,12 @@ class ClusterView:
     async def run(self, why_closed: Callable[[], str | None]) -> None:
         watches = self._pods, self._devices, self._nodes, self._claims, self._namespaces, self._jobs
         jobs = self._become_ready(), self._quotas.run(why_closed), self._gangs.run(why_closed)
-        await run_together(*jobs, self._past_use.run(why_closed), *(each.run() for each in watches))
+        await run_together(
+            *jobs,
+            self._resizer.run(why_closed),
+            self._past_use.run(why_closed),
+            *(each.run() for each in watches),
+        )
 
     async def catch_up(self) -> None:
         """Return once the scheduler knows everything written before this call."""
@@ -164,6 +171,7 @@ class ClusterView:
                     uid, partial(demand_of, pod), backlog=not self._pods.synced.is_set()
                 )
         feed_bound_pod(self._scheduler, pod, footprint, clock.now())
+        self._resizer.pod_changed(pod)
         if not footprint.fault:
             return
         if scheduler.view.promises_on(footprint.node)[uid].footprint.fault:
@@ -178,6 +186,7 @@ class ClusterView:
         self._scheduler.pod_gone(uid, clock.now())
         self._autoscaling.pod_gone(key, uid)
         self._evictor.pod_gone(key)
+        self._resizer.pod_gone(uid)
 
     def _device_changed(self, device: Device) -> None:
         if fault := feed_device(self._scheduler, device, clock.now()):

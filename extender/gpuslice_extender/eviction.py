@@ -32,6 +32,7 @@ from gpuslice_extender.kept_room import KeptRoomWriter
 # On a busy cluster, a plan may be stale by the time that it has been checked.
 _ATTEMPTS = 3
 _WHOM = {
+    Reason.BURST: "from memory beyond their request",
     Reason.RECLAIMED: "that borrowed its team's share",
     Reason.REBALANCED: "of teams far over their fair share",
     Reason.PREEMPTED: "of lower priority",

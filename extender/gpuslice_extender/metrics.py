@@ -31,6 +31,7 @@ EVICTED_PODS = {
         (Reason.RECLAIMED, "reclaimed", "from borrowed room"),
         (Reason.REBALANCED, "rebalanced", "from teams far over their fair share"),
         (Reason.RELEASED, "released", "from part-bound gangs"),
+        (Reason.BURST, "burst", "from memory beyond their request"),
         (Reason.MOVED, "moved", "to a slice elsewhere"),
         (Reason.OVER_GRANT, "over_grant", "for staying over their memory grant"),
         (Reason.IDLE, "idle_stopped", "for being idle while others wait"),

@@ -19,6 +19,7 @@ from gpuslice.cli import (
     mps_daemon,
     node_template,
     reconciler,
+    resize,
     scheduler_config,
     simulate,
     status,
@@ -45,6 +46,7 @@ app.command()(ui.ui)
 app.command()(explain.explain)
 app.command()(history.history)
 app.command()(doctor.doctor)
+app.command()(resize.resize)
 app.command()(cordon.cordon)
 app.command()(cordon.uncordon)
 app.command()(moves.drain)

@@ -47,6 +47,8 @@ def _why(cause: Cause) -> str:
             return f"as an opportunistic pod, to make room for {claimant or 'a pod'}"
         case Reason.YIELDED:
             return f"as an opportunistic pod, because {claimant or 'a pod'} needs its compute"
+        case Reason.BURST:
+            return f"from GPU memory beyond its request, which {claimant or 'a pod'} needs"
         case Reason.DRAINED:
             return "by gpuslice drain --force"
         case Reason.OVER_GRANT:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Gpu
+from gpuslice.domain.memory_limit import MemoryLimit
 from gpuslice.domain.request import GpuRequest, RequestError
 from gpuslice.domain.selectors import Requirement, Selector
 
@@ -113,6 +114,8 @@ class Demand(Struct, frozen=True, kw_only=True):
     partitions: Partitions = ()
     cards: CardFilter = ANY_CARD
     scope: Scope | None = None
+    # The largest of its containers'. Placement only weighs it.
+    memory_limit: MemoryLimit | None = None
     # The isolation provider that the node must have, in lower case.
     isolation: str = ""
     # kube-scheduler checks these three; we only weigh them, since they can strand GPUs.

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from gpuslice.domain.demand import Demand, Partitions
-from gpuslice.domain.inventory import NOTHING, Inventory, Share
+from gpuslice.domain.inventory import NOTHING, Gpu, Inventory, Share
 from gpuslice.domain.koordinator_record import minor_key
+from gpuslice.domain.memory_limit import MemoryLimit
 
 
 class Footprint(Struct, frozen=True, kw_only=True, gc=False):
@@ -20,12 +21,20 @@ class Footprint(Struct, frozen=True, kw_only=True, gc=False):
     fault: str = ""
     # Whether every node has such a pod, which then comes and goes with it.
     of_a_daemon: bool = False
+    memory_limit: MemoryLimit | None = None
+    # Of the record of its last resize.
+    revision: int = 0
 
     @property
     def requests(self) -> dict[str, int]:
         """As far as it tells them, in thousandths."""
         host = {"cpu": self.cpu_millis, "memory": self.ram_bytes * 1000, "pods": 1000}
         return host | {resource: 1000 * count for resource, count in self.partitions}
+
+    def headroom_on(self, gpu: Gpu) -> int:
+        """How much of the card it may use beyond its share."""
+        limit, share = self.memory_limit, dict(self.shares).get(gpu.uuid)
+        return max(limit.on(gpu.memory_bytes) - share.memory_bytes, 0) if limit and share else 0
 
     @property
     def occupies_node(self) -> bool:
@@ -43,6 +52,7 @@ def footprint_of(
         cpu_millis=demand.cpu_millis,
         ram_bytes=demand.ram_bytes,
         fault=fault,
+        memory_limit=demand.memory_limit,
     )
 
 

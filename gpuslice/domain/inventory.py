@@ -4,7 +4,7 @@ from collections.abc import Container
 from enum import StrEnum
 from typing import Annotated, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from gpuslice.domain.attachment import Attachment
@@ -90,6 +90,12 @@ class Excess(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tr
     excess_bytes: Annotated[int, Meta(ge=0, le=1 << 50)]
     # Only where its pod may have to go for it.
     lasting: Lasting | None = None
+    # Only for a burst: a container with a memory limit that has stayed over its grant.
+    limit_bytes: Annotated[int, Meta(ge=0, le=1 << 50)] = 0
+
+    @property
+    def is_a_fault(self) -> bool:
+        return not self.limit_bytes
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -204,6 +210,30 @@ class Traits(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tr
     memory_mib: int | None = None
 
 
+class ResizeReport(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """The agent's word on a container whose pod asks for a resize, or has one in progress."""
+
+    pod_uid: str
+    container: str
+    # Why that limit cannot change while it runs.
+    fixed_memory: str = ""
+    fixed_core: str = ""
+    # The revision of its record, once its limits are as that wants and its use is within them.
+    applied: int = 0
+
+
+# By the name of a resource.
+Totals = dict[str, Annotated[int, Meta(ge=0, le=1 << 50)]]
+
+
+class Resized(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """How far a node's resized pods are from their specs, which Kubernetes goes on counting."""
+
+    given_back: Totals = {}
+    # By namespace.
+    grown: dict[str, Totals] = {}
+
+
 class Inventory(Struct, frozen=True, kw_only=True):
     """What a node's Device says."""
 
@@ -223,6 +253,8 @@ class Inventory(Struct, frozen=True, kw_only=True):
     traits: Traits = Traits()
     # Whether a pod that stays over its grant goes even if it harms nobody.
     evict_over_grant: bool = False
+    resizes: tuple[ResizeReport, ...] = ()
+    resized: Resized = field(default_factory=Resized)
 
     @property
     def model(self) -> str | None:
@@ -233,6 +265,10 @@ class Inventory(Struct, frozen=True, kw_only=True):
     @property
     def pods_over_grant(self) -> set[str]:
         return {it.pod_uid for gpu in self.gpus for it in gpu.over_grant}
+
+    @property
+    def bursting_pods(self) -> set[str]:
+        return {it.pod_uid for gpu in self.gpus for it in gpu.over_grant if it.limit_bytes}
 
     def without_excess_of(self, pod_uids: Container[str]) -> "Inventory":
         """As the agent will publish it once those pods have ended."""

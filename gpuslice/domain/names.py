@@ -25,6 +25,7 @@ NORMAL_RESOURCES = frozenset({GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED
 ALLOCATION = "gpuslice.io/allocation"
 KOORDINATOR_ALLOCATION = "scheduling.koordinator.sh/device-allocated"
 RETRY = "gpuslice.io/retry"
+ENFORCEMENT = "gpuslice.io/enforcement"
 EVICTING = "gpuslice.io/evicting"
 # A resource, of which a member of a gang that asks for no slice gets 0.
 GANG_MEMBER = "gpuslice.io/gang-member"
@@ -44,6 +45,7 @@ GANG_SIZE = "gpuslice.io/gang-size"
 GANG_NAME = "gpuslice.io/gang-name"
 GANG_TOPOLOGY = "gpuslice.io/gang-topology"
 FRAMEWORKS = "gpuslice.io/frameworks"
+MEMORY_LIMIT = "gpuslice.io/memory-limit"
 
 # On Namespaces.
 GANGS = "gpuslice.io/gangs"
@@ -69,6 +71,12 @@ QUOTA_NAMESPACES = "quota.scheduling.koordinator.sh/namespaces"
 SHARED_WEIGHT = "quota.scheduling.koordinator.sh/shared-weight"
 # An annotation of Nodes.
 KEPT_ROOM = "gpuslice.io/kept-room"
+
+# Annotations of pods: a request, and the answer if that is no.
+RESIZE = "gpuslice.io/resize"
+RESIZE_REFUSED = "gpuslice.io/resize-refused"
+# A condition of pods: the record of what was granted.
+RESIZED = "gpuslice.io/Resized"
 
 # A label of pods and namespaces.
 MOVABLE = "gpuslice.io/movable"

@@ -1,5 +1,7 @@
 """A node as placement sees it."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from gpuslice.domain.demand import Demand
@@ -11,6 +13,8 @@ class NodeState(Struct, frozen=True, kw_only=True):
     inventory: Inventory | None = None
     # What is promised of each card, in the inventory's order.
     used: tuple[Share, ...] = ()
+    # By UUID: how much more its pods would use if all reached their memory limits.
+    headroom: Mapping[str, int] = {}
     # The node's allocatable CPU and RAM, and what pods ask for.
     cpu_millis: int = 0
     ram_bytes: int = 0

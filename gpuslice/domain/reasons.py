@@ -23,6 +23,8 @@ class Reason(StrEnum):
     # An opportunistic pod: for a pod that needs its room, or for one that needs its compute.
     DISPLACED = "Displaced"
     YIELDED = "Yielded"
+    # From memory beyond its request, which another pod is to be granted.
+    BURST = "BurstEnded"
 
     @property
     def takes_back(self) -> bool:

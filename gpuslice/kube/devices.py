@@ -21,6 +21,8 @@ from gpuslice.domain.inventory import (
     Mode,
     Offer,
     Part,
+    Resized,
+    ResizeReport,
     Traits,
 )
 from gpuslice.domain.quantity import Quantity, exact_bytes, parse_quantity
@@ -83,6 +85,8 @@ class _Details(Fields, omit_defaults=True):
     parts: Annotated[tuple[Part, ...], msgspec.Meta(max_length=8 * MAX_GPUS_PER_NODE)] = ()
     traits: Traits = Traits()
     evict_over_grant: bool = False
+    resizes: tuple[ResizeReport, ...] = ()
+    resized: Resized = msgspec.field(default_factory=Resized)
 
 
 def label_value(text: str) -> str:
@@ -141,6 +145,8 @@ def inventory_of(device: Device) -> Inventory:
         parts=tuple(it for it in details.parts if not it.profile or is_profile(it.profile)),
         traits=details.traits,
         evict_over_grant=details.evict_over_grant,
+        resizes=details.resizes,
+        resized=details.resized,
     )
 
 
@@ -226,6 +232,8 @@ def device_manifest(node_name: str, node_uid: str, inventory: Inventory, timesta
             parts=inventory.parts,
             traits=inventory.traits,
             evict_over_grant=inventory.evict_over_grant,
+            resizes=inventory.resizes,
+            resized=inventory.resized,
         )
     ).decode()
     owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}

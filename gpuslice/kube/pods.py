@@ -1,6 +1,7 @@
 """Read a pod's demand, its allocation, and its footprint on a node."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -24,15 +25,18 @@ from gpuslice.domain.demand import (
     with_exclusive_cards,
 )
 from gpuslice.domain.footprint import Footprint, footprint_of
-from gpuslice.domain.inventory import NOTHING, Share
+from gpuslice.domain.inventory import NOTHING, Gpu, Share
 from gpuslice.domain.koordinator_record import decode_koordinator_record
+from gpuslice.domain.memory_limit import MemoryLimit, check_limit, parse_limits
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.request import RequestError, parse_request
+from gpuslice.domain.resize import Resize
 from gpuslice.kube.affinity import required_models
 from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.objects import Container, Pod
 from gpuslice.kube.partitions import partitions_in
 from gpuslice.kube.pod_requests import pod_requests
+from gpuslice.kube.resizes import as_resized, record_on, resize_of
 
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 SUCCEEDED = "status.phase=Succeeded"
@@ -73,6 +77,7 @@ def demand_of(pod: Pod) -> Demand:
         containers=containers,
         cards=parse_card_filter(annotations if containers else {}),
         scope=parse_scope(annotations if containers else {}),
+        memory_limit=_largest(_checked_limits(pod, containers)),
         isolation=pod.metadata.labels.get(names.ISOLATION_PROVIDER, "").lower(),
         node_models=required_models(pod.spec),
         node_policy=parse_policy(annotations, names.NODE_POLICY),
@@ -87,6 +92,11 @@ def demand_of(pod: Pod) -> Demand:
 
 
 def allocation_of(pod: Pod) -> Allocation:
+    """What a bound pod holds, after any resize. Raises RecordError."""
+    return as_resized(pod, first_allocation_of(pod))
+
+
+def first_allocation_of(pod: Pod) -> Allocation:
     """A bound pod's own record. Raises RecordError if it is missing or cannot be trusted."""
     text = pod.metadata.annotations.get(names.ALLOCATION)
     if text is None:
@@ -100,6 +110,50 @@ def allocation_of(pod: Pod) -> Allocation:
     return allocation
 
 
+def resize_on(pod: Pod) -> Resize | None:
+    """None unless it has a record that can be read."""
+    with suppress(RecordError):
+        return resize_of(pod, first_allocation_of(pod)) if record_on(pod) else None
+    return None
+
+
+def headroom_of(pod: Pod, gpu: Gpu) -> dict[str, int]:
+    """By container: how much of the card its limit lets it use beyond its grant."""
+    limits = memory_limits_of(pod)
+    with suppress(RecordError):
+        return {
+            grant.container: max(limits[grant.container].on(gpu.memory_bytes) - it.memory_bytes, 0)
+            for grant in (allocation_of(pod).grants if limits else ())
+            for it in grant.slices
+            if it.uuid == gpu.uuid and grant.container in limits
+        }
+    return {}
+
+
+def memory_limits_of(pod: Pod) -> dict[str, MemoryLimit]:
+    """By container. A running pod whose annotation has been spoilt has none."""
+    if names.MEMORY_LIMIT in pod.metadata.annotations:
+        with suppress(RequestError):
+            return _limits(pod, _gpu_containers(pod))
+    return {}
+
+
+def _limits(pod: Pod, containers: Iterable[ContainerDemand]) -> dict[str, MemoryLimit]:
+    lasting = [it.name for it in containers if it.role is not Role.INIT]
+    return parse_limits(pod.metadata.annotations, lasting)
+
+
+def _checked_limits(pod: Pod, containers: tuple[ContainerDemand, ...]) -> Iterable[MemoryLimit]:
+    limits = _limits(pod, containers)
+    for container in (it for it in containers if it.name in limits):
+        check_limit(container.name, limits[container.name], container.request)
+    return limits.values()
+
+
+def _largest(limits: Iterable[MemoryLimit]) -> MemoryLimit | None:
+    return max(limits, key=lambda it: (it.memory_ratio, it.memory_bytes), default=None)
+
+
 def footprint_on_node(pod: Pod) -> Footprint:
     """What a bound pod takes. Never raises: what cannot be read is the footprint's fault."""
     host = _totals_of(pod)
@@ -107,6 +161,10 @@ def footprint_on_node(pod: Pod) -> Footprint:
         footprint = footprint_of(pod.spec.node_name, host, _gpu_shares(pod))
     except RecordError as error:
         return footprint_of(pod.spec.node_name, host, {}, f"pod {pod.metadata.key}: {error}")
+    if footprint.shares and (limit := _largest(memory_limits_of(pod).values())):
+        footprint = replace(footprint, memory_limit=limit)
+    if footprint.shares and (resize := resize_on(pod)):
+        footprint = replace(footprint, revision=resize.revision)
     is_daemon = footprint.shares and pod.metadata.is_daemon
     return replace(footprint, of_a_daemon=True) if is_daemon else footprint
 

@@ -12,6 +12,7 @@ from gpuslice.domain.inventory import Gpu, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.placement import CardCost, Placement, SearchBudget, place
 from gpuslice.domain.refusal import Refusal
+from gpuslice.scheduling.packing import bursts
 from gpuslice.scheduling.packing.connectivity import connectivity_costs
 from gpuslice.scheduling.packing.greedy import try_alone
 from gpuslice.scheduling.packing.levels import (
@@ -149,6 +150,13 @@ class Placer:
         return fitting[self.score(demand, fitting).index(MAX_SCORE) if len(fitting) > 1 else 0]
 
     def _card_cost_on(self, demand: Demand, name: str) -> CardCost:
+        node, cost = self.node(name), self._cost_beside_replicas(demand, name)
+        if not (demand.memory_limit or node.headroom):
+            return cost
+        firm = self._tight.has_idle_cards_to_spare()
+        return lambda *offer: cost(*offer) + bursts.surcharge(node, demand, *offer, firm=firm)
+
+    def _cost_beside_replicas(self, demand: Demand, name: str) -> CardCost:
         prices = self.card_cost(demand)
         if (
             not has_replicas(demand)
@@ -183,10 +191,10 @@ class Placer:
     def _node_costs(self, survey: Survey, columns: Ints) -> Floats:
         """The cost of each node, all of which fit. The lowest wins."""
         demand, table = survey.demand, self._table
-        before, after, surcharge = self._card_choice(survey, columns)
+        before, after, surcharge, contention = self._card_choice(survey, columns)
         policy = demand.node_policy or self._node_policy
         if policy is Policy.TIGHT:
-            costs = self._tight.node_costs(demand, columns, before, after) + surcharge
+            costs = self._tight.node_costs(demand, columns, before, after) + surcharge + contention
             for screening in survey.screenings:
                 if screening.count > 1 and table.wired.any():
                     costs += connectivity_costs(table, columns, screening)
@@ -195,18 +203,28 @@ class Placer:
         idle -= (PART_LEFT.take(before) - PART_LEFT.take(after)).sum(axis=0)
         part: Floats = idle / np.maximum(table.serving_cards.take(columns), 1)
         # Even when spreading, a pod without GPUs keeps away from the idle ones.
-        return part if policy is Policy.BINPACK or not demand.containers else -part
+        return contention + (part if policy is Policy.BINPACK or not demand.containers else -part)
 
-    def _card_choice(self, survey: Survey, columns: Ints) -> tuple[Ints, Ints, Floats | float]:
-        """As `Survey.levels`, with what `tight` charges on each node for the pod's replicas."""
+    def _card_choice(
+        self, survey: Survey, columns: Ints
+    ) -> tuple[Ints, Ints, Floats | float, Floats | float]:
+        """As `Survey.levels`, with each node's surcharges for the pod's replicas and for bursts."""
         demand, table = survey.demand, self._table
         tight_cards = (demand.card_policy or self._card_policy) is Policy.TIGHT
         tight_nodes = (demand.node_policy or self._node_policy) is Policy.TIGHT
-        if not (has_replicas(demand) and (tight_cards or tight_nodes)):
-            return *survey.levels(columns), 0.0
-        surcharges = self._tight.replica_surcharges(demand, columns)
-        (screening,) = survey.screenings
-        rows, after = try_alone(
-            table, columns, screening, survey.prices, surcharges if tight_cards else None
-        )
-        return table.level[rows, columns], after, surcharges[rows[0], np.arange(len(columns))]
+        apart = has_replicas(demand) and (tight_cards or tight_nodes)
+        is_simple = len(demand.containers) == 1 and not demand.scope
+        contends = is_simple and (demand.memory_limit or table.headroom.any())
+        if not (apart or contends):
+            return *survey.levels(columns), 0.0, 0.0
+        (screening,), at = survey.screenings, np.arange(len(columns))
+        none = np.zeros((len(table.level), len(columns)))
+        replicas = self._tight.replica_surcharges(demand, columns) if apart else none
+        contention = none
+        if contends:
+            firm = self._tight.has_idle_cards_to_spare()
+            contention = bursts.surcharges(table, columns, demand, screening, firm=firm)
+        surcharges = replicas + contention if tight_cards else contention
+        rows, after = try_alone(table, columns, screening, survey.prices, surcharges)
+        before = table.level[rows, columns]
+        return before, after, replicas[rows[0], at], contention[rows, at].sum(axis=0)

@@ -14,6 +14,8 @@ from gpuslice.scheduling.promise import Promise
 class Remedy(Enum):
     # Evict opportunistic pods, and those past their idle timeout.
     TAKE_UNUSED = auto()
+    # Evict pods from memory beyond their requests.
+    END_BURST = auto()
     # Inside its team's min: evict other teams' borrowers, and then its own lower priorities.
     RECLAIM = auto()
     # Evict lower priorities, but none of another team.

@@ -43,6 +43,7 @@ from gpuslice.scheduling.room.room import Room
 from gpuslice.scheduling.scaling.emptying import Emptying
 from gpuslice.scheduling.scaling.shortage import Shortage
 from gpuslice.scheduling.state.books import Books
+from gpuslice.scheduling.state.resizes import Resizes
 from gpuslice.scheduling.view import View
 
 # A pod that the watch has not shown by then may not exist.
@@ -77,6 +78,7 @@ class Scheduler:
         self.view = View(books, self._reservations)
         self.room = Room(books, waitlist, self._gangs, self._moves, self._reservations, backoff)
         self.shortage, self.emptying = Shortage(books, self._gangs), Emptying(books, self._moves)
+        self.resizes = Resizes(books)
         self._steps_per_call = steps_per_call
         self._arrivals = count()
         # The pods that only kube-scheduler has told of, and when.
@@ -112,10 +114,12 @@ class Scheduler:
         self._books.partitions.outdate()
 
     def device_changed(self, node: str, inventory: Inventory | None, fault: str = "") -> None:
-        version = self._ledger.room_version
+        version, bursting = self._ledger.room_version, self._ledger.bursts.get(node, set())
         self._ledger.set_inventory(node, inventory, fault)
         if version != self._ledger.room_version:  # Most changes are only to its record of use.
             self._books.partitions.outdate()
+        if self._ledger.bursts.get(node, bursting) - bursting:
+            self.room.reconsider()
         self.room.device_changed(node, inventory)
 
     def use_measured(self, node: str, record: UseRecord | None, now: float) -> None:
@@ -204,11 +208,11 @@ class Scheduler:
     ) -> None:
         """`ends_by` is the end of a terminating pod's grace period.
 
-        The first readable allocation stands, since an edit cannot move a container.
+        The first readable allocation stands until a resize, since an edit cannot move a container.
         """
         known, terminating = self._ledger.in_state(State.BOUND).get(uid), ends_by is not None
-        if known and not known.footprint.fault:
-            footprint = replace(footprint, shares=known.footprint.shares, fault="")
+        if known and not (old := known.footprint).fault and footprint.revision <= old.revision:
+            footprint = replace(footprint, shares=old.shares, revision=old.revision, fault="")
         seen, leaves_by = known or self._pods.get(uid), known.leaves_by if known else None
         if started is None:
             started = known.started if known else now

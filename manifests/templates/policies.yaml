@@ -10,15 +10,42 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE]}
   matchConditions:
     - {name: bound, expression: "oldObject.spec.?nodeName.orValue('') != ''"}
+  variables:
+    - name: resizes
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-scheduler'
   validations:
     - expression: >-
-        ['gpuslice.io/allocation', 'scheduling.koordinator.sh/device-allocated', 'gpuslice.io/protected',
-          'gpuslice.io/team', 'gpuslice.io/department'].all(key,
+        (['gpuslice.io/allocation', 'gpuslice.io/protected', 'gpuslice.io/team', 'gpuslice.io/department'] +
+          (variables.resizes ? [] : ['scheduling.koordinator.sh/device-allocated'])).all(key,
           object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
       message: a bound pod's GPU allocation cannot change, nor can its protection or its team; delete the pod to free its slices
       reason: Forbidden
 ---
 {{ include "gpuslice.policyBinding" "gpuslice-frozen-allocation" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuslice-resize-record
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/status], operations: [UPDATE]}
+  matchConditions:
+    - name: from-another-user
+      expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-scheduler'
+  variables:
+    - {name: before, expression: "oldObject.?status.?conditions.orValue([])"}
+    - {name: after, expression: "object.?status.?conditions.orValue([])"}
+  validations:
+    - expression: >-
+        variables.before.filter(it, it.?type.orValue('') == 'gpuslice.io/Resized').map(it, it.?message.orValue('')) ==
+        variables.after.filter(it, it.?type.orValue('') == 'gpuslice.io/Resized').map(it, it.?message.orValue(''))
+      message: only gpuslice's extender grants a new size; ask for one with gpuslice resize
+      reason: Forbidden
+---
+{{ include "gpuslice.policyBinding" "gpuslice-resize-record" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

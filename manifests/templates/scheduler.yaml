@@ -104,6 +104,7 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
+  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
   - {{ include "gpuslice.historyRule" . }}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}

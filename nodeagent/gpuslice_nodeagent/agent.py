@@ -28,6 +28,7 @@ from gpuslice_nodeagent.isolation.directories import remove_orphans
 from gpuslice_nodeagent.isolation.driver import DriverLimits
 from gpuslice_nodeagent.isolation.enforcement import Announcer
 from gpuslice_nodeagent.isolation.evidence import Evidence
+from gpuslice_nodeagent.isolation.limiter import Limiter
 from gpuslice_nodeagent.isolation.manager import IsolationManager, provider_of
 from gpuslice_nodeagent.isolation.means import Means
 from gpuslice_nodeagent.isolation.mps import MpsSlices
@@ -156,8 +157,8 @@ class _Agent:
         )
         await sharing.start()
         await hand_over.refresh()
-        isolation, means, limits = await self._start_limits(pods, plugins, events)
-        preparer = Preparer(monitor, pods, hand_over, isolation)
+        isolation, limiter, means, limits = await self._start_limits(pods, plugins, events)
+        preparer = Preparer(monitor, pods, hand_over, isolation, limiter)
         slices = SlicePlugin(settings, paths, monitor, pods, preparer)
         self._checks += [means.why_unsettled, plugins.why_unregistered, pods.why_stale]
 
@@ -181,7 +182,7 @@ class _Agent:
 
     async def _start_limits(
         self, pods: NodePods, plugins: PluginManager, events: EventRecorder
-    ) -> tuple[IsolationManager, Means, list[Job]]:
+    ) -> tuple[IsolationManager, Limiter, Means, list[Job]]:
         """Isolation, metering and tokens. Before the Device is first published."""
         api, settings, monitor = self._api, self._settings, self._monitor
         state, provider = settings.state_path, settings.isolation.provider
@@ -193,8 +194,9 @@ class _Agent:
         await means.prepare()
         await meter.prepare()
         isolation = IsolationManager(settings.isolation, means.chosen, directory, {DRIVER: driver})
+        limiter = Limiter(settings, monitor, isolation, driver)
         evidence = Evidence(driver, settings.metering.proc_root)
-        overuse = OveruseWatch(monitor, events, settings.metering)
+        overuse = OveruseWatch(monitor, events, settings.metering, lambda: limiter.bursts)
         jobs: list[Job] = [
             meter.run(),
             report_use(api, settings, meter.readings, self._publisher.why_unpublished),
@@ -203,14 +205,14 @@ class _Agent:
             remove_orphans(directory, pods),
             means.run(),
             driver.run(),
-            Announcer(api, monitor, meter, means.chosen, evidence).run(),
+            Announcer(api, monitor, meter, means.chosen, evidence, limiter).run(),
             overuse.run(meter, pods, lambda entry: provider_of(entry) != NONE),
         ]
         if (tokens := settings.tokens).count:
             governor = Governor(tokens, meter.readings, directory, settings.metering.cgroup_root)
             plugin = TokenPlugin(tokens, plugins.paths, pods, governor, settings.identify_seconds)
             jobs += [governor.run(), plugins.serve(plugin, _TOKEN_SOCKET_NAME)]
-        return isolation, means, jobs
+        return isolation, limiter, means, jobs
 
     def _label_state(self) -> None:
         if self._host and (state := self._settings.state_path):

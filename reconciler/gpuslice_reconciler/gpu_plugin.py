@@ -27,6 +27,8 @@ class _Record(msgspec.Struct, kw_only=True, rename="camel"):
     slots: bool = False
     # A digest of the UUIDs in service, which shows a swapped card that the totals would hide.
     cards: str = ""
+    # By resized pods. However little, a pod may be waiting for it.
+    given_back: dict[str, int] = {}
 
 
 def _record_on(node: NodeView) -> _Record:
@@ -58,6 +60,7 @@ class GpuPlugin:
             labels=labels,
             slots=not inventory.served_by_agent,
             cards=hashlib.sha256(" ".join(uuids).encode()).hexdigest()[:12],
+            given_back=inventory.resized.given_back,
         )
         return NodeResources(
             resources=resources,
@@ -81,6 +84,8 @@ class GpuPlugin:
     def need_sync(self, old: NodeView, new: NodeView) -> str | None:
         if _record_on(old).cards != _record_on(new).cards:
             return "a GPU came or went"
+        if _record_on(old).given_back != _record_on(new).given_back:
+            return "a slice was resized"
         threshold = self._settings.for_node(old.labels, old.annotations).resource_diff_threshold
         for before, after in ((old.capacity, new.capacity), (old.allocatable, new.allocatable)):
             for name, amount in changes(before, after).items():
@@ -126,6 +131,11 @@ def _totals(hardware: Hardware) -> dict[str, int | None]:
             memory += share.memory_bytes
             ratio += -(-100 * share.memory_bytes // size) if size else 100
             slots += share.slots
+    # kube-scheduler and the kubelet go on counting a resized pod at its first size.
+    back = hardware.inventory.resized.given_back
+    core += back.get(names.GPU_CORE, 0)
+    memory += back.get(names.GPU_MEMORY, 0)
+    ratio += back.get(names.GPU_MEMORY_RATIO, 0)
     totals = {
         names.GPU: core if hardware.inventory.vendor in ("", "nvidia") else None,
         names.GPU_CORE: core,

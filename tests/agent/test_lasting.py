@@ -22,7 +22,7 @@ CARD = Gpu(uuid="A", minor=0, memory_bytes=80 * GI)
 MAIN, SIDE, CALM = ("u", "main"), ("u", "side"), ("v", "main")
 
 
-def devices(uses, calm_gi=50, limited=(), evict=False, kind="slices", side=0, host=()):
+def devices(uses, calm_gi=50, limited=(), evict=False, kind="slices", side=0, host=(), **bursts):
     """After each reading of `uses`, at the agent's default pace and grace. The grant is 20Gi."""
     containers = {
         key: MeteredContainer(
@@ -36,7 +36,7 @@ def devices(uses, calm_gi=50, limited=(), evict=False, kind="slices", side=0, ho
         card.host_processes[1] = Share(0, host[index] if host else 0)
         reading = Reading(2 * index, containers, {} if used is None else {"A": card})
         peaks.update(reading)
-        lasting.update(reading, limited)
+        lasting.update(reading, limited, **bursts)
         shown.append(lasting.added_to(Inventory(gpus=with_excess([CARD], peaks.shown))))
     return shown
 

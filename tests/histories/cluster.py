@@ -10,9 +10,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.demand import Policy
-from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.gang_terms import Owner, Template
 from gpuslice.domain.kept_room import decode_kept, encode_kept
 from gpuslice.domain.node_rules import NodeTraits
@@ -24,6 +22,7 @@ from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Remedy, St
 from gpuslice.scheduling.pods import JobTerms, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.histories.greed import Greed
+from tests.histories.resizing import Resizing
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, TEAMS, Pod, random_workload
 from tests.histories.thrift import Thrift
 from tests.histories.tree import Tree
@@ -40,7 +39,7 @@ def _show_owner(scheduler, workload):
 
 
 class Cluster:
-    def __init__(self, rng, referee, *, patient=False, greedy=False, thrifty=False):
+    def __init__(self, rng, referee, *, patient=False, greedy=False, thrifty=False, resizes=False):
         """In a patient cluster few pods may preempt and time flies, so that waits run out."""
         self._patient = patient
         self.rng, self.now, self.seen, self.referee = rng, 1.7e9, Counter(), referee(self)
@@ -61,6 +60,7 @@ class Cluster:
         self._load, self._names = rng.choice([60, 90, 130]), count()
         self.greed = Greed(self, random.Random(repr(rng.getstate())), 0.3 * greedy)
         self.thrift = Thrift(self, random.Random(f"thrift {rng.getstate()}"), 0.5 * thrifty)
+        self.resizing = Resizing(self, random.Random(f"resizing {rng.getstate()}"), 0.3 * resizes)
         self._scaling = random.Random(f"scaling {rng.getstate()}")
         planting = random.Random(f"tree {rng.getstate()}")
         self.tree = Tree(self, planting, flat=planting.random() < 0.3)
@@ -163,6 +163,7 @@ class Cluster:
             self._remove(pod)
         for workload in self.workloads.values():
             self._top_up(workload)
+        self.resizing.step()
         self.greed.step()
         self.thrift.step()
         for _ in range(3):
@@ -209,7 +210,7 @@ class Cluster:
             return
         self.scheduler.pod_bound(
             pod.uid,
-            footprint_of(pod.node, spec.demand, peak_shares(pod.grants)),
+            pod.footprint(),
             priority=spec.priority,
             namespace=spec.namespace,
             created=spec.created,

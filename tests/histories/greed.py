@@ -26,6 +26,8 @@ class Greed:
         if workload.percent < 100 and self._rng.random() < self._chance:
             workload.excess = self._rng.choice([1, 6, 20, 30]) * GI
             workload.excess_seconds = self._rng.choice([GRACE_SECONDS - 1, 25, inf, inf, inf])
+            workload.bursts = self._rng.random() < 0.5
+            workload.__post_init__()
 
     def seconds_over(self, pod):
         """None if it is within its grant."""
@@ -76,4 +78,6 @@ class Greed:
             granted_bytes=granted,
             excess_bytes=workload.excess + ROUNDING,
             lasting=lasting if self.has_stayed_over(pod) else None,
+            limit_bytes=(granted + workload.excess)
+            * (workload.bursts and self.has_stayed_over(pod)),
         )

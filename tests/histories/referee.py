@@ -6,15 +6,13 @@ from math import inf
 
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.marks import SYSTEM_CRITICAL
-from gpuslice.domain.quantity import GI
 from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.plan import Remedy
 from tests.histories import thrift
 from tests.histories.cluster import CPUS
-from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, Workload
+from tests.histories.tenants import CARD_BYTES, EXEMPT, MOVABLE_NAMESPACES, Workload
 from tests.histories.tree import percent_of
 
-CARD_BYTES = 80 * GI
 # From when its victims have gone until a claimant must have started.
 START_SECONDS = 30
 # Until an offender must have gone, at an agent's third count, and until a back-off must have ended.
@@ -58,19 +56,25 @@ class Referee:
         return (workload.protected and has_quota) or cluster.now < pod.started + least
 
     def bound(self, pod):
+        self.assert_within_limits(pod)
+        self._may_have_taken(pod.workload, {pod.node})
+        pod.workload.most_running = max(pod.workload.most_running, len(pod.workload.running))
+
+    def assert_within_limits(self, pod):
         cluster, team = self.cluster, self.team(pod.workload)
         there, cards = [it for it in cluster.pods.values() if it.node == pod.node], Counter()
         for other in there:
             cards.update({card: it.core for card, it in peak_shares(other.grants).items()})
         assert max(cards.values()) <= 100
         assert all(sum(self._on_card(card).values()) <= CARD_BYTES for card in cards)
+        for card in peak_shares(pod.grants):
+            held = (peak_shares(it.grants).get(card) for it in there)
+            assert sum(it.memory_bytes for it in held if it) <= CARD_BYTES
         if team:
             bound = [it for it in cluster.pods.values() if it.node]
             held = cluster.tree.below(team, bound)
             assert cluster.tree.are_within_maxes(pod.workload, bound)
             assert percent_of(it for it in held if it.workload.protected) <= cluster.mins[team]
-        self._may_have_taken(pod.workload, {pod.node})
-        pod.workload.most_running = max(pod.workload.most_running, len(pod.workload.running))
 
     def committed(self, plan, victims):
         cluster = self.cluster
@@ -84,6 +88,10 @@ class Referee:
             return
         claimant = cluster.pods[plan.claimant.uid].workload
         reasons = {victim.uid: victim.reason for victim in plan.victims}
+        bursts = [pod for pod in victims if reasons[pod.uid] is Reason.BURST]
+        for pod in bursts:
+            self._judge_burst(plan, pod)
+        every, victims = victims, [pod for pod in victims if pod not in bursts]
         for pod in victims:
             cluster.seen[reasons[pod.uid]] += 1
             self.last_eviction[reasons[pod.uid]] = cluster.now
@@ -101,10 +109,10 @@ class Referee:
             cluster.seen["gangs shrunk" if left else "gangs ended"] += 1
         nodes = {promise.node for promise in plan.placements.values()}
         self._may_have_taken(claimant, nodes, reclaims=plan.remedy is Remedy.RECLAIM)
-        if victims and plan.placements:
+        if every and plan.placements:
             pods = [cluster.pods[uid] for uid in plan.placements]
             awaited = [cluster.pods[uid] for uid in plan.awaited if uid in cluster.pods]
-            self.claims.append(Claim(claimant, pods, nodes, victims + awaited, cluster.now))
+            self.claims.append(Claim(claimant, pods, nodes, every + awaited, cluster.now))
 
     def lost_memory(self, node):
         """A new excess may have taken room that was made for a claim."""
@@ -162,12 +170,21 @@ class Referee:
             offenders = set(filter(greed.has_stayed_over, self._on_card(card)))
             assert cluster.pods[plan.neighbour.uid] in (self._lacks_memory(card, offenders) or ())
         else:
-            assert pod.node in greed.strict
+            assert pod.node in greed.strict and not pod.workload.bursts
         cluster.seen[Reason.OVER_GRANT if plan.neighbour else "harmless offenders"] += 1
         self.last_eviction[Reason.OVER_GRANT] = cluster.now
         cluster.seen["protected offenders"] += self.is_protected(pod)
         cluster.seen["offenders in gangs"] += bool(pod.workload.minimum)
         # Its gang may have to wait for the replacement.
+        self.claims = [it for it in self.claims if it.workload is not pod.workload]
+
+    def _judge_burst(self, plan, pod):
+        """Its Device shows it over its request, on a card that the claimant is to have."""
+        cluster, (card,) = self.cluster, peak_shares(pod.grants)
+        assert pod.workload.bursts and pod.uid in cluster.greed.devices[pod.node].bursting_pods
+        assert any(card in dict(it.footprint.shares) for it in plan.placements.values())
+        cluster.seen[Reason.BURST] += 1
+        cluster.seen["bursts beside other victims"] += plan.remedy.preempts
         self.claims = [it for it in self.claims if it.workload is not pod.workload]
 
     def _assert_offenders_go(self):
@@ -181,7 +198,8 @@ class Referee:
             may_go = all(
                 it.workload.budget is None or it.workload.disruptions_allowed for it in pods
             )
-            must_go = node in greed.strict or self._lacks_memory(card, pods)
+            is_strict = node in greed.strict and not all(it.workload.bursts for it in pods)
+            must_go = is_strict or self._lacks_memory(card, pods)
             if may_go and must_go and greed.measured_at[node] == cluster.now:
                 self._short_since[card] = since.get(card, cluster.now)
                 assert cluster.now < self._short_since[card] + OFFENCE_SECONDS
@@ -246,7 +264,7 @@ class Referee:
         ahead = [
             it for it in running if it.workload.protected or it.spec.priority > workload.priority
         ]
-        size = workload.percent * min(workload.minimum or 1, len(workload.running))
+        size = pod.percent * min(workload.minimum or 1, len(workload.running))
         return size > least - (percent_of(ahead) if percent_of(ahead) <= least else 0)
 
     def _fits(self, workload, node, staying):

@@ -7,16 +7,21 @@ from math import inf
 from msgspec.structs import replace
 
 from gpuslice.domain import names
-from gpuslice.domain.allocation import Allocation, encode_allocation
+from gpuslice.domain.allocation import Allocation, encode_allocation, peak_shares
+from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.gang import ALL, BOUND_UNDER
 from gpuslice.domain.marks import SYSTEM_CRITICAL
+from gpuslice.domain.quantity import GI
+from gpuslice.domain.resize import Resize
 from gpuslice.kube.autoscalers import DO_NOT_DISRUPT
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import FullPod
+from gpuslice.kube.resizes import condition_of
 from gpuslice.scheduling.pods import UnboundPod
 from tests.build import decode
 from tests.stack import pod_manifest
 
+CARD_BYTES = 80 * GI
 TEAMS = ("red", "blue", "green")
 # Two have no quota, and one of the others is exempt.
 NO_QUOTA, EXEMPT = ("lab", "web"), "ops"
@@ -64,6 +69,8 @@ class Workload:
     # The percent of compute that each pod uses, if not its request, and for how long.
     core: int = 0
     works_for: float = inf
+    # Whether its memory limit allows that.
+    bursts: bool = False
     backs_off_until: float = 0.0
     labels: dict[str, str] = field(default_factory=dict)
     pods: dict[str, "Pod"] = field(default_factory=dict)
@@ -87,6 +94,7 @@ class Workload:
         annotations |= {names.GANG_SIZE: str(self.minimum)} if self.minimum else {}
         annotations |= {names.GANG_SIZE: ALL} if self.whole else {}
         annotations |= {names.GANG_TOPOLOGY: "rack"} if self.one_rack else {}
+        annotations |= {names.MEMORY_LIMIT: "100%"} if self.bursts else {}
         spec = {"priority": self.priority, "nodeSelector": {"name": self.node} if self.node else {}}
         amounts = {"gpu": self.percent, "cpu": self.cpu}
         annotations |= {names.IDLE_TIMEOUT: f"{self.idle_timeout}s"} if self.idle_timeout else {}
@@ -117,10 +125,24 @@ class Pod:
     gone_at: float = 0.0
     # When it last did some work after its time.
     worked_at: float = 0.0
+    # Once it has been resized: the record, whose grants it has, and those that it was bound with.
+    resize: Resize | None = None
+    first_grants: tuple = ()
 
     @property
     def uid(self):
         return self.spec.uid
+
+    @property
+    def percent(self):
+        if self.resize is None:
+            return self.workload.percent
+        (share,) = peak_shares(self.grants).values()
+        return max(share.core, round(100 * share.memory_bytes / CARD_BYTES))
+
+    def footprint(self):
+        footprint = footprint_of(self.node, self.spec.demand, peak_shares(self.grants))
+        return replace(footprint, revision=self.resize.revision if self.resize else 0)
 
     def edit(self, **changes):
         self.spec = replace(self.spec, **changes)
@@ -132,12 +154,15 @@ class Pod:
         if self.spec.marks.replaces_idle:
             metadata["annotations"][names.REPLACES_IDLE] = "true"
         if self.node:
-            allocation = Allocation(pod_uid=self.uid, node=self.node, grants=self.grants)
+            allocation = Allocation(
+                pod_uid=self.uid, node=self.node, grants=self.first_grants or self.grants
+            )
             metadata["annotations"][names.ALLOCATION] = encode_allocation(allocation)
             metadata["annotations"][names.PROTECTED] = str(self.spec.marks.admitted).lower()
             metadata["annotations"][BOUND_UNDER] = self.gang_terms or ""
             pod["spec"]["nodeName"] = self.node
             pod["status"] = {"phase": "Running", "startTime": timestamp(self.started)}
+            pod["status"]["conditions"] = [condition_of(self.resize)] if self.resize else []
         if self.ends_by is not None:
             metadata["deletionTimestamp"] = timestamp(self.ends_by)
         return pod

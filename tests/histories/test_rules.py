@@ -1,4 +1,4 @@
-"""Random histories of team trees, gangs, priorities, moves, ports, budgets, excess and failovers.
+"""Random histories of team trees, gangs, priorities, moves, budgets, bursts, resizes and failovers.
 
 `make histories` runs a million pods. HISTORY_PODS and HISTORY_SEED change that.
 """
@@ -39,6 +39,7 @@ def assert_that_explain_predicts_the_scheduler(cluster):
 def live(seed):
     patient = seed % 3 == 2
     traits = {"greedy": seed % 5 in (2, 4), "thrifty": seed % 7 in (3, 5)}
+    traits["resizes"] = seed % 5 in (3, 4)
     cluster = Cluster(random.Random(seed), Referee, patient=patient, **traits)
     while cluster.seen["pods"] < PODS_EACH:
         cluster.churn()
@@ -67,6 +68,7 @@ def test_the_histories_have_every_kind_of_event():
     kinds += [Reason.OVER_GRANT, "protected offenders", "offenders in gangs", "back-offs"]
     kinds += ["offenders under a budget", "gangs scaled", Reason.REBALANCED]
     kinds += [*thrift.REASONS, "idle replacements", "idle gang members", "opportunistic starts"]
+    kinds += [Reason.BURST, "grown", "shrunk", "growths refused", "resizes lost"]
     # Further histories are lived, and judged, until each has come about. A release is rare, and 25
     # comes early because it has one.
     for seed in (*range(6), 25, *range(6, 60)):

@@ -10,7 +10,7 @@ GUESTS, USERS = NO_QUOTA[0], ("ann", "bob", "")
 
 
 def percent_of(pods):
-    return sum(pod.workload.percent for pod in pods)
+    return sum(pod.percent for pod in pods)
 
 
 class Tree:

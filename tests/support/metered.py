@@ -11,11 +11,12 @@ from gpuslice.domain.allocation import encode_allocation
 from gpuslice.domain.inventory import Gpu, Inventory, Share
 from gpuslice.domain.pod_labels import DEFAULT_KEYS
 from gpuslice.domain.quantity import GI
-from gpuslice.kube.pods import allocation_of
+from gpuslice.kube.pods import first_allocation_of
 from gpuslice_nodeagent.metering.metrics import UseCollector
 from gpuslice_nodeagent.metering.reading import CardReading, Reading, metered_containers
 from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.pods.node_pod import NodePod
+from gpuslice_nodeagent.pods.watch import PodRecord
 from tests.support.grants import allocation_on, slice_limits
 
 
@@ -84,9 +85,7 @@ class MeteredNode:
         if id(manifest) not in self._known:
             stored = msgspec.convert(manifest, NodePod)
             has_slice = names.ALLOCATION in stored.metadata.annotations
-            record = SimpleNamespace(
-                stored=stored, allocation=allocation_of(stored) if has_slice else "none"
-            )
+            record = PodRecord(None, first_allocation_of(stored) if has_slice else "none", stored)
             self._known[id(manifest)] = manifest, record
         return self._known[id(manifest)][1]
 

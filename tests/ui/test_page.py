@@ -181,6 +181,16 @@ def test_every_choice_is_in_the_link(page, url):
     expect(page).to_have_url(url)
 
 
+def test_a_burst_within_its_limit_is_no_fault(page, fleet, board, url):
+    fleet.add_node("c", cards("c", 80))
+    fleet.place("red/wavy", "c", 0, 0, 10, uses=(5, 25))
+    fleet.pods[-1]["metadata"]["annotations"]["gpuslice.io/memory-limit"] = "30Gi"
+    fleet.post_to(board)
+    page.goto(f"{url}?show=over&card=c/gpu-0")
+    expect(page.get_by_role("dialog")).to_contain_text("red/wavybursting25Gi of 10Gi, limit 30Gi")
+    expect_cards(page, "b/gpu-0")
+
+
 def test_the_keyboard_reaches_a_card_and_returns(page, url):
     page.goto(url)
     expect(card(page, "a/gpu-0")).to_be_visible()

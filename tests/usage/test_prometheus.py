@@ -9,9 +9,14 @@ import pytest
 import yaml
 
 from gpuslice.domain.quantity import GI
+from gpuslice.domain.resize import Wish, as_bound
+from gpuslice.kube.objects import Pod
+from gpuslice.kube.pods import allocation_of
+from gpuslice.kube.resizes import condition_of
 from gpuslice.reports.usage.period import timestamp
+from tests.build import decode
 from tests.install.chart import CHART
-from tests.support.metered import MeteredNode
+from tests.support.metered import MeteredNode, bound_pod
 from tests.support.prometheus import prometheus_with, promtool, scraped
 from tests.usage import story
 from tests.usage.story import at
@@ -129,6 +134,20 @@ def test_untraced_memory_withholds_a_suggestion(gpuslice, tmp_path):
     assert "No smaller request is suggested. ! no smaller request is suggested for lab/Pod" in said
 
 
+def test_a_rare_peak_goes_under_a_limit_and_a_resize_is_billed_from_then_on(gpuslice, tmp_path):
+    node, lines = MeteredNode("a"), []
+    first = bound_pod("ml/p", "a", 10, 80, start=at(0))
+    half = as_bound(allocation_of(decode(first, Pod))).granting(Wish(memory_bytes=40 * GI))
+    later = first | {"status": first["status"] | {"conditions": [condition_of(half.confirmed())]}}
+    for minute in range(0, 123, 2):
+        node.read(at(minute), (first if minute <= 60 else later, 5, 30 if minute == 30 else 10))
+        lines += scraped(node.collector.collect(), at(minute), {"job": "chart"})
+    with prometheus_with(lines, tmp_path) as url:
+        period = "--since=122m", f"--until={timestamp(at(122))}"
+        said = gpuslice("usage", f"--prometheus={url}", *period).said
+    assert "ml 1 1.50 " in said and "10% 40Gi 5% 30Gi 10% 12Gi 36Gi" in said
+
+
 def test_gaps_are_reported_but_not_a_node_that_came_and_went(report):
     assert gaps(report()) == [
         ("d", "03:25", "04:00"),
@@ -170,7 +189,7 @@ def test_smaller_requests_are_suggested_from_peaks(report):
 def test_the_text_has_hours_suggestions_and_gaps(usage):
     said = usage("--price=2").said
     assert "lab 1 4.00 0.00 0.35 3.50 0.50 4.00 8.00 7.00" in said
-    assert "ml/Deployment/chat main H100 60% 40Gi 20% 16Gi 25% 20Gi 2.80" in said
+    assert "ml/Deployment/chat main H100 60% 40Gi 20% 16Gi 25% 20Gi - 2.80" in said
     assert "6.30 GPU-hours, which cost 12.60" in said
     assert "would free 2 cards (2 H100)" in said
     assert "no data from any node for 20m" in said

@@ -112,6 +112,16 @@ def test_granted_stands_beside_used_and_an_unread_node_is_unknown(gpuslice, serv
     assert "cannot read b: the API server answered 503: connection refused" in result.said
 
 
+def test_a_limit_stands_beside_the_request(gpuslice, served):
+    annotations = CHAT["metadata"]["annotations"] | {"gpuslice.io/memory-limit": "50%"}
+    served["/api/v1/pods"][1] = CHAT | {"metadata": CHAT["metadata"] | {"annotations": annotations}}
+    assert rows(gpuslice("top"))[2:] == [
+        "ml/chat 0.30 30% 25% 20Gi 40Gi 12Gi -",
+        "ml/paused 0.20 20% 0% 8Gi - 2Gi -",
+    ]
+    assert "28Gi 48Gi 14Gi" in rows(gpuslice("top", "--by=card", "a"))[1]
+
+
 def test_rows_are_added_up_and_narrowed(gpuslice, served):
     assert rows(gpuslice("top", "--by=namespace"))[1] == "ml 1.00 100% 25%+? 48Gi 14Gi+? ?"
     assert rows(gpuslice("top", "--by=card", "a"))[1:] == ["a/gpu-1 0.50 50% 25% 28Gi 14Gi -"]

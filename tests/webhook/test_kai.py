@@ -159,7 +159,7 @@ def test_what_is_not_kept_is_named(details, said):
 
 def test_run_ais_limit_above_the_request_is_named():
     bursts = container() | {"env": [{"name": "RUNAI_GPU_MEMORY_LIMIT", "value": "0.9"}]}
-    assert "cannot grow" in warning(bursts, annotations=HALF)
+    assert names.MEMORY_LIMIT in warning(bursts, annotations=HALF)
 
 
 def test_the_queue_is_the_pod_groups_then_the_top_owners_then_the_pods():

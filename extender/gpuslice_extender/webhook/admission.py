@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 
 from gpuslice.domain import names
-from gpuslice.domain.quantity import Quantity
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, Json, KubeError
@@ -21,6 +20,7 @@ from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Fields, KubeObject, Node
+from gpuslice.kube.resource_quotas import Quota
 from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, NODES, RESOURCE_QUOTAS
 from gpuslice.kube.salvage import decode_object
 from gpuslice.runtime.http import BadRequestError, decode_json
@@ -47,7 +47,7 @@ from gpuslice_extender.webhook.mutation import (
 from gpuslice_extender.webhook.new_pod import NewPod, Patch
 from gpuslice_extender.webhook.partitions import PartitionRouting
 from gpuslice_extender.webhook.peers import KAI, Peers, peer_of
-from gpuslice_extender.webhook.quota import check_quota
+from gpuslice_extender.webhook.quota import check_growth, check_quota
 from gpuslice_extender.webhook.reapply import restore, restore_visibility
 from gpuslice_extender.webhook.spellings import GPU_RESOURCES
 from gpuslice_extender.webhook.teams import ListedTeams, Teams, unheeded_labels
@@ -80,14 +80,6 @@ class Review(Fields):
 
 class _Workload(KubeObject):
     spec: Any = None
-
-
-class _QuotaSpec(Fields):
-    hard: dict[str, Quantity] = {}
-
-
-class _Quota(KubeObject):
-    spec: _QuotaSpec = msgspec.field(default_factory=_QuotaSpec)
 
 
 class Admission:
@@ -225,9 +217,10 @@ class Admission:
         )
         mutation = mutate(pod, self._rules, self._gpu_nodes(), ranges, labels, claims)
         if mutation.demand.containers:
-            quotas = await list_all(self._api, RESOURCE_QUOTAS, _Quota, namespace)
+            quotas = await list_all(self._api, RESOURCE_QUOTAS, Quota, namespace)
             limits = (key for quota in quotas for key in quota.spec.hard)
             check_quota(mutation.demand, limits)
+            check_growth(mutation.demand, quotas, self._gpu_nodes().grown.get(namespace, {}))
             if why := await kueue.queue_objection(
                 self._api, pod.metadata, namespace, mutation.demand
             ):

@@ -1,8 +1,9 @@
 """What admission needs to know of the cluster's GPU nodes."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuslice.domain.attachment import common_handler
 from gpuslice.domain.inventory import Inventory, Mode
@@ -25,12 +26,18 @@ class GpuNodes:
     only_slices: bool = False
     # Under which they hand out replicas and MIG instances.
     shared_resources: frozenset[str] = frozenset()
+    # By namespace: what resized pods hold beyond their specs.
+    grown: Mapping[str, Counter[str]] = field(default_factory=dict)
 
 
 def summarise(inventories: Collection[Inventory], runtime_class: str) -> GpuNodes:
     gpus = [gpu for inventory in inventories for gpu in inventory.gpus]
     modes = {gpu.mode for each in inventories if each.served_by_agent for gpu in each.gpus}
+    grown: dict[str, Counter[str]] = {}
+    for namespace, amounts in (it for each in inventories for it in each.resized.grown.items()):
+        grown.setdefault(namespace, Counter()).update(amounts)
     return GpuNodes(
+        grown=grown,
         runtime_class=runtime_class,
         models=frozenset(gpu.model for gpu in gpus),
         reports_numa=any(gpu.numa_node is not None for gpu in gpus),

@@ -36,6 +36,7 @@ POD_ANNOTATIONS = PEER_ANNOTATIONS | {
     names.FRAMEWORKS,
     names.IDLE_TIMEOUT,
     names.OPPORTUNISTIC_CORE,
+    names.MEMORY_LIMIT,
 }
 POD_LABELS = frozenset(
     {
@@ -69,6 +70,8 @@ _RIGHT_AS_IT_IS = re.compile(
     r"gpuslice\.io/(allocation|enforcement|retry|gang-member|move-to|move-refused|moved-from)"
     r"|gpuslice\.io/(has-slices|protected|evicting|team|department|replaces-idle)"
     r"|.*/device-allocated|koordinator\.sh/priority|hami\.io/vgpu-(node|time|devices-.*|mig-.*)|nvidia\.com/(mig-.*|gpu\..*|gpu-\d+gb)"
+    r"|gpuslice\.io/(resize|resize-refused)"
+    r"|nvidia\.com/container\..*\.gpu-memory\.(request|limit)"
 )
 # Other projects' shares of a card, which no node of ours offers.
 _UNREAD_SHARES = re.compile(

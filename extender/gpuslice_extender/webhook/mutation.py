@@ -19,6 +19,7 @@ from gpuslice_extender.webhook.bypasses import DROPPED_VALUES, refuse_bypasses, 
 from gpuslice_extender.webhook.disruption import unheeded_value
 from gpuslice_extender.webhook.frameworks import frameworks_of, unheeded_sizing
 from gpuslice_extender.webhook.gpu_nodes import GpuNodes
+from gpuslice_extender.webhook.kai import limits
 from gpuslice_extender.webhook.kai.unheeded import unheeded_keys, unheeded_on_a_slice
 from gpuslice_extender.webhook.limit_range import LimitRanges
 from gpuslice_extender.webhook.misspellings import (
@@ -54,6 +55,7 @@ _HAMI_OPT_OUT, _VGPU_MANAGER_OPT_OUT = "hami.io/webhook", "vgpu-manager.io/ignor
 _WRITTEN_BY_US = (
     *(names.ALLOCATION, names.KOORDINATOR_ALLOCATION, names.EVICTING),
     *(names.PROTECTED, names.TEAM, names.DEPARTMENT, names.REPLACES_IDLE),
+    *(names.RESIZE, names.RESIZE_REFUSED),
 )
 
 
@@ -174,7 +176,7 @@ def _translated(respelt: Respelling, nodes: GpuNodes) -> tuple[Demand, dict[str,
     pod, requests = respelt.pod, respelt.requests
     several = any(request.count > 1 for request in requests.values())
     translation = translate(pod.metadata.annotations, nodes, several_cards=several)
-    ours = translation.annotations
+    ours = translation.annotations | limits.as_ours(pod.metadata.annotations, requests)
     already = [each.name for each in demand_of(pod).containers if each.request.exclusive]
     alone = [
         name

@@ -4,11 +4,15 @@ A quota counts one resource name. Bytes and percent convert only once a card is 
 after admission, so a request in the unit that the quota does not count is refused.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from gpuslice.domain import names
-from gpuslice.domain.demand import Demand
-from gpuslice.domain.request import GpuRequest, RequestError
+from gpuslice.domain.demand import Demand, Role
+from gpuslice.domain.quantity import parse_quantity
+from gpuslice.domain.request import GpuRequest, RequestError, normal_form
+from gpuslice.kube.resize_limits import beyond
+from gpuslice.kube.resource_quotas import Quota
 from gpuslice_extender.webhook.spellings import FOREIGN_RESOURCES
 
 
@@ -28,6 +32,19 @@ def check_quota(demand: Demand, hard_limits: Iterable[str]) -> None:
     for container in demand.containers:
         if fix := _uncharged(container.request, limited):
             raise RequestError(f"container {container.name!r}: this namespace's quota counts {fix}")
+
+
+def check_growth(demand: Demand, quotas: Iterable[Quota], grown: Mapping[str, int]) -> None:
+    """The API server does not know how far the namespace's pods have `grown` by resizing."""
+    lasting, asked = Counter[str](), Counter[str]()
+    for container in demand.containers if grown else ():
+        own = {name: int(parse_quantity(it)) for name, it in normal_form(container.request).items()}
+        asked |= (together := lasting + Counter(own))
+        lasting = lasting if container.role is Role.INIT else together
+    more = {name: asked[name] for name in grown}
+    for quota in (it for it in quotas if not it.is_scoped):
+        for objection in beyond(quota, more, grown):
+            raise RequestError(f"with the pods that have been resized, {objection}")
 
 
 def _uncharged(request: GpuRequest, limited: set[str]) -> str | None:

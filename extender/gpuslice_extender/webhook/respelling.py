@@ -96,6 +96,8 @@ def _annotated(pod: NewPod, ranges: LimitRanges) -> tuple[fractions.Annotated | 
     if not (own or any(name.startswith(PARTITION_PREFIXES) for name in pod.resource_names())):
         annotated = fractions.annotated_request(pod)
         return annotated, list(annotated.warnings if annotated else ())
+    if key.endswith(".limit"):
+        return None, []
     with suppress(RequestError):
         it = fractions.annotated_request(pod)
         if it and parse_request(own.get(it.container, {})) == it.request:

@@ -55,7 +55,7 @@ def _suggestions(hours: Hours, screen: Screen, most: int | None) -> Iterator[str
     if not hours.suggestions:
         yield "No smaller request is suggested."
         return
-    heading = ["WORKLOAD", "CONTAINER", "MODEL", "HAS", "PEAK", "SUGGESTED", "SAVES"]
+    heading = ["WORKLOAD", "CONTAINER", "MODEL", "HAS", "PEAK", "SUGGESTED", "LIMIT", "SAVES"]
     yield from table([heading, *map(_suggested, hours.suggestions[:most])], screen, names=3)
     if more := len(hours.suggestions) - len(hours.suggestions[:most]):
         yield f"and {more:,} more, which --suggestions lists"
@@ -79,4 +79,5 @@ def _suggested(it: Suggestion) -> list[str]:
     )
     sizes = (f"{core}% {readable_bytes(size)}" for core, size in shares)
     name = f"{it.namespace}/{it.workload}"
-    return [name, it.container, it.model, *sizes, f"{it.saved_gpu_hours:,.2f}"]
+    limit = readable_bytes(it.suggested_limit_bytes) if it.suggested_limit_bytes else "-"
+    return [name, it.container, it.model, *sizes, limit, f"{it.saved_gpu_hours:,.2f}"]

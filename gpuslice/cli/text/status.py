@@ -142,7 +142,8 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
     for index, pod in enumerate(card.pods):
         parts = (pod.core and f"{pod.core}%", pod.memory_bytes and readable_bytes(pod.memory_bytes))
         notes = (pod.opportunistic and "opportunistic", pod.offered and "past its idle timeout")
-        share = ", ".join(part for part in (*parts, *notes) if part)
+        limit = pod.limit_bytes and f"up to {readable_bytes(pod.limit_bytes)}"
+        share = ", ".join(part for part in (*parts, limit, *notes) if part)
         yield f"    {_fill(index, 1, screen)} {screen.text(f'{pod.namespace}/{pod.name}')}  {share}"
     for excess in card.over_grant:
         yield from screen.wrap(describe_excess(excess), "    ! ", "yellow")
@@ -204,6 +205,7 @@ def _by_model(usage: Usage, screen: Screen) -> Iterator[str]:
         for node in usage.nodes
         for card in node.cards
         for excess in card.over_grant
+        if excess.is_a_fault
     ]
     for problem in problems[:MAX_PROBLEMS_LISTED]:
         yield from screen.wrap(problem, "! ", "red")

@@ -16,7 +16,12 @@ def top_lines(top: Top, screen: Screen) -> Iterator[str]:
     total = top.total
     if top.rows:
         heading = [top.by.upper(), "GPUS", "COMPUTE", "USED", "MEMORY", "USED", "IDLE"]
-        yield from table([heading, *map(_cells, top.rows)], screen)
+        rows = [heading, *map(_cells, top.rows)]
+        if any(it.limit_memory_bytes for it in top.rows):
+            limits = (it.limit_memory_bytes for it in top.rows)
+            column = ["LIMIT", *(readable_bytes(it) if it else "-" for it in limits)]
+            rows = [[*row[:-2], it, *row[-2:]] for row, it in zip(rows, column, strict=True)]
+        yield from table(rows, screen)
         yield ""
     if total.slices:
         idle = f"{total.idle_gpus:,.2f} GPUs in {counted(total.idle_slices, 'slice')}"

@@ -221,7 +221,7 @@ def check_allocations(snapshot: Snapshot) -> Iterator[Finding]:
 def check_grants(snapshot: Snapshot) -> Iterator[Finding]:
     for name, _, inventory in _gpu_nodes(snapshot):
         for gpu in inventory.gpus:
-            for excess in gpu.over_grant:
+            for excess in (it for it in gpu.over_grant if it.is_a_fault):
                 yield warning(
                     f"On gpu-{gpu.minor} of {name}, {describe_excess(excess)}.",
                     f"Raise its {names.GPU_MEMORY}, or have it use less. It is evicted if it "

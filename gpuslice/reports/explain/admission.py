@@ -22,6 +22,7 @@ from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import KubeObject
 from gpuslice.kube.pods import containers_of
+from gpuslice.kube.resource_quotas import Quota
 from gpuslice.kube.resources import LIMIT_RANGES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Resource
 from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.limit_ranges import fill_in, out_of_range
@@ -29,7 +30,6 @@ from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_o
 from gpuslice.reports.explain.operators import Batch
 from gpuslice.reports.explain.other_schedulers import other_scheduler
 from gpuslice.reports.explain.pods import ExplainedPod
-from gpuslice.reports.explain.quotas import Quota
 from gpuslice.reports.explain.templates import Template
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice_extender.webhook.admission import Admission

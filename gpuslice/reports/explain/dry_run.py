@@ -24,12 +24,13 @@ from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.marks import marks_of
 from gpuslice.kube.nodes import traits_of
 from gpuslice.kube.pods import demand_of
+from gpuslice.kube.resource_quotas import Quota
 from gpuslice.reports.explain.change import Change
 from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.imagined import ImaginedReader
 from gpuslice.reports.explain.partitions import Partitions, is_partition, need_of
 from gpuslice.reports.explain.pods import ExplainedPod
-from gpuslice.reports.explain.quotas import Quota, QuotaAccount
+from gpuslice.reports.explain.quotas import QuotaAccount
 from gpuslice.reports.snapshot import Snapshot, read_consents, read_gangs, read_with_pods
 from gpuslice.reports.status.reservations import reservations_of
 from gpuslice.scheduling.plan import Blocked, Plan, Protection, Remedy, Stale
@@ -238,7 +239,7 @@ class DryRun:
         protected: dict[str, Protection] = {}
         barred = {*barred, *self._without_devices(pods.values())}
         remedies = self._scheduler.room.remedies(uid, self.snapshot.now)
-        for remedy in (it for it in remedies if it.preempts):
+        for remedy in (it for it in remedies if it.preempts or it is Remedy.END_BURST):
             found = await self.search(uid, remedy, pods, barred)
             if isinstance(found, Blocked):
                 protected |= found.protected

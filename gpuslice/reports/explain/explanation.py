@@ -32,6 +32,8 @@ _PRESENT = {
 _WHICH = {
     Reason.RECLAIMED: "to take back its team's min",
     Reason.REBALANCED: "of teams far over their fair share",
+    Reason.PREEMPTED: "of lower priority",
+    Reason.BURST: "from memory beyond their request",
 }
 _UNUSED = {Reason.DISPLACED: "labelled as opportunistic", Reason.IDLE: "past the idle timeout"}
 

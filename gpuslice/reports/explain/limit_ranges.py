@@ -7,7 +7,7 @@ from gpuslice.kube.api import Json
 from gpuslice.kube.limit_ranges import DEFAULTS_ANNOTATION, LimitRange
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import containers_of
-from gpuslice.reports.explain.quotas import thousandths
+from gpuslice.kube.resource_quotas import thousandths
 
 
 def fill_in(pod: Json, ranges: Sequence[LimitRange]) -> None:

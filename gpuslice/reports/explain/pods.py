@@ -1,8 +1,6 @@
 """A pod as `explain` reads it, and the object that it belongs to."""
 
-import msgspec
-
-from gpuslice.kube.full_pod import FullSpec, LivePod
+from gpuslice.kube.full_pod import LivePod
 from gpuslice.kube.objects import Pod
 
 # These kinds own their pods through other objects, and put their name in a label.
@@ -15,13 +13,7 @@ _OWNER_LABELS = {
 }
 
 
-class _Spec(FullSpec):
-    priority_class_name: str = ""
-    active_deadline_seconds: int | None = None
-
-
-class ExplainedPod(LivePod):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
+ExplainedPod = LivePod
 
 
 def deployment_of(pod: Pod) -> str | None:

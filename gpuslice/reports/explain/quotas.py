@@ -1,53 +1,20 @@
 """Whether a namespace's ResourceQuotas admit one more pod, as the API server counts."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import msgspec
 from msgspec.structs import replace
 
-from gpuslice.domain.quantity import Quantity, QuantityError, exact_bytes, parse_quantity
-from gpuslice.domain.selectors import Requirement
+from gpuslice.domain.quantity import exact_bytes
 from gpuslice.kube.fit.totals import requests_of
-from gpuslice.kube.objects import Container, Fields, KubeObject, Resources
+from gpuslice.kube.objects import Container, Resources
 from gpuslice.kube.pods import containers_of
+from gpuslice.kube.resource_quotas import Quota, thousandths
 from gpuslice.reports.explain.pods import ExplainedPod
 
 # Only these can be limited by their bare name, or by `limits.`.
 _STANDARD = ("cpu", "memory", "ephemeral-storage")
-
-
-class _Scope(Fields):
-    scope_name: str = ""
-    operator: str = "Exists"
-    values: tuple[str, ...] = ()
-
-
-class _ScopeSelector(Fields):
-    match_expressions: list[_Scope] = []
-
-
-class _Spec(Fields):
-    hard: dict[str, Quantity] = {}
-    scopes: list[str] = []
-    scope_selector: _ScopeSelector = msgspec.field(default_factory=_ScopeSelector)
-
-
-class _Status(Fields):
-    used: dict[str, Quantity] = {}
-
-
-class Quota(KubeObject):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
-    status: _Status = msgspec.field(default_factory=_Status)
-
-    def covers(self, pod: ExplainedPod) -> bool:
-        scopes = [*map(_Scope, self.spec.scopes), *self.spec.scope_selector.match_expressions]
-        return pod.metadata.namespace == self.metadata.namespace and all(
-            _in_scope(pod, scope) for scope in scopes
-        )
 
 
 @dataclass(frozen=True)
@@ -86,13 +53,6 @@ class QuotaAccount:
                     f"and a pod takes {_spelled(key, usage[key])}"
                 )
         return None
-
-
-def thousandths(quantity: Quantity) -> int:
-    try:
-        return math.ceil(parse_quantity(quantity) * 1000)
-    except QuantityError:
-        return 1 << 80  # The API server accepts larger exponents than we do.
 
 
 def _spelled(key: str, amount: int) -> str:
@@ -139,17 +99,3 @@ def _container_without(pod: ExplainedPod, key: str) -> str | None:
         if resource not in amounts:
             return container.name
     return None
-
-
-def _in_scope(pod: ExplainedPod, scope: _Scope) -> bool:
-    match scope.scope_name:
-        case "Terminating" | "NotTerminating":
-            ends = pod.spec.active_deadline_seconds is not None
-            return ends == (scope.scope_name == "Terminating")
-        case "BestEffort" | "NotBestEffort":
-            best_effort = not {"cpu", "memory"} & requests_of(pod).keys()
-            return best_effort == (scope.scope_name == "BestEffort")
-        case "PriorityClass":
-            own = {"class": name} if (name := pod.spec.priority_class_name) else {}
-            return Requirement("class", scope.operator, scope.values).matches(own)
-    return False

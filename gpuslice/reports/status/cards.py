@@ -10,7 +10,7 @@ from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.request import RequestError
-from gpuslice.kube.pods import demand_of
+from gpuslice.kube.pods import demand_of, headroom_of
 from gpuslice.reports.base import Report
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.reports.status.reservations import Reservation, reservations_of
@@ -27,6 +27,8 @@ class PodUse(Report, kw_only=True):
     opportunistic: bool = False
     # It is past its idle timeout, so a pod that waits may take its slices.
     offered: bool = False
+    # None if it may use no more than it was granted.
+    limit_bytes: int | None = None
 
 
 class CardUse(Report, kw_only=True):
@@ -130,9 +132,11 @@ class Selection:
 
 def describe_excess(excess: Excess) -> str:
     granted = excess.granted_bytes
+    limit = f", with a limit of {readable_bytes(excess.limit_bytes)}" * bool(excess.limit_bytes)
     return (
         f"container {excess.container} of pod {excess.namespace}/{excess.pod} uses up to "
         f"{readable_bytes(granted + excess.excess_bytes)} on a grant of {readable_bytes(granted)}"
+        f"{limit}"
     )
 
 
@@ -181,6 +185,8 @@ def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> 
     for uid, promise in snapshot.view.promises_on(node.name).items():
         pod = snapshot.pods[uid].metadata
         for card, share in promise.footprint.shares:
+            its = snapshot.view.gpu(node.name, card) if promise.footprint.memory_limit else None
+            more = sum(headroom_of(snapshot.pods[uid], its).values()) if its else 0
             pods.setdefault(card, []).append(
                 PodUse(
                     namespace=pod.namespace,
@@ -189,6 +195,7 @@ def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> 
                     memory_bytes=share.memory_bytes,
                     opportunistic=bool(promise.marks.spare_core),
                     offered=bool(snapshot.view.idle_seconds(uid, snapshot.now)),
+                    limit_bytes=share.memory_bytes + more if more else None,
                 )
             )
     cards = []

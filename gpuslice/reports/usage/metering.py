@@ -14,7 +14,7 @@ from gpuslice.domain.quantity import MI
 from gpuslice.kube.agents import Agents
 from gpuslice.kube.api import KubeError
 from gpuslice.kube.objects import Pod
-from gpuslice.kube.pods import allocation_of
+from gpuslice.kube.pods import allocation_of, headroom_of
 from gpuslice.reports.base import Report
 from gpuslice.reports.snapshot import Snapshot
 
@@ -40,6 +40,8 @@ class SliceUse(Report, kw_only=True):
     granted_gpus: float
     granted_core: int
     granted_memory_bytes: int
+    # None if it may use no more than it was granted.
+    limit_memory_bytes: int | None = None
     used_core: int | None
     used_memory_bytes: int | None
     # How long it has done no compute, and whether that is long enough to count.
@@ -117,6 +119,7 @@ def metering_of(
             if share.core or share.memory_bytes or share.slots or values.get("memory_used_bytes"):
                 use = _use(node, key, cards.get(key[3]), share, values, idle_after)
                 slices.append(_with_standing(use, snapshot, uids[key[0], key[1]]))
+    slices = list(_with_limits(slices, snapshot))
     slices.sort(key=lambda it: (it.namespace, it.pod, it.container, it.uuid))
     return Metering(
         slices=slices, unread_nodes=unread, untraced_cards=untraced, recorded_nodes=recorded
@@ -140,6 +143,14 @@ def _with_standing(use: SliceUse, snapshot: Snapshot, uid: str) -> SliceUse:
     offered = bool(use.idle_seconds and snapshot.view.idle_seconds(uid, snapshot.now))
     opportunistic = bool(snapshot.view.promises_on(use.node)[uid].marks.spare_core)
     return replace(use, idle=offered or use.idle, opportunistic=opportunistic, offered=offered)
+
+
+def _with_limits(slices: list[SliceUse], snapshot: Snapshot) -> Iterator[SliceUse]:
+    pods = {it.metadata.key: it for it in snapshot.pods.values()}
+    for it in slices:
+        pod, gpu = pods[f"{it.namespace}/{it.pod}"], snapshot.view.gpu(it.node, it.uuid)
+        more = headroom_of(pod, gpu).get(it.container) if gpu else 0
+        yield replace(it, limit_memory_bytes=it.granted_memory_bytes + more) if more else it
 
 
 def _parse(text: str) -> tuple[dict[_Key, _Values], dict[str, int]] | str:

@@ -1,4 +1,7 @@
-"""A smaller request for each workload that never needed its own, and the cards that frees."""
+"""A smaller request for each workload that seldom needed its own, and the cards that frees.
+
+Its memory covers the usual use, and a limit the peak.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import ceil
@@ -38,7 +41,10 @@ class Suggestion(Report, kw_only=True):
     suggested_core: int
     granted_memory_bytes: int
     peak_memory_bytes: int
+    usual_memory_bytes: int
     suggested_memory_bytes: int
+    # None if the request covers the peak.
+    suggested_limit_bytes: int | None
     # What the period would have been granted less.
     saved_gpu_hours: float
     saved_cost: float | None
@@ -86,15 +92,17 @@ def _suggestion(
     measured = sum(it.measured_seconds for it in group)
     core = ceil(round(max(it.peak_core for it in group), 3))
     size = max(it.peak_memory_bytes for it in group)
-    if measured < LEAST_MEASURED_SECONDS or size > now.bytes or _is_alone(now):
+    usual = ceil(max(it.usual_memory_bytes or it.peak_memory_bytes for it in group))
+    if measured < LEAST_MEASURED_SECONDS or usual > now.bytes or _is_alone(now):
         return None
-    enough = Share(_with_headroom(core, CORE_STEP), _with_headroom(size, GI)).least(_grant(now))
+    enough = Share(_with_headroom(core, CORE_STEP), _with_headroom(usual, GI)).least(_grant(now))
     gpus = gpus_in(enough, now.card_bytes)
     if round(gpus_in(_grant(now), now.card_bytes) - gpus, 6) < LEAST_SAVING:
         return None
     saved = sum(max(0, it.info.gpus - gpus) * it.seconds for it in group) / HOUR
     # Where the card's price was shared, the smaller request may cost no less.
     unbilled = sum(max(0, it.billed_gpus - gpus) * it.seconds for it in group) / HOUR
+    limit = min(_with_headroom(size, GI), now.card_bytes if size > now.bytes else now.bytes)
     return Suggestion(
         namespace=now.namespace,
         workload=now.workload,
@@ -108,6 +116,8 @@ def _suggestion(
         granted_memory_bytes=now.bytes,
         peak_memory_bytes=size,
         suggested_memory_bytes=enough.memory_bytes,
+        usual_memory_bytes=usual,
+        suggested_limit_bytes=limit if limit > enough.memory_bytes else None,
         saved_gpu_hours=round(saved, 4),
         saved_cost=round(unbilled * prices[now.model], 2) if prices else None,
     )

@@ -27,6 +27,8 @@ COMPUTE = "compute_gpu_seconds_total"
 MEMORY = "memory_gpu_seconds_total"
 PEAK_MEMORY = "memory_peak_bytes"
 PEAK_UNTRACED = "untraced_peak_bytes"
+# The memory that sufficed for this part of its busiest day.
+USUAL_MEMORY, USUAL_PART = "memory_bytes", 0.95
 PEAK_CORE = "core_peak_percent"
 _SUMS = (MEASURED, IDLE, COMPUTE, MEMORY)
 
@@ -126,7 +128,8 @@ class _Reader:
     def _over(self, verb: str, name: str, seconds: int, *more: str, at: int | None = None) -> str:
         selector = ",".join((*self.matchers, *more))
         fixed = "" if at is None else f" @ {at}"
-        return f"{verb}_over_time(gpuslice_{name}{{{selector}}}[{seconds}s]{fixed})"
+        part = f"{USUAL_PART}, " if verb == "quantile" else ""
+        return f"{verb}_over_time({part}gpuslice_{name}{{{selector}}}[{seconds}s]{fixed})"
 
     async def first_sample(self, period: Period) -> int | None:
         """When an agent was first scraped. The search narrows from days to steps to seconds."""
@@ -147,9 +150,11 @@ class _Reader:
                 return max(period.start, await first_in(Period(end - STEP_SECONDS, end), 1))
         return None
 
-    async def amounts(self, verb: str, names: Sequence[str], day: Period) -> Amounts:
+    async def amounts(
+        self, verb: str, names: Sequence[str], day: Period, over: str = ""
+    ) -> Amounts:
         queries = (
-            f"{verb} by (slice, run) ({self._over(verb, f'slice_{name}', day.seconds)})"
+            f"{verb} by (slice, run) ({self._over(over or verb, f'slice_{name}', day.seconds)})"
             for name in names
         )
         answers = await _all(self.prometheus.query(query, day.end) for query in queries)
@@ -179,6 +184,9 @@ class _Reader:
         last = await self.amounts("max", (HELD, *_SUMS, PEAK_MEMORY, PEAK_UNTRACED, PEAK_CORE), day)
         for key, amounts in last.items():
             history.after.setdefault(key, {}).update(amounts)
+        for key, amounts in (await self.amounts("max", [USUAL_MEMORY], day, "quantile")).items():
+            known = history.after.setdefault(key, {})
+            known[USUAL_MEMORY] = max(known.get(USUAL_MEMORY, 0), amounts[USUAL_MEMORY])
 
     async def read_label(self, day: Period, label: str) -> None:
         since = self._over("max", "pod_label_time_seconds", day.seconds, _matcher("key", label))

@@ -12,6 +12,7 @@ from gpuslice.reports.usage.tallies import (
     PEAK_CORE,
     PEAK_MEMORY,
     PEAK_UNTRACED,
+    USUAL_MEMORY,
     History,
     SliceInfo,
     TallyKey,
@@ -33,6 +34,8 @@ class Tenure:
     peak_memory_bytes: int
     # Memory on its card that no process accounted for. None if no agent could tell.
     peak_untraced_bytes: float | None
+    # None unless each of its agents told.
+    usual_memory_bytes: float | None = None
     # The part of its GPUs that is not billed, because its card had more than one in all.
     discount: float = 0
 
@@ -75,7 +78,9 @@ def _tenure(history: History, runs: list[TallyKey], counted: float | None) -> Te
         start = history.period.start
     measured = min(gained(MEASURED), end - start)
     untraced = (history.after[it].get(PEAK_UNTRACED) for it in runs)
+    usual = [history.after[it][USUAL_MEMORY] for it in runs if USUAL_MEMORY in history.after[it]]
     return Tenure(
+        usual_memory_bytes=max(usual) if len(usual) == len(runs) else None,
         info=history.infos[runs[-1]],
         end=end,
         seconds=end - start,

@@ -24,6 +24,8 @@ class TopRow(Report, kw_only=True):
     granted_core: int
     used_core: int | None
     granted_memory_bytes: int
+    # With the grants of those that have no limit. None if none has.
+    limit_memory_bytes: int | None
     used_memory_bytes: int | None
     # How long none of its slices has done compute.
     idle_seconds: int | None
@@ -80,11 +82,17 @@ def _row(name: str, slices: Sequence[SliceUse]) -> TopRow:
         granted_core=sum(it.granted_core for it in slices),
         used_core=_known_sum(it.used_core for it in slices),
         granted_memory_bytes=sum(it.granted_memory_bytes for it in slices),
+        limit_memory_bytes=_limit_of(slices),
         used_memory_bytes=_known_sum(it.used_memory_bytes for it in slices),
         idle_seconds=min(quiet, default=None) if len(quiet) == len(slices) else None,
         opportunistic_slices=sum(it.opportunistic for it in slices),
         offered_slices=sum(it.offered for it in slices),
     )
+
+
+def _limit_of(slices: Sequence[SliceUse]) -> int | None:
+    most = sum(it.limit_memory_bytes or it.granted_memory_bytes for it in slices)
+    return most if any(it.limit_memory_bytes for it in slices) else None
 
 
 def _known_sum(amounts: Iterable[int | None]) -> int | None:

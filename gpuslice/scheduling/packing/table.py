@@ -22,7 +22,7 @@ WHOLE_CARD = GpuRequest(core=100, memory_ratio=100)
 # Stands for the CPU or RAM of a node that has not reported it.
 PLENTY = 1 << 52
 
-_CARD_FIELDS = 12
+_CARD_FIELDS = 13
 _NODE_FIELDS = 9
 _SPARE_KINDS = 256
 
@@ -72,10 +72,11 @@ class NodeTable:
         self.free: Ints = self._cards[0:3]  # Compute, memory and slots.
         self.level: Ints = self._cards[3]
         self.ungranted_memory: Ints = self._cards[4]  # Free, or held by unmanaged processes.
-        self.capacity: Ints = self._cards[5:7]  # Compute and memory.
-        self.kind: Ints = self._cards[7]
-        self.island: Ints = self._cards[8]
-        self.group: dict[Scope, Ints] = dict(zip(Scope, self._cards[9:], strict=True))
+        self.headroom: Ints = self._cards[5]
+        self.capacity: Ints = self._cards[6:8]  # Compute and memory.
+        self.kind: Ints = self._cards[8]
+        self.island: Ints = self._cards[9]
+        self.group: dict[Scope, Ints] = dict(zip(Scope, self._cards[10:], strict=True))
         self.host_free: Ints = self._hosts[0:2]  # CPU and RAM.
         self.host_size: Ints = self._hosts[2:4]
         self.gate: Ints = self._hosts[4]
@@ -141,9 +142,10 @@ class NodeTable:
             # Any deficit is as good as another, and a forged one may not fit 64 bits.
             amounts = max(free.core, -1), max(free.memory_bytes, -1), max(free.slots, -1)
             ungranted = free.memory_bytes + gpu.unmanaged_bytes
-            rows.append((*amounts, level_of(gpu, free), max(ungranted, -1)))
+            headroom = node.headroom.get(gpu.uuid, 0)
+            rows.append((*amounts, level_of(gpu, free), max(ungranted, -1), headroom))
         if rows:
-            self._cards[:5, : len(rows), column].T[:] = rows
+            self._cards[:6, : len(rows), column].T[:] = rows
             np.add.at(self.crowd, self.level[: len(rows), column], 1)
         self.host_free[0, column] = host_free(node.cpu_millis, node.used_cpu_millis)
         self.host_free[1, column] = host_free(node.ram_bytes, node.used_ram_bytes)
@@ -159,7 +161,7 @@ class NodeTable:
         self._make_room(len(gpus))
         np.subtract.at(self.crowd, self.level[self.kind[:, column] > 0, column], 1)
         self._cards[:, :, column] = 0
-        self._cards[5:, : len(gpus), column] = [
+        self._cards[6:, : len(gpus), column] = [
             [gpu.capacity.core for gpu in gpus],
             [gpu.capacity.memory_bytes for gpu in gpus],
             [self._kind_of(gpu) for gpu in gpus],

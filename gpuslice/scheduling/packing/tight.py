@@ -83,7 +83,7 @@ class Tight:
         """What each card of these nodes costs more, to keep the pod away from its replicas."""
         self._refresh()
         shared = cards_among(self._table, demand.replica_cards, columns)
-        if not self._has_idle_cards_to_spare():
+        if not self.has_idle_cards_to_spare():
             return np.where(shared, SLIGHT_SURCHARGE, 0.0)
         needed = self._room.needs_every_card(columns)
         needed |= self._scarcity.model_prices.take(columns) > SCARCE_PRICE
@@ -92,8 +92,9 @@ class Tight:
         surcharges: Floats = SLIGHT_SURCHARGE * shared + FIRM_SURCHARGE * (shared | kept)
         return surcharges
 
-    def _has_idle_cards_to_spare(self) -> bool:
+    def has_idle_cards_to_spare(self) -> bool:
         """Whether, with one less, they still cover the large pods' part of all that is free."""
+        self._refresh()
         table = self._table
         free = float((table.crowd * self._nominal).sum())
         quiet = free >= SPARE_WHILE_FREE * int(table.serving_cards.sum())

@@ -117,6 +117,8 @@ class Agenda:
             )
         is_in_line = gang or (pod.demand.containers and pod in self._waitlist)
         lacks_room = has_claim and is_in_line and not pod.reopened
+        if lacks_room and self._ledger.bursts and pod.spec.may_preempt and may_evict:
+            remedies.insert(0, Remedy.END_BURST)
         waited = _since((gang or pod).short_since, now) if lacks_room else 0.0
         may_move = self._moves.allowance and books.replicas.any_consent and may_evict
         if waited >= (patience.move_after or inf) and may_move and now >= pod.moves_after:
@@ -231,7 +233,12 @@ class Agenda:
             if spec.membership or not (pod.crowded or pod.vouched or pod in self._waitlist):
                 continue
             is_due = (since is not None and since <= starved_since) or (
-                spec.may_preempt and (spec.priority > lowest or (owed and teams.of(spec) in owed))
+                spec.may_preempt
+                and (
+                    spec.priority > lowest
+                    or self._ledger.bursts
+                    or (owed and teams.of(spec) in owed)
+                )
             )
             is_due = (is_due or any_on_offer) and not spec.marks.spare_core
             if is_due and len(pod.declined) < MAX_DECLINED:

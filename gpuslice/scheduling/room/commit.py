@@ -14,6 +14,7 @@ from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
 from gpuslice.scheduling.plan import Facts, Plan, Remedy, Victim
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.bursts import is_bursting
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.obstacles import obstructs
 from gpuslice.scheduling.room.relocator import Relocator, replacement_of
@@ -35,7 +36,9 @@ def still_holds(books: Books, plan: Plan, now: float) -> bool:
     # A move is made for a replacement, and a pod that has ended by itself may have none.
     if plan.destinations and len(going) < len(plan.victims):
         return False
-    if not (all(_may_go(books, plan, it, now) for it in going) and _keeps_gangs(books, going)):
+    # Only the member goes for its burst, as after a crash.
+    ruled = [it for it in going if it.reason is not Reason.BURST]
+    if not (all(_may_go(books, plan, it, now) for it in going) and _keeps_gangs(books, ruled)):
         return False
     with ledger.what_if():
         if plan.claimant and plan.placements:
@@ -69,6 +72,8 @@ def _is_under_way(promise: Promise | None) -> bool:
 
 def _may_go(books: Books, plan: Plan, victim: Victim, now: float) -> bool:
     uid, promise = victim.uid, books.ledger.in_state(State.BOUND)[victim.uid]
+    if victim.reason is Reason.BURST:
+        return is_bursting(books.ledger, uid)
     if victim.destination:
         asked = uid in plan.requests and books.replicas.requests.get(uid) == plan.requests[uid]
         return Relocator(books).is_replaceable(uid) and not why_not_moved(

@@ -7,7 +7,7 @@ are leaving count as gone, and room that is only kept or held counts as nobody's
 from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 
-from gpuslice.domain.inventory import Gpu, Mode
+from gpuslice.domain.inventory import Excess, Gpu, Mode
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.plan import Neighbour, Plan, Remedy, Victim
@@ -108,9 +108,13 @@ def _for_a_neighbour(
 def _over_anywhere(cards: list[_Card], pods: Container[str]) -> Iterator[tuple[str, Gpu]]:
     """Here each container counts alone. A share of a card in MPS mode is in no allocation."""
     for card in cards:
-        for uid in (it.pod_uid for it in card.gpu.over_grant if it.lasting):
+        for uid in (it.pod_uid for it in card.gpu.over_grant if _is_unwarranted(it)):
             if uid in card.grants or (card.gpu.mode is Mode.MPS and uid in pods):
                 yield uid, card.gpu
+
+
+def _is_unwarranted(excess: Excess) -> bool:
+    return excess.lasting is not None and excess.lasting.pod_bytes > excess.limit_bytes
 
 
 def _plan(books: Books, uid: str, detail: str, neighbour: Neighbour | None = None) -> Plan:

@@ -17,6 +17,7 @@ from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.agenda import PROPOSAL_SECONDS, Agenda
 from gpuslice.scheduling.room.backstop import Backstop
+from gpuslice.scheduling.room.bursts import find_room_among_bursts
 from gpuslice.scheduling.room.commit import Commits, still_holds
 from gpuslice.scheduling.room.gathering import Gathering
 from gpuslice.scheduling.room.handover import Handover
@@ -77,7 +78,11 @@ class Room:
             return (yield from find_release(books.fork(), short, facts, now, is_due=is_due))
         allowed = {**facts.budgets.allowed, MOVES: self._moves.allowance}
         facts = replace(facts, budgets=Budgets(facts.budgets.of, allowed))
-        return (yield from find_room(books.fork(), task, remedy, facts, now))
+        may_end = all(it.spec.may_preempt and not it.spec.marks.goes_last for it in task.pods)
+        any_to_end = remedy.preempts and may_end and self._ledger.bursts
+        displaces = remedy is Remedy.END_BURST or any_to_end
+        search = find_room_among_bursts if displaces else find_room
+        return (yield from search(books.fork(), task, remedy, facts, now))
 
     def find_offender(self, node: str, now: float, refused: Collection[str] = ()) -> Plan | None:
         """The backstop's next plan for the node, given whose eviction has been `refused`."""

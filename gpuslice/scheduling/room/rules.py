@@ -263,6 +263,8 @@ def rules_for(remedy: Remedy, books: Books) -> Sequence[Rule]:
             return Unused(), Priority()
         case Remedy.REBALANCE:
             return Unused(), Rebalance()
+        case Remedy.END_BURST:
+            return ()
         case Remedy.MOVE:
             return (Move(books),)
         case _:

@@ -88,6 +88,7 @@ class _Account:
                 shares.get(gpu.uuid, NOTHING) + shares.get(minor_key(gpu.minor), NOTHING)
                 for gpu in (self.inventory.gpus if self.inventory else ())
             ),
+            headroom=self._headroom(),
             cpu_millis=cpu_millis,
             ram_bytes=ram_bytes,
             used_cpu_millis=self.cpu_millis,
@@ -96,6 +97,11 @@ class _Account:
             allocation_fault=next(iter(self.faults.values()), ""),
             labelled_isolation=self.labelled_isolation,
         )
+
+    def _headroom(self) -> dict[str, int]:
+        some = [it.footprint for it in self.promises.values() if it.footprint.memory_limit]
+        gpus = self.inventory.gpus if some and self.inventory else ()
+        return {gpu.uuid: sum(it.headroom_on(gpu) for it in some) for gpu in gpus}
 
 
 @dataclass(slots=True)
@@ -125,6 +131,8 @@ class Ledger:
         self.touched: set[str] = set()
         # The bound pods that are terminating, or are about to be evicted.
         self.leaving: dict[str, Promise] = {}
+        # By node: the pods that its Device shows to be bursting.
+        self.bursts: dict[str, set[str]] = {}
         # Of the bound pods, and of the room that is kept for lost members.
         self._by_priority = Counter[int]()
         self._stale: set[str] = set()
@@ -136,6 +144,7 @@ class Ledger:
         other._accounts, self._own = self._accounts.copy(), set()
         other._by_state = {state: it.copy() for state, it in self._by_state.items()}
         other.leaving, other._by_priority = self.leaving.copy(), self._by_priority.copy()
+        other.bursts = self.bursts.copy()
         return other
 
     @property
@@ -239,6 +248,9 @@ class Ledger:
             account.inventory, account.device_fault, account.rates = inventory, fault, {}
             gpus = reversed(inventory.gpus if inventory else ())
             account.gpus = {key: it for it in gpus for key in (it.uuid, minor_key(it.minor))}
+            self.bursts.pop(node, None)
+            if inventory and (bursting := inventory.bursting_pods):
+                self.bursts[node] = bursting
             self.touched.update(account.promises)
             self.gained_room(node)
 

@@ -67,7 +67,8 @@ function memoryOf(slice) {
   const granted = slice.memoryBytes ? bytes(slice.memoryBytes) : "the whole card";
   const used = slice.use?.memoryBytes;
   const amount = used == null ? granted : `${bytes(used)} of ${granted}`;
-  return [amount, stateOf(slice)].filter(Boolean).join(" · ");
+  const limit = slice.limitBytes && `limit ${bytes(slice.limitBytes)}`;
+  return [amount, limit, slice.bursting && "bursting", stateOf(slice)].filter(Boolean).join(" · ");
 }
 
 function amounts(slice) {
@@ -86,8 +87,8 @@ export function remarks(card) {
     card.healthy ? card.note && remark("", "Note", card.note) : remark("bad", ...conditionOf(card)),
     card.overGrant.map((it) =>
       remark(
-        "over",
-        "Over its grant",
+        it.limitBytes ? "" : "over",
+        it.limitBytes ? "Bursting" : "Over its grant",
         `Container ${it.container} of ${it.namespace}/${it.pod} uses up to ` +
           `${bytes(it.grantedBytes + it.excessBytes)} on a grant of ${bytes(it.grantedBytes)}`,
       ),

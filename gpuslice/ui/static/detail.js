@@ -47,12 +47,12 @@ function about(card) {
 }
 
 function table(slices) {
-  const cell = (used, granted, unit) =>
+  const cell = (used, granted, unit, limit) =>
     h(
       "td",
       null,
       used == null ? h("span.quiet", { title: "Use is unknown" }, "?") : h("b", null, unit(used)),
-      ` of ${unit(granted)}`,
+      ` of ${unit(granted)}${limit ? `, limit ${unit(limit)}` : ""}`,
     );
   const row = (it) =>
     h(
@@ -62,11 +62,12 @@ function table(slices) {
         "th",
         { scope: "row" },
         h("a", { href: linkTo({ ...NO_FILTERS, card: "", q: it.key }) }, it.key),
+        it.bursting && h("span.tag", null, "bursting"),
         stateOf(it) && h("span.tag", { class: stateOf(it) }, it.over ? "over its grant" : "idle"),
         it.offered && h("span.tag", null, "past its idle timeout"),
         it.opportunistic && h("span.tag", null, "opportunistic"),
       ),
-      cell(it.use?.memoryBytes, it.memoryBytes, bytes),
+      cell(it.use?.memoryBytes, it.memoryBytes, bytes, it.limitBytes),
       cell(it.use?.core, it.core, (amount) => `${amount}%`),
     );
   const titles = ["Pod", "Memory used", "Compute used"];

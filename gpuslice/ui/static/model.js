@@ -32,8 +32,10 @@ function cardOf(node, given, measured, reservations) {
     const use = measured.get(`${card.uuid} ${key}`);
     const excesses = card.overGrant.filter((it) => `${it.namespace}/${it.pod}` === key);
     const excessBytes = sum(excesses, (it) => it.excessBytes);
-    const over = excessBytes > 0 || (pod.memoryBytes > 0 && use?.memoryBytes > pod.memoryBytes);
-    return { ...pod, key, card, use, excessBytes, over, idle: Boolean(use?.idle) };
+    const beyond = excessBytes > 0 || (pod.memoryBytes > 0 && use?.memoryBytes > pod.memoryBytes);
+    const bursting = beyond && pod.limitBytes > 0 && !(use?.memoryBytes > pod.limitBytes);
+    const over = beyond && !bursting;
+    return { ...pod, key, card, use, excessBytes, over, bursting, idle: Boolean(use?.idle) };
   });
   card.slices.sort((a, b) => b.memoryBytes - a.memoryBytes || (a.key < b.key ? -1 : 1));
   card.idle = card.slices.some((it) => it.idle);

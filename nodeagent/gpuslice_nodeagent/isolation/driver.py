@@ -40,6 +40,8 @@ class DriverLimits(Provider):
     def __init__(self, monitor: Monitor, settings: MeterSettings) -> None:
         self.problem = "the driver's limits have not been tried"
         """Why new containers cannot count on it."""
+        self.changed: dict[tuple[str, str], Sequence[Slice]] = {}
+        """By pod UID and container: its limits, where they are not as handed out."""
         self._monitor = monitor
         self._cgroup_root, self._proc_root = settings.cgroup_root, settings.proc_root
         self._groups: dict[str, Path] = {}
@@ -87,7 +89,8 @@ class DriverLimits(Provider):
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             if group := await asyncio.to_thread(self._new_group_of, target, earlier):
-                await self._hold(group, target.slices)
+                key = target.pod.uid, target.container
+                await self._hold(group, self.changed.get(key, target.slices))
                 return
             await asyncio.sleep(_POLL_SECONDS)
 

@@ -7,6 +7,7 @@ import msgspec
 import structlog
 from msgspec.structs import asdict, replace
 
+from gpuslice.domain import names
 from gpuslice.domain.inventory import Control, Enforcement, Inventory
 from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.objects import Metadata
@@ -14,6 +15,7 @@ from gpuslice.kube.resources import PODS
 from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.isolation.evidence import Evidence
+from gpuslice_nodeagent.isolation.limiter import Limiter
 from gpuslice_nodeagent.isolation.manager import exemption_of, provider_of
 from gpuslice_nodeagent.isolation.means import Choice
 from gpuslice_nodeagent.isolation.vgpu_manager import counts_all_use
@@ -23,7 +25,7 @@ from gpuslice_nodeagent.metering.reading import ContainerKey, MeteredContainer, 
 from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.settings.isolation import DRIVER, HAMI_CORE, MPS, NONE, VGPU_MANAGER
 
-ANNOTATION = "gpuslice.io/enforcement"
+ANNOTATION = names.ENFORCEMENT
 _VERSION = 1
 _RETRY_SECONDS = 30
 # MPS caps each process, so two of them can exceed their container's grant.
@@ -87,8 +89,15 @@ def outdated_annotations(
 
 class Announcer:
     def __init__(
-        self, api: Api, monitor: Monitor, meter: Meter, chosen: Latest[Choice], evidence: Evidence
+        self,
+        api: Api,
+        monitor: Monitor,
+        meter: Meter,
+        chosen: Latest[Choice],
+        evidence: Evidence,
+        limiter: Limiter,
     ) -> None:
+        self._limiter = limiter
         self._api = api
         self._monitor = monitor
         self._meter = meter
@@ -117,7 +126,9 @@ class Announcer:
 
     async def _gather_evidence(self) -> None:
         async for reading in self._meter.readings.follow():
-            await self._evidence.update(reading, self._meter.checkpoint)
+            # In turn, since both set the driver's limits.
+            await self._limiter.follow(reading, self._meter.checkpoint)
+            await self._evidence.update(reading, self._meter.checkpoint, self._limiter.limits)
             self._seen_at_work |= {
                 provider_of(entry)
                 for entry in self._meter.checkpoint

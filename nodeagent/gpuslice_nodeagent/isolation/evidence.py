@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from gpuslice.domain.allocation import Slice
 from gpuslice_nodeagent.isolation import hami_core, vgpu_manager
 from gpuslice_nodeagent.isolation.driver import DriverLimits
 from gpuslice_nodeagent.isolation.manager import provider_of
@@ -26,9 +28,18 @@ class Evidence:
         self._verdicts: dict[str, bool] = {}
         self._seen: set[tuple[str, int]] = set()
 
-    async def update(self, reading: Reading, checkpoint: Iterable[CheckpointEntry]) -> None:
+    async def update(
+        self,
+        reading: Reading,
+        checkpoint: Iterable[CheckpointEntry],
+        limits: Mapping[ContainerKey, tuple[Slice, ...]] = {},
+    ) -> None:
+        """`limits` take the place of containers' grants."""
         started = {
-            container_id: (container, provider_of(entry))
+            container_id: (
+                replace(container, slices=limits.get(container.key, container.slices)),
+                provider_of(entry),
+            )
             for entry in checkpoint
             if (container := reading.containers.get((entry.pod_uid, entry.container)))
             and (container_id := container.pod.container_ids.get(container.name))

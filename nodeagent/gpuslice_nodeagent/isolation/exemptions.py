@@ -13,6 +13,7 @@ from gpuslice_nodeagent.isolation.provider import Provider
 from gpuslice_nodeagent.pods.node_pod import NodeContainer
 from gpuslice_nodeagent.settings.isolation import DRIVER
 
+HAS_ALL_MEMORY = "has all the memory of its cards"
 # HAMi's and vgpu-manager's. Only a device plugin reads them.
 _SWITCHES = ("CUDA_DISABLE_CONTROL", "DISABLE_VGPU_CONTROL")
 
@@ -23,7 +24,7 @@ def why_exempt(
     """Where nobody asked for the provider, it must stop no container that would have run."""
     sizes = {gpu.uuid: gpu.memory_bytes for gpu in gpus}
     if all(piece.memory_bytes >= sizes.get(piece.uuid, 0) for piece in grant.slices):
-        return "has all the memory of its cards"
+        return HAS_ALL_MEMORY
     if provider.name == DRIVER:
         return ""
     if len(grant.slices) > MAX_CARDS:

@@ -1,9 +1,14 @@
 """HAMi-core's libvgpu.so, which counts a container's allocations inside its processes."""
 
 import os
+import platform
+import re
+import struct
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import MI
@@ -24,6 +29,10 @@ _OVERRIDES = "/overrideEnv"
 # That of CentOS 7, the oldest that CUDA images have had.
 _OLDEST_GLIBC = (2, 17)
 _IN_EVERY_IMAGE = ("libc.so.", "libpthread.so.", "ld-linux")
+# The cache begins with a mark that it is ready, and its layout's version. Each allocation reads
+# the cards' limits from it. Their place is known only for this layout, on x86-64.
+_READY, _LAYOUT, _LIMITS_AT = struct.pack("=I", 19920718), struct.pack("=2I", 1, 2), 1600
+_LIMIT_LINE = re.compile(r"^(CUDA_DEVICE_MEMORY_LIMIT_([0-9]+)=).*$", re.MULTILINE)
 
 # It makes no CUDA context, so it takes no memory from the card's pods.
 _TRIAL = f"""
@@ -51,6 +60,45 @@ def without_side_effects(content: bytes) -> bytes:
     # crash in closing a driver that it had not found.
     library.disable(("umask", "signal", "dlclose"))
     return bytes(library)
+
+
+def throttles(envs: Mapping[str, str]) -> bool:
+    return envs.get("GPU_CORE_UTILIZATION_POLICY") == "force"
+
+
+def can_change(target: IsolatedContainer) -> bool:
+    """Whether its running processes would follow a new memory limit."""
+    try:
+        with _open_cache(target) as cache:
+            head = cache.read(len(_READY + _LAYOUT))
+    except OSError:
+        return False
+    is_known = head == _READY + _LAYOUT or not head.startswith(_READY)
+    return is_known and platform.machine() == "x86_64"
+
+
+def set_memory(target: IsolatedContainer) -> bool:
+    """For its processes, and for those to come. False if it cannot be done. Raises OSError."""
+    if not can_change(target):
+        return False
+    mebibytes = [it.memory_bytes and max(1, it.memory_bytes // MI) for it in target.slices]
+    # In place and in one write, since the file itself is mounted.
+    with (target.directory.path / "files" / "overrideEnv").open("r+b", buffering=0) as file:
+        old = file.read().decode()
+        new = _LIMIT_LINE.sub(lambda it: f"{it[1]}{mebibytes[int(it[2])]}m", old).rstrip() + "\n"
+        if new.rstrip() != old.rstrip():
+            os.pwrite(file.fileno(), new.ljust(len(old), "\n").encode(), 0)
+    with _open_cache(target) as cache:
+        if cache.read(len(_READY)) == _READY:
+            limits = struct.pack(f"={len(mebibytes)}Q", *(it * MI for it in mebibytes))
+            os.pwrite(cache.fileno(), limits, _LIMITS_AT)
+    return True
+
+
+def _open_cache(target: IsolatedContainer) -> BinaryIO:
+    """The container can write it, so nothing that is read from it says where to write."""
+    path = target.directory.path / "scratch" / CACHE
+    return os.fdopen(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "r+b", buffering=0)
 
 
 class HamiCore(Provider):

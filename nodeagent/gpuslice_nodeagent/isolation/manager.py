@@ -77,7 +77,7 @@ class IsolationManager:
             exemption = opts_out(container, provider) if self._settings.allow_opt_out else ""
         if exemption:
             return ContainerEdits(annotations={_EXEMPTION: exemption})
-        edits = await self._write_files(provider, self._target(pod, grant, gpus), grant)
+        edits = await self._write_files(provider, self.target(pod, grant, gpus), grant)
         if is_auto:
             # It can do without these, and in a read-only volume they would stop the container.
             edits.mounts = [m for m in edits.mounts if not volume_over(container, m.container_path)]
@@ -89,7 +89,7 @@ class IsolationManager:
         """A refusal here leaves the pod waiting. In Allocate, its controller would make another."""
         if given == NONE:
             return
-        target, chosen = self._target(pod, grant, gpus), self._chosen.value
+        target, chosen = self.target(pod, grant, gpus), self._chosen.value
         provider = chosen.provider if given == chosen.name else self._lasting.get(given)
         if provider and (reason := interference(pod.container(grant.container), provider)):
             raise Refused(
@@ -120,7 +120,7 @@ class IsolationManager:
         edits.annotations[_PROVIDER] = provider.name
         return edits
 
-    def _target(self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu]) -> IsolatedContainer:
+    def target(self, pod: NodePod, grant: Grant, gpus: Iterable[Gpu]) -> IsolatedContainer:
         # A container numbers its cards by bus address, however they were listed to it.
         buses = {gpu.uuid: gpu.bus_id for gpu in gpus}
         slices = sorted(grant.slices, key=lambda piece: buses.get(piece.uuid, ""))

@@ -15,7 +15,7 @@ _HEADER = struct.Struct("=4I112x48s64s64s64s48xi92x")
 # hard figure is the limit, memory is limited, memory is oversold, and the entry is in use.
 _CARD = struct.Struct("=I4x48s2Q2i5i28x")
 _WORD = struct.Struct("=I")
-_COMPUTE_AT = 72
+_MEMORY_AT, _COMPUTE_AT = 56, 72
 
 
 def config_path(directory: Path) -> Path:
@@ -36,10 +36,19 @@ def _card(piece: Slice) -> bytes:
 
 
 def set_compute(path: Path, cards: int, percent: int) -> None:
+    _set(path, _COMPUTE_AT, [_WORD.pack(percent) * 2] * cards)
+
+
+def set_memory(path: Path, sizes: Sequence[int]) -> None:
+    _set(path, _MEMORY_AT, [struct.pack("=2Q", size, size) for size in sizes])
+
+
+def _set(path: Path, offset: int, by_card: Sequence[bytes]) -> None:
     """In place. The sequence number is odd meanwhile, which makes a reader try again."""
     with path.open("r+b", buffering=0) as file:
-        for start in range(_HEADER.size, _HEADER.size + cards * _CARD.size, _CARD.size):
+        for card, content in enumerate(by_card):
+            start = _HEADER.size + card * _CARD.size
             (sequence,) = _WORD.unpack(os.pread(file.fileno(), _WORD.size, start))
             os.pwrite(file.fileno(), _WORD.pack(sequence | 1), start)
-            os.pwrite(file.fileno(), _WORD.pack(percent) * 2, start + _COMPUTE_AT)
+            os.pwrite(file.fileno(), content, start + offset)
             os.pwrite(file.fileno(), _WORD.pack(((sequence | 1) + 1) % 2**32), start)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import RecordError
-from gpuslice.kube.pods import allocation_of
+from gpuslice.kube.pods import first_allocation_of
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.metering.debounce import STEP_BYTES
 from gpuslice_nodeagent.metering.reading import Reading
@@ -29,7 +29,7 @@ def audit_hand_overs(
             yield f"pod {key} started without the agent, so it has no slice; recreate the pod"
         elif held:
             try:
-                recorded = allocation_of(record.stored)
+                recorded = first_allocation_of(record.stored)
             except RecordError:
                 recorded = None
             if recorded is None or any(handed_out(e) != recorded for e in filter(None, held)):

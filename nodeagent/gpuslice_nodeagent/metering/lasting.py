@@ -5,17 +5,35 @@ of a whole grace period, and goes with the first reading that is within the gran
 """
 
 from collections import Counter, deque
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.domain.inventory import LASTING_STEP_SECONDS, Excess, Gpu, Inventory, Lasting
+from gpuslice.domain.inventory import LASTING_STEP_SECONDS, Gpu, Inventory, Lasting
 from gpuslice.domain.quantity import GI
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
 from gpuslice_nodeagent.settings.metering import MeterSettings
 
 # NVML counts CUDA's contexts and modules, which a limit library sees only in part.
 CONTEXT_BYTES = GI
+
+
+class Burst(NamedTuple):
+    """A container's leave to use more of a card than its grant."""
+
+    limit_bytes: int
+    # Whether the agent can call the memory in as soon as it is out of use.
+    enforced: bool
+
+
+Bursts = Mapping[tuple[ContainerKey, str], Burst]
+NO_BURSTS: Bursts = {}
+
+
+def without_context(used: int, granted: int) -> int:
+    """Of a limited container that may burst. Once it surely does, all of its use counts."""
+    return min(used, granted) if used <= granted + CONTEXT_BYTES else used
 
 
 class _Least:
@@ -64,22 +82,32 @@ class LastingExcess:
         self._spells: dict[tuple[ContainerKey, str], _Spell] = {}
         # By card: the sum of each container's grant or use, whichever is more, and outsiders' use.
         self._claimed = Counter[str]()
+        self._bursts: Bursts = NO_BURSTS
+        self._past_limit: set[tuple[ContainerKey, str]] = set()
 
     @property
     def pods(self) -> set[str]:
         """The UIDs of those that have stayed over."""
         return {uid for ((uid, _), _), spell in self._spells.items() if spell.shown}
 
-    def update(self, reading: Reading, limited: Container[ContainerKey]) -> None:
+    def update(
+        self, reading: Reading, limited: Container[ContainerKey], bursts: Bursts = NO_BURSTS
+    ) -> None:
         """`limited` are the containers that an isolation provider holds to their grants."""
         outsiders = {uuid: it.unmanaged.memory_bytes for uuid, it in reading.cards.items()}
         over, by_pod, self._claimed = [], Counter[tuple[str, str]](), Counter(outsiders)
+        self._bursts, self._past_limit = bursts, set()
         for key, container in reading.containers.items():
             # A grant of no bytes is the whole of a card of unknown size.
             for piece in (piece for piece in container.granted if piece.memory_bytes):
                 use = reading.use(container, piece.uuid)
                 used, granted = use.memory_bytes if use else 0, piece.memory_bytes
-                if key in limited and used > granted:
+                burst = bursts.get((key, piece.uuid))
+                if not burst or used > burst.limit_bytes + CONTEXT_BYTES * (key in limited):
+                    self._past_limit.add((key, piece.uuid))
+                if key in limited and burst:
+                    used = without_context(used, granted)
+                elif key in limited and used > granted:
                     used = max(used - CONTEXT_BYTES, granted)
                 by_pod[key[0], piece.uuid] += used
                 self._claimed[piece.uuid] += max(used, granted)
@@ -95,13 +123,18 @@ class LastingExcess:
         return replace(inventory, gpus=gpus, evict_over_grant=self._settings.evict)
 
     def _added_to_card(self, gpu: Gpu) -> Gpu:
-        """Not where nobody can be harmed, or the Device would be rewritten for ever."""
-
-        def with_evidence(excess: Excess) -> Excess:
-            spell = self._spells.get(((excess.pod_uid, excess.container), gpu.uuid))
-            return replace(excess, lasting=spell.shown if spell else None)
-
-        is_short = self._claimed[gpu.uuid] > gpu.memory_bytes
-        if not (is_short or self._settings.evict):
-            return gpu
-        return replace(gpu, over_grant=tuple(map(with_evidence, gpu.over_grant)))
+        is_short, shown = self._claimed[gpu.uuid] > gpu.memory_bytes, []
+        for excess in gpu.over_grant:
+            place = (excess.pod_uid, excess.container), gpu.uuid
+            spell, burst = self._spells.get(place), self._bursts.get(place)
+            lasting = spell.shown if spell else None
+            # Not where nobody can be harmed, or the Device would be rewritten for ever.
+            matters = is_short or (self._settings.evict and place in self._past_limit)
+            limit = burst.limit_bytes if burst and lasting else 0
+            # A short burst keeps no pod away: the agent has that wait for it to end.
+            if lasting or not (burst and burst.enforced) or excess.excess_bytes <= CONTEXT_BYTES:
+                shown.append(
+                    replace(excess, lasting=lasting if matters else None, limit_bytes=limit)
+                )
+        unmanaged = gpu.outsiders_bytes + sum(it.excess_bytes for it in shown)
+        return replace(gpu, unmanaged_bytes=unmanaged, over_grant=tuple(shown))

@@ -44,6 +44,7 @@ _FAMILIES = {
     "slice_idle_seconds_total": ("Time in pauses of 15 minutes or more.", _TALLY),
     "slice_compute_gpu_seconds_total": ("Compute used, in seconds of the whole card.", _TALLY),
     "slice_memory_gpu_seconds_total": ("Memory held, in seconds of the whole card.", _TALLY),
+    "slice_memory_bytes": ("The memory held now.", _TALLY),
     "slice_memory_peak_bytes": ("The most memory held.", _TALLY),
     "slice_untraced_peak_bytes": ("The most untraced memory that could be its own.", _TALLY),
     "slice_core_peak_percent": ("Compute used in its busiest minute.", _TALLY),
@@ -90,7 +91,7 @@ class UseCollector(Collector):
         return _families(self._node, (*live, *_tallied(self._tallies, recent)))
 
     def _cards(self, inventory: Inventory, reading: Reading) -> Iterator[_Sample]:
-        allocations = (record.allocation for record in self._pods.live.value.values())
+        allocations = (record.holding() for record in self._pods.live.value.values())
         held = [peak_shares(each.grants) for each in allocations if not isinstance(each, str)]
         held += (
             {piece.uuid: Share(piece.core, piece.memory_bytes)}
@@ -144,6 +145,8 @@ def _tallied(tallies: Tallies, recent: bool) -> Iterator[_Sample]:
         yield "slice_idle_seconds_total", labels, it.idle_seconds
         yield "slice_compute_gpu_seconds_total", labels, it.compute_gpu_seconds
         yield "slice_memory_gpu_seconds_total", labels, it.memory_gpu_seconds
+        if recent and it.seen == tallies.at and it.memory_bytes is not None:
+            yield "slice_memory_bytes", labels, it.memory_bytes
         yield "slice_memory_peak_bytes", labels, it.peak_memory_bytes
         if it.peak_untraced_bytes is not None:
             yield "slice_untraced_peak_bytes", labels, it.peak_untraced_bytes

@@ -12,7 +12,7 @@ from gpuslice.runtime.process import run_together
 from gpuslice_nodeagent.inventory.monitor import Monitor
 from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry
 from gpuslice_nodeagent.metering.debounce import Debouncer
-from gpuslice_nodeagent.metering.lasting import LastingExcess
+from gpuslice_nodeagent.metering.lasting import NO_BURSTS, Bursts, LastingExcess
 from gpuslice_nodeagent.metering.meter import Meter
 from gpuslice_nodeagent.metering.reading import ContainerKey, Reading
 from gpuslice_nodeagent.pods.watch import NodePods
@@ -21,20 +21,34 @@ from gpuslice_nodeagent.settings.metering import MeterSettings
 _EVICTIONS = Counter("gpuslice_agent_evictions", "Pods evicted while they stayed over their grant.")
 
 
-def over_grant(reading: Reading) -> Iterator[tuple[ContainerKey, Slice]]:
+def over_grant(
+    reading: Reading, bursts: Bursts = NO_BURSTS
+) -> Iterator[tuple[ContainerKey, Slice]]:
+    """A burst is no fault while it is within its limit."""
     for key, container in reading.containers.items():
         for piece in container.granted:
             use = reading.use(container, piece.uuid)
             # A grant of no bytes is the whole of a card of unknown size.
-            if use is not None and 0 < piece.memory_bytes < use.memory_bytes:
+            burst = bursts.get((key, piece.uuid))
+            if (
+                use is not None
+                and 0 < (burst.limit_bytes if burst else piece.memory_bytes) < use.memory_bytes
+            ):
                 yield key, piece
 
 
 class OveruseWatch:
-    def __init__(self, monitor: Monitor, events: EventRecorder, settings: MeterSettings) -> None:
+    def __init__(
+        self,
+        monitor: Monitor,
+        events: EventRecorder,
+        settings: MeterSettings,
+        bursts: Callable[[], Bursts],
+    ) -> None:
         """After `Meter.prepare`, to whose list of excesses it adds."""
         self._monitor = monitor
         self._events = events
+        self._bursts = bursts
         self._debouncer = Debouncer[tuple[ContainerKey, Slice]](settings.grace_seconds)
         self._lasting = LastingExcess(settings)
         monitor.amend("lasting", self._lasting.added_to)
@@ -48,9 +62,9 @@ class OveruseWatch:
         told: set[tuple[ContainerKey, Slice]] = set()
         async for reading in meter.readings.follow():
             limited = {(it.pod_uid, it.container) for it in meter.checkpoint if is_limited(it)}
-            self._lasting.update(reading, limited)
+            self._lasting.update(reading, limited, self._bursts())
             self._monitor.amend("lasting", self._lasting.added_to)
-            overusing = self._debouncer.settled(over_grant(reading), reading.at)
+            overusing = self._debouncer.settled(over_grant(reading, self._bursts()), reading.at)
             for key, piece in overusing - told:
                 self._warn(reading, key, piece)
             told = overusing

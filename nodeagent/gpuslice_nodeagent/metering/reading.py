@@ -121,7 +121,7 @@ def metered_containers(
     unmetered = _unmetered(pods, checkpoint, inventory) if inventory and inventory.parts else {}
     containers = {}
     for uid, record in pods.items():
-        allocation = receipts.get(uid, record.allocation)
+        allocation = record.holding(receipts.get(uid))
         for spec, _ in containers_of(record.stored):
             grant = None if isinstance(allocation, str) else allocation.grant_for(spec.name)
             key, slices = (uid, spec.name), grant.slices if grant else ()

@@ -14,7 +14,7 @@ from gpuslice.domain.allocation import Grant, Slice
 from gpuslice.domain.holding import IDLE_SECONDS, gpus_in, held_shares
 from gpuslice.domain.inventory import NOTHING, Gpu, Inventory, Share
 from gpuslice.kube.objects import Metadata
-from gpuslice.kube.pods import containers_of
+from gpuslice.kube.pods import containers_of, resize_on
 from gpuslice_nodeagent.metering.debounce import Debouncer
 from gpuslice_nodeagent.metering.reading import CardReading, MeteredContainer, Reading
 
@@ -39,6 +39,9 @@ class Tally:
     start: float
     opened: float
     seen: float
+    # Of its pod's last resize, each of which opens a new tally.
+    revision: int = 0
+    memory_bytes: int | None = None
     measured_seconds: float = 0
     idle_seconds: float = 0
     compute_gpu_seconds: float = 0
@@ -56,6 +59,7 @@ class Tally:
     @property
     def id(self) -> str:
         name = f"{self.pod.uid}/{self.container}/{self.piece.uuid}"
+        name += f"/{self.revision}" if self.revision else ""
         return hashlib.sha256(name.encode()).hexdigest()[:16]
 
     @property
@@ -68,6 +72,7 @@ class Tally:
 
     def add(self, use: Share | None, core_known: bool, seconds: float) -> None:
         self.known = use is not None and core_known
+        self.memory_bytes = use.memory_bytes if use else None
         if use is None:
             return
         self.peak_memory_bytes = max(self.peak_memory_bytes, use.memory_bytes)
@@ -110,6 +115,9 @@ class Tallies:
             # What is not metered has no limits to speak of. It is tallied for the bill.
             for piece in (*container.granted, *(Slice(it, 0, 0) for it in container.unmetered)):
                 key = (*container.key, piece.uuid)
+                if key in self.by_slice and self.by_slice[key].piece != piece:
+                    resized = self.by_slice.pop(key)
+                    self.by_slice[*container.key, resized.id] = resized
                 if key not in self.by_slice and piece.uuid in cards:
                     self.by_slice[key] = _open(container, piece, cards[piece.uuid], reading, now)
                 if tally := self.by_slice.get(key):
@@ -150,7 +158,7 @@ def _open(
     members = (reading.containers[pod.metadata.uid, name] for name in roles)
     grants = tuple(Grant(it.name, roles[it.name], it.granted) for it in members)
     share = held_shares(grants).get((container.name, piece.uuid))
-    start = now
+    start, resize = now, resize_on(pod)
     with suppress(ValueError):
         start = min(now, datetime.fromisoformat(pod.status.start_time or "").timestamp())
     return Tally(
@@ -162,7 +170,8 @@ def _open(
         gpus=gpus_in(share, card.memory_bytes) if share else container.unmetered[piece.uuid],
         metered=share is not None,
         run=now,
-        start=start,
+        start=now if resize else start,
+        revision=resize.revision if resize else 0,
         opened=reading.at,
         seen=reading.at,
     )

@@ -1,6 +1,7 @@
 """This node's pods, each with the allocation that it had when we first saw it.
 
-Anyone who can edit a pod can edit its annotations, so a later version changes nothing.
+Anyone who can edit a pod can edit its annotations, so a later version changes nothing. Only the
+extender can write the record of a resize.
 """
 
 import math
@@ -15,7 +16,8 @@ from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.kube.api import Api
 from gpuslice.kube.informer import Informer, field_equals, list_all
 from gpuslice.kube.objects import Container, Pod
-from gpuslice.kube.pods import UNFINISHED, allocation_of, containers_of
+from gpuslice.kube.pods import UNFINISHED, containers_of, first_allocation_of
+from gpuslice.kube.resizes import as_resized
 from gpuslice.kube.resources import PODS
 from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.pods.identify import KnownPod
@@ -33,6 +35,14 @@ class PodRecord:
     """Or why the pod has none that can be trusted."""
     stored: NodePod
     """As last seen."""
+
+    def holding(self, receipt: Allocation | None = None) -> Allocation | str:
+        """What was handed out, or else its allocation, after any resize."""
+        first = receipt or self.allocation
+        try:
+            return first if isinstance(first, str) else as_resized(self.stored, first)
+        except RecordError as error:
+            return str(error)
 
 
 class NodePods:
@@ -102,7 +112,7 @@ def _version(pod: Pod) -> tuple[int, str]:
 
 def _allocation(pod: Pod) -> Allocation | str:
     try:
-        return allocation_of(pod)
+        return first_allocation_of(pod)
     except RecordError as error:
         return str(error)
 

@@ -125,7 +125,7 @@ class SlicePlugin:
             found.container,
             receipts.get(found.pod.uid, records[found.pod.uid].allocation),
             {
-                key_of(record.pod): receipts.get(uid, record.allocation)
+                key_of(record.pod): record.holding(receipts.get(uid))
                 for uid, record in records.items()
                 if uid in holders and not record.pod.gone
             },

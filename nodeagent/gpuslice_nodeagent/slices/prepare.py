@@ -13,6 +13,7 @@ from gpuslice_nodeagent.handover.edits import hand_over
 from gpuslice_nodeagent.handover.frameworks import fractions, own_variables
 from gpuslice_nodeagent.hardware.unified_memory import node_ram_bytes
 from gpuslice_nodeagent.inventory.monitor import Monitor
+from gpuslice_nodeagent.isolation.limiter import Limiter
 from gpuslice_nodeagent.isolation.manager import IsolationManager, hides_rest_of_card
 from gpuslice_nodeagent.kubelet.edits import ContainerEdits
 from gpuslice_nodeagent.kubelet.plugin import Refused
@@ -45,7 +46,9 @@ class Preparer:
         pods: NodePods,
         hand_over: HandOverController,
         isolation: IsolationManager,
+        limiter: Limiter,
     ) -> None:
+        self._limiter = limiter
         self._monitor = monitor
         self._pods = pods
         self._hand_over = hand_over
@@ -54,6 +57,8 @@ class Preparer:
     async def before_start(self, pod_uid: str, grant: Grant | None, provider: str) -> None:
         """Before each start of a container that was given this grant, under this provider."""
         await self._hand_over.before_start(piece.uuid for piece in (grant.slices if grant else ()))
+        if grant:
+            await self._limiter.admit(pod_uid, grant, self._pods.live.value)
         if provider != NONE:
             await self._pods.synced.wait()
             if not (grant and (record := self._pods.live.value.get(pod_uid))):

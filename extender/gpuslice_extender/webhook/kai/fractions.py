@@ -12,6 +12,7 @@ from fractions import Fraction
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import MAX_GPUS_PER_NODE
+from gpuslice.domain.memory_limit import parse_size
 from gpuslice.domain.quantity import MI, QuantityError, parse_quantity
 from gpuslice.domain.request import MAX_MEMORY_BYTES, GpuRequest, RequestError
 from gpuslice_extender.webhook.new_pod import NewPod
@@ -20,6 +21,7 @@ from gpuslice_extender.webhook.spellings import whole_number
 FRACTION, MEMORY = AMOUNTS = "gpu-fraction", "gpu-memory"
 DEVICES, CONTAINER = "gpu-fraction-num-devices", "gpu-fraction-container-name"
 KEYS = (*AMOUNTS, DEVICES, CONTAINER)
+_OF_A_CONTAINER = re.compile(r"nvidia\.com/container\.([^.]+)\.gpu-memory\.(request|limit)")
 _DECIMAL = re.compile(r"\+?([0-9]{1,20}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
 
 
@@ -31,26 +33,49 @@ class Annotated:
 
 
 def amount_key(annotations: Mapping[str, str]) -> str | None:
-    return next((key for key in AMOUNTS if key in annotations), None)
+    """A limit that has no request beside it is the request too."""
+    return next(iter(_requests(annotations) or _keyed(annotations, "limit")), None)
+
+
+def _requests(annotations: Mapping[str, str]) -> list[str]:
+    return [key for key in AMOUNTS if key in annotations] + _keyed(annotations, "request")
+
+
+def _keyed(annotations: Mapping[str, str], side: str) -> list[str]:
+    matches = map(_OF_A_CONTAINER.fullmatch, annotations)
+    return sorted(it[0] for it in matches if it and it[2] == side)
+
+
+def size_in(annotations: Mapping[str, str], key: str) -> int:
+    try:
+        return parse_size(annotations[key])
+    except RequestError as error:
+        raise RequestError(f"annotation {key}: {error}") from None
 
 
 def annotated_request(pod: NewPod) -> Annotated | None:
     """Raises RequestError for what KAI refuses too."""
     written = pod.metadata.annotations
-    if not (amount_key(written) and pod.spec.containers):
+    if not ((key := amount_key(written)) and pod.spec.containers):
         return None
-    if FRACTION in written and MEMORY in written:
-        raise RequestError(f"annotation {FRACTION} cannot be combined with {MEMORY}; keep one")
+    for other in _requests(written)[1:]:
+        raise RequestError(f"annotation {key} cannot be combined with {other}; keep one")
     count = whole_number(
         f"annotation {DEVICES}", written.get(DEVICES, "1"), MAX_GPUS_PER_NODE, "cards"
     )
-    container = written.get(CONTAINER, pod.spec.containers[0].name).strip()
+    keyed = _OF_A_CONTAINER.fullmatch(key)
+    container = written.get(CONTAINER, keyed[1] if keyed else pod.spec.containers[0].name).strip()
+    if keyed and keyed[1] != container:
+        raise RequestError(f"annotation {CONTAINER} and {key} name different containers")
     if all(each.name != container for _, each in pod.containers()):
-        raise RequestError(f"annotation {CONTAINER}: the pod has no container {container[:63]!r}")
+        named_by = key if keyed else CONTAINER
+        raise RequestError(f"annotation {named_by}: the pod has no container {container[:63]!r}")
+    if keyed:
+        return Annotated(container, GpuRequest(count=count, memory_bytes=size_in(written, key)))
     if MEMORY in written:
         request = GpuRequest(count=count, memory_bytes=_mebibytes(written[MEMORY]) * MI)
         return Annotated(container, request)
-    exact = _fraction(text := written[FRACTION].strip()) * 100
+    exact = portion(FRACTION, text := written[FRACTION].strip()) * 100
     percent = math.ceil(exact)
     rounded = (
         f"annotation {FRACTION}: {text} is rounded up to {percent}% of a card; "
@@ -66,12 +91,13 @@ def without_an_amount(annotations: Mapping[str, str]) -> Iterator[str]:
             yield f"annotation {key} needs {FRACTION} or {MEMORY} beside it"
 
 
-def _fraction(text: str) -> Fraction:
-    if _DECIMAL.fullmatch(text) and 0 < (value := Fraction(text)) < 1:
+def portion(key: str, text: str, *, or_whole: bool = False) -> Fraction:
+    value = Fraction(text) if _DECIMAL.fullmatch(text := text.strip()) else Fraction(0)
+    if 0 < value < 1 or (or_whole and value == 1):
         return value
+    whole = "" if or_whole else f"; for whole cards, set the limit {names.NVIDIA_GPU} instead"
     raise RequestError(
-        f"annotation {FRACTION}: {text[:40]!r} is not a number between 0 and 1, such as 0.25; "
-        f"for whole cards, set the limit {names.NVIDIA_GPU} instead"
+        f"annotation {key}: {text[:40]!r} is not a number between 0 and 1, such as 0.25{whole}"
     )
 
 

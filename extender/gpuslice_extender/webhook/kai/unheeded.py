@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from gpuslice.domain import names, preemptibility
 from gpuslice.domain.gang_topology import KAI_PREFERRED, KAI_REQUIRED
+from gpuslice_extender.webhook.kai.limits import PORTION
 from gpuslice_extender.webhook.new_pod import NewPod
 
 POD_GROUP = "pod-group-name"
@@ -13,7 +14,7 @@ _LABELS = frozenset({*names.TEAM_LABELS, preemptibility.KAI_LABEL, _SUBGROUP})
 # A Topology object only lists node labels, which the other two name themselves.
 _ANNOTATIONS = frozenset({KAI_REQUIRED, KAI_PREFERRED, "kai.scheduler/topology"})
 _MPS = "a slice gets no MPS server; ask for an MPS share, such as nvidia.com/gpu-10gb"
-_NO_BURST = "a slice cannot grow beyond its request, so ask for the most that it needs"
+_NO_BURST = f"write the annotation {names.MEMORY_LIMIT}, such as 30Gi or 80%"
 # By a part of the key.
 _ADVICE = {
     "segment-": "gpuslice keeps a whole gang in a domain, and has no segments",
@@ -29,7 +30,7 @@ def unheeded_keys(labels: Mapping[str, str], annotations: Mapping[str, str]) -> 
     )
     for place, written, heeded, other_place, heeded_there in places:
         for key in sorted(it for it in written if it.startswith(_PREFIXES))[:_MAX_KEYS]:
-            if key not in heeded:
+            if key not in heeded and not (place == "annotation" and PORTION.fullmatch(key)):
                 advice = next((it for part, it in _ADVICE.items() if part in key), "remove it")
                 advice = f"move it to the {other_place}" if key in heeded_there else advice
                 yield f"{place} {key[:80]!r} has no effect here; {advice}"
