@@ -14,11 +14,12 @@ from gpuslice.domain.demand import Policy
 from gpuslice.domain.gang_terms import Owner, Template
 from gpuslice.domain.kept_room import decode_kept, encode_kept
 from gpuslice.domain.node_rules import NodeTraits
+from gpuslice.domain.reasons import Reason
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling import actions
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Remedy, Stale
+from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Stale
 from gpuslice.scheduling.pods import JobTerms, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.histories.greed import Greed
@@ -343,8 +344,9 @@ class Cluster:
         victims = [pod for it in plan.victims if (pod := self.pods.get(it.uid)) and not pod.ends_by]
         draws = Counter(pod.workload for pod in victims if pod.workload.budget is not None)
         if any(count > workload.disruptions_allowed for workload, count in draws.items()):
-            # Only a search knows of budgets. The backstop tries its next victim.
-            assert self.busy or plan.remedy is Remedy.BACKSTOP, "it breaks a disruption budget"
+            # No search finds the pod that is to yield, so only its eviction meets the budget.
+            yields = plan.victims[0].reason is Reason.YIELDED
+            assert self.busy or yields, "the plan breaks a disruption budget"
             return False  # The API server's rehearsal refuses it.
         if isinstance(kept := self.scheduler.room.commit(plan, self.now, facts), Stale):
             assert self.busy, "the plan is stale, though nothing has changed"
