@@ -12,7 +12,7 @@ from gpuslice.domain.quantity import GI, MI
 from gpuslice.kube.devices import DETAILS_ANNOTATION, device_manifest, inventory_of
 from gpuslice.kube.objects import Device, Metadata
 from gpuslice_nodeagent.metering.excess import DampedExcess, with_excess
-from gpuslice_nodeagent.metering.lasting import LastingExcess
+from gpuslice_nodeagent.metering.lasting import Burst, LastingExcess
 from gpuslice_nodeagent.metering.reading import CardReading, MeteredContainer, Reading
 from gpuslice_nodeagent.pods.node_pod import NodePod
 from gpuslice_nodeagent.settings.metering import MeterSettings
@@ -68,6 +68,11 @@ def test_the_count_goes_on_only_while_somebody_may_be_harmed():
 
 def test_the_pods_other_containers_count_with_what_they_use():
     assert evidence([25 * GI] * 16, side=3 * GI)[-1].pod_bytes == 28 * GI
+
+
+def test_a_burst_is_not_forgiven_what_a_sibling_leaves_unused():
+    bursts = {(MAIN, "A"): Burst(40 * GI, enforced=True)}
+    assert evidence([28 * GI] * 16, bursts=bursts)[-1].pod_bytes == 38 * GI
 
 
 def test_processes_with_no_grant_count_with_their_least_use_too():

@@ -97,6 +97,7 @@ class LastingExcess:
         outsiders = {uuid: it.unmanaged.memory_bytes for uuid, it in reading.cards.items()}
         over, by_pod, self._claimed = [], Counter[tuple[str, str]](), Counter(outsiders)
         self._bursts, self._past_limit = bursts, set()
+        bursting = {(uid, uuid) for (uid, _), uuid in bursts}
         for key, container in reading.containers.items():
             # A grant of no bytes is the whole of a card of unknown size.
             for piece in (piece for piece in container.granted if piece.memory_bytes):
@@ -109,7 +110,9 @@ class LastingExcess:
                     used = without_context(used, granted)
                 elif key in limited and used > granted:
                     used = max(used - CONTEXT_BYTES, granted)
-                by_pod[key[0], piece.uuid] += used
+                # A burst may not borrow a sibling's grant, which the sibling can use at any time.
+                pod = key[0], piece.uuid
+                by_pod[pod] += max(used, granted) if pod in bursting else used
                 self._claimed[piece.uuid] += max(used, granted)
                 if used > granted:
                     over.append((key, piece.uuid))
