@@ -27,7 +27,7 @@ from gpuslice.sim.workload.quota_file import read_quotas
 
 DAY, DAYS = 86_400, 14
 # Of 0.2.0 on the traced mix: the percent of the cluster that was allocated to work that was kept.
-ALLOCATION_BEFORE = 81.45
+ALLOCATION_BEFORE = 81.44
 # It leaves the evictions that honour a min.
 MINS_ONLY = Scenario(patience=Patience(rebalance_after=0))
 ALONE = Scenario(patience=Patience(reserve_after=0, move_after=0))
