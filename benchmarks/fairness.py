@@ -18,7 +18,8 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.names import NVIDIA_GPU
 from gpuslice.domain.quantity import GI
-from gpuslice.domain.team_quota import CARDS, TeamQuota, parse_quota
+from gpuslice.domain.quota_entries import parse_quota
+from gpuslice.domain.team_quota import CARDS, TeamQuota
 from gpuslice.scheduling.actions import MakeRoom, Wake
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.pods import UnboundPod

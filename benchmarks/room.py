@@ -16,8 +16,8 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
+from gpuslice.domain.quota_entries import parse_quota
 from gpuslice.domain.steps import Steps, finish
-from gpuslice.domain.team_quota import parse_quota
 from gpuslice.scheduling.plan import Budgets, Plan, Remedy, Stale
 from gpuslice.scheduling.pods import Replica
 from gpuslice.scheduling.scheduler import Scheduler

@@ -15,7 +15,8 @@ from msgspec import structs
 
 from benchmarks.measure import Targets
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.team_quota import CARDS, TeamQuota, parse_quota
+from gpuslice.domain.quota_entries import parse_quota
+from gpuslice.domain.team_quota import CARDS, TeamQuota
 from gpuslice.domain.text import printable
 from gpuslice.scheduling.patience import Patience
 from gpuslice.sim.timed.scenario import Scenario

@@ -12,8 +12,8 @@ from gpuslice.domain.footprint import Footprint
 from gpuslice.domain.gang import Membership
 from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import GI
+from gpuslice.domain.quota_entries import parse_quota
 from gpuslice.domain.steps import finish
-from gpuslice.domain.team_quota import parse_quota
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.build import scheduler_with, unbound

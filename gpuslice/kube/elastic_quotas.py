@@ -9,7 +9,8 @@ from msgspec import structs
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import Quantity
-from gpuslice.domain.team_quota import ANY_NAMESPACE, Reading, TeamQuota, parse_quota, read_entries
+from gpuslice.domain.quota_entries import Reading, parse_quota, read_entries
+from gpuslice.domain.team_quota import ANY_NAMESPACE, TeamQuota
 from gpuslice.domain.team_tree import Fault
 from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Json

@@ -9,13 +9,8 @@ from gpuslice.domain import names
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.offers import parse_idle_timeout
 from gpuslice.domain.pod_labels import LABEL_KEY
-from gpuslice.domain.team_quota import (
-    ANY_NAMESPACE,
-    QuotaError,
-    TeamQuota,
-    parse_min_runtime,
-    read_entries,
-)
+from gpuslice.domain.quota_entries import QuotaError, parse_min_runtime, read_entries
+from gpuslice.domain.team_quota import ANY_NAMESPACE, TeamQuota
 from gpuslice.domain.team_tree import Fault
 from gpuslice.domain.text import is_name
 from gpuslice.kube.objects import Metadata

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.inventory import Mode
-from gpuslice.domain.team_quota import parse_quota
+from gpuslice.domain.quota_entries import parse_quota
 from gpuslice.reports.doctor.findings import Severity
 from gpuslice.reports.doctor.quota_checks import check_mins
 from tests.stack import cards

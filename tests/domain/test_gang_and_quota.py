@@ -8,7 +8,8 @@ from gpuslice.domain import names
 from gpuslice.domain.gang import JOINED, parse_membership
 from gpuslice.domain.gang_unit import Controller
 from gpuslice.domain.quantity import GI
-from gpuslice.domain.team_quota import Measure, QuotaError, Unit, parse_quota
+from gpuslice.domain.quota_entries import QuotaError, parse_quota
+from gpuslice.domain.team_quota import Measure, Unit
 
 
 def test_one_annotation_makes_a_controllers_pods_a_gang():

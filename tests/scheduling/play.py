@@ -11,8 +11,9 @@ from gpuslice.domain.kept_room import decode_kept, encode_kept
 from gpuslice.domain.measured_use import UseRecord
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import GI
+from gpuslice.domain.quota_entries import parse_quota
 from gpuslice.domain.refusal import Refusal
-from gpuslice.domain.team_quota import CARDS, parse_quota
+from gpuslice.domain.team_quota import CARDS
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.scheduling.actions import (

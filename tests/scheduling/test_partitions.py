@@ -11,10 +11,11 @@ from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.inventory import Gpu, Inventory, Mode, Part
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import GI, MI
+from gpuslice.domain.quota_entries import read_entries
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.sharing.annotations import PARTITIONING_LABEL
 from gpuslice.domain.sharing.portions import portion_of
-from gpuslice.domain.team_quota import CARDS, read_entries
+from gpuslice.domain.team_quota import CARDS
 from gpuslice.scheduling.actions import Clear
 from gpuslice.scheduling.placing.clearances import PARTITIONING_SECONDS
 from tests.scheduling.play import Play, quota

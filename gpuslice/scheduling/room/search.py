@@ -27,11 +27,12 @@ from gpuslice.scheduling.gangs.kept import KeptRoom
 from gpuslice.scheduling.gangs.planner import GangPlanner, Task, lead_of, shapes_of
 from gpuslice.scheduling.plan import Blocked, Facts, Plan, Remedy, Victim
 from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.case import Case
 from gpuslice.scheduling.room.obstacles import Obstacles
 from gpuslice.scheduling.room.pricing import Evictions, Prices
 from gpuslice.scheduling.room.relocations import Relocations
 from gpuslice.scheduling.room.relocator import replacement_of
-from gpuslice.scheduling.room.rules import Case, rules_for
+from gpuslice.scheduling.room.rules import rules_for
 from gpuslice.scheduling.room.sparing import Sparing
 from gpuslice.scheduling.room.victims import Victims
 from gpuslice.scheduling.state.books import Books

@@ -21,8 +21,8 @@ from gpuslice.domain.victims import Allowances, Candidate, Order
 from gpuslice.scheduling.patience import YOUNG_SECONDS
 from gpuslice.scheduling.plan import Protection
 from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.case import Case, Ground, Rule
 from gpuslice.scheduling.room.obstacles import Obstacles
-from gpuslice.scheduling.room.rules import Case, Ground, Rule
 from gpuslice.scheduling.state.roster import Gang
 from gpuslice.scheduling.teams.standing import is_leader
 
