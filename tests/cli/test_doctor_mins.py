@@ -65,7 +65,8 @@ def test_mins_that_do_not_fit_are_named(red, blue, sum_, supply):
 
 def test_only_cards_in_service_count_and_they_count_as_they_are_sold():
     gpus = [replace(MIXED[0], healthy=False), replace(MIXED[1], mode=Mode.MIG), *MIXED[2:]]
-    assert findings({CARDS: 5}, {}, gpus)[0].problem.endswith("give 4.")
+    # A card's partitions are charged to teams, so it serves a min too.
+    assert findings({CARDS: 6}, {}, gpus)[0].problem.endswith("give 5.")
     oversold = [replace(gpu, core=200, memory_percent=150) for gpu in MIXED]
     assert findings({CARDS: 9}, {CORE: 300}, oversold) == []
     assert findings({CARDS: 10}, {}, oversold)[0].problem.endswith("give 9.")

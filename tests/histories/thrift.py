@@ -69,7 +69,9 @@ class Thrift:
         if pod.workload.opportunistic:
             self._cluster.seen["opportunistic starts"] += 1
             uses = ((it, self._known(it)) for it in self._owners_beside(pod))
-            load = sum(use.core if use else min(it.workload.percent, 100) for it, use in uses)
+            # A resize may have changed the grant since the workload asked for it.
+            (card,) = peak_shares(pod.grants)
+            load = sum((use or peak_shares(it.grants)[card]).core for it, use in uses)
             assert load + pod.spec.marks.spare_core <= 100
 
     def judge(self, claimant, pod, reason, plan):

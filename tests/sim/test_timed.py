@@ -168,7 +168,7 @@ def test_a_team_waits_at_its_max_and_takes_its_min_back():
     reds = [pod(1, at, 1_000, team="red") for at in range(3)]
     assert waits(nodes(3), reds, quotas) == [0, 0, 998]
     result = summary(nodes(3), [*reds[:2], pod(2, 50, 10, team="blue")], quotas)
-    assert result.evictions == {"preempted": 0, "reclaimed": 1, "released": 0}
+    assert result.evictions == {"preempted": 0, "reclaimed": 1, "rebalanced": 0, "released": 0}
     assert [(it.group, it.longest_seconds) for it in result.waits_by_team] == [
         ("blue", 1),
         ("red", 10),
