@@ -69,9 +69,9 @@ def test_the_histories_have_every_kind_of_event():
     kinds += ["offenders under a budget", "gangs scaled", Reason.REBALANCED]
     kinds += [*thrift.REASONS, "idle replacements", "idle gang members", "opportunistic starts"]
     kinds += [Reason.BURST, "grown", "shrunk", "growths refused", "resizes lost"]
-    # Further histories are lived, and judged, until each has come about. A release is rare, and 25
-    # comes early because it has one.
-    for seed in (*range(6), 25, *range(6, 60)):
+    # Further histories are lived, and judged, until each has come about. Two come early, as they
+    # have the rare ones: a protected offender, and a release.
+    for seed in (*range(6), 14, 53, *range(6, 60)):
         if not (kinds := [kind for kind in kinds if not live(seed)[kind]]):
             break
     assert kinds == []
