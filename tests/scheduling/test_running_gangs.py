@@ -77,6 +77,15 @@ def test_to_grow_back_after_shrinking_is_growth_too(fails_over):
 
 
 @either_leader
+def test_a_growing_gang_is_not_released_while_too_few_exist_to_start_afresh(fails_over):
+    play = ray(2, 2)
+    play.put(VOLCANO, "ray", {"minMember": 4})
+    play.add(*(of_ray(f"ray-{it}", "workers", RAY, gpu=200) for it in (2, 3)))
+    play.run(), play.end("ray-0")
+    assert evicted_in_time(play, fails_over) == []
+
+
+@either_leader
 def test_a_gang_is_still_released_if_a_replacement_finds_no_room(fails_over):
     play = ray(3, 3)
     play.end("ray-2")

@@ -94,6 +94,8 @@ class Shortfall:
     placed: dict[str, Promise]
     # What a running gang lacks besides. Those pods may never be made, so the others do not wait.
     missing: Counter[str] = field(default_factory=Counter)
+    # Whether it is growing to a minimum for which too few members exist.
+    outgrown: bool = False
 
     @property
     def holds_cards(self) -> bool:
@@ -106,7 +108,7 @@ class Shortfall:
     @property
     def may_be_released(self) -> bool:
         """Only if starting afresh would make it whole."""
-        return self.is_part_bound and not (self.missing or self.gang.rolls_out)
+        return self.is_part_bound and not (self.missing or self.outgrown or self.gang.rolls_out)
 
     @property
     def absent(self) -> int:
@@ -261,7 +263,9 @@ class Roster:
         has = Counter(members[uid].name for uid in placed) + self._succeeded.of_this_run(
             gang.key, gang.stated, gang.run.cleaned_up, running=bool(placed)
         )
+        outgrown = False
         if runs and (owed := self._owed(gang, least)) < least:
+            outgrown = has.total() + len(waiting) < least
             least, needs = owed, lacking(min(gang.names), owed, Counter(), has, names)
         else:
             needs = Counter[str]()
@@ -271,7 +275,7 @@ class Roster:
         missing = needs - Counter(names)
         made_up = Counter(list(missing.elements())[: self._earlier_steps(gang, least)])
         needs, missing = needs - made_up, missing - made_up if runs else Counter()
-        return Shortfall(gang, needs - missing, least, waiting, placed, missing)
+        return Shortfall(gang, needs - missing, least, waiting, placed, missing, outgrown)
 
     def placed(self, gang: Gang) -> dict[str, Promise]:
         staying = filterfalse(self._ledger.leaving.__contains__, gang.members)
