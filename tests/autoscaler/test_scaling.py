@@ -132,8 +132,13 @@ def test_a_gang_gets_its_nodes_and_a_later_extender_removes_what_is_left(stack):
     extender.kill()
     stack.delete("member-0")
     extender = stack.start_extender("--autoscaler")
-    (left,) = simulation.stand_ins(1)
-    assert left["spec"]["containers"][0]["resources"]["requests"][names.GPU] == "10"
+
+    def only_the_single_pods_is_left():
+        (left,) = simulation.stand_ins(1)
+        return left["spec"]["containers"][0]["resources"]["requests"][names.GPU] == "10"
+
+    # The old ones go first, so for a moment the last of those is alone.
+    eventually(only_the_single_pods_is_left, 20)
 
     extender.kill()
     stack.start_extender()
