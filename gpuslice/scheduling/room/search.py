@@ -37,7 +37,7 @@ from gpuslice.scheduling.room.sparing import Sparing
 from gpuslice.scheduling.room.victims import Victims
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.teams.claims import size_and_age
-from gpuslice.scheduling.teams.team import Total
+from gpuslice.scheduling.teams.team import Charge, Total
 
 MAX_DOMAINS_TRIED = 64
 MAX_DOMAINS_COMPARED = 8
@@ -190,7 +190,10 @@ class _Search:
         # Under a max that is above its team, the pods of other teams take room too.
         bounds = [it for it in team.line if it.quota.max or it.quota.user_max] if team else []
         kin = (bounds[-1].subtree() if bounds else [team]) if team and team.has_quota else ()
-        own = dict.fromkeys(uid for it in kin for uid in it.charges)
+        own: dict[str, Charge] = {}
+        for each in kin:
+            own |= each.charges
+            yield
         if self._remedy.preempts:
             uids = yield from self._victims.cheapest_first(self._pods_of_use(own))
             ranked, teammates = dict[str, None](), list[str]()
