@@ -9,6 +9,13 @@ from gpuslice.cli.options import Context, Format, Kubeconfig, Output
 from gpuslice.cli.simulate.checks import MAX_SECONDS, check_flags, check_plot
 from gpuslice.domain.duration import parse_seconds
 
+_ExtenderSeconds = Annotated[
+    int,
+    typer.Option(
+        min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
+    ),
+]
+
 
 def simulate(
     command: typer.Context,
@@ -58,39 +65,14 @@ def simulate(
     movable: Annotated[
         bool, typer.Option("--movable", help="With --timed: pods may move unless they say no.")
     ] = False,
-    move_after: Annotated[
-        int,
-        typer.Option(
-            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
-        ),
-    ] = 300,
+    move_after: _ExtenderSeconds = 300,
     moves_per_hour: Annotated[
         int, typer.Option(min=0, max=100_000, help="With --timed: as the extender's.")
     ] = 120,
-    reserve_after: Annotated[
-        int,
-        typer.Option(
-            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
-        ),
-    ] = 900,
-    min_runtime: Annotated[
-        int,
-        typer.Option(
-            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
-        ),
-    ] = 0,
-    rebalance_after: Annotated[
-        int,
-        typer.Option(
-            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
-        ),
-    ] = 120,
-    spare_work_for: Annotated[
-        int,
-        typer.Option(
-            min=0, max=MAX_SECONDS, metavar="SECONDS", help="With --timed: as the extender's."
-        ),
-    ] = 14_400,
+    reserve_after: _ExtenderSeconds = 900,
+    min_runtime: _ExtenderSeconds = 0,
+    rebalance_after: _ExtenderSeconds = 120,
+    spare_work_for: _ExtenderSeconds = 14_400,
     fair_share_half_life: Annotated[
         str, typer.Option(metavar="TIME", help="With --timed: as the extender's.")
     ] = "1d",

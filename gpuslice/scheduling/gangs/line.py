@@ -285,7 +285,7 @@ class Line:
                 self._books.places.of_one(it, Total.STAYING, gpus) for it in (ours, theirs)
             )
             return one < other_one or short.is_part_bound
-        needed = short.waiting[: short.needs.total() or 1]
+        needed = short.needed
         older = short.is_part_bound or lead.rank < other.rank
         return outranks(self._books, needed, nomination, older=older)
 

@@ -163,7 +163,7 @@ class Agenda:
     def _needed(self, pod: PendingPod) -> Sequence[PendingPod]:
         gang = self._books.roster.gang_of(pod.uid)
         short = self._books.roster.shortfall(gang) if gang else None
-        return short.waiting[: short.needs.total() or 1] if isinstance(short, Shortfall) else [pod]
+        return short.needed if isinstance(short, Shortfall) else [pod]
 
     def _has_givers(
         self, team: Team, pod: PendingPod, now: float, looks: SearchBudget | None

@@ -98,6 +98,11 @@ class Shortfall:
     outgrown: bool = False
 
     @property
+    def needed(self) -> list[PendingPod]:
+        """The first waiting members that make up the minimum, or the next one beyond it."""
+        return self.waiting[: self.needs.total() or 1]
+
+    @property
     def holds_cards(self) -> bool:
         return any(promise.footprint.shares for promise in self.placed.values())
 
