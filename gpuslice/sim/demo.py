@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from gpuslice.domain import names
 from gpuslice.domain.inventory import SLOTS_PER_GPU
 from gpuslice.domain.measured_use import decode_use
 from gpuslice.kube.crd import device_crd
+from gpuslice.kube.devices import Device, inventory_of
 from gpuslice.kube.resources import DEVICES
 from gpuslice.sim.cluster import Admin, ControlPlane
 from gpuslice.sim.cluster.admin import Object
@@ -42,10 +45,11 @@ class Example:
 _A100, _T4 = {names.INCLUDE_MODELS: "A100"}, {names.INCLUDE_MODELS: "T4"}
 # Hours would be usual, but nobody waits that long for a demo.
 _SOON_IDLE = {names.IDLE_TIMEOUT: "2s"}
+_MAY_BURST = {names.MEMORY_LIMIT: "20Gi"}
 EXAMPLES = (
     Example("trainer", {names.GPU: "100"}, _A100, use=(92, 34)),
     Example("chat", {names.GPU_CORE: "50", names.GPU_MEMORY: "20Gi"}, use=(35, 17)),
-    Example("notebook", {names.GPU: "30"}, _A100, use=(8, 5)),
+    Example("notebook", {names.GPU: "30"}, _A100 | _MAY_BURST, use=(8, 15)),
     Example("encoder", {names.GPU_SHARED: "2", names.GPU_MEMORY: "8Gi"}, _T4, use=(20, 3)),
     Example("speech", {names.GPU_CORE: "40", names.GPU_MEMORY: "8Gi"}, use=(15, 6)),
     Example("ranker", {names.GPU: "25"}, _T4 | _SOON_IDLE, use=(0, 3)),
@@ -65,9 +69,8 @@ def demo_cluster(say: Callable[[str], None]) -> Iterator[ControlPlane]:
         for name, (model, count) in CARDS.items():
             # A kubelet would advertise these slots, on the agent's behalf.
             installation.add_node(name, {names.GPU_SHARED: str(count * SLOTS_PER_GPU)})
-            no_kubelet = f"--kubelet-dir={plane.directory / name}"
             cards, use = f"--simulate={model}:{count}", SeemingUse(plane, name).agent_flags()
-            installation.start("agent", f"--node-name={name}", cards, no_kubelet, *use)
+            installation.start("agent", f"--node-name={name}", cards, *use)
         reconciler = installation.start("reconciler")
         installation.start_extender()
         installation.start_webhook()
@@ -101,11 +104,14 @@ def seem_to_run(plane: ControlPlane) -> None:
 
 
 def is_measured(admin: Admin) -> bool:
-    """Whether the agents have reported each example that is bound, and the idle one as quiet."""
-    stored = (it["metadata"]["annotations"].get(names.MEASURED_USE) for it in admin.list(_DEVICES))
+    """Whether the agents have reported each example that is bound, the idle one and the burst."""
+    devices = admin.list(_DEVICES)
+    stored = (it["metadata"]["annotations"].get(names.MEASURED_USE) for it in devices)
     uses = [use for it in map(decode_use, stored) if it for use in it.pods.values()]
     bound = sum(bool(it["spec"].get("nodeName")) for it in admin.list(_PODS))
-    return len(uses) == bound and any(it.quiet_seconds for it in uses)
+    typed = msgspec.json.decode(msgspec.json.encode(devices), type=list[Device])
+    bursts = any(inventory_of(it).bursting_pods for it in typed)
+    return len(uses) == bound and bursts and any(it.quiet_seconds for it in uses)
 
 
 def outcome(admin: Admin, example: Example) -> tuple[str, str] | None:

@@ -1,19 +1,24 @@
 """Processes on a node's simulated cards, for pods that no kubelet runs.
 
-The real agent meters them. It finds their containers in a stand-in for /proc, and in a status that
-is written here as a kubelet would write it.
+The real agent meters them. It finds their containers in a stand-in for /proc, and in a status and a
+checkpoint that are written here as a kubelet would write them.
 """
 
 import hashlib
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from gpuslice.domain import names
-from gpuslice.domain.allocation import decode_allocation
+from gpuslice.domain.allocation import Allocation, Grant, decode_allocation
 from gpuslice.domain.quantity import GI
 from gpuslice.kube.resources import DEVICES, PODS
 from gpuslice.sim.cluster import ControlPlane
 from gpuslice.sim.cluster.admin import Object
+from gpuslice_nodeagent.kubelet.checkpoint import CheckpointEntry, encode_checkpoint
+from gpuslice_nodeagent.kubelet.device_ids import slot_ids
+from gpuslice_nodeagent.kubelet.paths import KubeletPaths
+from gpuslice_nodeagent.pods.receipts import receipt
 
 
 class SeemingUse:
@@ -21,22 +26,27 @@ class SeemingUse:
         self._admin, self._node = plane.admin, node
         self._proc = plane.directory / f"{node}-proc"
         self._conditions = plane.directory / f"{node}-conditions.json"
+        self._kubelet = KubeletPaths(plane.directory / node)
 
     def agent_flags(self) -> list[str]:
         """For an agent that is about to start, with nothing on its cards."""
         self._proc.mkdir(exist_ok=True)
+        self._kubelet.plugins.mkdir(parents=True, exist_ok=True)
         self._write([])
         files = f"--proc-root={self._proc}", f"--simulate-conditions={self._conditions}"
-        return [*files, "--meter-seconds=0.5", "--report-seconds=2"]
+        times = "--meter-seconds=0.5", "--grace-seconds=1", "--report-seconds=2"
+        return [f"--kubelet-dir={self._kubelet.root}", *files, *times]
 
     def show(self, uses: Sequence[tuple[Object, int, float]]) -> None:
         """Each is a bound pod, and the percent and GiB that it uses of each of its slices."""
         cards = self._admin.get(DEVICES.path(self._node))["spec"]["devices"]
         processes: dict[str, list[Object]] = {it["id"]: [] for it in cards}
-        pid = 0
+        pid, entries = 0, []
         for pod, core, gibibytes in uses:
             metadata, statuses = pod["metadata"], []
-            for grant in decode_allocation(metadata["annotations"][names.ALLOCATION]).grants:
+            allocation = decode_allocation(metadata["annotations"][names.ALLOCATION])
+            for grant in allocation.grants:
+                entries.append(_checkpoint_entry(allocation, grant, pid))
                 pid += 1
                 identity = hashlib.sha256(
                     f"{metadata['uid']}/{grant.container}".encode()
@@ -49,9 +59,21 @@ class SeemingUse:
                     processes[piece.uuid].append(process)
             status = {"status": {"phase": "Running", "containerStatuses": statuses}}
             self._admin.patch(PODS.path(metadata["name"], metadata["namespace"], "status"), status)
+        _replace(self._kubelet.checkpoint, encode_checkpoint(entries))
         self._write([{"minor": it["minor"], "processes": processes[it["id"]]} for it in cards])
 
     def _write(self, cards: Sequence[Object]) -> None:
-        draft = self._conditions.with_suffix(".new")
-        draft.write_text(json.dumps({"version": 1, "cards": cards}))
-        draft.replace(self._conditions)
+        _replace(self._conditions, json.dumps({"version": 1, "cards": cards}).encode())
+
+
+def _checkpoint_entry(allocation: Allocation, grant: Grant, slot: int) -> CheckpointEntry:
+    """Only a container that the kubelet has been handed may burst, or be resized."""
+    slots = frozenset(slot_ids(it.uuid)[slot] for it in grant.slices)
+    note = receipt(allocation, grant.container)
+    return CheckpointEntry(allocation.pod_uid, grant.container, slots, note, names.GPU_SHARED)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".new")
+    draft.write_bytes(content)
+    draft.replace(path)

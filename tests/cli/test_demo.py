@@ -16,6 +16,7 @@ import pytest
 
 from gpuslice.sim.cluster import Child
 from tests.docs.pages import PAGES, blocks
+from tests.support.browser import chromium, find_chromium
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -45,9 +46,11 @@ def test_the_demo_runs_from_a_wheel_and_cleans_up_on_ctrl_c(tmp_path, monkeypatc
         demo.wait_until(lambda: "is shown here" in demo.output(), 180)
         said = " ".join(demo.output().split())
         assert said.count("bound to") == 6
-        assert "default/notebook 30%, 12Gi" in said
+        assert "default/notebook 30%, 12Gi, up to 20Gi" in said
         assert "needs 12Gi on one card; the largest free share is" in said
-        assert "default/chat 0.50 50% 35% 20Gi 17Gi -" in said
+        assert "default/chat 0.50 50% 35% 20Gi - 17Gi -" in said
+        assert "default/notebook 0.30 30% 8% 12Gi 20Gi 15Gi -" in said
+        assert "on a grant of 12Gi, with a limit of 20Gi" in said
         assert "default/ranker 25%, 3.7Gi, past its idle timeout" in said
         exports = "\n".join(re.findall("export .*", demo.output()))
 
@@ -61,9 +64,13 @@ def test_the_demo_runs_from_a_wheel_and_cleans_up_on_ctrl_c(tmp_path, monkeypatc
         card = r"(?s)explain first.*30% of the compute on gpu-\d"
         demo.wait_until(lambda: re.search(card, demo.output()))
         assert "default/first" in in_another_terminal("gpuslice status")
-        with httpx.Client(
-            base_url=re.search(r"page is at (\S+)", said)[1], trust_env=False
-        ) as page:
+        url = re.search(r"page is at (\S+)", said)[1]
+        if find_chromium():  # The page's own tests fail in CI if there is none.
+            with chromium() as browser:
+                tab = browser.new_page()
+                tab.goto(url)
+                tab.get_by_text("15Gi of 12Gi · limit 20Gi · bursting").wait_for(state="attached")
+        with httpx.Client(base_url=url, trust_env=False) as page:
             demo.wait_until(lambda: '"first"' in page.get("news").text)
             for file in (CHECKOUT / "gpuslice" / "ui" / "static").iterdir():
                 assert page.get(file.name).content == file.read_bytes()

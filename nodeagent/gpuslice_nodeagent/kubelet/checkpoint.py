@@ -1,6 +1,6 @@
 """The kubelet's record of which container holds which device IDs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,6 +50,16 @@ def parse_checkpoint(content: bytes, resource: str | None) -> list[CheckpointEnt
         return [_convert(entry) for entry in entries if resource in (None, entry.ResourceName)]
     except (msgspec.DecodeError, DecodeError) as error:
         raise CheckpointError(f"the kubelet's checkpoint is malformed: {error}") from error
+
+
+def encode_checkpoint(entries: Iterable[CheckpointEntry]) -> bytes:
+    """For a node that has no kubelet. It lacks the checksum, which only a kubelet reads."""
+    stored = []
+    for it in entries:
+        reply = pb.ContainerAllocateResponse(annotations=it.annotations, envs=it.envs)
+        ids = sorted(it.device_ids)
+        stored.append(_Entry(it.pod_uid, it.container, it.resource, ids, reply.SerializeToString()))
+    return msgspec.json.encode(_Checkpoint(_Data(stored)))
 
 
 def read_checkpoint(path: Path, resource: str | None = None) -> list[CheckpointEntry]:
