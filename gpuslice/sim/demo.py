@@ -12,7 +12,8 @@ from gpuslice.domain import names
 from gpuslice.domain.inventory import SLOTS_PER_GPU
 from gpuslice.domain.measured_use import decode_use
 from gpuslice.kube.crd import device_crd
-from gpuslice.kube.devices import Device, inventory_of
+from gpuslice.kube.devices import inventory_of
+from gpuslice.kube.objects import Device
 from gpuslice.kube.resources import DEVICES
 from gpuslice.sim.cluster import Admin, ControlPlane
 from gpuslice.sim.cluster.admin import Object
