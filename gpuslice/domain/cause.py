@@ -1,6 +1,10 @@
 """Why one pod goes, and the sentence in which Events, `history` and `explain` say so."""
 
+from collections.abc import Container
+from typing import Self
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.domain.reasons import Reason
 
@@ -13,10 +17,20 @@ class Cause(Struct, frozen=True, kw_only=True):
     for_pod: str = ""
     for_gang: str = ""
     for_team: str = ""
+    # That pod's, in place of its name and its gang's, for a reader who may not see it.
+    for_namespace: str = ""
     # Where a slice is kept for its replacement.
     to_node: str = ""
     # Such as "on request", or "so that node n can be removed".
     detail: str = ""
+
+    def as_seen_from(self, namespaces: Container[str]) -> Self:
+        """A gang's name may list gangs of several namespaces."""
+        theirs, words = self.for_pod.partition("/")[0], self.for_gang.split()
+        if theirs and theirs not in namespaces:
+            return replace(self, for_pod="", for_gang="", for_namespace=theirs)
+        is_own = all(it.partition("/")[0] in namespaces for it in words if "/" in it)
+        return self if is_own else replace(self, for_gang="")
 
 
 def sentence_of(cause: Cause) -> str:
@@ -27,7 +41,8 @@ def sentence_of(cause: Cause) -> str:
 
 def _why(cause: Cause) -> str:
     parts = {"pod": cause.for_pod, "gang": cause.for_gang, "team": cause.for_team}
-    claimant = " of ".join(f"{noun} {name}" for noun, name in parts.items() if name)
+    unnamed = [f"a pod in namespace {cause.for_namespace}"] * bool(cause.for_namespace)
+    claimant = " of ".join(unnamed + [f"{noun} {name}" for noun, name in parts.items() if name])
     match cause.reason:
         case Reason.PREEMPTED:
             return f"to make room for {claimant or 'a pod'}, which has higher priority"

@@ -29,7 +29,7 @@ from gpuslice.kube.eviction_stamps import (
     unstamping,
 )
 from gpuslice.kube.history import add_records, remove_records
-from gpuslice.kube.history_records import record_of
+from gpuslice.kube.history_records import claim_of, record_of
 from gpuslice.kube.jobs import TrackedPod, find_job, job_owner
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.kube.resources import PODS
@@ -70,6 +70,16 @@ class _Victim:
     @property
     def record_key(self) -> str:
         return self.stamp.record_key(self.pod.metadata)
+
+    @property
+    def own_cause(self) -> Cause:
+        """As its namespace is told."""
+        return self.cause.as_seen_from([self.pod.metadata.namespace])
+
+    @property
+    def claim_key(self) -> str:
+        """An attempt is for one claimant."""
+        return f"claim.{self.stamp.attempt}"
 
 
 class Evictor:
@@ -144,6 +154,7 @@ class Evictor:
         victims = await _passing(victims, lambda it: self._request(it.pod.metadata, dry_run=True))
         victims = await _passing(victims, self._stamp)
         await _passing(_by_namespace(victims), self._record)
+        await self._record_claims(victims)
         for victim in victims:
             if await self._evict_one(victim):
                 self._announce(victim)
@@ -192,7 +203,7 @@ class Evictor:
         """Of one namespace."""
         self._require_open()
         now, first = datetime.now(UTC), victims[0].pod.metadata
-        records = {it.record_key: record_of(it.pod, it.cause, now) for it in victims}
+        records = {it.record_key: record_of(it.pod, it.cause, now, it.claim_key) for it in victims}
         superseded = {key for it in victims for key in it.superseded}
         try:
             try:
@@ -209,6 +220,16 @@ class Evictor:
                 log.warning(message, pod=first.key)
             return False
         return True
+
+    async def _record_claims(self, victims: list[_Victim]) -> None:
+        """In the claimant's namespace, so that only a reader of both learns its name."""
+        if one := next((it for it in victims if it.own_cause.for_namespace), None):
+            self._require_open()
+            claim = {one.claim_key: claim_of(one.cause, datetime.now(UTC))}
+            try:
+                await add_records(self._api, one.own_cause.for_namespace, claim)
+            except KubeError as error:
+                log.warning("claimant not recorded", pod=one.cause.for_pod, error=str(error))
 
     async def _evict_one(self, victim: _Victim) -> bool:
         try:
@@ -229,7 +250,7 @@ class Evictor:
         if self._events:
             reason = victim.cause.reason
             tell = self._events.warn if reason in _WARNINGS else self._events.note
-            tell("Pod", victim.pod.metadata, reason.value, sentence_of(victim.cause))
+            tell("Pod", victim.pod.metadata, reason.value, sentence_of(victim.own_cause))
 
     async def _undo(self, victims: Iterable[_Victim]) -> None:
         """Even when closed: it takes back only our own writes. What fails is left to the repair."""

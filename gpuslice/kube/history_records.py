@@ -35,15 +35,24 @@ class _Versioned(Fields):
     version: int
 
 
-class Record(_Versioned, kw_only=True):
+class Record(_Versioned, kw_only=True, omit_defaults=True):
+    """With an empty victim it is a claim: the names that another namespace's record leaves out."""
+
     time: Annotated[datetime, msgspec.Meta(tz=True)]
     victim: Victim
     reason: Reason
     for_pod: str = ""
     for_gang: str = ""
     for_team: str = ""
+    for_namespace: str = ""
     to_node: str = ""
     detail: str = ""
+    # The key of the claim, in `for_namespace`.
+    claim: str = ""
+
+    @property
+    def is_claim(self) -> bool:
+        return not self.victim.name
 
     @property
     def cause(self) -> Cause:
@@ -53,6 +62,7 @@ class Record(_Versioned, kw_only=True):
             for_pod=self.for_pod,
             for_gang=self.for_gang,
             for_team=self.for_team,
+            for_namespace=self.for_namespace,
             to_node=self.to_node,
             detail=self.detail,
         )
@@ -61,7 +71,20 @@ class Record(_Versioned, kw_only=True):
         return self.time < now - KEEP
 
 
-def record_of(pod: Pod, cause: Cause, now: datetime) -> Record:
+def claim_of(cause: Cause, now: datetime) -> Record:
+    return Record(
+        version=VERSION,
+        time=now,
+        victim=Victim(name="", uid=""),
+        reason=cause.reason,
+        for_pod=cause.for_pod,
+        for_gang=cause.for_gang[:_MAX_TEXT],
+    )
+
+
+def record_of(pod: Pod, cause: Cause, now: datetime, claim: str = "") -> Record:
+    """It names no pod or gang of another namespace."""
+    cause = cause.as_seen_from([pod.metadata.namespace])
     owner = next((it for it in pod.metadata.owner_references if it.controller), None)
     victim = Victim(
         name=pod.metadata.name,
@@ -79,8 +102,10 @@ def record_of(pod: Pod, cause: Cause, now: datetime) -> Record:
         for_pod=cause.for_pod,
         for_gang=cause.for_gang[:_MAX_TEXT],
         for_team=cause.for_team,
+        for_namespace=cause.for_namespace,
         to_node=cause.to_node,
         detail=cause.detail[:_MAX_TEXT],
+        claim=claim if cause.for_namespace else "",
     )
 
 
@@ -101,10 +126,13 @@ def decode_record(text: str, now: datetime) -> Record | str:
 def changes_to_add(
     stored: Mapping[str, str], new: Mapping[str, Record], now: datetime
 ) -> dict[str, str | None]:
-    """A merge patch of a ConfigMap's data. For lack of room the unreadable go, then the oldest."""
+    """A merge patch of a ConfigMap's data.
+
+    For lack of room the unreadable go, then the claims, then the oldest.
+    """
     read = {key: decode_record(text, now) for key, text in stored.items() if key not in new}
     dated = [
-        (it.time, key)
+        (not it.is_claim, it.time, key)
         for key, it in read.items()
         if isinstance(it, Record) and not it.has_expired(now)
     ]
@@ -112,7 +140,7 @@ def changes_to_add(
     texts = {**stored, **added}
     by_worth = [
         *added,
-        *(key for _, key in sorted(dated, reverse=True)),
+        *(key for *_, key in sorted(dated, reverse=True)),
         *(key for key, it in read.items() if isinstance(it, str)),
     ]
     kept, size = set(), 0

@@ -1,8 +1,11 @@
 """Which pods were evicted, when, by which rule and for whom."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC
 from http import HTTPStatus
+
+from msgspec.structs import replace
 
 from gpuslice.domain.cause import sentence_of
 from gpuslice.domain.errors import UserError
@@ -14,6 +17,8 @@ from gpuslice.kube.history_records import KEEP, Record
 from gpuslice.reports.base import Report
 
 _MAX_SKIPPED_NAMED = 10
+# So many namespaces are read for the names of claimants.
+_MAX_JOINED = 100
 
 
 class Eviction(Report, kw_only=True):
@@ -28,6 +33,7 @@ class Eviction(Report, kw_only=True):
     for_pod: str
     for_gang: str
     for_team: str
+    for_namespace: str
     to_node: str
     detail: str
     # As in the pod's Event.
@@ -88,6 +94,28 @@ async def last_eviction(api: Api, namespace: str, name: str) -> Eviction | None:
 
 
 async def _read(api: Api, namespace: str | None) -> Records:
+    """With the claimants of other namespaces named, where the user may read those too."""
+    own = await _read_stored(api, namespace)
+    others = {it.for_namespace for it in own.values() if isinstance(it, Record) and it.claim}
+    every = dict(own)
+    for other in sorted(filter(is_name, others))[:_MAX_JOINED] if namespace else ():
+        with suppress(ForbiddenError):
+            every |= await _read_stored(api, other)
+
+    def joined(record: Record) -> Record:
+        claim = every.get((record.for_namespace, record.claim))
+        if not isinstance(claim, Record):
+            return record
+        return replace(record, for_pod=claim.for_pod, for_gang=claim.for_gang, for_namespace="")
+
+    return {
+        key: it if isinstance(it, str) else joined(it)
+        for key, it in own.items()
+        if isinstance(it, str) or not it.is_claim
+    }
+
+
+async def _read_stored(api: Api, namespace: str | None) -> Records:
     try:
         return await read_records(api, namespace)
     except ApiError as error:
@@ -129,6 +157,7 @@ def _eviction(namespace: str, record: Record) -> Eviction:
         for_pod=record.for_pod,
         for_gang=record.for_gang,
         for_team=record.for_team,
+        for_namespace=record.for_namespace,
         to_node=record.to_node,
         detail=record.detail,
         message=sentence_of(record.cause),

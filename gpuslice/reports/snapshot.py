@@ -96,6 +96,13 @@ class Snapshot:
         return self.scheduler.view
 
     @cached_property
+    def namespaces(self) -> frozenset[str]:
+        """Those that have a pod, or had one when an agent last counted."""
+        cards = (gpu for name in self.devices for gpu in self.state(name).gpus)
+        counted = {it.namespace for gpu in cards for it in gpu.over_grant}
+        return frozenset(counted | {pod.metadata.namespace for pod in self.pods.values()})
+
+    @cached_property
     def fair_shares(self) -> dict[str, float]:
         """By team, in percent of a card."""
         return self.fair_shares_with(())

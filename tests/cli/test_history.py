@@ -99,7 +99,9 @@ def test_it_lists_by_namespace_by_victim_and_by_whom_it_was_for(evicted, gpuslic
 
 def test_the_right_to_read_is_per_namespace(evicted, gpuslice, user):
     viewer = user(rule("get", "pods", "configmaps"))
-    assert "default/one" in gpuslice("history", viewer).out
+    seen = gpuslice("history", viewer).said
+    assert "default/one" in seen and "for a pod in namespace red of team red" in seen
+    assert "a-0" not in seen + str(evicted.admin.get(HISTORY))
     own = gpuslice("history", "one", viewer)
     assert "default/one" in own.out and "Only namespace default was searched" in own.err
     assert "Reclaimed" in gpuslice("explain", "one", viewer).said

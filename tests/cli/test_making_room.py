@@ -49,11 +49,11 @@ def a_namespace_with_no_quota_borrows_unless_it_is_exempt(tenants, proxy):
     tenants.admin.create(budgets, budget)
     tenants.add("default/guest", 2, spec=tenants.urgent), tenants.run(guest=2)
     assert "exempt from quotas give nothing back: default" in tenants.add("blue/owner")
-    name = tenants.waiting("owner")["name"]
+    tenants.waiting("owner")
     tenants.label("default", names.QUOTA_EXEMPT, None)
     tenants.run(owner=1, guest=1)
     (event,) = tenants.until(lambda: tenants.stack.events("Reclaimed"))
-    assert f"for pod blue/{name} of team blue" in event
+    assert "for a pod in namespace blue of team blue" in event
     assert [it for it in proxy.requests if "/red/pod" in it] == []
     tenants.admin.delete(budgets)
     wide = tenants.add("blue/wide", 2, annotations={names.GANG_SIZE: "2"})

@@ -56,9 +56,10 @@ async def test_victims_go_in_order_each_with_its_record_and_event(stack, admin, 
         next((it for it in ("eviction", "configmaps") if it in line), "stamp")
         for line in proxy.writes()
     ]
-    assert steps == ["eviction"] * 3 + ["stamp"] * 3 + ["configmaps"] * 4 + ["eviction"] * 3
+    assert steps == ["eviction"] * 3 + ["stamp"] * 3 + ["configmaps"] * 5 + ["eviction"] * 3
     await events.flush()
-    assert "for pod red/a-0 of gang a of team red" in stack.events("Reclaimed")[0]
+    assert "for a pod in namespace red of team red" in stack.events("Reclaimed")[0]
+    assert "a-0" not in str(admin.list("/api/v1/events") + admin.list("/api/v1/configmaps"))
     types = {it["reason"]: it["type"] for it in admin.list("/api/v1/events")}
     assert (types["Reclaimed"], types["GangReleased"]) == ("Normal", "Warning")
 

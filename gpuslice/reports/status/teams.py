@@ -41,7 +41,7 @@ class TeamUse(Report, kw_only=True):
 def teams_of(snapshot: Snapshot, namespace: str | None = None) -> list[TeamUse]:
     """Each comes before those below it."""
     teams = sorted(snapshot.view.teams(), key=lambda team: team.quota.name)
-    shown = _open_to(namespace, [it.quota for it in teams]) if namespace else None
+    shown = teams_open_to(namespace, [it.quota for it in teams]) if namespace else None
     below = defaultdict[str, list[view.TeamUse]](list)
     for team in teams:
         if shown is None or team.quota.name in shown:
@@ -70,7 +70,7 @@ def _cards(percent: float | Fraction) -> float:
     return round(float(percent) / 100, 2)
 
 
-def _open_to(namespace: str, quotas: Sequence[TeamQuota]) -> set[str]:
+def teams_open_to(namespace: str, quotas: Sequence[TeamQuota]) -> set[str]:
     """The teams that its pods may be charged to, and those above them."""
     own, parents = team_of_namespace(quotas, namespace), {it.name: it.parent for it in quotas}
     names = set[str]()

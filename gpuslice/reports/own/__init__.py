@@ -1,0 +1,1 @@
+"""What someone may see who has the rights of some namespaces only."""
