@@ -87,10 +87,12 @@ class Rehearsal(Scheduler):
         """Whatever is placed or removed inside is undone."""
         pending, departures = set(self._pods), self._moves.departures.copy()
         with self._ledger.what_if():
-            yield
-            for uid in self._pods.keys() - pending:
-                self.pod_withdrawn(uid)
-        self._moves.departures = departures
+            try:
+                yield
+            finally:
+                for uid in self._pods.keys() - pending:
+                    self.pod_withdrawn(uid)
+                self._moves.departures = departures
 
     def learn_from(self, demand: Demand) -> None:
         self._ledger.learn(demand)
