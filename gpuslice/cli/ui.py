@@ -41,7 +41,7 @@ def ui(
     from gpuslice.ui.access import Access, read_password
     from gpuslice.ui.app import page_app
     from gpuslice.ui.board import Board
-    from gpuslice.ui.observer import observe
+    from gpuslice.ui.observer import Observer
 
     password = read_password(password_file) if password_file else None
     access = Access(
@@ -64,7 +64,7 @@ def ui(
             server = URL(find_target(kubeconfig, context, os.environ).cluster.server)
             board = Board()
             await run_together(
-                observe(api, board, context or server.host_port_subcomponent or ""),
+                Observer(api, board, context or server.host_port_subcomponent or "").run(),
                 serve(page_app(board, access), access.listen, tls, announce),
                 *(it.run() for it in certificates),
             )

@@ -13,6 +13,7 @@ from gpuslice.domain.attachment import Attachment
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.request import RequestError
+from gpuslice.domain.steps import Steps, finish
 from gpuslice.kube import past_use
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.elastic_quotas import (
@@ -144,6 +145,18 @@ def snapshot_of(
     patience: Patience = DEFAULT_PATIENCE,
     now: float | None = None,
 ) -> Snapshot:
+    return finish(making_snapshot(nodes, devices, pods, teams, patience, now))
+
+
+def making_snapshot(
+    nodes: Collection[Node],
+    devices: Collection[Device],
+    pods: Collection[Pod],
+    teams: TeamFacts = NO_TEAMS,
+    patience: Patience = DEFAULT_PATIENCE,
+    now: float | None = None,
+) -> Steps[Snapshot]:
+    """The collections must not change between the steps."""
     at = time.time() if now is None else now
     found = past_use.record_among(teams.records, at)
     record, fault = (None, found) if isinstance(found, str) else (found, "")
@@ -154,11 +167,14 @@ def snapshot_of(
         feed_namespace(scheduler, namespace)
     for node in nodes:
         deliver(node, partial(feed_node, scheduler))
+        yield
     for device in devices:
         deliver(device, partial(feed_device, scheduler, now=at))
+        yield
     for pod in pods:
         if pod.spec.node_name:
             deliver(pod, lambda it: feed_bound_pod(scheduler, it, footprint_on_node(it), at))
+            yield
     snapshot = Snapshot(
         {node.metadata.name: node for node in nodes},
         {device.metadata.name: device for device in devices},
@@ -212,11 +228,11 @@ async def read_with_pods(
 
 
 async def _read_teams(api: Api, forbidden: set[str]) -> TeamFacts:
-    stored = {it: await _list(api, it, QuotaObject, forbidden) for it in QUOTA_KINDS}
+    stored = {it: await list_if_allowed(api, it, QuotaObject, forbidden) for it in QUOTA_KINDS}
     if not (quotas := [read_quota(it, each) for it, some in stored.items() for each in some]):
         return TeamFacts()
-    namespaces, refused = await _list(api, NAMESPACES, KubeObject, forbidden), set[str]()
-    records = await _list(api, CONFIG_MAPS, ConfigMap, refused, selector=OF_PAST_USE)
+    namespaces, refused = await list_if_allowed(api, NAMESPACES, KubeObject, forbidden), set[str]()
+    records = await list_if_allowed(api, CONFIG_MAPS, ConfigMap, refused, selector=OF_PAST_USE)
     forbidden.update([PAST_USE] if refused else [])
     return TeamFacts(quotas, namespaces, records)
 
@@ -250,10 +266,10 @@ async def read_consents(api: Api, snapshot: Snapshot) -> None:
 async def list_optional(
     api: Api, resource: Resource, kind: type[T], snapshot: Snapshot, namespace: str = ""
 ) -> list[T]:
-    return await _list(api, resource, kind, snapshot.forbidden, namespace)
+    return await list_if_allowed(api, resource, kind, snapshot.forbidden, namespace)
 
 
-async def _list(
+async def list_if_allowed(
     api: Api,
     resource: Resource,
     kind: type[T],

@@ -50,8 +50,8 @@ class TeamWatch:
 
     @property
     def facts(self) -> TeamFacts:
-        quotas = self._quotas.objects.values()
-        return TeamFacts(quotas, self._namespaces.values(), self._records.values())
+        quotas = [*self._quotas.objects.values()]
+        return TeamFacts(quotas, [*self._namespaces.values()], [*self._records.values()])
 
     async def run(self) -> None:
         await run_together(self._quotas.run(), self._watch_the_others())

@@ -46,13 +46,18 @@ class _Waiter(Report, kw_only=True):
     verdict: str = ""
     summary: str = ""
     sections: dict[str, list[str]] = {}
+    # When the cluster was read for them, in seconds since 1970.
+    at: float = 0
+    # It is so far back that it is explained only when somebody asks.
+    on_demand: bool = False
 
 
 class Waiting(Report, kw_only=True):
     total: int = 0
-    # How many of the first entries have an explanation, or will have.
-    explained: int = 0
     entries: list[_Waiter] = []
+    # When the line was read.
+    at: float = 0
+    # Why it is not current. The entries are then the last that were known.
     problem: str = ""
 
 
@@ -94,9 +99,18 @@ def _if_known(combine: Callable[[list[int]], int], parts: Iterable[int | None]) 
     return combine(known) if known == every else None
 
 
-def waiter_view(gang: str, pods: Sequence[Pod], told: Explanation | None) -> _Waiter:
+def waiter_view(
+    gang: str,
+    pods: Sequence[Pod],
+    told: Explanation | None,
+    at: float = 0,
+    *,
+    on_demand: bool = False,
+) -> _Waiter:
     keys = [pod.metadata.key for pod in pods]
-    waiter = _Waiter(namespace=pods[0].metadata.namespace, gang=gang, pods=keys)
+    waiter = _Waiter(
+        namespace=pods[0].metadata.namespace, gang=gang, pods=keys, on_demand=on_demand
+    )
     if told is None:
         return waiter
     sections = {
@@ -107,7 +121,7 @@ def waiter_view(gang: str, pods: Sequence[Pod], told: Explanation | None) -> _Wa
         "Help": told.advice,
     }
     shown = {title: rows for title, rows in sections.items() if rows}
-    return replace(waiter, verdict=told.verdict, summary=told.summary, sections=shown)
+    return replace(waiter, verdict=told.verdict, summary=told.summary, sections=shown, at=at)
 
 
 def _first(rows: list[str], most: int = _MOST_ROWS) -> list[str]:

@@ -85,7 +85,7 @@ def part(inner, outer):
 def line_of(*names):
     pods = {it: Pod(metadata=Metadata(namespace="red", name=it)) for it in names}
     entries = [waiter_view("", [pod], refused(it, it)) for it, pod in pods.items()]
-    return Waiting(total=len(entries), explained=len(entries), entries=entries)
+    return Waiting(total=len(entries), entries=entries)
 
 
 def test_it_follows_a_cluster_through_an_outage(page, stack, proxy):

@@ -7,20 +7,14 @@ import sys
 from datetime import timedelta
 
 import httpx
-import msgspec
 import pytest
 import yaml
 
-from benchmarks.list_server import serve_lists
-from gpuslice.kube.api import connect
 from gpuslice.reports.usage.metering import Metering, SliceUse
 from gpuslice.runtime.certificates import self_signed
 from gpuslice.sim.cluster import Child, free_port
 from gpuslice.ui.board import Board
-from gpuslice.ui.line import Line
 from gpuslice.ui.views import use_view
-from tests.stack import cards
-from tests.support.fleet import Fleet
 from tests.support.wait import eventually
 
 
@@ -37,35 +31,6 @@ async def test_a_page_gets_only_what_changed_and_nothing_stale_waits_for_one():
     board.post("usage", 1)
     board.post("use", 3)
     assert list(json.loads(board.news([it["version"] for it in first.values()]))) == ["use"]
-
-
-async def test_a_long_line_is_listed_at_once_and_explained_in_turn(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuslice.ui.line.MOST_EXPLAINED", 2)
-    fleet, posts = Fleet(), []
-    fleet.add_node("a", cards("a", 16))
-    fleet.place("red/web", "a", 0, 0, 16)
-    for name in "xyz":
-        fleet.submit(f"red/{name}", 0, 8)
-    lists = {
-        kind: [msgspec.Raw(msgspec.json.encode(it)) for it in getattr(fleet, kind)]
-        for kind in ("nodes", "devices", "pods")
-    }
-
-    def verdicts(post):
-        return [entry.verdict for entry in post.entries]
-
-    line = Line(posts.append)
-    with serve_lists(lists, tmp_path) as kubeconfig:
-        async with connect(kubeconfig) as api:
-            assert await line.explain_for(api, seconds=0)
-            assert [*map(verdicts, posts)] == [["", "", ""], ["does-not-fit", "", ""]]
-            # What has no explanation goes before what has an old one.
-            del lists["pods"][0]
-            line.cluster_changed()
-            assert await line.explain_for(api, seconds=0)
-            assert verdicts(posts[-1]) == ["does-not-fit", "fits", ""]
-            assert not await line.explain_for(api, seconds=0)
-            assert verdicts(posts[-1]) == ["fits", "fits", ""]
 
 
 def test_the_command_serves_https_behind_a_password_while_the_cluster_is_away(tmp_path):

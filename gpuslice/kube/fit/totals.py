@@ -27,11 +27,11 @@ def node_objection(
         requests, thousandths(node.status.allocatable), map(requests_of, neighbours)
     ):
         if not ignoring(resource):
-            return _lacks(resource, requests[resource])
+            return lack_of(resource, requests[resource])
     return None
 
 
-def _lacks(resource: str, request: int) -> str:
+def lack_of(resource: str, request: int) -> str:
     if resource == "pods":
         return "runs as many pods as it may"
     is_size = resource.endswith(("memory", "storage")) or resource.startswith("hugepages")

@@ -1,7 +1,7 @@
 """A template's pod as the API server would store it: with its defaults, priority and mutation."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -30,6 +30,7 @@ from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_o
 from gpuslice.reports.explain.operators import Batch
 from gpuslice.reports.explain.other_schedulers import other_scheduler
 from gpuslice.reports.explain.pods import ExplainedPod
+from gpuslice.reports.explain.quotas import NamespaceLimits, QuotaAccount
 from gpuslice.reports.explain.templates import Template
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice_extender.webhook.admission import Admission
@@ -98,8 +99,16 @@ class AdmissionChain:
         self._webhook: Admission | None = None
         self._apply_gangs_and_quotas(snapshot)
 
-    async def quotas(self, namespace: str) -> list[Quota]:
-        return await self._objects(RESOURCE_QUOTAS, "ResourceQuota", Quota, namespace)
+    async def limits(self, namespace: str, pods: Collection[ExplainedPod]) -> NamespaceLimits:
+        quotas = await self._objects(RESOURCE_QUOTAS, "ResourceQuota", Quota, namespace)
+        accounts = [QuotaAccount.of(it, pods) for it in quotas]
+        return NamespaceLimits(accounts, await self._ranges_of(namespace))
+
+    async def _ranges_of(self, namespace: str) -> list[LimitRange]:
+        if namespace not in self._ranges:
+            found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
+            self._ranges[namespace] = found
+        return self._ranges[namespace]
 
     async def device_claims(self) -> DeviceClaims | None:
         def declared(kind: str, shape: type[T]) -> Iterator[T]:
@@ -164,10 +173,7 @@ class AdmissionChain:
         self, title: str, template: Template, namespace: str, batch: Batch, owners: Sequence[Owner]
     ) -> Admitted:
         """Raises RequestError for a pod that would be refused. Quotas are left to the caller."""
-        if namespace not in self._ranges:
-            found = await self._objects(LIMIT_RANGES, "LimitRange", LimitRange, namespace)
-            self._ranges[namespace] = found
-        ranges, pod = self._ranges[namespace], copy.deepcopy(template.pod)
+        ranges, pod = await self._ranges_of(namespace), copy.deepcopy(template.pod)
         pod["spec"] = batch.defaults | pod["spec"]
         try:
             msgspec.convert(pod, ExplainedPod)  # So that the next steps can trust its shape.

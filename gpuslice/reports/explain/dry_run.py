@@ -13,24 +13,25 @@ from gpuslice.domain.names import KEPT_ROOM
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.sharing.planner import Waiting
+from gpuslice.domain.steps import Steps, finish
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.fit.clashes import clash_objection
 from gpuslice.kube.fit.device_claims import DeviceClaims
-from gpuslice.kube.fit.inquiry import Found, Inquiry
+from gpuslice.kube.fit.inquiry import Found, Inquiry, paced
 from gpuslice.kube.fit.reader import Reader
-from gpuslice.kube.fit.totals import node_objection
 from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.marks import marks_of
 from gpuslice.kube.nodes import traits_of
 from gpuslice.kube.pods import demand_of
-from gpuslice.kube.resource_quotas import Quota
 from gpuslice.reports.explain.change import Change
 from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.imagined import ImaginedReader
+from gpuslice.reports.explain.objections import Totals
 from gpuslice.reports.explain.partitions import Partitions, is_partition, need_of
 from gpuslice.reports.explain.pods import ExplainedPod
-from gpuslice.reports.explain.quotas import QuotaAccount
+from gpuslice.reports.explain.quotas import NamespaceLimits, read_limits
+from gpuslice.reports.pacing import Pace
 from gpuslice.reports.snapshot import Snapshot, read_consents, read_gangs, read_with_pods
 from gpuslice.reports.status.reservations import reservations_of
 from gpuslice.scheduling.plan import Blocked, Plan, Protection, Remedy, Stale
@@ -78,7 +79,12 @@ class Placed:
 
 
 class DryRun:
-    def __init__(self, api: Api, snapshot: Snapshot, pods: Sequence[ExplainedPod]) -> None:
+    def __init__(
+        self, api: Api, snapshot: Snapshot, pods: Sequence[ExplainedPod], *, learned: bool = False
+    ) -> None:
+        """`learned` says that the packing policy knows the pods already."""
+        if not learned:
+            finish(_learning(snapshot, pods))
         self.snapshot = snapshot
         self.pods = {pod.metadata.uid: pod for pod in pods}
         self.partitions = Partitions.of(snapshot.nodes.values())
@@ -90,7 +96,9 @@ class DryRun:
         self._api = api
         self._evictions_by_budget = Counter[str]()
         self._traits = {name: traits_of(node) for name, node in snapshot.nodes.items()}
-        self._quotas: list[QuotaAccount] = []
+        self.totals = Totals(snapshot.nodes)
+        # By namespace. Replace it to change it.
+        self.limits: Mapping[str, NamespaceLimits] = {}
         self._uids = (f"explained-{number}" for number in count())
         # By node, the last pod that was judged there, and the objection to it.
         self._objections: dict[str, tuple[ExplainedPod, str | None]] = {}
@@ -99,8 +107,6 @@ class DryRun:
         by_node: dict[str, list[ExplainedPod]] = {name: [] for name in snapshot.nodes}
         for pod in pods:
             by_node.get(pod.spec.node_name, []).append(pod)
-            with suppress(RequestError):
-                self._scheduler.learn_from(demand_of(pod))
         self.neighbours = {name: tuple(some) for name, some in by_node.items()}
         # By UID.
         self.reservations = reservations_of(snapshot)
@@ -119,12 +125,30 @@ class DryRun:
     async def read(cls, api: Api, change: Change | None = None) -> "DryRun":
         edit, patience = (change or Change()).apply, await installed_patience(api)
         snapshot, pods = await read_with_pods(api, ExplainedPod, edit, patience)
+        return await cls.of(api, snapshot, pods)
+
+    @classmethod
+    async def of(
+        cls, api: Api, snapshot: Snapshot, pods: Sequence[ExplainedPod], pace: Pace = paced
+    ) -> "DryRun":
+        """Reads what else decides where the snapshot's pods go."""
         await read_gangs(api, snapshot)
         await read_consents(api, snapshot)
-        dry_run = cls(api, snapshot, pods)
+        await pace(_learning(snapshot, pods))
+        dry_run = cls(api, snapshot, pods, learned=True)
         if any(pod.spec.resource_claims for pod in pods):
             dry_run.device_claims = await read_device_claims(api, snapshot)
         return dry_run
+
+    def warming_up(self) -> Steps[None]:
+        """Work out now what the first explanation would have to."""
+        for name, beside in self.neighbours.items():
+            self.totals.free_on(name, beside)
+            yield
+        yield from self._scheduler.warm_up()
+        if self.snapshot.quotas:
+            yield
+            _ = self.snapshot.fair_shares
 
     @property
     def has_placed(self) -> bool:
@@ -134,12 +158,16 @@ class DryRun:
     def new_uid(self) -> str:
         return next(self._uids)
 
-    def enforce(self, quotas: Iterable[Quota]) -> None:
-        self._quotas += [QuotaAccount.of(quota, self.pods.values()) for quota in quotas]
+    def enforce(self, namespace: str, limits: NamespaceLimits) -> None:
+        self.limits = {**self.limits, namespace: limits}
+
+    async def read_limits(self, namespace: str) -> None:
+        if namespace not in self.limits:
+            self.enforce(namespace, await read_limits(self._api, namespace, self.pods.values()))
 
     def quota_objection(self, new: Newcomer) -> str | None:
-        accounts = () if new.exists else self._quotas
-        return next(filter(None, (account.objection(new.pod) for account in accounts)), None)
+        limits = None if new.exists else self.limits.get(new.pod.metadata.namespace)
+        return limits.objection(new.pod) if limits else None
 
     def objection(self, pod: ExplainedPod, node: str) -> str | None:
         """What rules the node out, its cards apart."""
@@ -156,12 +184,17 @@ class DryRun:
         ignoring: Callable[[str], bool] = lambda resource: False,
     ) -> str | None:
         """If `others` were on the node too."""
-        node, beside = self.snapshot.nodes[name], (*self.neighbours[name], *others)
+        node, there, more = self.snapshot.nodes[name], self.neighbours[name], [*others]
+        beside = (*there, *more)
         return (
-            node_objection(pod, node, beside, ignoring)
+            self.rules_objection(pod, name)
+            or next(self.totals.lacks(pod, name, there, more, lambda it: not ignoring(it)), None)
             or clash_objection(pod, node, beside)
             or self.claim_objection(pod, name, beside)
         )
+
+    def rules_objection(self, pod: ExplainedPod, node: str) -> str | None:
+        return pod.node_rules.objection(self._traits[node])
 
     def claim_objection(
         self, pod: ExplainedPod, node: str, beside: Iterable[ExplainedPod]
@@ -194,6 +227,11 @@ class DryRun:
             self.seat(new, placed)
             self.create(new)
         return placed
+
+    def has_room(self, new: Newcomer, nodes: Sequence[str]) -> bool:
+        """Whether the scheduler would place it at once, with no eviction."""
+        with self.what_if():
+            return self._schedule(new, nodes) is not None
 
     def create(self, new: Newcomer) -> None:
         """Charge the namespace's ResourceQuotas for one more such pod."""
@@ -277,6 +315,11 @@ class DryRun:
         for uid in uids:
             self._scheduler.give_up_room(uid)
 
+    def add(self, pods: Iterable[ExplainedPod]) -> None:
+        """Waiting pods that have come or changed since the snapshot."""
+        for pod in pods:
+            self.pods[pod.metadata.uid] = self.snapshot.pods[pod.metadata.uid] = pod
+
     def remove(self, *pods: ExplainedPod) -> None:
         """Take some of the cluster's pods away."""
         for pod in pods:
@@ -285,15 +328,20 @@ class DryRun:
 
     @contextmanager
     def what_if(self) -> Iterator[None]:
-        """Whatever is placed or removed inside is undone."""
-        saved = dict(self.pods), dict(self.neighbours), self._quotas, self.partitions
+        """Whatever is added, placed or removed inside is undone."""
+        saved = dict(self.pods), dict(self.neighbours), self.limits, self.partitions
         evictions, claimed = self._evictions_by_budget.copy(), self._claimed
-        with self._scheduler.what_if():
-            yield
-        self.pods, self.neighbours, self._quotas, self.partitions = saved
-        self._evictions_by_budget, self._claimed = evictions, claimed
-        self._objections.clear()
-        self._planned.clear()
+        known = dict(self.snapshot.pods)
+        try:
+            with self._scheduler.what_if():
+                yield
+        finally:
+            self.pods, self.neighbours, self.limits, self.partitions = saved
+            self._evictions_by_budget, self._claimed = evictions, claimed
+            self.snapshot.pods.clear()
+            self.snapshot.pods.update(known)
+            self._objections.clear()
+            self._planned.clear()
 
     def _schedule(self, new: Newcomer, nodes: Sequence[str]) -> Placed | None:
         planned = self.partitions.sites if isinstance(new.partitions, Waiting) else {}
@@ -373,4 +421,12 @@ class DryRun:
         self._objections.pop(node, None)
 
     def _charge(self, pod: ExplainedPod, times: int) -> None:
-        self._quotas = [account.charged(pod, times) for account in self._quotas]
+        if limits := self.limits.get(pod.metadata.namespace):
+            self.enforce(pod.metadata.namespace, limits.charged(pod, times))
+
+
+def _learning(snapshot: Snapshot, pods: Iterable[ExplainedPod]) -> Steps[None]:
+    for pod in pods:
+        with suppress(RequestError):
+            snapshot.scheduler.learn_from(demand_of(pod))
+        yield

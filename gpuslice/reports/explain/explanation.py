@@ -1,5 +1,6 @@
 """What `explain` answers."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
@@ -189,6 +190,17 @@ def caveats(pod: ExplainedPod) -> Iterator[str]:
 def _gates(pod: ExplainedPod) -> str:
     gates = [gate.name for gate in pod.spec.scheduling_gates or ()]
     return f"It waits until these scheduling gates are removed: {', '.join(gates)}"
+
+
+def asked_by(gang: Sequence[Pod]) -> list[str]:
+    """A row for each kind of member, the commonest first."""
+    if not gang[1:]:
+        return list(_asks_for(gang[0]))
+    kinds = Counter(" and ".join(_asks_for(pod)) or "no GPU" for pod in gang)
+    return [
+        f"{asked}, for {f'each of {count:,} pods' if count > 1 else '1 pod'}"
+        for asked, count in kinds.most_common()
+    ]
 
 
 def _asks_for(pod: Pod) -> Iterator[str]:

@@ -24,7 +24,7 @@ from gpuslice.reports.explain.obstacles import obstacles_everywhere, own_reserva
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.protections import protection_advice
 from gpuslice.scheduling.plan import Remedy
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.pods import PendingPod, UnboundPod
 from gpuslice.scheduling.rehearsal import GangTrial
 
 _MAX_OTHERS = 16
@@ -61,14 +61,30 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
     specs = [replace(unbound_pod(new.pod), uid=uid) for uid, new in members.items()]
     assert specs[0].membership
     others = list(_other_members(dry_run, scheduler.view.gang_names(specs[0].membership), members))
-    for pod in filter(counts_as_member, others):
+    # A gated pod is tried as if its gates were gone, and so are the rest of its gang.
+    is_gated = any(new.exists and new.pod.spec.scheduling_gates for new in members.values())
+    for pod in filter(is_member if is_gated else counts_as_member, others):
         members[pod.metadata.uid] = Newcomer(f"pod {pod.metadata.key}", pod, exists=True)
         specs.append(unbound_pod(pod))
     for spec in specs:
         scheduler.track(spec, now)
+    try:
+        left_out = [it for it in others if it.metadata.uid not in members]
+        return await _try_tracked(dry_run, members, specs, left_out)
+    finally:
+        for uid in members:
+            scheduler.leave_gang(uid)
+
+
+async def _try_tracked(
+    dry_run: DryRun,
+    members: dict[str, Newcomer],
+    specs: Sequence[UnboundPod],
+    left_out: Sequence[ExplainedPod],
+) -> GangOutcome:
     dry_run.release(members)
     is_clear = partial(_is_clear, dry_run, members, Exclusions(dry_run, members))
-    gang = scheduler.try_gang(specs[0].uid, is_clear)
+    gang = dry_run.snapshot.scheduler.try_gang(specs[0].uid, is_clear)
     waits = f"waits for its gang {gang.name}"
     if gang.holdup:
         outcome = GangOutcome(
@@ -76,7 +92,7 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
         )
     elif gang.absent:
         ready = f"{gang.minimum - gang.absent:,} of {gang.minimum:,} members are ready to start"
-        outcome = GangOutcome(summary=f"{waits}: {ready}", advice=list(_absent(others)))
+        outcome = GangOutcome(summary=f"{waits}: {ready}", advice=list(_absent(left_out)))
     else:
         outcome = await _place(dry_run, gang, members)
         outcome.advice[:0] = [] if outcome.placed else own_reservations(dry_run, members)
@@ -84,8 +100,6 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
     groups = {(it.api_group, it.gang) for spec in specs if (it := spec.membership)}
     unheeded = dry_run.snapshot.unheeded
     outcome.advice += [f"{unheeded[it]}." for it in sorted(groups & unheeded.keys())]
-    for uid in members:
-        scheduler.leave_gang(uid)
     return outcome
 
 
@@ -220,15 +234,22 @@ def _other_members(
                 yield pod
 
 
-def counts_as_member(pod: ExplainedPod) -> bool:
+def is_member(pod: ExplainedPod) -> bool:
+    """Of a gang that is ours to place."""
+    if not named_membership(pod.metadata):
+        return False
     spec = unbound_pod(pod)
     ours = spec.demand.containers or pod.spec.scheduler_name == names.SCHEDULER_NAME
-    return bool(ours and spec.membership and not pod.spec.scheduling_gates)
+    return bool(ours and spec.membership)
 
 
-def _absent(others: Sequence[ExplainedPod]) -> Iterator[str]:
-    uncounted = [pod for pod in others if not counts_as_member(pod)]
-    if gated := [pod.metadata.name for pod in uncounted if pod.spec.scheduling_gates]:
+def counts_as_member(pod: ExplainedPod) -> bool:
+    """Towards its gang's minimum."""
+    return not pod.spec.scheduling_gates and is_member(pod)
+
+
+def _absent(uncounted: Sequence[ExplainedPod]) -> Iterator[str]:
+    if gated := [pod.metadata.key for pod in uncounted if pod.spec.scheduling_gates]:
         yield f"Scheduling gates hold back {listed(gated, 3)}."
     foreign = Counter(it.spec.scheduler_name for it in uncounted if not it.spec.scheduling_gates)
     foreign.pop(names.SCHEDULER_NAME, None)

@@ -1,6 +1,7 @@
 """What keeps a pod off each node, and what would help."""
 
 from collections.abc import Collection, Container, Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from gpuslice.reports.base import listed
 from gpuslice.reports.explain.advice import gpu_advice
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer
 from gpuslice.reports.explain.explanation import NO_ROOM, Explanation, Obstacle, Verdict
-from gpuslice.reports.explain.objections import rules_broken, shortages
+from gpuslice.reports.explain.objections import rules_broken
 from gpuslice.reports.explain.partitions import is_partition
 from gpuslice.reports.explain.protections import protection_advice
 from gpuslice.reports.explain.teams import limit_advice, team_advice
@@ -199,8 +200,8 @@ def _other_objections(dry_run: DryRun, new: Newcomer, name: str) -> list[str]:
         return []
     node, beside = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
     objections = (
-        *rules_broken(new.pod, node),
-        *shortages(new.pod, node, beside, lambda it: not _is_gpu(it)),
+        *(rules_broken(new.pod, node) if dry_run.rules_objection(new.pod, name) else ()),
+        *dry_run.totals.lacks(new.pod, name, beside, (), lambda it: not _is_gpu(it)),
         clash_objection(new.pod, node, beside),
         dry_run.claim_objection(new.pod, name, beside),
     )
@@ -208,13 +209,13 @@ def _other_objections(dry_run: DryRun, new: Newcomer, name: str) -> list[str]:
 
 
 def _gpu_objection(dry_run: DryRun, new: Newcomer, name: str) -> str:
-    node, beside = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
+    shortages = partial(dry_run.totals.lacks, new.pod, name, dry_run.neighbours[name], ())
     if isinstance(new.partitions, Waiting) and name in dry_run.partitions.sites:
-        lacks = shortages(new.pod, node, beside, lambda it: _is_gpu(it) and not is_partition(it))
+        lacks = shortages(lambda it: _is_gpu(it) and not is_partition(it))
         # With another obstacle there, the planner has not looked at its cards.
         unplanned = f"has no card on which {listed(new.partitions.need, 5)} is free or can be made"
         return next(lacks, "" if _other_objections(dry_run, new, name) else unplanned)
-    return next(shortages(new.pod, node, beside, _is_gpu), "")
+    return next(shortages(_is_gpu), "")
 
 
 def _other_advice(nodes: list[tuple[str, str, bool]]) -> Iterator[str]:

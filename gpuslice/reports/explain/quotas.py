@@ -1,17 +1,21 @@
 """Whether a namespace's ResourceQuotas admit one more pod, as the API server counts."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from gpuslice.domain.quantity import exact_bytes
+from gpuslice.kube.api import Api
 from gpuslice.kube.fit.totals import requests_of
+from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Container, Resources
 from gpuslice.kube.pods import containers_of
 from gpuslice.kube.resource_quotas import Quota, thousandths
+from gpuslice.kube.resources import LIMIT_RANGES, RESOURCE_QUOTAS
 from gpuslice.reports.explain.pods import ExplainedPod
+from gpuslice.reports.snapshot import list_if_allowed
 
 # Only these can be limited by their bare name, or by `limits.`.
 _STANDARD = ("cpu", "memory", "ephemeral-storage")
@@ -53,6 +57,31 @@ class QuotaAccount:
                     f"and a pod takes {_spelled(key, usage[key])}"
                 )
         return None
+
+
+@dataclass(frozen=True)
+class NamespaceLimits:
+    """All that the API server holds a namespace's new pods to."""
+
+    accounts: Sequence[QuotaAccount] = ()
+    ranges: Sequence[LimitRange] = ()
+    # The kinds that we may not list.
+    unread: Collection[str] = ()
+
+    def charged(self, pod: ExplainedPod, times: int) -> "NamespaceLimits":
+        accounts = [it.charged(pod, times) for it in self.accounts]
+        return NamespaceLimits(accounts, self.ranges, self.unread)
+
+    def objection(self, pod: ExplainedPod) -> str | None:
+        """Of a quota."""
+        return next(filter(None, (it.objection(pod) for it in self.accounts)), None)
+
+
+async def read_limits(api: Api, namespace: str, pods: Collection[ExplainedPod]) -> NamespaceLimits:
+    unread = set[str]()
+    quotas = await list_if_allowed(api, RESOURCE_QUOTAS, Quota, unread, namespace)
+    ranges = await list_if_allowed(api, LIMIT_RANGES, LimitRange, unread, namespace)
+    return NamespaceLimits([QuotaAccount.of(it, pods) for it in quotas], ranges, unread)
 
 
 def _spelled(key: str, amount: int) -> str:

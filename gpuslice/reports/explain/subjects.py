@@ -13,7 +13,6 @@ from gpuslice.domain.text import is_name
 from gpuslice.kube import resources
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.autoscalers import is_stand_in
-from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.pods import demand_of
@@ -25,12 +24,13 @@ from gpuslice.reports.explain.dry_run import DryRun, Newcomer
 from gpuslice.reports.explain.explanation import (
     Explanation,
     Verdict,
+    asked_by,
     held_back,
     outcome,
     refused,
     spots_of,
 )
-from gpuslice.reports.explain.gangs import counts_as_member, try_gang
+from gpuslice.reports.explain.gangs import is_member, try_gang
 from gpuslice.reports.explain.line import waiting_in
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_of, workload_of
 from gpuslice.reports.explain.obstacles import with_reasons
@@ -175,11 +175,13 @@ async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
     return (await settle(dry_run, change, [dry_run.pods.get(pod.metadata.uid, pod)]))[0]
 
 
-async def explain_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
-    """If it fits, it stays in the dry run."""
+async def explain_unbound(
+    api: Api, dry_run: DryRun, pod: ExplainedPod, *, for_gang: bool = False
+) -> Explanation:
+    """If it fits, it stays in the dry run. `for_gang` asks where all of its gang would go."""
     if elsewhere := await waits_for_another(api, f"pod {pod.metadata.key}", pod):
         return elsewhere
-    told = await _try_unbound(api, dry_run, pod)
+    told = await _try_unbound(api, dry_run, pod, for_gang)
     if pod.spec.scheduling_gates and told.verdict is not Verdict.REFUSED:
         own = pod.metadata
         if why := await queue_objection(api, own, own.namespace, demand_of(pod)):
@@ -189,16 +191,18 @@ async def explain_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Expla
     return told
 
 
-async def _try_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanation:
+async def _try_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod, for_gang: bool) -> Explanation:
     subject = f"pod {pod.metadata.key}"
     try:
         new = Newcomer(subject, pod, exists=True)
     except RequestError as error:
         return refused(subject, f"can run nowhere: {error}")
-    if named_membership(pod.metadata) and counts_as_member(pod):
-        gang = await try_gang(dry_run, {pod.metadata.uid: new})
-        own = [gang.placed[uid] for uid in gang.placed.keys() & {pod.metadata.uid}]
-        told = outcome(dry_run.snapshot, new, own, 1, 1)
+    if is_member(pod):
+        gang = await try_gang(dry_run, members := {pod.metadata.uid: new})
+        shown = members if for_gang else [pod.metadata.uid]
+        own = [gang.placed[uid] for uid in shown if uid in gang.placed]
+        told = outcome(dry_run.snapshot, new, own, len(shown), len(shown))
+        told.asks_for = asked_by([it.pod for it in members.values()])
         told.evicts = [victim for each in gang.placed.values() for victim in each.victims]
         return gang.told(replace(told, advice=list(held_back(pod, told))))
     nodes = list(dry_run.snapshot.nodes)
@@ -208,6 +212,7 @@ async def _try_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod) -> Explanat
     told = replace(told, advice=list(held_back(pod, told)))
     if placed:
         return told
+    await dry_run.read_limits(pod.metadata.namespace)
     told = with_reasons(told, dry_run, new, nodes)
     moves = await move_advice(dry_run, pod)
     return replace(told, advice=[*moves, *await _rollout_advice(api, dry_run, pod), *told.advice])

@@ -11,7 +11,7 @@ from gpuslice.kube.fit.totals import requests_of
 from gpuslice.reports.explain.change import Change
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer
 from gpuslice.reports.explain.explanation import Explanation, Verdict, caveats, outcome, refused
-from gpuslice.reports.explain.gangs import try_gang
+from gpuslice.reports.explain.gangs import counts_as_member, try_gang
 from gpuslice.reports.explain.line import in_line
 from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
@@ -26,6 +26,9 @@ async def settle(
     told, stuck = list[Explanation](), dict[Hashable, Explanation]()
     for gang, members in islice(in_line(dry_run, pods), MAX_TRIED):
         dry_run.release(pod.metadata.uid for pod in members)
+        if gang:
+            # Its gated members are no help to the others.
+            members = [*filter(counts_as_member, members)] or members
         some = (
             await _gang(dry_run, members) if gang else [await _single(dry_run, members[0], stuck)]
         )
@@ -56,6 +59,7 @@ async def _single(
         told = outcome(dry_run.snapshot, new, [placed] if placed else [], 1, 1)
         if placed:
             return told
+        await dry_run.read_limits(pod.metadata.namespace)
         stuck[kind] = with_reasons(told, dry_run, new, nodes)
     return replace(stuck[kind], subject=subject)
 

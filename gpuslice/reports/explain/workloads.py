@@ -79,7 +79,8 @@ class WorkloadExplainer:
         namespace, written = workload.namespace or self._namespace, workload.document
         if namespace not in self._namespaces_seen:
             self._namespaces_seen.add(namespace)
-            self._dry_run.enforce(await self._chain.quotas(namespace))
+            limits = await self._chain.limits(namespace, self._dry_run.pods.values())
+            self._dry_run.enforce(namespace, limits)
         try:
             workload = await self._chain.as_made(workload, namespace)
         except RequestError as error:

@@ -10,12 +10,14 @@ from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.request import RequestError
+from gpuslice.domain.steps import Steps, finish
 from gpuslice.kube.pods import demand_of, headroom_of
 from gpuslice.reports.base import Report
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.reports.status.reservations import Reservation, reservations_of
 from gpuslice.reports.status.sizes import PodSizes, Size
 from gpuslice.reports.status.teams import TeamUse, teams_of
+from gpuslice.reports.status.waiting import waits_for_gpu
 
 
 class PodUse(Report, kw_only=True):
@@ -141,9 +143,14 @@ def describe_excess(excess: Excess) -> str:
 
 
 def usage_of(snapshot: Snapshot, wanted: Selection) -> Usage:
-    sizes, waiting = _workload(snapshot)
+    return finish(making_usage(snapshot, wanted))
+
+
+def making_usage(snapshot: Snapshot, wanted: Selection) -> Steps[Usage]:
+    sizes, waiting = yield from _workload(snapshot)
     nodes = []
     for name in filter(wanted.has_node, sorted(snapshot.devices)):
+        yield
         state = snapshot.state(name)
         fault = _fault(snapshot, state)
         cards = [card for card in _cards(snapshot, state, sizes, fault) if wanted.has_card(card)]
@@ -166,16 +173,16 @@ def _fault(snapshot: Snapshot, state: NodeState) -> str:
     return state.allocation_fault
 
 
-def _workload(snapshot: Snapshot) -> tuple[PodSizes, int]:
+def _workload(snapshot: Snapshot) -> Steps[tuple[PodSizes, int]]:
     sizes: set[Size] = set()
     waiting = 0
     for pod in snapshot.pods.values():
+        yield
+        waiting += waits_for_gpu(pod)
         try:
             demand = demand_of(pod)
         except RequestError:
-            waiting += not pod.spec.node_name
             continue
-        waiting += bool(demand.containers) and not pod.spec.node_name
         sizes.update((c.request, demand.cpu_millis, demand.ram_bytes) for c in demand.containers)
     return PodSizes(sizes), waiting
 

@@ -11,11 +11,14 @@ from gpuslice.domain.allocation import RecordError
 from gpuslice.domain.holding import IDLE_SECONDS, gpus_in, held_shares
 from gpuslice.domain.inventory import Gpu, Share
 from gpuslice.domain.quantity import MI
+from gpuslice.domain.steps import Steps, finish
 from gpuslice.kube.agents import Agents
 from gpuslice.kube.api import KubeError
+from gpuslice.kube.fit.inquiry import paced
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import allocation_of, headroom_of
 from gpuslice.reports.base import Report
+from gpuslice.reports.pacing import Pace
 from gpuslice.reports.snapshot import Snapshot
 
 _PREFIX, _METERING = "gpuslice_container_", "gpuslice_agent_metering"
@@ -81,6 +84,7 @@ async def read_metering(
     *,
     nodes: Collection[str] | None = None,
     idle_after: float = IDLE_SECONDS,
+    pace: Pace = paced,
 ) -> Metering:
     """Ask the agent of each GPU node, or of `nodes`, what its slices use.
 
@@ -90,15 +94,22 @@ async def read_metering(
     names = snapshot.devices if nodes is None else nodes
     with_cards = sorted(name for name in names if snapshot.state(name).gpus)
     answers = await agents.read(snapshot.pods.values(), with_cards)
-    return metering_of(snapshot, answers, idle_after)
+    return await pace(_metering(snapshot, answers, idle_after))
 
 
 def metering_of(
     snapshot: Snapshot, answers: Mapping[str, str | KubeError], idle_after: float = IDLE_SECONDS
 ) -> Metering:
     """`answers` has, by node, the text of its agent's /metrics or why there is none."""
+    return finish(_metering(snapshot, answers, idle_after))
+
+
+def _metering(
+    snapshot: Snapshot, answers: Mapping[str, str | KubeError], idle_after: float
+) -> Steps[Metering]:
     slices, unread, untraced, recorded = [], list[UnreadNode](), [], list[UnreadNode]()
     for node, answer in answers.items():
+        yield
         parsed = str(answer) if isinstance(answer, KubeError) else _parse(answer)
         if isinstance(parsed, str):
             stored = dict(_recorded(snapshot, node))
@@ -118,8 +129,8 @@ def metering_of(
             # Not an init container that has ended and needed no more than the others.
             if share.core or share.memory_bytes or share.slots or values.get("memory_used_bytes"):
                 use = _use(node, key, cards.get(key[3]), share, values, idle_after)
-                slices.append(_with_standing(use, snapshot, uids[key[0], key[1]]))
-    slices = list(_with_limits(slices, snapshot))
+                uid = uids[key[0], key[1]]
+                slices.append(_with_limit(_with_standing(use, snapshot, uid), snapshot, uid))
     slices.sort(key=lambda it: (it.namespace, it.pod, it.container, it.uuid))
     return Metering(
         slices=slices, unread_nodes=unread, untraced_cards=untraced, recorded_nodes=recorded
@@ -145,12 +156,10 @@ def _with_standing(use: SliceUse, snapshot: Snapshot, uid: str) -> SliceUse:
     return replace(use, idle=offered or use.idle, opportunistic=opportunistic, offered=offered)
 
 
-def _with_limits(slices: list[SliceUse], snapshot: Snapshot) -> Iterator[SliceUse]:
-    pods = {it.metadata.key: it for it in snapshot.pods.values()}
-    for it in slices:
-        pod, gpu = pods[f"{it.namespace}/{it.pod}"], snapshot.view.gpu(it.node, it.uuid)
-        more = headroom_of(pod, gpu).get(it.container) if gpu else 0
-        yield replace(it, limit_memory_bytes=it.granted_memory_bytes + more) if more else it
+def _with_limit(use: SliceUse, snapshot: Snapshot, uid: str) -> SliceUse:
+    gpu = snapshot.view.gpu(use.node, use.uuid)
+    more = headroom_of(snapshot.pods[uid], gpu).get(use.container) if gpu else 0
+    return replace(use, limit_memory_bytes=use.granted_memory_bytes + more) if more else use
 
 
 def _parse(text: str) -> tuple[dict[_Key, _Values], dict[str, int]] | str:

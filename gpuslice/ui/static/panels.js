@@ -39,7 +39,6 @@ function panel({ id, title, items, total, row, empty, note }, choice) {
 
 function waitingPanel(waiting, sieve) {
   const entries = waiting?.entries ?? [];
-  const beyond = new Set(entries.slice(waiting?.explained));
   const items = entries.filter(
     (it) => sieve.inNamespace(it.namespace) && sieve.text(it.gang, ...it.pods),
   );
@@ -49,17 +48,26 @@ function waitingPanel(waiting, sieve) {
     title: "Waiting",
     items,
     total: waiting?.total ?? 0,
-    row: (it, index) => waiter(it, index === 0, beyond.has(it)),
+    row: (it, index) => waiter(it, index === 0, it.onDemand),
     empty: waiting ? unexplained || "No GPU pod waits." : "Looking…",
-    note:
+    note: [
+      unexplained &&
+        entries.length > 0 &&
+        h(
+          "p.quiet",
+          { key: "old" },
+          `These rows are from ${new Date(waiting.at * 1000).toLocaleTimeString()}. `,
+          sentence(unexplained),
+        ),
       waiting?.total > entries.length &&
-      h(
-        "p.quiet",
-        { key: "rest" },
-        `The ${number(entries.length)} most urgent are here. For another, run `,
-        h("code", null, "gpuslice explain"),
-        ".",
-      ),
+        h(
+          "p.quiet",
+          { key: "rest" },
+          `The ${number(entries.length)} most urgent are here. For another, run `,
+          h("code", null, "gpuslice explain"),
+          ".",
+        ),
+    ],
   };
 }
 
