@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from math import inf
 from typing import NamedTuple
 
@@ -65,6 +66,15 @@ class Level(NamedTuple):
 
     team: str
     is_user: bool
+    # Else it is the min, inside which a pod that is not preemptible has to stay.
+    is_max: bool
+    # As "team red" and "cards: 2".
+    account: str
+    limit: str
+    # Empty if nothing is.
+    left: str
+    # Whether the pod would pass it even if no other ran.
+    is_too_large: bool
 
 
 class Rehearsal(Scheduler):
@@ -150,9 +160,20 @@ class Rehearsal(Scheduler):
         return self._books.fitter.at_limit(_lone(spec))
 
     def stopped_at(self, spec: UnboundPod) -> Level | None:
-        for account, _, _ in self._books.fitter.stopped_by(_lone(spec)):
+        fitter, pod = self._books.fitter, _lone(spec)
+        for first in fitter.stopped_by(pod):
+            account, total, unit = limit = (too_large := fitter.too_large_for(pod)) or first
             team = account.team if isinstance(account, User) else account
-            return Level(team.quota.name, is_user=team is not account)
+            left = limit.bound - account.used(total, unit) if unit else 0
+            return Level(
+                team=team.quota.name,
+                is_user=team is not account,
+                is_max=limit.is_max,
+                account=str(account),
+                limit=str(limit),
+                left=unit.describe(Fraction(left)) if unit and left > 0 else "",
+                is_too_large=too_large is not None,
+            )
         return None
 
     def cards_for(self, spec: UnboundPod) -> float:

@@ -64,6 +64,15 @@ class Fitter:
         is_all = team and over and len(over) == len(dict(self._least_charges(pod, team)))
         return list(over.values()) if is_all else []
 
+    def too_large_for(self, pod: PendingPod) -> Limit | None:
+        """A limit that it would pass all by itself, if it would on every kind of card."""
+        team, passed = self._team(pod), list[Limit | None]()
+        for gpu, cost in self._least_charges(pod, team) if team else ():
+            limits = self._teams.limits_of(team, pod.spec, [gpu]) if team else []
+            beyond = (it for it in limits if not it.unit or cost.get(it.unit, 0) > it.bound)
+            passed.append(next(beyond, None))
+        return passed[0] if passed and all(passed) else None
+
     def without_team(self, pod: PendingPod) -> Refusal | None:
         why = self._teams.objection(pod.spec) if self._teams and pod.demand.takes_cards else ""
         return Refusal(Cause.NO_TEAM, detail=why) if why else None

@@ -150,6 +150,11 @@ class Limit(NamedTuple):
     def is_max(self) -> bool:
         return self.total is Total.PROMISED
 
+    @property
+    def bound(self) -> Fraction:
+        amounts = self.team.quota.max if self.is_max else self.team.quota.min
+        return amounts[self.unit] if self.unit else Fraction()
+
     def is_passed_by(self, more: Amounts) -> bool:
         """A max that `more` does not draw on is no obstacle."""
         if self.unit is None:
@@ -171,5 +176,4 @@ class Limit(NamedTuple):
     def __str__(self) -> str:
         if self.unit is None:
             return "none on these cards"
-        amounts = self.team.quota.max if self.is_max else self.team.quota.min
-        return f"{self.unit}: {self.unit.describe(amounts[self.unit])}"
+        return f"{self.unit}: {self.unit.describe(self.bound)}"
