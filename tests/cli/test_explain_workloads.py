@@ -187,7 +187,7 @@ def test_partitions_that_would_be_made_count_as_room(pool, explain):
     kinds.set_quota(pool.admin, "default", 0, 20)
     (limited,) = explain(mig("b", "1g.10gb", 3))
     assert limited["summary"].startswith("has room for 1 of 3 pods")
-    assert "team default is at its max (cards: 0.2)" in str(limited)
+    assert "team default has 0.06 left of its max (cards: 0.2)" in str(limited)
 
 
 def test_a_running_deployment_keeps_its_room_and_a_stalled_rollout_is_named(pool, explain):

@@ -2,8 +2,6 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 
-from msgspec.structs import replace
-
 from gpuslice.domain import names
 from gpuslice.domain.demand import ContainerDemand, Demand
 from gpuslice.domain.eligibility import share_on
@@ -11,7 +9,7 @@ from gpuslice.domain.inventory import Gpu, Mode, Share
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import MI, exact_bytes, readable_bytes
 from gpuslice.domain.refusal import Cause, Refusal
-from gpuslice.domain.request import GpuRequest, normal_form
+from gpuslice.domain.request import GpuRequest
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.reports.status.cards import describe_excess
@@ -39,10 +37,12 @@ def gpu_advice(
     siblings: Container[str] = (),
     *,
     alone: bool = True,
+    sizes: Sequence[str] = (),
 ) -> Iterator[str]:
     """`refused` holds the nodes that only their cards rule out.
 
     Room for one pod is of use only if it runs `alone`, and never at the cost of its `siblings`.
+    `sizes` is the advice on a smaller request, which gets its place here.
     """
     crowded = [
         snapshot.state(node)
@@ -58,12 +58,14 @@ def gpu_advice(
             default=None,
         )
         if blamed and blamed.container:
-            yield from _smaller_request(snapshot, demand, blamed.container, crowded)
+            yield from _largest_share(demand, blamed.container, crowded)
+        yield from sizes
         yield from _pods_in_the_way(snapshot, demand, crowded, siblings)
     for refusal, nodes in refused.items():
         states = [snapshot.state(node) for node in nodes]
         if fix := _fix(refusal, demand, states, only_hope=not crowded):
             yield fix
+    yield from () if crowded and alone else sizes
 
 
 def _usable(node: NodeState, demand: Demand) -> list[tuple[Gpu, Share]]:
@@ -79,8 +81,8 @@ def _usable(node: NodeState, demand: Demand) -> list[tuple[Gpu, Share]]:
     return sorted(cards, key=lambda card: -card[1].memory_bytes)
 
 
-def _smaller_request(
-    snapshot: Snapshot, demand: Demand, container: ContainerDemand, nodes: Sequence[NodeState]
+def _largest_share(
+    demand: Demand, container: ContainerDemand, nodes: Sequence[NodeState]
 ) -> Iterator[str]:
     request = container.request
     who = "It" if len(demand.containers) == 1 else f"Container {container.name}"
@@ -101,21 +103,6 @@ def _smaller_request(
     compute = f" with {core}% of the compute" if request.core else ""
     share = readable_bytes(memory) + compute
     yield f"{need}; the largest free share is {share} on {where} of {name}."
-
-    ratio = min(request.memory_ratio, *(100 * f.memory_bytes // g.memory_bytes for g, f in cards))
-    smaller = replace(
-        request,
-        core=min(core, request.core),
-        memory_ratio=ratio,
-        memory_bytes=0 if ratio else min(request.memory_bytes or memory, memory // MI * MI),
-    )
-    containers = tuple(
-        replace(each, request=smaller) if each == container else each for each in demand.containers
-    )
-    outcome = snapshot.view.place(replace(demand, containers=containers), name)
-    if not isinstance(outcome, Refusal):
-        limits = [f"{key}: {value}" for key, value in normal_form(smaller).items()]
-        yield f"This would fit now: {', '.join(limits[1:] if request.count == 1 else limits)}"
 
 
 def _pods_in_the_way(

@@ -31,6 +31,7 @@ from gpuslice.reports.explain.objections import Totals
 from gpuslice.reports.explain.partitions import Partitions, is_partition, need_of
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import NamespaceLimits, read_limits
+from gpuslice.reports.explain.ties import Tie
 from gpuslice.reports.pacing import Pace
 from gpuslice.reports.snapshot import Snapshot, read_consents, read_gangs, read_with_pods
 from gpuslice.reports.status.reservations import reservations_of
@@ -59,6 +60,9 @@ class Newcomer:
         self.placed: set[str] = set()
         # And those of the cluster's pods that belong to the same workload.
         self.siblings: set[str] = set()
+        # These are known only of the cluster's pods: what keeps it off some nodes, and off all.
+        self.ties: Sequence[Tie] = ()
+        self.holdup = ""
 
     def spec(self, uid: str) -> UnboundPod:
         """As a pod on its own, with no gang."""
@@ -218,9 +222,13 @@ class DryRun:
         """Place one pod. `copies` is how many will be asked for in all, to plan them together."""
         if self.quota_objection(new):
             return None
+        untied = nodes
+        for tie in new.ties:
+            untied = [it for it in untied if it not in tie.nodes]
+            nodes = [it for it in nodes if not (tie.holdup and it in tie.nodes)]
         placed = (
-            self._schedule(new, nodes)
-            or self._partition(new, nodes, copies)
+            self._schedule(new, untied)
+            or self._partition(new, untied, copies)
             or await self._evict_for(new, nodes)
         )
         if placed:

@@ -145,7 +145,7 @@ def spots_of(snapshot: Snapshot, node: str, uid: str) -> list[Spot]:
     ]
 
 
-def held_back(pod: ExplainedPod, told: Explanation) -> Iterator[str]:
+def held_back(pod: ExplainedPod, *, should_start: bool) -> Iterator[str]:
     """Reasons that no node shows for a pod of the cluster to wait."""
     scheduled = next((c for c in pod.status.conditions if c.type == "PodScheduled"), None)
     scheduler = pod.spec.scheduler_name
@@ -162,11 +162,11 @@ def held_back(pod: ExplainedPod, told: Explanation) -> Iterator[str]:
             "It waits for up to 10 minutes, because the pods that it replaces were evicted for "
             "staying over their GPU memory grant. Raise its request, or have it use less."
         )
-    elif told.verdict is Verdict.FITS:
+    elif should_start:
         yield (
             "It should be bound within 15 s of having room. If not, the cause is one that explain "
-            "does not check (volumes, pod affinity, spread, or room kept for a gang or a more "
-            f"urgent pod). The scheduler last said: {scheduled.message}"
+            "does not see, such as a node's limit on volumes, or room kept for a gang or a more "
+            f"urgent pod. The scheduler last said: {scheduled.message}"
         )
 
 

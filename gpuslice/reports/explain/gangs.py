@@ -23,6 +23,7 @@ from gpuslice.reports.explain.explanation import Explanation, Obstacle, Verdict
 from gpuslice.reports.explain.obstacles import obstacles_everywhere, own_reservations, with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.protections import protection_advice
+from gpuslice.reports.explain.teams import as_passing
 from gpuslice.scheduling.plan import Remedy
 from gpuslice.scheduling.pods import PendingPod, UnboundPod
 from gpuslice.scheduling.rehearsal import GangTrial
@@ -132,7 +133,7 @@ async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer])
         together = f"Its gang {gang.name} binds {gang.needed:,} members together."
         return GangOutcome(placed, advice=[together] * (gang.needed > 1))
     if gang.at_max:
-        holdup = Holdup(Wait.TEAM_MAX, gang.at_max.detail)
+        holdup = Holdup(Wait.TEAM_MAX, as_passing(gang.at_max.detail))
         return GangOutcome(summary=f"waits for its gang {gang.name}: {holdup}")
     outcome = _blocked(dry_run, gang, members)
     if is_exclusive:

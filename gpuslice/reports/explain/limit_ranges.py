@@ -6,6 +6,7 @@ from gpuslice.domain.quantity import Quantity
 from gpuslice.kube.api import Json
 from gpuslice.kube.limit_ranges import DEFAULTS_ANNOTATION, LimitRange
 from gpuslice.kube.objects import Pod
+from gpuslice.kube.pod_requests import pod_requests
 from gpuslice.kube.pods import containers_of
 from gpuslice.kube.resource_quotas import thousandths
 
@@ -44,3 +45,17 @@ def out_of_range(pod: Pod, ranges: Sequence[LimitRange]) -> Iterator[str]:
             for resource, least in rule.min.items():
                 if thousandths(own.requests.get(resource, 0)) < thousandths(least):
                     yield f"{who} requires at least {least} of {resource}"
+    yield from _out_of_range_in_all(pod, ranges)
+
+
+def _out_of_range_in_all(pod: Pod, ranges: Sequence[LimitRange]) -> Iterator[str]:
+    """By its requests, which for a GPU are its limits too."""
+    for each in ranges:
+        for rule in (it for it in each.spec.limits or () if it.type == "Pod"):
+            who, requests = f"the LimitRange {each.metadata.name}", pod_requests(pod)
+            for resource, most in rule.max.items():
+                if requests.get(resource, 0) > thousandths(most):
+                    yield f"{who} allows a pod at most {most} of {resource}"
+            for resource, least in rule.min.items():
+                if requests.get(resource, 0) < thousandths(least):
+                    yield f"{who} requires of a pod at least {least} of {resource}"

@@ -13,14 +13,15 @@ from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.kube.autoscalers import NEVER, SCALE_UP_DELAY
 from gpuslice.kube.fit.clashes import clash_objection
 from gpuslice.kube.marks import marks_of
-from gpuslice.reports.base import listed
+from gpuslice.reports.base import listed, naturally
 from gpuslice.reports.explain.advice import gpu_advice
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer
 from gpuslice.reports.explain.explanation import NO_ROOM, Explanation, Obstacle, Verdict
 from gpuslice.reports.explain.objections import rules_broken
 from gpuslice.reports.explain.partitions import is_partition
 from gpuslice.reports.explain.protections import protection_advice
-from gpuslice.reports.explain.teams import limit_advice, team_advice
+from gpuslice.reports.explain.smaller import size_advice
+from gpuslice.reports.explain.teams import about_limit, as_passing, limit_advice, team_advice
 from gpuslice.reports.opt_in import opt_in_advice
 from gpuslice.scheduling.plan import Protection
 from gpuslice.scheduling.pods import UnboundPod
@@ -42,13 +43,17 @@ def with_reasons(
     members: int = 0,
 ) -> Explanation:
     """Say why the pod was placed on none of `nodes`. A gang lacks room for `members` like it."""
-    snapshot, demand, nodes = dry_run.snapshot, new.demand, sorted(nodes)
+    snapshot, demand, nodes = dry_run.snapshot, new.demand, sorted(nodes, key=naturally)
     pending = new.spec("")
     quota = None if members else dry_run.quota_objection(new)
     at_max = snapshot.scheduler.at_limit(pending)
     if quota or at_max:
-        told = _limited(told, quota, at_max, obstacles_everywhere(dry_run, new, nodes))
+        limit = about_limit(snapshot, pending, at_max) if at_max else ""
+        told = _limited(told, quota, limit, obstacles_everywhere(dry_run, new, nodes))
         told.advice += limit_advice(snapshot, pending, at_max) if at_max and not quota else ()
+        if not members:
+            suitable = [it for it in nodes if not _other_objections(dry_run, new, it)]
+            told.advice += size_advice(dry_run, new, suitable)
         return told
     by_refusal = snapshot.scheduler.refusals(pending, nodes)
     refusals = {node: refusal for refusal, some in by_refusal.items() for node in some}
@@ -84,11 +89,14 @@ def with_reasons(
             groups.setdefault(key, []).append(name)
 
     obstacles = _obstacles(groups)
+    sizes = [] if members else [*size_advice(dry_run, new, only_gpus)]
     advice = [
         *told.advice,
         *(() if members else own_reservations(dry_run, {new.pod.metadata.uid, *new.siblings})),
         *opt_in_advice(snapshot, new.pod, only_gpus),
-        *gpu_advice(snapshot, demand, only_cards, _siblings(dry_run, new), alone=not members),
+        *gpu_advice(
+            snapshot, demand, only_cards, _siblings(dry_run, new), alone=not members, sizes=sizes
+        ),
         *_other_advice(otherwise_fine),
         *_partition_advice(dry_run, new),
         *_eviction_advice(dry_run, new, set(nodes)),
@@ -106,7 +114,7 @@ def with_reasons(
 
 
 def _limited(
-    told: Explanation, quota: str | None, at_max: Refusal | None, obstacles: list[Obstacle]
+    told: Explanation, quota: str | None, at_max: str, obstacles: list[Obstacle]
 ) -> Explanation:
     told = replace(told, obstacles=obstacles, advice=[*told.advice])
     if quota and told.summary == NO_ROOM:
@@ -114,10 +122,10 @@ def _limited(
     elif quota:
         told.advice.append(f"Further pods would be refused: {quota}.")
     if at_max and quota:
-        told.advice.append(f"It would also wait: {at_max.detail}.")
+        told.advice.append(f"It would also wait: {at_max}.")
     elif at_max:
         waits = "waits" if told.summary == NO_ROOM else f"{told.summary}; the rest wait"
-        told.summary = f"{waits}: {at_max.detail}"
+        told.summary = f"{waits}: {at_max}"
     return told
 
 
@@ -146,7 +154,7 @@ def _obstacles(groups: dict[tuple[str, bool], list[str]]) -> list[Obstacle]:
 
 
 def _clause(refusal: Refusal) -> str:
-    return str(refusal).removeprefix("node(s) ")
+    return as_passing(str(refusal).removeprefix("node(s) "))
 
 
 def own_reservations(dry_run: DryRun, uids: Container[str]) -> list[str]:
@@ -196,14 +204,17 @@ def _is_gpu(resource: str) -> bool:
 
 
 def _other_objections(dry_run: DryRun, new: Newcomer, name: str) -> list[str]:
+    tied = [tie.objection for tie in new.ties if name in tie.nodes]
     if not dry_run.objection(new.pod, name):
-        return []
+        return list(dict.fromkeys(tied))
     node, beside = dry_run.snapshot.nodes[name], dry_run.neighbours[name]
+    clash = clash_objection(new.pod, node, beside)
     objections = (
         *(rules_broken(new.pod, node) if dry_run.rules_objection(new.pod, name) else ()),
         *dry_run.totals.lacks(new.pod, name, beside, (), lambda it: not _is_gpu(it)),
-        clash_objection(new.pod, node, beside),
+        clash,
         dry_run.claim_objection(new.pod, name, beside),
+        *(() if clash else tied),
     )
     return list(dict.fromkeys(filter(None, objections)))
 

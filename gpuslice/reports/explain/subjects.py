@@ -15,7 +15,6 @@ from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_status import FullStatus
-from gpuslice.kube.pods import demand_of
 from gpuslice.kube.salvage import decode_object
 from gpuslice.reports.autoscaling.stand_ins import autoscaler_advice
 from gpuslice.reports.base import listed
@@ -31,6 +30,7 @@ from gpuslice.reports.explain.explanation import (
     spots_of,
 )
 from gpuslice.reports.explain.gangs import is_member, try_gang
+from gpuslice.reports.explain.holdups import cause_first, gang_holdup, note_holdups, own_holdup
 from gpuslice.reports.explain.line import waiting_in
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_of, workload_of
 from gpuslice.reports.explain.obstacles import with_reasons
@@ -179,37 +179,45 @@ async def explain_unbound(
     api: Api, dry_run: DryRun, pod: ExplainedPod, *, for_gang: bool = False
 ) -> Explanation:
     """If it fits, it stays in the dry run. `for_gang` asks where all of its gang would go."""
-    if elsewhere := await waits_for_another(api, f"pod {pod.metadata.key}", pod):
-        return elsewhere
-    told = await _try_unbound(api, dry_run, pod, for_gang)
-    if pod.spec.scheduling_gates and told.verdict is not Verdict.REFUSED:
-        own = pod.metadata
-        if why := await queue_objection(api, own, own.namespace, demand_of(pod)):
-            told.advice.insert(0, f"{why}.")
-    if told.verdict is Verdict.DOES_NOT_FIT:
-        told.advice[:0] = await autoscaler_advice(api, pod, dry_run.snapshot.pods.values())
-    return told
-
-
-async def _try_unbound(api: Api, dry_run: DryRun, pod: ExplainedPod, for_gang: bool) -> Explanation:
     subject = f"pod {pod.metadata.key}"
+    if elsewhere := await waits_for_another(api, subject, pod):
+        return elsewhere
     try:
         new = Newcomer(subject, pod, exists=True)
     except RequestError as error:
         return refused(subject, f"can run nowhere: {error}")
-    if is_member(pod):
-        gang = await try_gang(dry_run, members := {pod.metadata.uid: new})
-        shown = members if for_gang else [pod.metadata.uid]
-        own = [gang.placed[uid] for uid in shown if uid in gang.placed]
-        told = outcome(dry_run.snapshot, new, own, len(shown), len(shown))
-        told.asks_for = asked_by([it.pod for it in members.values()])
-        told.evicts = [victim for each in gang.placed.values() for victim in each.victims]
-        return gang.told(replace(told, advice=list(held_back(pod, told))))
-    nodes = list(dry_run.snapshot.nodes)
+    told = await (
+        _try_member(dry_run, new, for_gang) if is_member(pod) else _try_single(api, dry_run, new)
+    )
+    if pod.spec.scheduling_gates:
+        own = pod.metadata
+        if why := await queue_objection(api, own, own.namespace, new.demand):
+            told.advice.insert(0, f"{why}.")
+    if told.verdict is Verdict.DOES_NOT_FIT:
+        told.advice[:0] = await autoscaler_advice(api, pod, dry_run.snapshot.pods.values())
+    return cause_first(new.holdup, told)
+
+
+async def _try_member(dry_run: DryRun, new: Newcomer, for_gang: bool) -> Explanation:
+    gang = await try_gang(dry_run, members := {new.pod.metadata.uid: new})
+    pods = [it.pod for it in members.values()]
+    new.holdup = own_holdup(new.pod) or gang_holdup(pods)
+    shown = members if for_gang else [new.pod.metadata.uid]
+    own = [gang.placed[uid] for uid in shown if uid in gang.placed]
+    told = outcome(dry_run.snapshot, new, own, len(shown), len(shown))
+    told.asks_for = asked_by(pods)
+    told.evicts = [victim for each in gang.placed.values() for victim in each.victims]
+    told.advice += held_back(new.pod, should_start=told.verdict is Verdict.FITS and not new.holdup)
+    return gang.told(told)
+
+
+async def _try_single(api: Api, dry_run: DryRun, new: Newcomer) -> Explanation:
+    pod, nodes = new.pod, list(dry_run.snapshot.nodes)
+    await note_holdups(dry_run, new)
     dry_run.release([pod.metadata.uid])
     placed = await dry_run.place(new, nodes)
     told = outcome(dry_run.snapshot, new, [placed] if placed else [], 1, 1)
-    told = replace(told, advice=list(held_back(pod, told)))
+    told.advice += held_back(pod, should_start=bool(placed and not new.holdup))
     if placed:
         return told
     await dry_run.read_limits(pod.metadata.namespace)

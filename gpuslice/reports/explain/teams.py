@@ -20,6 +20,19 @@ _SLACK = 0.5
 _MOST_COPIES = 10_000
 
 
+def about_limit(snapshot: Snapshot, pod: UnboundPod, refusal: Refusal) -> str:
+    """The scheduler says "at its max" of any team that has too little left."""
+    level = snapshot.scheduler.stopped_at(pod) if refusal.cause is Cause.TEAM_MAX else None
+    if not (level and level.is_max and level.left):
+        return refusal.detail
+    return f"{level.account} has {level.left} left of its max ({level.limit}), and it needs more"
+
+
+def as_passing(text: str) -> str:
+    """The same, where it is not known what is left."""
+    return text.replace(" is at its max (", " would pass its max (")
+
+
 def limit_advice(snapshot: Snapshot, pod: UnboundPod, refusal: Refusal) -> Iterator[str]:
     """For a pod that no team can be charged for, or that is stopped by a limit."""
     if refusal.cause is Cause.NO_TEAM:
@@ -27,7 +40,14 @@ def limit_advice(snapshot: Snapshot, pod: UnboundPod, refusal: Refusal) -> Itera
         return
     level, line = snapshot.scheduler.stopped_at(pod), snapshot.view.teams_of(pod)
     name = level.team if level else line[0]
-    if level and level.is_user:
+    if level and level.is_too_large:
+        limit = f"{'max' if level.is_max else 'min'} of {level.account} ({level.limit})"
+        raised = f"the annotation {names.USER_MAX}" if level.is_user else "the quota"
+        yield (
+            f"By itself it is larger than the {limit}, so waiting does not help. Ask for less, "
+            f"or have {raised} of team {name} raised."
+        )
+    elif level and level.is_user:
         yield (
             f"It starts when that user's other pods end, or the annotation {names.USER_MAX} "
             f"of team {name} is raised."

@@ -12,6 +12,7 @@ from gpuslice.reports.explain.change import Change
 from gpuslice.reports.explain.dry_run import DryRun, Newcomer
 from gpuslice.reports.explain.explanation import Explanation, Verdict, caveats, outcome, refused
 from gpuslice.reports.explain.gangs import counts_as_member, try_gang
+from gpuslice.reports.explain.holdups import own_holdup
 from gpuslice.reports.explain.line import in_line
 from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
@@ -26,14 +27,19 @@ async def settle(
     told, stuck = list[Explanation](), dict[Hashable, Explanation]()
     for gang, members in islice(in_line(dry_run, pods), MAX_TRIED):
         dry_run.release(pod.metadata.uid for pod in members)
-        if gang:
-            # Its gated members are no help to the others.
-            members = [*filter(counts_as_member, members)] or members
+        if gang and any(map(counts_as_member, members)):  # Gated ones are no help to those.
+            told += (_gated(it) for it in members if not counts_as_member(it))
+            members = [*filter(counts_as_member, members)]
         some = (
             await _gang(dry_run, members) if gang else [await _single(dry_run, members[0], stuck)]
         )
         told += map(_with_caveats, [change] * len(members), members, some)
     return told
+
+
+def _gated(pod: ExplainedPod) -> Explanation:
+    subject = f"pod {pod.metadata.key}"
+    return Explanation(subject=subject, verdict=Verdict.DOES_NOT_FIT, summary=own_holdup(pod))
 
 
 async def _single(

@@ -23,6 +23,7 @@ from gpuslice.reports.explain.explanation import (
     refused,
 )
 from gpuslice.reports.explain.groups import Group, try_gangs
+from gpuslice.reports.explain.holdups import cause_first, note_holdups
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject
 from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.operators import notes_on, role_of
@@ -234,14 +235,19 @@ class WorkloadExplainer:
             queue = [Newcomer(title, pod, exists=True) for pod in waiting[:1]] * len(waiting)
         except RequestError as error:
             return refused(title, f"has pods that can run nowhere: {error}")
+        first = Newcomer(title, waiting[0], exists=True) if waiting else group.new
+        if waiting:  # Its ties hold for it alone, and not for its copies.
+            await note_holdups(self._dry_run, first)
         queue += [group.new] * min(group.replicas - len(group.current), MAX_REPLICAS_PLACED)
         rollout = Rollout(self._dry_run, queue[:MAX_REPLICAS_PLACED], group.old)
         await rollout.run(pace)
         placed = [*bound, *rollout.placed]
         told = self._outcome(group, placed, len(bound) + len(rollout.queue))
-        told.advice += held_back(waiting[0], told) if waiting else caveats(group.new.pod)
+        starts = told.verdict is Verdict.FITS and not first.holdup
+        told.advice += held_back(first.pod, should_start=starts) if waiting else caveats(first.pod)
+        holdup = first.holdup and f"has the pod {first.pod.metadata.key}, which {first.holdup}"
         if not rollout.blocked:
-            return told
+            return cause_first(holdup, told)
         if rollout.old:
             told.summary = (
                 f"stalls in its rollout, with {len(placed):,} of {group.replicas:,} new pods"
@@ -249,9 +255,9 @@ class WorkloadExplainer:
             if way_out := await rollout.way_out():
                 self.ways_out.append(way_out)
                 told.advice.insert(0, way_out)
-        return with_reasons(
-            told, self._dry_run, rollout.blocked, list(self._dry_run.snapshot.nodes)
-        )
+        blocked, nodes = rollout.blocked, list(self._dry_run.snapshot.nodes)
+        blocked.holdup, blocked.ties = first.holdup, first.ties if blocked.exists else ()
+        return cause_first(holdup, with_reasons(told, self._dry_run, blocked, nodes))
 
     async def _on_each_node(self, group: Group) -> Explanation:
         dry_run, new, placed, full = self._dry_run, group.new, group.bound, []
