@@ -28,6 +28,7 @@ class _Measured(Report, kw_only=True):
     memory_bytes: int | None
     idle_seconds: int | None
     idle: bool | None
+    over_core: bool
 
 
 class _Use(Report, kw_only=True):
@@ -90,6 +91,7 @@ def _measured(uuid: str, pod: str, uses: list[SliceUse]) -> _Measured:
         memory_bytes=_if_known(sum, (it.used_memory_bytes for it in uses)),
         idle_seconds=_if_known(min, (it.idle_seconds for it in uses)),
         idle=None if idle is None else bool(idle),
+        over_core=any(it.over_core for it in uses),
     )
 
 

@@ -108,7 +108,7 @@ def test_granted_stands_beside_used_and_an_unread_node_is_unknown(gpuslice, serv
         "ml/chat 0.30 30% 25% 20Gi 12Gi -",
         "ml/paused 0.20 20% 0% 8Gi 2Gi -",
     ]
-    assert "Granted 2.00 GPUs in 4 slices Idle 1.00 GPUs in 1 slice" in result.said
+    assert "Granted 2.00 GPUs in 4 slices Idle at least 1.00 GPUs in 1 slice" in result.said
     assert "cannot read b: the API server answered 503: connection refused" in result.said
 
 

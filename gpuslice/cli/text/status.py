@@ -35,7 +35,7 @@ def usage_lines(
 ) -> Iterator[str]:
     if not usage.nodes:
         yield _none_like(wanted) if has_gpus else "No node reports a GPU. Run gpuslice doctor."
-        yield from _teams(usage.teams, screen)
+        yield from _teams(usage, screen)
         yield from _waiting(usage.totals, screen)
         return
     if every_card or usage.totals.cards <= MAX_CARDS_IN_DETAIL:
@@ -43,7 +43,7 @@ def usage_lines(
             yield from _node(node, screen)
     else:
         yield from _by_model(usage, screen)
-    yield from _teams(usage.teams, screen)
+    yield from _teams(usage, screen)
     yield from _totals(usage.totals, screen)
     yield from _reserved(usage.reservations, screen)
 
@@ -60,11 +60,26 @@ def _reserved(reservations: Sequence[Reservation], screen: Screen) -> Iterator[s
         yield from screen.wrap(row, f"{'' if index else 'Reserved':<10}")
 
 
-def _teams(teams: Sequence[TeamUse], screen: Screen) -> Iterator[str]:
+def _teams(usage: Usage, screen: Screen) -> Iterator[str]:
+    teams = usage.teams
+    problems = [
+        *(f"team {it.name} is over its max" for it in teams if any(x.over_max for x in it.limits)),
+        *(f"the quota of team {it.name} has a fault: {it.problem}" for it in teams if it.problem),
+        *usage.quota_faults,
+    ]
     if teams:
         heading = ["TEAM", "COUNTS", "USED", "MIN", "MAX", "BORROWED", "FAIR SHARE"]
         yield from table([heading, *(row for it in teams for row in _rows_of(it))], screen, names=2)
+    yield from _problems(problems, screen)
+    if teams or problems:
         yield ""
+
+
+def _problems(problems: Sequence[str], screen: Screen) -> Iterator[str]:
+    for problem in problems[:MAX_PROBLEMS_LISTED]:
+        yield from screen.wrap(problem, "! ", "red")
+    if len(problems) > MAX_PROBLEMS_LISTED:
+        yield f"! and {len(problems) - MAX_PROBLEMS_LISTED:,} more"
 
 
 def _rows_of(team: TeamUse) -> Iterator[list[str]]:
@@ -141,7 +156,11 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
     yield f"    compute {compute} {card.granted_core:>3}%   memory {memory}"
     for index, pod in enumerate(card.pods):
         parts = (pod.core and f"{pod.core}%", pod.memory_bytes and readable_bytes(pod.memory_bytes))
-        notes = (pod.opportunistic and "opportunistic", pod.offered and "past its idle timeout")
+        notes = (
+            pod.opportunistic and "opportunistic",
+            pod.offered and "past its idle timeout",
+            pod.terminating and "terminating",
+        )
         limit = pod.limit_bytes and f"up to {readable_bytes(pod.limit_bytes)}"
         share = ", ".join(part for part in (*parts, limit, *notes) if part)
         yield f"    {_fill(index, 1, screen)} {screen.text(f'{pod.namespace}/{pod.name}')}  {share}"
@@ -207,10 +226,7 @@ def _by_model(usage: Usage, screen: Screen) -> Iterator[str]:
         for excess in card.over_grant
         if excess.is_a_fault
     ]
-    for problem in problems[:MAX_PROBLEMS_LISTED]:
-        yield from screen.wrap(problem, "! ", "red")
-    if len(problems) > MAX_PROBLEMS_LISTED:
-        yield f"! and {len(problems) - MAX_PROBLEMS_LISTED:,} more"
+    yield from _problems(problems, screen)
     yield screen.text(
         "To see each card, name a node, use a filter (see --help) or add --all.", dim=True
     )

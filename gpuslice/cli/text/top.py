@@ -25,12 +25,21 @@ def top_lines(top: Top, screen: Screen) -> Iterator[str]:
         yield ""
     if total.slices:
         idle = f"{total.idle_gpus:,.2f} GPUs in {counted(total.idle_slices, 'slice')}"
+        if total.unknown_slices:
+            idle = (
+                f"at least {idle}"
+                if total.idle_slices
+                else "unknown, as no slice is known to be so"
+            )
         period = readable_duration(top.idle_after_seconds)
         yield f"Granted   {total.granted_gpus:,.2f} GPUs in {counted(total.slices, 'slice')}"
         sooner = ", or past their timeout" * bool(total.offered_slices)
         yield from screen.wrap(
             f"{idle}, with no compute for {period} or more{sooner}", "Idle      "
         )
+        if over := [it.name for it in top.rows if it.over_core_slices]:
+            beyond = f"{listed(over, 5)}, with more compute in use than a slice was granted"
+            yield from screen.wrap(beyond, "Over      ", "yellow")
         if total.offered_slices:
             offered = counted(total.offered_slices, "slice")
             yield f"On offer  {offered} past the idle timeout, to any pod that waits"

@@ -41,7 +41,7 @@ async def diagnose(api: Api, namespace: str | None, probe: ProbeOptions | None) 
         ("certificate", "The webhook's CA bundle has a valid certificate."): certificate,
         ("webhook", "The webhook answered for a GPU pod sent as a dry run."): webhook,
         ("scheduler", "No Lease is stale, and no pod is stuck in the scheduler."): scheduler,
-        ("agents", "No Device is missing or unreadable, and no agent is down."): agents,
+        ("agents", "No Device is missing or unreadable, and no node or agent is down."): agents,
         ("handover", "No node reports a card that it cannot attach."): hand_over,
         ("hiding", "No pod that asks for no GPU is left in sight of the cards."): hiding,
         ("cards", "No card is unhealthy or cordoned."): nodes.check_cards(snapshot),

@@ -15,10 +15,11 @@ from gpuslice.kube.dra import LEFT_TO_DRIVER
 from gpuslice.kube.nodes import allocatable
 from gpuslice.kube.objects import Node, Pod
 from gpuslice.kube.pods import containers_of, resources_of
-from gpuslice.reports.base import listed
+from gpuslice.reports.base import listed, naturally
 from gpuslice.reports.doctor.findings import Finding, fault, warning
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.reports.status.cards import describe_excess
+from gpuslice.reports.status.closures import why_down
 from gpuslice_reconciler.framework import Hardware, NodeView
 from gpuslice_reconciler.gpu_plugin import GpuPlugin
 from gpuslice_reconciler.settings import SyncSettings
@@ -35,7 +36,7 @@ _RECONCILER_LOG = "Check that the gpuslice-reconciler pods run, and read their l
 
 
 def _gpu_nodes(snapshot: Snapshot) -> Iterator[tuple[str, Node, Inventory]]:
-    for name in sorted(snapshot.devices.keys() & snapshot.nodes.keys()):
+    for name in sorted(snapshot.devices.keys() & snapshot.nodes.keys(), key=naturally):
         if inventory := snapshot.state(name).inventory:
             yield name, snapshot.nodes[name], inventory
 
@@ -76,7 +77,11 @@ def check_agents(snapshot: Snapshot, *, may_be_empty: bool = False) -> Iterator[
     for name, node, inventory in _gpu_nodes(snapshot):
         serves = inventory.served_by_agent and any(gpu.in_service for gpu in inventory.gpus)
         excused = _pausing_label(node) or is_starting(node)
-        if serves and not allocatable(node, names.GPU_SHARED) and not excused:
+        if (down := why_down(node)) and not is_starting(node):
+            yield fault(
+                f"{name} {down}, so its cards take no new pods.", f"kubectl describe node {name}"
+            )
+        elif serves and not allocatable(node, names.GPU_SHARED) and not excused:
             yield fault(f"The agent is not registered with the kubelet of {name}.", _AGENT_LOG)
 
 

@@ -98,6 +98,7 @@ class Sight:
             nodes=[*map(self._node, usage.nodes)],
             teams=[self._team(it) for it in usage.teams if it.name in self.teams],
             reservations=reservations,
+            quota_faults=[it for it in usage.quota_faults if self._is_its_quota(it)],
         )
 
     def metering(self, metering: Metering) -> Metering:
@@ -140,6 +141,10 @@ class Sight:
     def _names_another(self, text: str) -> bool:
         return _HIDDEN in _KEY.sub(self._hide, text)
 
+    def _is_its_quota(self, fault: str) -> bool:
+        """The sentence begins with the quota's kind and key."""
+        return any(fault.partition(" ")[2].startswith(f"{it}/") for it in self.namespaces)
+
     def _key(self, key: str) -> str:
         return key if self.sees(key.partition("/")[0]) else _others(1)
 
@@ -149,6 +154,7 @@ class Sight:
     def _card(self, card: CardUse) -> CardUse:
         return replace(
             card,
+            closed=card.closed and self.text(card.closed),
             note=card.note and self.text(card.note),
             pods=list(self._pods(card.pods)),
             over_grant=[it for it in card.over_grant if self.sees(it.namespace)],

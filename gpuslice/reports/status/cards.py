@@ -1,22 +1,25 @@
 """Who has what of each card, and what is left."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from gpuslice.domain.demand import CardFilter
 from gpuslice.domain.errors import UserError
-from gpuslice.domain.inventory import Enforcement, Excess, Gpu, Mode, Share
+from gpuslice.domain.inventory import NOTHING, Enforcement, Excess, Gpu, Mode, Share
+from gpuslice.domain.kept_room import Kept
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
 from gpuslice.domain.quantity import readable_bytes
-from gpuslice.domain.request import RequestError
+from gpuslice.domain.request import MIN_MEMORY_BYTES, RequestError
 from gpuslice.domain.steps import Steps, finish
 from gpuslice.kube.pods import demand_of, headroom_of
-from gpuslice.reports.base import Report
+from gpuslice.reports.base import Report, naturally
 from gpuslice.reports.snapshot import Snapshot
+from gpuslice.reports.status.closures import card_fault, kept_on, node_fault
 from gpuslice.reports.status.reservations import Reservation, reservations_of
 from gpuslice.reports.status.sizes import PodSizes, Size
-from gpuslice.reports.status.teams import TeamUse, teams_of
+from gpuslice.reports.status.teams import TeamUse, quota_faults, teams_of
 from gpuslice.reports.status.waiting import waits_for_gpu
 
 
@@ -31,6 +34,8 @@ class PodUse(Report, kw_only=True):
     offered: bool = False
     # None if it may use no more than it was granted.
     limit_bytes: int | None = None
+    # It has been deleted, and holds its slice until it has stopped.
+    terminating: bool = False
 
 
 class CardUse(Report, kw_only=True):
@@ -48,7 +53,9 @@ class CardUse(Report, kw_only=True):
     # Neither of these is given to new pods.
     unmanaged_bytes: int
     over_grant: list[Excess]
-    # What a new pod could have. Zero on a card or node that takes none.
+    # Why it takes no new pod, however much of it is not granted.
+    closed: str = ""
+    # What a new pod could have. Zero on a card that is closed.
     free_core: int
     free_memory_bytes: int
     # Whether the free part is too little for every GPU pod now in the cluster.
@@ -97,6 +104,8 @@ class Usage(Report, kw_only=True):
     totals: Totals
     teams: list[TeamUse]
     reservations: list[Reservation]
+    # About the quotas that make no team.
+    quota_faults: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -148,29 +157,28 @@ def usage_of(snapshot: Snapshot, wanted: Selection) -> Usage:
 
 def making_usage(snapshot: Snapshot, wanted: Selection) -> Steps[Usage]:
     sizes, waiting = yield from _workload(snapshot)
-    nodes = []
-    for name in filter(wanted.has_node, sorted(snapshot.devices)):
+    nodes, kept = (
+        [],
+        sorted(reservations_of(snapshot).values(), key=lambda it: (naturally(it.node), it.pod)),
+    )
+    for name in filter(wanted.has_node, sorted(snapshot.devices, key=naturally)):
         yield
         state = snapshot.state(name)
-        fault = _fault(snapshot, state)
-        cards = [card for card in _cards(snapshot, state, sizes, fault) if wanted.has_card(card)]
+        fault, reserved = node_fault(snapshot, state), [it for it in kept if it.node == name]
+        cards = [*filter(wanted.has_card, _cards(snapshot, state, sizes, fault, reserved))]
         if cards or (state.device_fault and wanted.has_unreadable_devices):
             limits = state.inventory.enforcement if state.inventory else Enforcement()
             nodes.append(NodeUse(name=name, fault=fault, enforcement=limits, cards=cards))
+    yield
     teams = teams_of(snapshot, wanted.namespace)
-    kept = [it for it in reservations_of(snapshot).values() if wanted.has_node(it.node)]
-    kept.sort(key=lambda it: (it.node, it.pod))
-    return Usage(nodes=nodes, totals=totals_of(nodes, waiting), teams=teams, reservations=kept)
-
-
-def _fault(snapshot: Snapshot, state: NodeState) -> str:
-    if state.device_fault:
-        return f"its Device cannot be read: {state.device_fault}"
-    if state.name not in snapshot.nodes:
-        return "it has a Device but no Node"
-    if snapshot.nodes[state.name].spec.unschedulable:
-        return "the node is cordoned"
-    return state.allocation_fault
+    yield
+    return Usage(
+        nodes=nodes,
+        totals=totals_of(nodes, waiting),
+        teams=teams,
+        reservations=[it for it in kept if wanted.has_node(it.node)],
+        quota_faults=quota_faults(snapshot, wanted.namespace),
+    )
 
 
 def _workload(snapshot: Snapshot) -> Steps[tuple[PodSizes, int]]:
@@ -187,7 +195,13 @@ def _workload(snapshot: Snapshot) -> Steps[tuple[PodSizes, int]]:
     return PodSizes(sizes), waiting
 
 
-def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> list[CardUse]:
+def _cards(
+    snapshot: Snapshot,
+    node: NodeState,
+    sizes: PodSizes,
+    fault: str,
+    reserved: Sequence[Reservation],
+) -> list[CardUse]:
     pods: dict[str, list[PodUse]] = {}
     for uid, promise in snapshot.view.promises_on(node.name).items():
         pod = snapshot.pods[uid].metadata
@@ -203,13 +217,13 @@ def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> 
                     opportunistic=bool(promise.marks.spare_core),
                     offered=bool(snapshot.view.idle_seconds(uid, snapshot.now)),
                     limit_bytes=share.memory_bytes + more if more else None,
+                    terminating=bool(pod.deletion_timestamp),
                 )
             )
-    cards = []
+    cards, kept = [], [*kept_on(snapshot, node.name)]
     for index, gpu in enumerate(node.gpus):
-        free, used = node.free(index), node.used[index]
-        if fault or not gpu.in_service or free.slots <= 0:
-            free = Share()
+        closed = fault or card_fault(gpu) or _set_aside(gpu, reserved, kept)
+        free, used = NOTHING if closed else _free(node, index, kept), node.used[index]
         cards.append(
             CardUse(
                 uuid=gpu.uuid,
@@ -224,13 +238,30 @@ def _cards(snapshot: Snapshot, node: NodeState, sizes: PodSizes, fault: str) -> 
                 granted_memory_bytes=used.memory_bytes,
                 unmanaged_bytes=gpu.outsiders_bytes,
                 over_grant=list(gpu.over_grant),
+                closed=closed,
                 free_core=max(free.core, 0),
-                free_memory_bytes=max(free.memory_bytes, 0),
+                free_memory_bytes=free.memory_bytes,
                 stranded=free.memory_bytes > 0 and _stranded(node, gpu, free, sizes),
                 pods=pods.get(gpu.uuid, []) + pods.get(minor_key(gpu.minor), []),
             )
         )
     return cards
+
+
+def _set_aside(gpu: Gpu, reserved: Sequence[Reservation], kept: Sequence[Kept]) -> str:
+    if any(gpu.minor in it.minors or not it.minors for it in reserved):
+        return "it is reserved for a pod that waits"
+    return "the node is kept for a pod that waits" * any(it.closes_node for it in kept)
+
+
+def _free(node: NodeState, card: int, kept: Sequence[Kept]) -> Share:
+    """Nothing without a slot and some memory, since every slice takes those."""
+    gpu, free = node.gpus[card], node.free(card)
+    for it in (it for each in kept for it in each.slices if it.uuid == gpu.uuid):
+        free -= Share(it.core, it.memory_bytes, it.slots)
+    # A card of unknown size is sold whole.
+    least = MIN_MEMORY_BYTES if gpu.memory_bytes else 0
+    return free if free.slots > 0 and free.memory_bytes >= least else NOTHING
 
 
 def _stranded(node: NodeState, gpu: Gpu, free: Share, sizes: PodSizes) -> bool:

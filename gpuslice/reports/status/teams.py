@@ -19,6 +19,8 @@ class LimitUse(Report, kw_only=True):
     min: float | None
     max: float | None
     borrowed: float
+    # As after its max was lowered. Its pods go on, and no new one starts.
+    over_max: bool = False
     # The same for people: what is counted, and the four amounts.
     counts: str
     readable: list[str]
@@ -36,6 +38,8 @@ class TeamUse(Report, kw_only=True):
     fair_share_cards: float
     # The mean of what it has borrowed, in which the past counts ever less.
     past_use_cards: float
+    # What is wrong with its quota, and what holds meanwhile.
+    problem: str = ""
 
 
 def teams_of(snapshot: Snapshot, namespace: str | None = None) -> list[TeamUse]:
@@ -47,6 +51,7 @@ def teams_of(snapshot: Snapshot, namespace: str | None = None) -> list[TeamUse]:
         if shown is None or team.quota.name in shown:
             below[team.quota.parent].append(team)
     past = snapshot.view.past_use(snapshot.now).borrowed
+    problems = {it.quota.name: it.problem for it in snapshot.quotas if it.quota}
 
     def subtree(parent: str, depth: int) -> Iterator[TeamUse]:
         for team in below[parent]:
@@ -60,10 +65,17 @@ def teams_of(snapshot: Snapshot, namespace: str | None = None) -> list[TeamUse]:
                 used_cards=_cards(team.used.get(CARDS, 0)),
                 fair_share_cards=_cards(snapshot.fair_shares[quota.name]),
                 past_use_cards=_cards(past.get(quota.name, 0)),
+                problem=problems.get(quota.name, ""),
             )
             yield from subtree(quota.name, depth + 1)
 
     return list(subtree("", 0))
+
+
+def quota_faults(snapshot: Snapshot, namespace: str | None = None) -> list[str]:
+    """Of the quotas that are not in force, and so have no team to show them."""
+    own = (it for it in snapshot.quotas if namespace in (None, it.metadata.namespace))
+    return [f"{it.title}: {it.problem}" for it in own if it.problem and not it.quota]
 
 
 def _cards(percent: float | Fraction) -> float:
@@ -94,6 +106,7 @@ def _limit(team: view.TeamUse, resource: str, unit: Unit, scale: int) -> LimitUs
         min=float(least / scale) if least < BOUNDLESS else None,
         max=None if most is None else float(most / scale),
         borrowed=float(borrowed / scale),
+        over_max=most is not None and used > most,
         counts=str(unit),
         readable=["-" if it is None else _said(unit, it) for it in shown],
     )

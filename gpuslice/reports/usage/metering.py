@@ -17,12 +17,14 @@ from gpuslice.kube.api import KubeError
 from gpuslice.kube.fit.inquiry import paced
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import allocation_of, headroom_of
-from gpuslice.reports.base import Report
+from gpuslice.reports.base import Report, naturally
 from gpuslice.reports.pacing import Pace
 from gpuslice.reports.snapshot import Snapshot
 
 _PREFIX, _METERING = "gpuslice_container_", "gpuslice_agent_metering"
 _UNTRACED = "gpuslice_gpu_memory_untraced_bytes"
+# In percent of a card. A slice that is held to its grant is measured a little above and below it.
+_CORE_NOISE = 5
 # Namespace, pod, container and card.
 _Key = tuple[str, ...]
 _Values = dict[str, float]
@@ -53,6 +55,8 @@ class SliceUse(Report, kw_only=True):
     # Of its pod. One that is `offered` is past its idle timeout, and so counts as idle.
     opportunistic: bool = False
     offered: bool = False
+    # It uses clearly more compute than it was granted. A slice with no grant of that never does.
+    over_core: bool = False
 
 
 class UnreadNode(Report, kw_only=True):
@@ -92,7 +96,7 @@ async def read_metering(
     of the chart's Role gpuslice-use-reader.
     """
     names = snapshot.devices if nodes is None else nodes
-    with_cards = sorted(name for name in names if snapshot.state(name).gpus)
+    with_cards = sorted((name for name in names if snapshot.state(name).gpus), key=naturally)
     answers = await agents.read(snapshot.pods.values(), with_cards)
     return await pace(_metering(snapshot, answers, idle_after))
 
@@ -225,4 +229,5 @@ def _use(
         used_memory_bytes=size,
         idle_seconds=quiet,
         idle=None if quiet is None else quiet >= idle_after,
+        over_core=bool(share.core and core and core > share.core + _CORE_NOISE),
     )

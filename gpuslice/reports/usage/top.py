@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from gpuslice.reports.base import Report
+from gpuslice.reports.base import Report, naturally
 from gpuslice.reports.usage.metering import Metering, SliceUse, UnreadNode, UntracedCard
 
 _NAMES: dict[str, Callable[[SliceUse], str]] = {
@@ -32,6 +32,8 @@ class TopRow(Report, kw_only=True):
     opportunistic_slices: int
     # Those whose pods are past their idle timeout.
     offered_slices: int
+    # Those that use more compute than they were granted.
+    over_core_slices: int = 0
 
 
 class Top(Report, kw_only=True):
@@ -55,7 +57,7 @@ def top_of(
     for each in listed:
         groups.setdefault(_NAMES[by](each), []).append(each)
     rows = [_row(name, slices) for name, slices in groups.items()]
-    rows.sort(key=lambda it: (-it.idle_gpus, -it.granted_gpus, it.name))
+    rows.sort(key=lambda it: (-it.idle_gpus, -it.granted_gpus, naturally(it.name)))
     used = {it.uuid for it in chosen}
     untraced = (it for it in metering.untraced_cards if namespace is None or it.uuid in used)
     return Top(
@@ -87,6 +89,7 @@ def _row(name: str, slices: Sequence[SliceUse]) -> TopRow:
         idle_seconds=min(quiet, default=None) if len(quiet) == len(slices) else None,
         opportunistic_slices=sum(it.opportunistic for it in slices),
         offered_slices=sum(it.offered for it in slices),
+        over_core_slices=sum(it.over_core for it in slices),
     )
 
 
