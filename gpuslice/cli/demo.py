@@ -118,7 +118,7 @@ def _place(plane: "ControlPlane", example: "Example") -> tuple[str, str]:
 def _stay_up(plane: "ControlPlane", url: str, browser: webbrowser.BaseBrowser | None) -> None:
     """Explain each pod that the user adds, since none starts and prints its own card."""
     from gpuslice.cli.explain import explain
-    from gpuslice.sim.demo import decided_gpu_pods
+    from gpuslice.sim.demo import decided_gpu_pods, end_processes
 
     shown = decided_gpu_pods(plane.admin)
     programs = os.pathsep.join([str(plane.binaries), sysconfig.get_path("scripts")])
@@ -139,6 +139,8 @@ def _stay_up(plane: "ControlPlane", url: str, browser: webbrowser.BaseBrowser | 
         while True:
             time.sleep(0.5)
             decided = decided_gpu_pods(plane.admin)
+            if shown - decided:
+                end_processes(plane, {uid for _, _, uid, _ in decided})
             for namespace, name, *_ in sorted(decided - shown):
                 typer.echo(f"\n$ gpuslice explain {name} -n {namespace}")
                 try:

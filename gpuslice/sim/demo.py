@@ -1,7 +1,7 @@
 """The demo's cluster and pods. Only the cards are simulated, and no kubelet runs."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -102,6 +102,12 @@ def seem_to_run(plane: ControlPlane) -> None:
     for node in CARDS:
         there = (it for it in EXAMPLES if pods[it.name]["spec"].get("nodeName") == node)
         SeemingUse(plane, node).show([(pods[it.name], *it.use) for it in there])
+
+
+def end_processes(plane: ControlPlane, remaining_uids: Container[str]) -> None:
+    """Otherwise a deleted example would keep its memory, outside any slice."""
+    for node in CARDS:
+        SeemingUse(plane, node).end_all_but(remaining_uids)
 
 
 def is_measured(admin: Admin) -> bool:

@@ -6,7 +6,7 @@ checkpoint that are written here as a kubelet would write them.
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from gpuslice.domain import names
@@ -53,6 +53,7 @@ class SeemingUse:
                 ).hexdigest()
                 (self._proc / str(pid)).mkdir(exist_ok=True)
                 (self._proc / str(pid) / "cgroup").write_text(f"0::/kubepods/{identity}\n")
+                (self._proc / str(pid) / "pod").write_text(metadata["uid"])
                 statuses.append({"name": grant.container, "containerID": f"simulated://{identity}"})
                 process = {"pid": pid, "corePercent": core, "memoryBytes": int(gibibytes * GI)}
                 for piece in grant.slices:
@@ -61,6 +62,14 @@ class SeemingUse:
             self._admin.patch(PODS.path(metadata["name"], metadata["namespace"], "status"), status)
         _replace(self._kubelet.checkpoint, encode_checkpoint(entries))
         self._write([{"minor": it["minor"], "processes": processes[it["id"]]} for it in cards])
+
+    def end_all_but(self, uids: Container[str]) -> None:
+        """End the processes of the other pods, as a kubelet does when a pod is deleted."""
+        cards = json.loads(self._conditions.read_bytes())["cards"]
+        pids = {int(it.name) for it in self._proc.iterdir() if (it / "pod").read_text() in uids}
+        for card in cards:
+            card["processes"] = [it for it in card["processes"] if it["pid"] in pids]
+        self._write(cards)
 
     def _write(self, cards: Sequence[Object]) -> None:
         _replace(self._conditions, json.dumps({"version": 1, "cards": cards}).encode())
