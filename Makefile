@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint histories chaos test-image
+.PHONY: demo test lint docs histories chaos test-image
 demo: $(VENV)/.installed
 	$(BIN)/gpuslice demo $(ARGS)
 
@@ -27,6 +27,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs serve
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "gpuslice needs Python 3.11 or later; pass PYTHON=python3.11")'

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,7 +16,7 @@ import httpx
 import pytest
 
 from gpuslice.sim.cluster import Child
-from tests.docs.pages import PAGES, blocks
+from tests.docs import tutorial
 from tests.support.browser import chromium, find_chromium
 
 CHECKOUT = Path(__file__).parents[2]
@@ -31,8 +32,21 @@ def processes_naming(text):
     return found
 
 
+def follow_the_tutorial(run, directory):
+    for name, text in tutorial.FILES.items():
+        (directory / name).write_text(text)
+    assert len(tutorial.STEPS) > 10
+    for step in tutorial.STEPS:
+        # A reader types more slowly than the scheduler and the agents act.
+        deadline = time.monotonic() + (60 if step.only_reads else 0)
+        while not step.shows(output := run(step.command)):
+            assert time.monotonic() < deadline, f"docs/tutorial.md: $ {step.command}\n{output}"
+
+
 @pytest.mark.cluster
-def test_the_demo_runs_from_a_wheel_and_cleans_up_on_ctrl_c(tmp_path, monkeypatch):
+def test_the_demo_runs_from_a_wheel_as_the_tutorial_says_and_cleans_up_on_ctrl_c(
+    tmp_path, monkeypatch
+):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -54,16 +68,16 @@ def test_the_demo_runs_from_a_wheel_and_cleans_up_on_ctrl_c(tmp_path, monkeypatc
         assert "default/ranker 25%, 3.7Gi, past its idle timeout" in said
         exports = "\n".join(re.findall("export .*", demo.output()))
 
-        def in_another_terminal(line, stdin=""):
+        def in_another_terminal(line):
             shell = ["/bin/sh", "-ec", f"{exports}\n{line}"]
             bare = {"HOME": str(tmp_path), "PATH": os.defpath}
-            return subprocess.check_output(shell, input=stdin, env=bare, text=True)
+            bare["PYTHONPATH"] = environment["PYTHONPATH"]
+            return subprocess.check_output(shell, cwd=tmp_path, env=bare, text=True)
 
         assert "too-big" in in_another_terminal("kubectl get pods -o wide")
-        in_another_terminal("kubectl apply -f -", blocks("yaml", PAGES[CHECKOUT / "README.md"])[0])
+        follow_the_tutorial(in_another_terminal, tmp_path)
         card = r"(?s)explain first.*30% of the compute on gpu-\d"
         demo.wait_until(lambda: re.search(card, demo.output()))
-        assert "default/first" in in_another_terminal("gpuslice status")
         url = re.search(r"page is at (\S+)", said)[1]
         if find_chromium():  # The page's own tests fail in CI if there is none.
             with chromium() as browser:

@@ -8,6 +8,7 @@ from tests.support import kinds
 from tests.support.cluster import PODS
 
 EXAMPLES = [each for block in blocks("yaml") for each in yaml.safe_load_all(block)]
+PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 
 
 def as_pod(name, example):
@@ -32,6 +33,8 @@ def test_the_example_pods_get_a_slice(stack):
     stack.admin.patch(
         "/api/v1/nodes/node/status", {"status": {"capacity": tokens, "allocatable": tokens}}
     )
+    for each in (it for it in EXAMPLES if it.get("kind") == "PriorityClass"):
+        stack.admin.apply(PRIORITY_CLASSES, each)
     pods = [pod for at, each in enumerate(EXAMPLES) if (pod := as_pod(f"excerpt-{at}", each))]
     assert len(pods) >= 4
     for pod in pods:
@@ -41,7 +44,7 @@ def test_the_example_pods_get_a_slice(stack):
 
 
 def test_the_other_example_objects_are_accepted(control_plane):
-    others = [each for each in EXAMPLES if each.get("kind", "Pod") != "Pod"]
+    others = [each for each in EXAMPLES if each.get("kind", "Pod") not in ("Pod", "PriorityClass")]
     assert others
     kinds.install(control_plane.admin, kinds.ELASTIC, "ElasticQuota")
     kinds.install(control_plane.admin, kinds.TREE, "ElasticQuota")

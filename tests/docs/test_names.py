@@ -8,6 +8,7 @@ import yaml
 from gpuslice.cli import app
 from tests.docs.pages import CHECKOUT, MANUAL, PAGES, blocks, quoted, section
 
+CHANGELOG = CHECKOUT / "CHANGELOG.md"
 FLAG = r"(?<![\w-])--[a-z][a-z-]*"
 COMMANDS = {
     name: {flag for each in command.params for flag in each.opts if flag.startswith("--")}
@@ -22,18 +23,19 @@ def anchors(text):
 
 def test_every_link_leads_somewhere():
     broken = []
-    for page, text in PAGES.items():
+    for page, text in (PAGES | {CHANGELOG: CHANGELOG.read_text()}).items():
         for link in re.findall(r"\]\((?!https:)([^)]+)\)", text):
             file, _, anchor = link.partition("#")
             target = (page.parent / file).resolve() if file else page
-            if not target.exists() or (anchor and anchor not in anchors(PAGES[target])):
+            if not target.exists() or (anchor and anchor not in anchors(target.read_text())):
                 broken.append(f"{page.name}: {link}")
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    readme, *manual = PAGES
-    assert [page.name for page in manual if f"(docs/{page.name})" not in PAGES[readme]] == []
+def test_the_index_lists_every_page():
+    index = PAGES[CHECKOUT / "docs" / "README.md"]
+    names = {page.name for page in PAGES} - {"README.md"}
+    assert {name for name in names if f"]({name}) |" not in index} == set()
 
 
 def test_every_command_and_flag_is_documented():

@@ -1,6 +1,6 @@
 """What real operators wrote, cut down to what scheduling reads, and played to the core again.
 
-docs/operators.md names the versions. At each pause, a file counts the bound pods of each job.
+docs/tested.md names the versions. At each pause, a file counts the bound pods of each job.
 The workloads' deletions were not recorded. Each is written in where its pods begin to go for good.
 """
 
