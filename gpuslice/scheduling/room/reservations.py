@@ -33,7 +33,6 @@ _STEPS = 750
 @dataclass
 class _Reservation:
     promise: Promise
-    began: float
     deadline: float
     # The fewest pods that have been in its way.
     blockers: int
@@ -95,7 +94,7 @@ class Reservations:
         promise = replace(promise, charged=False)
         self._ledger.put(uid, promise)
         self._singles[uid] = _Reservation(
-            promise, now, now + RESERVATION_SECONDS, self._blockers(promise)
+            promise, now + RESERVATION_SECONDS, self._blockers(promise)
         )
         if len(self._singles) > self._limit:
             self.end(max(self._singles, key=lambda it: self._pods[it].rank))
@@ -133,9 +132,7 @@ class Reservations:
         self._given_up = {uid: it for uid, it in self._given_up.items() if now < it[1]}
         for uid, reservation in list(self._singles.items()):
             if (blockers := self._blockers(reservation.promise)) < reservation.blockers:
-                # The fewer are left, the longer until the next ends, and the more there is to lose.
-                patience = max(2 * (now - reservation.began), RESERVATION_SECONDS)
-                reservation.blockers, reservation.deadline = blockers, now + patience
+                reservation.blockers, reservation.deadline = blockers, now + RESERVATION_SECONDS
             if now >= reservation.deadline:
                 self._given_up[uid] = reservation.promise.node, now + RESERVATION_SECONDS
                 self._pods[uid].short_since = now

@@ -22,7 +22,7 @@ from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.case import Case, Ground, Rule
 from gpuslice.scheduling.room.relocator import Relocator
 from gpuslice.scheduling.state.books import Books
-from gpuslice.scheduling.teams.claims import Giver, givers, over_share
+from gpuslice.scheduling.teams.claims import Giver, givers
 from gpuslice.scheduling.teams.standing import Standing, standing_of
 from gpuslice.scheduling.teams.team import Team, Total
 
@@ -175,23 +175,13 @@ class Move(Rule):
 
 
 class Reserve(Rule):
-    """A pod that has waited lets others end by themselves. A gang waits for none more urgent.
-
-    A single pod waits for teams that are over their share first. Its own would gain nothing.
-    """
-
-    def prepare(self, case: Case) -> Steps[None]:
-        yield from ()
-        is_single = case.team and not case.lead.spec.membership
-        found = over_share(case.books, case.team, case.cards) if case.team and is_single else ()
-        self._over_share = {team for it in found for team in it.subtree()}
+    """A pod that has waited lets others end by themselves. A gang waits for none more urgent."""
 
     def judge(self, case: Case, uid: str, promise: Promise) -> Ground | Protection | None:
         more_urgent = promise.priority > case.lead.spec.priority
         if more_urgent and case.lead.spec.membership:
             return None
-        is_due = case.books.teams.of(promise) in self._over_share
-        return Ground(None, (uid in case.books.ledger.leaving, not is_due))
+        return Ground(None, (uid in case.books.ledger.leaving,))
 
 
 def rules_for(remedy: Remedy, books: Books) -> Sequence[Rule]:

@@ -64,19 +64,6 @@ def givers(books: Books, team: Team, cards: float, since: float, now: float) -> 
                 yield Giver(theirs, excess, only_young)
 
 
-def over_share(books: Books, team: Team, cards: float) -> Iterator[Team]:
-    """Those that would still come after the team in line if half of these cards changed hands."""
-    fairness = books.fairness
-
-    def load(it: Team, more: float) -> float:
-        borrowed = max(fairness.borrowed(it, Total.STAYING) + more, 0)
-        return borrowed and (borrowed + fairness.debt(it)) / fairness.terms(it).weight
-
-    for ours in team.line:
-        siblings = ours.parent.children if ours.parent else books.teams.top
-        yield from (it for it in siblings if load(it, -cards / 2) > load(ours, cards / 2))
-
-
 def note_giving_back(books: Books, claimant: UnboundPod, now: float) -> None:
     if team := books.teams.of(claimant):
         books.rebalanced[team.quota.name] = now, _last_gain(books, team, now)
