@@ -59,6 +59,12 @@ reconciler:
   resources:
     requests: {cpu: 50m, memory: 192Mi}
 
+# Writes a GpuReport in each namespace, from which its users' explain, status, top and usage answer.
+reporter:
+  enabled: true
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
 agent:
   enabled: true # Turn off where koordlet publishes every Device.
   nodeSelector:

@@ -10,7 +10,7 @@ from tests.support.wait import eventually
 NAMESPACE = "kube-system"
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
 ACCOUNTS = {"extender": "scheduler", "scheduler": "scheduler"} | {
-    name: name for name in ("webhook", "reconciler", "agent")
+    name: name for name in ("webhook", "reconciler", "reporter", "agent")
 }
 
 _POLICIES = (

@@ -19,6 +19,7 @@ from gpuslice.cli import (
     mps_daemon,
     node_template,
     reconciler,
+    reporter,
     resize,
     scheduler_config,
     simulate,
@@ -59,6 +60,7 @@ app.command()(scheduler_config.scheduler_config)
 app.command()(extender.extender)
 app.command()(webhook.webhook)
 app.command()(reconciler.reconciler)
+app.command()(reporter.reporter)
 app.command()(agent.agent)
 app.command()(mps_daemon.mps_daemon)
 

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from gpuslice.reports.snapshot import Snapshot
     from gpuslice.reports.status.cards import Usage
 
+# Between two looks at a GpuReport.
+_POLL_SECONDS = 3
+
 
 def status(
     nodes: Annotated[
@@ -33,42 +36,68 @@ def status(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Show each card, its pods, and what is still free."""
+    """Show each card, its pods, and what is still free.
+
+    With the rights of one namespace, show its cards and its team, and what would start now.
+    """
+    import asyncio
+    import dataclasses
+
     from rich.console import Console
 
     from gpuslice.cli.output import show
+    from gpuslice.cli.text.prospects import with_prospect_lines
     from gpuslice.cli.text.status import usage_lines
     from gpuslice.domain.text import printable
+    from gpuslice.reports.own import reading
     from gpuslice.reports.snapshot import PAST_USE, follow_snapshots, read_snapshot
     from gpuslice.reports.status.cards import Selection, usage_of
     from gpuslice.runtime.logs import configure_logging
 
     wanted = Selection(tuple(nodes or ()), model, namespace, free, unhealthy)
     console = Console()
-    shown: list[Usage] = []
+    shown: list[object] = []
 
-    def draw(snapshot: "Snapshot") -> None:
-        usage = usage_of(snapshot, wanted)
-        if [usage] == shown:
+    def draw(usage: "Usage", chosen: Selection, *, has_gpus: bool) -> None:
+        if [news := reading.without_age(usage)] == shown:
             return
         if watch and output is Format.TEXT and console.is_terminal:
             console.clear()
         elif shown and output is not Format.JSON:
             typer.echo("---")
-        shown[:] = [usage]
-        has_gpus = any(snapshot.state(name).gpus for name in snapshot.devices)
-        lines = partial(usage_lines, every_card=every_card, wanted=wanted, has_gpus=has_gpus)
-        show(usage, output, lines)
+        shown[:] = [news]
+        lines = partial(usage_lines, every_card=every_card, wanted=chosen, has_gpus=has_gpus)
+        show(usage, output, partial(with_prospect_lines, lines))
 
-    async def report(api: "Api") -> None:
+    async def report_whole(api: "Api") -> None:
         snapshot = await read_snapshot(api)
         wanted.require_nodes(snapshot)
-        draw(snapshot)
+        waits = await reading.recent_waits(api, snapshot, namespace) if namespace else []
+
+        def draw_whole(snapshot: "Snapshot") -> None:
+            usage = usage_of(snapshot, wanted)
+            if namespace:
+                usage = reading.with_offers(usage, snapshot, namespace, waits)
+            has_gpus = any(snapshot.state(name).gpus for name in snapshot.devices)
+            draw(usage, wanted, has_gpus=has_gpus)
+
+        draw_whole(snapshot)
         if snapshot.past_use_fault or PAST_USE in snapshot.forbidden:
             why = printable(snapshot.past_use_fault) or f"you may not list {PAST_USE}"
             typer.echo(f"gpuslice: the fair shares leave out the past, as {why}", err=True)
         if watch:
             configure_logging("warning")
-            await follow_snapshots(api, draw)
+            await follow_snapshots(api, draw_whole)
 
-    ask_cluster(report, kubeconfig, context)
+    async def report_own(api: "Api") -> None:
+        own = namespace or api.namespace
+        chosen = dataclasses.replace(wanted, namespace=own)
+        while True:
+            draw(
+                reading.usage_in(await reading.read_report(api, own), chosen), chosen, has_gpus=True
+            )
+            if not watch:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+    ask_cluster(partial(reading.whole_or_own, report_whole, report_own), kubeconfig, context)

@@ -1,4 +1,5 @@
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -39,6 +40,7 @@ def top(
     from gpuslice.domain.duration import parse_duration
     from gpuslice.domain.errors import UserError
     from gpuslice.kube.agents import Agents
+    from gpuslice.reports.own.reading import metering_in, notes_on, read_report, whole_or_own
     from gpuslice.reports.snapshot import read_snapshot
     from gpuslice.reports.status.cards import Selection
     from gpuslice.reports.usage.metering import read_metering
@@ -48,7 +50,7 @@ def top(
         raise UserError("--idle-after must be at least 1s")
     wanted = Selection(tuple(nodes or ()))
 
-    async def read(api: "Api") -> "Metering":
+    async def read_whole(api: "Api") -> "tuple[Metering, list[str]]":
         snapshot = await read_snapshot(api)
         wanted.require_nodes(snapshot)
         used = {
@@ -57,7 +59,13 @@ def top(
             if namespace in (None, pod.metadata.namespace)
         }
         asked = [name for name in snapshot.devices if name in used and wanted.has_node(name)]
-        return await read_metering(Agents(api), snapshot, nodes=asked, idle_after=seconds)
+        return await read_metering(Agents(api), snapshot, nodes=asked, idle_after=seconds), []
 
-    metering = ask_cluster(read, kubeconfig, context)
+    async def read_own(api: "Api") -> "tuple[Metering, list[str]]":
+        report = await read_report(api, namespace or api.namespace)
+        return metering_in(report, wanted, seconds), notes_on(report)
+
+    metering, notes = ask_cluster(partial(whole_or_own, read_whole, read_own), kubeconfig, context)
     show(top_of(metering, by.value, seconds, namespace, idle), output, top_lines)
+    for note in notes:
+        typer.echo(f"gpuslice: {note}", err=True)

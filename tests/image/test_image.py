@@ -92,7 +92,7 @@ def test_the_chart_runs_from_the_image(stack, kubelet, socket_dir, tmp_path):
     assert (seen[names.VISIBLE_DEVICES_ENV], seen[names.CORE_PERCENT_ENV]) == (card, "30")
     pods = admin.list("/api/v1/namespaces/gpuslice/pods")
     statuses = [each for pod in pods for each in pod["status"]["containerStatuses"]]
-    assert [(each["ready"], each["restartCount"]) for each in statuses] == [(True, 0)] * 4
+    assert [(each["ready"], each["restartCount"]) for each in statuses] == [(True, 0)] * 5
 
     stack.delete("share")
     helm("uninstall", *release, "--timeout=10m", timeout=660)

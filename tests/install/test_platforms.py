@@ -62,7 +62,7 @@ def test_under_gkes_quota_rule_beside_koordinator_and_through_a_driver_upgrade(c
     def label(key, value):
         admin.patch(f"{NODES}/n", {"metadata": {"labels": {f"nvidia.com/gpu.deploy.{key}": value}}})
 
-    wanted = {"agent", "library", "scheduler", "webhook", "reconciler"}
+    wanted = {"agent", "library", "scheduler", "webhook", "reconciler", "reporter"}
     eventually(lambda: components() == wanted, 60)
     for key in ("client", "operator-validator"):
         path = f"{NAMESPACES}/gpuslice/pods/{eventually(agent_pod)}"

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from gpuslice.cli.output import Screen
+from gpuslice.cli.text.prospects import outlook_sections
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.explanation import Explanation, Verdict
 from gpuslice.reports.explain.subjects import Answer
+from gpuslice.reports.own.prospects import Outlook
 
 MAX_ROWS_SHOWN = 10
 # Of the pods that a change leaves without room.
@@ -62,6 +64,8 @@ def _lines(told: Explanation, screen: Screen) -> Iterator[str]:
         "Why": _first([it.sentence for it in told.obstacles]),
         "Help": told.advice,
     }
+    if isinstance(told, Outlook):
+        sections |= outlook_sections(told)
     for title, rows in sections.items():
         for index, row in enumerate(rows):
             yield from screen.wrap(row, f"  {'' if index else title:<11}")

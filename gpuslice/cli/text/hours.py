@@ -14,7 +14,9 @@ MAX_LISTED = 10
 _PRICED = ("BILLED", "COST", "IDLE COST")
 
 
-def hours_lines(hours: Hours, screen: Screen, *, only_suggestions: bool) -> Iterator[str]:
+def hours_lines(
+    hours: Hours, screen: Screen, *, only_suggestions: bool, suggests: bool = True
+) -> Iterator[str]:
     first = ", the first data in Prometheus," if hours.since_first_data else ""
     yield from screen.wrap(f"GPU-hours from {hours.since}{first} to {hours.until}")
     yield ""
@@ -26,7 +28,7 @@ def hours_lines(hours: Hours, screen: Screen, *, only_suggestions: bool) -> Iter
         rows = [_cells(it.name or "(none)", it) for it in hours.rows]
         yield from table([heading, *rows, _cells("(total)", hours.total)], screen)
         yield ""
-    if hours.rows:
+    if hours.rows and suggests:
         yield from _suggestions(hours, screen, None if only_suggestions else MAX_LISTED)
     for note in notes_on(hours):
         yield from screen.wrap(note, "! ", "yellow")

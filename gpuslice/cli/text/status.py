@@ -10,6 +10,7 @@ from gpuslice.cli.text.table import table
 from gpuslice.domain.inventory import Control, Enforcement
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.team_quota import CARDS
+from gpuslice.domain.text import printable
 from gpuslice.reports.base import counted
 from gpuslice.reports.status.cards import (
     CardUse,
@@ -99,6 +100,8 @@ def _none_like(wanted: Selection) -> str:
         return "No card has room for a slice."
     if wanted == Selection(unhealthy=True):
         return "No card is unhealthy or cordoned."
+    if wanted.namespace and wanted == Selection(namespace=wanted.namespace):
+        return f"No pod of namespace {printable(wanted.namespace)} has a card."
     return "No card matches."
 
 
@@ -163,7 +166,8 @@ def _card(card: CardUse, screen: Screen) -> Iterator[str]:
         )
         limit = pod.limit_bytes and f"up to {readable_bytes(pod.limit_bytes)}"
         share = ", ".join(part for part in (*parts, limit, *notes) if part)
-        yield f"    {_fill(index, 1, screen)} {screen.text(f'{pod.namespace}/{pod.name}')}  {share}"
+        who = f"{pod.namespace}/{pod.name}" if pod.namespace else pod.name
+        yield f"    {_fill(index, 1, screen)} {screen.text(who)}  {share}"
     for excess in card.over_grant:
         yield from screen.wrap(describe_excess(excess), "    ! ", "yellow")
     if card.unmanaged_bytes:

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from gpuslice.domain.errors import UserError
@@ -14,7 +14,6 @@ from gpuslice.kube import resources
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.autoscalers import is_stand_in
 from gpuslice.kube.objects import Pod
-from gpuslice.kube.pod_status import FullStatus
 from gpuslice.kube.salvage import decode_object
 from gpuslice.reports.autoscaling.stand_ins import autoscaler_advice
 from gpuslice.reports.base import listed
@@ -40,6 +39,7 @@ from gpuslice.reports.explain.what_if import settle
 from gpuslice.reports.explain.workloads import WorkloadExplainer
 from gpuslice.reports.history import last_eviction
 from gpuslice.reports.moves.plans import move_advice
+from gpuslice.reports.own.reading import with_prospects
 from gpuslice.reports.snapshot import Snapshot, read_snapshot
 from gpuslice.scheduling.plan import Protection
 from gpuslice_extender.webhook.kueue import queue_objection
@@ -67,10 +67,6 @@ class Answer:
     explanations: list[Explanation]
     # Sentences about what was assumed, and what got no explanation.
     skipped: list[str] = field(default_factory=list)
-
-
-class _BoundPod(Pod):
-    status: FullStatus = msgspec.field(default_factory=FullStatus)
 
 
 async def explain_change(api: Api, change: Change) -> Answer:
@@ -128,26 +124,40 @@ async def _explain_workloads(
 
 
 async def explain_named(api: Api, reference: str, namespace: str, change: Change) -> Answer:
-    """`reference` is NAME, KIND/NAME or NAMESPACE/NAME."""
+    found = await find_subject(api, reference, namespace)
+    if isinstance(found, Explanation):
+        return Answer([found])
+    if isinstance(found, bytes):
+        return Answer([await _explain_pod(api, found, change)], change.assumptions)
+    return await _explain_workloads(api, Manifest([found]), namespace, change, live=True)
+
+
+async def find_subject(
+    api: Api, reference: str, namespace: str
+) -> bytes | WorkloadObject | Explanation:
+    """A pod's JSON, a workload, or why a pod is gone, for NAME, KIND/NAME or NAMESPACE/NAME."""
     prefix, _, name = reference.rpartition("/")
     if not name:
         raise UserError("the name of the pod is empty")
     own = namespace if not prefix or prefix.lower() in _POD_NAMES else prefix.lower()
     resource = _KINDS.get(prefix.lower())
     # A namespace may well be called "jobs".
-    body = None if resource and "." in prefix else await api.find(resources.PODS, name, own)
-    if body is not None:
-        return Answer([await _explain_pod(api, body, change)], change.assumptions)
+    try:
+        if not (resource and "." in prefix) and (body := await api.find(resources.PODS, name, own)):
+            return body
+    except ApiError as error:
+        if not (resource and error.status == 403):
+            raise
     if resource is None:
         if gone := await last_eviction(api, own, name):
             subject = f"pod {own}/{name}"
             summary = f"is gone ({gone.reason}): at {gone.time} it was {gone.message}"
-            return Answer([Explanation(subject=subject, verdict=Verdict.EVICTED, summary=summary)])
+            return Explanation(subject=subject, verdict=Verdict.EVICTED, summary=summary)
         raise UserError(f"namespace {own} has no pod {name}")
     workload = await _find_workload(api, resource, name, namespace)
     if workload is None:
         raise UserError(f"namespace {namespace} has no {resource.plural[:-1]} {name}")
-    return await _explain_workloads(api, Manifest([workload]), namespace, change, live=True)
+    return workload
 
 
 async def _find_workload(
@@ -163,11 +173,10 @@ async def _explain_pod(api: Api, body: bytes, change: Change) -> Explanation:
     if is_stand_in(pod):
         return refused(subject, "is a stand-in: it asks an autoscaler for a node, and never runs")
     if pod.spec.node_name and pod.spec.node_name not in change.without:
-        bound = decode_object(body, _BoundPod)
-        return _about_bound(subject, bound, await read_snapshot(api))
+        return _about_bound(pod, await read_snapshot(api))
     dry_run = await _read_changed(api, change, lambda it: it.metadata.uid == pod.metadata.uid)
     if not change:
-        return await explain_unbound(api, dry_run, pod)
+        return await with_prospects(api, dry_run, pod, partial(explain_unbound, api, dry_run, pod))
     if elsewhere := await waits_for_another(api, subject, pod):
         return elsewhere
     if pod.spec.node_name and pod.metadata.uid not in change.displaced:
@@ -240,7 +249,8 @@ async def _rollout_advice(api: Api, dry_run: DryRun, pod: ExplainedPod) -> list[
     return explainer.ways_out
 
 
-def _about_bound(subject: str, pod: _BoundPod, snapshot: Snapshot) -> Explanation:
+def as_bound(pod: ExplainedPod) -> Explanation:
+    """What the pod itself tells."""
     node, status = pod.spec.node_name, pod.status
     notes = [f"The kubelet says: {status.message}"] if status.message else []
     notes += [
@@ -248,16 +258,18 @@ def _about_bound(subject: str, pod: _BoundPod, snapshot: Snapshot) -> Explanatio
         for each in (*status.init_container_statuses, *status.container_statuses)
         if (waiting := each.state.waiting)
     ]
+    summary = f"is bound to {node} ({status.phase or 'Pending'})"
+    subject = f"pod {pod.metadata.key}"
+    return Explanation(subject=subject, verdict=Verdict.BOUND, summary=summary, advice=notes)
+
+
+def _about_bound(pod: ExplainedPod, snapshot: Snapshot) -> Explanation:
+    told, node = as_bound(pod), pod.spec.node_name
+    notes = told.advice
     if pod.metadata.uid in snapshot.view.overdue(snapshot.now):
         notes.append(f"It {Protection.OVERDUE.value}, so no plan counts on its room.")
     footprint = snapshot.view.footprints_on(node).get(pod.metadata.uid)
     if footprint and footprint.fault:
         cause = footprint.fault.removeprefix(f"pod {pod.metadata.key}: ")
         notes.append(f"Delete it, because it keeps new GPU pods off its node: {cause}")
-    return Explanation(
-        subject=subject,
-        verdict=Verdict.BOUND,
-        summary=f"is bound to {node} ({status.phase or 'Pending'})",
-        placements=spots_of(snapshot, node, pod.metadata.uid),
-        advice=notes,
-    )
+    return replace(told, placements=spots_of(snapshot, node, pod.metadata.uid))

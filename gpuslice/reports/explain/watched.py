@@ -19,12 +19,19 @@ from gpuslice_extender.webhook.installed import installed_patience
 
 
 class ClusterWatch:
-    def __init__(self, api: Api, on_change: Callable[[], None], pace: Pace = paced) -> None:
+    def __init__(
+        self,
+        api: Api,
+        on_change: Callable[[], None],
+        pace: Pace = paced,
+        on_pod: Callable[[str], None] | None = None,
+    ) -> None:
+        """`on_pod` is given the key of a pod that changes, in place of `on_change`."""
         self._api, self._pace = api, pace
         self._nodes = Store(api, NODES, Node, lambda _: on_change())
         self._devices = Store(api, DEVICES, Device, lambda _: on_change())
         self._pods = Store(
-            api, PODS, ExplainedPod, lambda _: on_change(), field_selector=UNFINISHED
+            api, PODS, ExplainedPod, on_pod or (lambda _: on_change()), field_selector=UNFINISHED
         )
         self._stores = self._nodes, self._devices, self._pods
         self._teams = TeamWatch(api, on_change)
