@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
+import structlog
+
 from gpuslice.domain import names
 from gpuslice.domain.cause import Cause
 from gpuslice.domain.reasons import Reason
-from gpuslice.kube.api import Api, KubeError
+from gpuslice.kube.api import Api, ApiError, KubeError
 from gpuslice.kube.events import EventRecorder
 from gpuslice.kube.evictions import Evictor
 from gpuslice.kube.feed import metadata_of
@@ -39,6 +41,8 @@ _WHOM = {
     Reason.IDLE: "past their idle timeout",
     Reason.DISPLACED: "labelled as opportunistic",
 }
+
+log = structlog.get_logger()
 
 
 class Executor:
@@ -71,7 +75,13 @@ class Executor:
                     if helped := await self.carry_out(found):
                         break
         except KubeError as error:
-            self._events.warn("Pod", metadata_of(pod), "PreemptionFailed", str(error))
+            # The error may name a pod or a budget of another namespace.
+            log.warning("no room made", pod=metadata_of(pod).key, error=str(error))
+            status = f" with status {error.status}" if isinstance(error, ApiError) else ""
+            message = (
+                f"a request to the API server failed{status}; the extender's log has the cause"
+            )
+            self._events.warn("Pod", metadata_of(pod), "PreemptionFailed", message)
         finally:
             self._room.done(pod.uid, clock.now(), helped=helped)
 
