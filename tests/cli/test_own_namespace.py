@@ -75,8 +75,8 @@ def test_an_engineer_learns_why_and_by_whom_and_sees_no_other_pod(cluster, gpusl
 
     status = run("status").said
     assert "blue/serve-" in status and "train has place 1 of 1" in status, status
-    assert "Fits now A100: " in status and "red" not in status.split()
-    assert "Fits now A100: " in gpuslice("status", "-n", "blue").said
+    assert "Fits now on A100 " in status and "red" not in status.split()
+    assert "Fits now on A100 " in gpuslice("status", "-n", "blue").said
     assert "has 1 pod bound, on n" in run("explain rs/serve").said
 
     advised = re.search(rf"would fit now: {names.GPU_MEMORY}: (\w+)", told)[1]

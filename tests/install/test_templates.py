@@ -105,7 +105,7 @@ def test_every_command_line_parses(settings, monkeypatch):
         for c in containers_of(w)
         if "args" in c
     ]
-    assert len(lines) == 5 + bool(settings)
+    assert len(lines) == 6 + bool(settings)
     for command, *flags in lines:
         commands[command].make_context(command, flags)
 

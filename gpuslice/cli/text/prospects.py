@@ -31,7 +31,8 @@ def with_prospect_lines(
         return
     sections = {
         "In line": [_in_line(it, usage.in_line) for it in usage.next_in_line],
-        "Fits now": [*map(_offer, usage.starts_now)] or ["nothing, on any card within its quota"],
+        "Fits now": [*map(_offer, usage.starts_now)]
+        or ["nothing, for lack of free room or of quota"],
         "Lately": [*map(_wait, usage.recent_waits)],
         "As of": [age_sentence(usage.as_of), *[PARTIAL] * usage.partial] if usage.as_of else [],
     }
@@ -60,7 +61,8 @@ def _in_line(first: InLine, length: int) -> str:
 def _offer(offer: Offer) -> str:
     compute = f"{offer.core}% of the compute" if offer.core else "no compute"
     whole = f", or {counted(offer.whole_cards, 'whole card')}" * bool(offer.whole_cards)
-    return f"{offer.model or 'any model'}: {exact_bytes(offer.memory_bytes)} with {compute}{whole}"
+    where = f"on {offer.model or 'a card'} in the cluster"
+    return f"{where}: {exact_bytes(offer.memory_bytes)} with {compute}{whole}"
 
 
 def _wait(wait: RecentWait) -> str:
