@@ -155,6 +155,7 @@ def test_a_directory_is_read_and_what_has_no_pods_is_named(crowded, gpuslice, tm
     said = gpuslice("explain", "-f", files).said
     assert "pod p would go to node-a" in said
     assert said.endswith("Skipped, for lack of a pod template: service web.")
+    assert gpuslice("explain", "-f", files / "a.json", "-f", files / "b.yml").said == said
     data = gpuslice("explain", "-f", files, "-ojson")
     ((warning,),) = (told["warnings"] for told in json.loads(data.out))
     assert "schedulerName" in warning and f"Warning {warning}" in said

@@ -18,7 +18,7 @@ from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import Verdict
 from gpuslice.reports.explain.subjects import explain_unbound
 from gpuslice.reports.own import desk as desk_module
-from gpuslice.reports.own import reporter, stored
+from gpuslice.reports.own import explaining, reporter, stored
 from gpuslice.reports.own.desk import Desk
 from gpuslice.reports.own.reading import STALE_SECONDS, age_of, age_sentence
 from gpuslice.reports.own.stored import MAX_STORED_BYTES, ReportObject, decode, encode
@@ -182,6 +182,40 @@ def test_version_1_stays_readable_and_another_is_named():
     for change, cause in (({"version": 2}, "has format 2"), ({"data": "junk"}, "cannot be read")):
         with pytest.raises(UserError, match=cause):
             read_back(spec | change)
+
+
+async def test_the_hours_go_on_after_a_restart():
+    cluster, before, after = Cluster(), Desk(), Desk()
+    cluster.add_node("n", cards("n", 80))
+    cluster.run_pod("blue", "n", 0, 50)
+    await surveyed(cluster, before)
+    report = before.news(await surveyed(cluster, before, later=100), "blue")
+    after.restore("blue", read_back(encode(report)).tally)
+    hours = after.news(await surveyed(cluster, after, later=300), "blue").tally.hours
+    assert sum(it.granted for it in hours) == pytest.approx(150, abs=20)
+    assert sum(it.new_pods for it in hours) == 1
+
+
+@pytest.mark.parametrize("age", [None, STALE_SECONDS + 60])
+async def test_with_no_reporter_explain_says_so_and_quotes_the_scheduler(age, monkeypatch):
+    cluster, desk = Cluster(), Desk()
+    cluster.add_node("n", cards("n", 80))
+    pod = cluster.add_pod("blue", gpu=200)
+    objects = {"pods": pod, "gpureports": None}
+    if age:
+        report = desk.news(await surveyed(cluster, desk, later=-age), "blue")
+        objects["gpureports"] = {"spec": encode(report)}
+
+    async def find(resource, *_):
+        return (found := objects[resource.plural]) and json.dumps(found).encode()
+
+    monkeypatch.setattr(explaining, "PATIENCE_SECONDS", 0)
+    answer = await explaining.explain_own(SimpleNamespace(find=find), "pod/p", "blue")
+    (told,) = answer.explanations
+    said = " ".join([told.summary, *told.warnings, *told.advice])
+    assert "The scheduler last said: 0/3 nodes" in said
+    assert ("out of date" if age else "does not say why") in said
+    assert bool(told.as_of and told.as_of.stale) == bool(age)
 
 
 def test_an_old_report_never_passes_for_new():

@@ -95,7 +95,7 @@ class Desk:
                 due[namespace] = file.checked_at - _HEAD_START_SECONDS
             elif survey.at - file.written_at >= SPACING_SECONDS:
                 due[namespace] = file.checked_at
-        return sorted(due, key=due.__getitem__)
+        return sorted(due, key=lambda it: (due[it], it))
 
     def is_spent(self, survey: Survey, namespace: str) -> bool:
         """Whether its report has nothing left to tell."""
