@@ -35,7 +35,7 @@ def test_every_command_keeps_its_flags_and_their_defaults():
         "and is '13,31,43,45,63,68,92,109,121,137'",
         "$.agent.--isolation.default was 'none', and is 'auto'",
         "$.explain.--filename.repeats was False, and is True",
-        "$.usage.--prometheus.required was True, and is False",
+        "$.explain.-f.repeats was False, and is True",
     ]
 
 
