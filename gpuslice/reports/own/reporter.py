@@ -126,11 +126,8 @@ class Reporter:
                 await self._desk.explain(self._api, survey, namespace, kind)
             except Exception:
                 # One odd pod must not silence every namespace.
-                log.exception(
-                    "cannot explain", pod=survey.groups[namespace][kind].first.metadata.key
-                )
-                self._changed.set()
-                return
+                pod = survey.groups[namespace][kind].first
+                log.exception("cannot explain", pod=pod.metadata.key)
             await asyncio.sleep(0)
 
 
