@@ -140,6 +140,8 @@ class _Search:
         for rule in self._rules:
             yield from rule.prepare(self.case)
         self._victims = victims = Victims(self.case, self._rules, self._obstacles)
+        if self._remedy in (Remedy.RECLAIM, Remedy.REBALANCE):
+            yield from victims.prepare()
         self._prices = Prices(self._books, self._remedy, victims, self._obstacles)
         ranked, self._teammates = yield from self._prospects()
         found: list[_Found] = []

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from math import inf
 
 from msgspec.structs import replace
 
@@ -18,10 +17,10 @@ from gpuslice.domain.quantity import MI
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.steps import Steps, batches, sorting
 from gpuslice.domain.victims import Allowances, Candidate, Order
-from gpuslice.scheduling.patience import YOUNG_SECONDS
 from gpuslice.scheduling.plan import Protection
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.case import Case, Ground, Rule
+from gpuslice.scheduling.room.long_work import LongWork
 from gpuslice.scheduling.room.obstacles import Obstacles
 from gpuslice.scheduling.state.roster import Gang
 from gpuslice.scheduling.teams.standing import is_leader
@@ -32,9 +31,6 @@ _RESTART_SECONDS = 60
 _WORK, _SERIALS = 1 << 80, 1 << 61
 _ONE_POD, _MORE_URGENT = 1 << 48, 1 << 32
 _PODS_PER_STEP = 200
-# A borrowing gang of this many times a claim's cards is spared for a while, if another pod has
-# started as lately as this.
-_OUTWEIGHS, _TURNOVER_SECONDS = 2, 3_600.0
 
 
 class Grade(IntEnum):
@@ -67,11 +63,14 @@ class Victims:
         self._ledger, self._roster = case.books.ledger, case.books.roster
         self._own_gang = self._roster.gang_of(case.lead.uid)
         self._stuck = {promise.node for promise in self._ledger.leaving.values()}
-        self._last_start = max((it.last_start for it in case.books.teams.top), default=-inf)
+        self._long_work = LongWork(case)
         self._alone: dict[str, Candidate | None] = {}
         self._reasons: dict[str, Reason | None] = {}
         self._members: dict[Gang, _Members] = {}
         self._whole: dict[Gang, Candidate | None] = {}
+
+    def prepare(self) -> Steps[None]:
+        return self._long_work.measure_turnover()
 
     def reason_of(self, uid: str) -> Reason | None:
         return self._reasons.get(uid)
@@ -161,6 +160,8 @@ class Victims:
                 verdict = Protection.NEEDED
             elif budget and self.allowances.get(budget, 0) < 1:
                 verdict = Protection.BUDGET
+            elif verdict.reason.takes_back and self._long_work.spares([promise]):
+                verdict = Protection.WORK
             elif budget:
                 verdict = verdict._replace(draws={**verdict.draws, budget: 1})
         if isinstance(verdict, Protection):
@@ -182,19 +183,11 @@ class Victims:
         leads = is_leader(promise) if self._roster.gang_of(uid) else promise.marks.leader
         order = own_terms, promise.node in self._stuck, *ground.order, int(Grade(leads))
         seconds = max(self._case.now - promise.started, 0)
-        work = int(self._percent_of(promise) * seconds) + 100 * _RESTART_SECONDS
-        return order, work * _WORK + _SERIALS - promise.serial
-
-    def _percent_of(self, promise: Promise) -> float:
-        cards = ((self._ledger.gpu(promise.node, it), s) for it, s in promise.footprint.shares)
-        if promise.footprint.partitions:
-            return self._case.books.teams.cards_in(promise.footprint)
-        return sum(
-            max(share.core, 100 * share.memory_bytes / gpu.memory_bytes)
-            if gpu and gpu.memory_bytes
-            else 100
-            for gpu, share in cards
+        work = (
+            int(self._case.books.teams.cards_in(promise.footprint) * seconds)
+            + 100 * _RESTART_SECONDS
         )
+        return order, work * _WORK + _SERIALS - promise.serial
 
     def _members_of(self, gang: Gang) -> _Members:
         if gang not in self._members:
@@ -236,7 +229,7 @@ class Victims:
         singles = {uid: self.alone(uid) for uid in placed}
         parts = [singles[uid] for uid in self._rest_of(gang) if uid in singles]
         whole, some = None, [it for it in parts if it]
-        if some and self._outweighs_the_claim(placed):
+        if any(map(self._is_taken_back, placed)) and self._long_work.spares(placed.values()):
             self.protected |= dict.fromkeys((it.uid for it in some), Protection.WORK)
         elif some and len(some) == len(parts):
             order = (*max(it.order[:-1] for it in some), Grade.WHOLE_GANG)
@@ -250,17 +243,6 @@ class Victims:
 
     def _is_taken_back(self, uid: str) -> bool:
         return bool((reason := self._reasons.get(uid)) and reason.takes_back)
-
-    def _outweighs_the_claim(self, members: Mapping[str, Promise]) -> bool:
-        """Whether a much larger gang is spared, as the wait has yet to cost half of its work."""
-        case, began = self._case, max(it.started for it in members.values())
-        times = sum(map(self._percent_of, members.values())) / (case.cards or inf) / _OUTWEIGHS
-        ran, longest = case.since - began, case.books.patience.spare_work_for
-        is_dear = times >= 1 and ran > YOUNG_SECONDS and any(map(self._is_taken_back, members))
-        if not is_dear or case.now >= case.since + min(ran * times, longest):
-            return False
-        # Where nothing comes and goes, there is nothing to wait for.
-        return self._last_start > max(began, case.now - _TURNOVER_SECONDS)
 
     def _here(self, candidate: Candidate, uids: Sequence[str], must_go: set[str]) -> Candidate:
         """With what those of its pods take that are on one node."""
