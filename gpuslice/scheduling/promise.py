@@ -27,6 +27,9 @@ class State(Enum):
     # No pod's. In a trial it keeps pods off some cards.
     CLOSED = auto()
 
+    # Enum's own is written in Python, and the ledger is looked up by state all the time.
+    __hash__ = object.__hash__
+
 
 # None is the lack of a promise. From BINDING on, it takes proof that the pod is not on the node.
 MOVES: dict[State | None, set[State | None]] = {

@@ -241,6 +241,7 @@ class Scheduler:
         self._replicas.set_bound(uid, None)
         self._moves.pod_gone(uid, now)
         self._backoff.pod_gone(uid)
+        self._books.claimants.discard(uid)
         self._books.offers.set_opportunist(uid, bound=False)
         self.room.replacements.pod_gone(uid, now)
         if self._ledger.get(uid) and not self._gangs.kept.vacate(uid, now):

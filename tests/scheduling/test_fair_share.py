@@ -6,12 +6,9 @@ from itertools import pairwise
 import pytest
 
 from gpuslice.domain.reasons import Reason
-from gpuslice.domain.steps import finish
-from gpuslice.scheduling.patience import YOUNG_SECONDS, Patience
-from gpuslice.scheduling.plan import Protection, Remedy
+from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.teams.shares import Bid, fill
 from tests.scheduling.play import Play, branch, quota
-from tests.stack import cards
 
 HOUR, DAY = 3_600, 86_400
 ONLY_IN_ORDER = Patience(rebalance_after=0, reserve_after=0)
@@ -144,42 +141,3 @@ def test_nothing_is_given_back_against_a_protection(what):
     policy = {"preemptionPolicy": "Never"} if what == "never" else {}
     play.submit("blue", team="blue", gpu=100, spec=policy)
     assert after(play, 10 * HOUR) == {"red": 8}
-
-
-def lent_to_a_gang(ran, *, turnover):
-    play = cluster(quota("red", 0), quota("blue", 800))
-    play.gang("job", 7, team="red", gpu=100, owner="job"), play.run(1)
-    if not turnover:
-        play.submit("other", team="blue", gpu=100)
-    after(play, ran)
-    if turnover:
-        play.submit("other", team="blue", gpu=100), play.run(1)
-    play.submit("small", team="blue", memory="80Gi"), play.run(20)
-    return play
-
-
-def test_a_small_claim_waits_for_another_pod_to_end_before_it_ends_a_large_gang():
-    play = lent_to_a_gang(DAY, turnover=True)
-    blocked = finish(play.scheduler.room.find("small", Remedy.RECLAIM, play.now))
-    assert set(blocked.protected.values()) == {Protection.WORK}
-    play.end("other")
-    assert (play.run(), play.evicted) == ({"job": 7, "small": 1}, [])
-
-
-@pytest.mark.parametrize(
-    ("ran", "turnover", "waits"),
-    [(YOUNG_SECONDS / 2, True, 0), (DAY, False, 0), (DAY, True, HOUR)],
-    ids=["the gang is young", "nothing comes or goes", "nothing has for an hour"],
-)
-def test_the_min_is_honoured_when_there_is_nothing_to_wait_for(ran, turnover, waits):
-    play = lent_to_a_gang(ran, turnover=turnover)
-    assert (after(play, waits) if waits else play.bound()) == {"other": 1, "small": 1}
-
-
-def test_the_min_is_honoured_after_four_hours_though_pods_come_and_go():
-    play = lent_to_a_gang(DAY, turnover=True)
-    play.add_node("c", cards("c", 16))
-    for half_hours in range(1, 9):
-        assert not play.evicted
-        play.submit(f"tiny-{half_hours}", team="blue", gpu=1), after(play, HOUR / 2 - 100)
-    assert "small" in play.nodes

@@ -12,8 +12,9 @@ from gpuslice.scheduling.gangs.moved import slices_kept_for
 from gpuslice.scheduling.gangs.planner import lead_of
 from gpuslice.scheduling.patience import RESERVATION_SECONDS, RETRY_SECONDS
 from gpuslice.scheduling.placing.waitlist import MAX_DECLINED, Waitlist
-from gpuslice.scheduling.plan import Remedy
-from gpuslice.scheduling.pods import PendingPod, likeness_of
+from gpuslice.scheduling.plan import Blocked, Protection, Remedy
+from gpuslice.scheduling.pods import PendingPod, Rank, likeness_of
+from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.reservations import Reservations
 from gpuslice.scheduling.state.books import Books
@@ -56,6 +57,8 @@ class Agenda:
         self._due_at: dict[Hashable, float] = {}
         self._kind_of_lead: dict[PendingPod, Hashable] = {}
         self._a_gang_has_reserved = False
+        # The leads that spare long work, and until when no reclaim is tried for them again.
+        self._spares_until: dict[PendingPod, float] = {}
         # What is left of the last scan.
         self._line: deque[PendingPod] = deque()
         self._looks = SearchBudget(0)
@@ -94,6 +97,13 @@ class Agenda:
     def reconsider(self) -> None:
         """Something has changed that may allow what was not allowed."""
         self._due_at.clear()
+        self._spares_until.clear()
+
+    def blocked(self, pod: PendingPod, blocked: Blocked, now: float) -> None:
+        """Of a reclaim. One that may wait for hours is searched for ever more rarely."""
+        reasons = set(blocked.protected.values())
+        if Protection.WORK in reasons and Protection.BUDGET not in reasons:
+            self._spares_until[pod] = now + min(now - pod.waits_since, LONGEST_REST_SECONDS)
 
     def remedies(
         self,
@@ -139,6 +149,7 @@ class Agenda:
         leads = self._leads(now, self._owed.teams()) if self._books.pods else {}
         self._kind_of_lead = {pod: kind for kind, pod in leads.items()}
         self._due_at = {kind: self._due_at.get(kind, now) for kind in leads}
+        self._spares_until = {it: at for it, at in self._spares_until.items() if now < at}
         due = sorted((it for it in leads.values() if self._is_due(it, now)), key=lambda it: it.rank)
         self._line = deque(waiting_order(self._books, due) if due else ())
 
@@ -153,6 +164,8 @@ class Agenda:
         team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
         remedies = [Remedy.PREEMPT] * bool(outranks and (pod.vouched or team or gang))
         if not (team and pod.demand.takes_cards):
+            return remedies
+        if looks and now < self._spares_until.get(pod, now):
             return remedies
         if team in owed and books.fitter.is_inside_min(self._needed(pod)):
             return [Remedy.RECLAIM, *remedies]
@@ -228,7 +241,12 @@ class Agenda:
             starved_since = max(starved_since, now - patience.rebalance_after)
         teams, offers = self._books.teams, self._books.offers
         any_on_offer = offers.any_idle or bool(offers.opportunists)
-        for pod in self._books.pods.values():
+        # By likeness: the rank of a lead that nothing has helped. Most pods stand behind one.
+        plain, nominated = dict[int, Rank](), self._ledger.in_state(State.NOMINATED)
+        for uid, pod in self._books.pods.items():
+            is_plain = not (pod.vouched or uid in nominated or now < pod.moves_after)
+            if is_plain and plain.get(pod.likeness, pod.rank) < pod.rank:
+                continue
             spec, since = pod.spec, pod.short_since
             if spec.membership or not (pod.crowded or pod.vouched or pod in self._waitlist):
                 continue
@@ -244,12 +262,14 @@ class Agenda:
             if is_due and len(pod.declined) < MAX_DECLINED:
                 pod.likeness = pod.likeness or likeness_of(spec)
                 # Those that have been helped must not stand in the way of the next.
-                helped = bool(self._ledger.get(pod.uid)), now < pod.moves_after, bool(pod.vouched)
+                helped = uid in nominated, now < pod.moves_after, bool(pod.vouched)
                 kind = pod.likeness, teams.any_user_max and teams.payer_of(spec), helped
                 if kind not in leads or pod.rank < leads[kind].rank:
                     has_room = self._ledger.has_room(pod.uid) and not pod.reopened
                     if not (has_room or self._waitlist.is_searching(pod)):
                         leads[kind] = pod
+                        if is_plain and not teams.any_user_max:
+                            plain[pod.likeness] = pod.rank
         return leads
 
     def _gang_leads(self) -> Iterator[tuple[Gang, PendingPod]]:

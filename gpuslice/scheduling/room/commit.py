@@ -146,6 +146,7 @@ class Commits:
                 self._note_loss(victim.promise)
             if ledger.get(victim.uid) and victim.uid not in ledger.leaving:
                 self._set_leaving(victim.uid, deadline)
+        self._books.claimants.update(plan.placements if plan.victims else ())
         if plan.remedy is Remedy.REBALANCE and plan.claimant:
             note_giving_back(self._books, plan.claimant, now)
         for uid in plan.placements if plan.destinations else ():

@@ -1,7 +1,6 @@
 """Which borrowers are spared for a while, since other pods will probably end and make the room.
 
-A claim waits until that has cost it as much as the eviction would lose. Whatever then happens, it
-has lost at most twice what foresight would have.
+A claim waits until that has cost it as much as the eviction would lose, in cards times seconds.
 """
 
 from collections.abc import Collection
@@ -21,7 +20,7 @@ class LongWork:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._longest = case.books.patience.spare_work_for
-        # Since then, pods with as many cards as the claim needs have started.
+        # Since then, pods with as many cards as the claim needs have started in free room.
         self._turned_over = -inf
 
     def measure_turnover(self) -> Steps[None]:
@@ -30,9 +29,11 @@ class LongWork:
         if not (case.team and case.cards and case.now < case.since + self._longest):
             return
         bound, earliest = case.books.ledger.in_state(State.BOUND), case.now - self._longest
-        for some in batches(list(bound.values()), _PODS_PER_STEP):
+        for some in batches(list(bound), _PODS_PER_STEP):
             yield
-            recent += (it for it in some if it.started > earliest and it.footprint.occupies_node)
+            found_room = (bound[uid] for uid in some if uid not in case.books.claimants)
+            new = (it for it in found_room if it.started > earliest)
+            recent += (it for it in new if case.books.teams.has_cards(it.footprint))
         recent.sort(key=lambda it: it.started, reverse=True)
         lacking = case.cards
         for promise in recent if recent and recent[0].started > case.now - _STILL_SECONDS else ():
@@ -47,5 +48,6 @@ class LongWork:
         # What started together with it shows that the cluster filled, and not that pods end.
         if began + YOUNG_SECONDS >= min(self._turned_over, case.since):
             return False
-        times = max(sum(case.books.teams.cards_in(it.footprint) for it in pods) / case.cards, 1)
-        return case.now < case.since + (case.since - began) * times
+        waited, ran = case.now - case.since, case.since - began
+        cards = (case.books.teams.cards_in(it.footprint) for it in pods)
+        return waited < ran or waited * case.cards < ran * sum(cards)

@@ -65,7 +65,7 @@ class Room:
     def find(
         self, uid: str, remedy: Remedy, now: float, facts: Facts = NO_FACTS
     ) -> Steps[Plan | Blocked]:
-        """It changes nothing, so the scheduler may go on with other things between the steps."""
+        """It changes no promise, so the scheduler may go on with other things between the steps."""
         books, gang = self._books, self._books.roster.gang_of(uid)
         yield from self._ledger.refreshing()
         if (task := self._task(uid, remedy)) is None:
@@ -82,7 +82,10 @@ class Room:
         any_to_end = remedy.preempts and may_end and self._ledger.bursts
         displaces = remedy is Remedy.END_BURST or any_to_end
         search = find_room_among_bursts if displaces else find_room
-        return (yield from search(books.fork(), task, remedy, facts, now))
+        outcome = yield from search(books.fork(), task, remedy, facts, now)
+        if remedy is Remedy.RECLAIM and isinstance(outcome, Blocked) and uid in books.pods:
+            self._agenda.blocked(books.pods[uid], outcome, now)
+        return outcome
 
     def find_offender(self, node: str, now: float, refused: Collection[str] = ()) -> Plan | None:
         """The backstop's next plan for the node, given whose eviction has been `refused`."""

@@ -42,6 +42,8 @@ class Books:
         )
         # The workloads that have lost a pod, or the room that was made for one, to another.
         self.evicted: LRUCache[str, bool] = LRUCache(_WORKLOADS_REMEMBERED)
+        # The pods for which others were evicted, by UID. A new leader does not know them.
+        self.claimants: set[str] = set()
         # By team: when cards were last given back to it, and its last start before that began.
         self.rebalanced: LRUCache[str, tuple[float, float]] = LRUCache(_WORKLOADS_REMEMBERED)
 

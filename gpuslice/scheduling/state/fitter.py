@@ -107,6 +107,9 @@ class Fitter:
         # What is kept for them already must not count twice.
         own = (team.charges[pod.uid] for pod in pods if pod.uid in team.charges)
         kept = [(-1, cost) for cost, totals, _ in own if Total.CLAIMED in totals]
+        least = team.quota.min.items()
+        if not kept and all(team.used(Total.CLAIMED, unit) > amount for unit, amount in least):
+            return False
         examples, counts = {it.demand: it for it in pods}, Counter(it.demand for it in pods)
         costs = {key: dict(self._least_charges(pod, team)) for key, pod in examples.items()}
         for gpu in set.intersection(*map(set, costs.values())):

@@ -104,6 +104,9 @@ class _Account:
         return {gpu.uuid: sum(it.headroom_on(gpu) for it in some) for gpu in gpus}
 
 
+_EMPTY = _Account()
+
+
 @dataclass(slots=True)
 class Trial:
     """The changes made inside one `what_if`."""
@@ -122,6 +125,7 @@ class Ledger:
         self._accounts: dict[str, _Account] = {}
         # The accounts that no fork shares. Any other is copied before it is changed.
         self._own: set[str] = set()
+        self._promises: dict[str, Promise] = {}
         self._by_state: dict[State, dict[str, Promise]] = {state: {} for state in State}
         # The nodes that may have gained room, oldest first. Whoever offers that room removes them.
         self.roomier: dict[str, None] = {}
@@ -142,6 +146,7 @@ class Ledger:
         """A copy for a search, which the cluster's changes do not reach."""
         other = Ledger(self.placer.fork())
         other._accounts, self._own = self._accounts.copy(), set()
+        other._promises = self._promises.copy()
         other._by_state = {state: it.copy() for state, it in self._by_state.items()}
         other.leaving, other._by_priority = self.leaving.copy(), self._by_priority.copy()
         other.bursts = self.bursts.copy()
@@ -150,14 +155,15 @@ class Ledger:
     @property
     def placer(self) -> Placer:
         """The placer, brought up to date. Ask again after any change."""
-        self.refresh(len(self._stale))
+        if self._stale:
+            self.refresh(len(self._stale))
         return self._placer
 
     def refresh(self, most: int) -> bool:
         """Bring this many nodes up to date in the placer. True if that was all of them."""
         for _ in range(min(most, len(self._stale))):
             name = self._stale.pop()
-            if self._accounts[name] == _Account():
+            if self._accounts[name] == _EMPTY:
                 del self._accounts[name]
                 self._own.discard(name)
                 self._placer.remove(name)
@@ -173,10 +179,7 @@ class Ledger:
         self._placer.learn(demand, backlog=backlog)
 
     def get(self, uid: str) -> Promise | None:
-        for promises in self._by_state.values():
-            if uid in promises:
-                return promises[uid]
-        return None
+        return self._promises.get(uid)
 
     def may_be_bound(self, uid: str) -> bool:
         promise = self.get(uid)
@@ -361,7 +364,7 @@ class Ledger:
     def _write(self, uid: str, promise: Promise | None) -> None:
         self.touched.add(uid)
         self.leaving.pop(uid, None)
-        if old := self.get(uid):
+        if old := self._promises.pop(uid, None):
             del self._by_state[old.state][uid]
         if old and promise and old.footprint == promise.footprint:
             self._owned(old.node).promises[uid] = promise
@@ -374,7 +377,7 @@ class Ledger:
             if each and each.state in (State.BOUND, State.VACATED):
                 self._by_priority[each.priority] += change
         if promise:
-            self._by_state[promise.state][uid] = promise
+            self._promises[uid] = self._by_state[promise.state][uid] = promise
             if promise.leaves_by is not None:
                 self.leaving[uid] = promise
 
