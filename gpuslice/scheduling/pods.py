@@ -181,3 +181,7 @@ def replica_of(pod: UnboundPod) -> Replica | None:
 def serial_of(created: int, arrival: int) -> int:
     """Kubernetes gives a pod's age in whole seconds, so the order of arrival breaks ties."""
     return min(max(created, 0), 1 << 32) << 28 | arrival % (1 << 28)
+
+
+def created_of(serial: int) -> int:
+    return serial >> 28

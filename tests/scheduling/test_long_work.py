@@ -76,10 +76,20 @@ def test_nor_are_pods_that_started_by_evicting():
         assert play.run(20)["claim"] == at + 1
 
 
-def test_the_wait_ends_when_nothing_has_started_for_an_hour():
+def test_nor_is_a_pod_that_started_over_four_hours_ago():
     play = lent(DAY)
-    assert "claim" not in after(play, HOUR - 600)
-    assert "claim" in after(play, 600)
+    play.end("claim"), after(play, 3 * HOUR), play.submit("later", team="blue", gpu=100)
+    assert "later" not in after(play, HOUR - 600)
+    assert "later" in after(play, 600)
+
+
+def test_a_gang_that_has_just_started_after_a_long_wait_is_long_work():
+    play = cluster(quota("red", 0), quota("blue", 800))
+    play.pods("early", 8, team="blue", gpu=100)
+    play.gang("job", 8, team="red", gpu=100, owner="job"), after(play, DAY)
+    play.end_all("early"), play.run(20), play.submit("claim", team="blue", gpu=100)
+    assert after(play, 3 * HOUR) == {"job": 8}
+    assert after(play, HOUR) == {"claim": 1}
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,10 @@ from gpuslice.scheduling.room.sparing import have_room
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
 
-# Each member that gains its room adds to the reservation's time, up to this in all.
-LONGEST_SECONDS = 12 * RESERVATION_SECONDS
+# When a member gains its room, the reservation lasts longer for each that has, as there is more to
+# lose. But no longer than the first of these from then on, nor than the second in all.
+_LONGEST_PAUSE_SECONDS = 4 * RESERVATION_SECONDS
+LONGEST_SECONDS = 24 * RESERVATION_SECONDS
 _STEPS = 200
 
 
@@ -25,7 +27,7 @@ class Gathering:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._ledger = books.ledger
-        # By gang: the latest end of its reservation, and the fewest members that have lacked room.
+        # By gang: the latest end of its reservation, and how many members last lacked room.
         self._progress: dict[Gang, tuple[float, int]] = {}
 
     def take_freed_room(self, now: float) -> None:
@@ -46,9 +48,10 @@ class Gathering:
         )
         left = sum(not self._move(gang, gang.unbound[uid], freed, budget) for uid in lacking)
         latest, before = known or (now + LONGEST_SECONDS, left)
-        more = RESERVATION_SECONDS * max(before - left, 0)
-        gang.reserved_until = min((gang.reserved_until or now) + more, latest)
-        return latest, min(before, left)
+        if left < before:
+            pause = min(RESERVATION_SECONDS * (1 + len(kept) - left), _LONGEST_PAUSE_SECONDS)
+            gang.reserved_until = min(now + pause, latest)
+        return latest, left
 
     def _has_room(self, gang: Gang, uid: str) -> bool:
         return have_room(self._books, [gang.nominees[uid]], ())

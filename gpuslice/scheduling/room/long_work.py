@@ -6,45 +6,57 @@ A claim waits until that has cost it as much as the eviction would lose, in card
 from collections.abc import Collection
 from math import inf
 
-from gpuslice.domain.steps import Steps, batches
+from gpuslice.domain.steps import Steps, batches, sorting
 from gpuslice.scheduling.patience import YOUNG_SECONDS
+from gpuslice.scheduling.pods import created_of
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.case import Case
 
-# With no start for this long, there is nothing to wait for.
-_STILL_SECONDS = 3_600.0
-_PODS_PER_STEP = 5_000
+_WAITED_SECONDS = 60.0
+_PODS_PER_STEP = 2_000
 
 
 class LongWork:
     def __init__(self, case: Case) -> None:
         self._case = case
-        self._longest = case.books.patience.spare_work_for
         # Since then, pods with as many cards as the claim needs have started in free room.
         self._turned_over = -inf
 
     def measure_turnover(self) -> Steps[None]:
         """By starts rather than ends, which a new leader and `explain` could not know."""
-        case, recent = self._case, list[Promise]()
-        if not (case.team and case.cards and case.now < case.since + self._longest):
+        case, books = self._case, self._case.books
+        earliest = case.now - books.patience.spare_work_for
+        if not case.cards or case.since <= earliest:
             return
-        bound, earliest = case.books.ledger.in_state(State.BOUND), case.now - self._longest
-        for some in batches(list(bound), _PODS_PER_STEP):
+        found_room, lacking = list[Promise](), case.cards
+        for some in batches(list(books.ledger.in_state(State.BOUND).items()), _PODS_PER_STEP):
             yield
-            found_room = (bound[uid] for uid in some if uid not in case.books.claimants)
-            new = (it for it in found_room if it.started > earliest)
-            recent += (it for it in new if case.books.teams.has_cards(it.footprint))
-        recent.sort(key=lambda it: it.started, reverse=True)
-        lacking = case.cards
-        for promise in recent if recent and recent[0].started > case.now - _STILL_SECONDS else ():
-            if (lacking := lacking - case.books.teams.cards_in(promise.footprint)) <= 0:
+            found_room += (it for uid, it in some if self._shows_turnover(uid, it))
+        for promise in (yield from sorting(found_room, lambda it: -it.started, _PODS_PER_STEP)):
+            if lacking == case.cards and promise.started <= earliest:
+                return
+            if (lacking := lacking - books.teams.cards_in(promise.footprint)) <= 0:
                 self._turned_over = promise.started
                 return
             yield
 
-    def spares(self, pods: Collection[Promise]) -> bool:
-        """Of one borrower, or of a whole gang."""
-        case, began = self._case, max(it.started for it in pods)
+    def spares_pod(self, promise: Promise) -> bool:
+        return self._spares([promise], promise.started)
+
+    def spares_gang(self, members: Collection[Promise]) -> bool:
+        """It would have to gather its room again, so its wait counts as work."""
+        began = max(min(created_of(it.serial), it.started) for it in members)
+        return self._spares(members, began)
+
+    def _shows_turnover(self, uid: str, promise: Promise) -> bool:
+        """The claimant's own team may only have taken the last idle cards, unless it waited."""
+        books = self._case.books
+        has_waited = promise.started > created_of(promise.serial) + _WAITED_SECONDS
+        is_rival = books.teams.are_rivals(self._case.lead.spec, promise)
+        return uid not in books.claimants and (has_waited or is_rival)
+
+    def _spares(self, pods: Collection[Promise], began: float) -> bool:
+        case = self._case
         # What started together with it shows that the cluster filled, and not that pods end.
         if began + YOUNG_SECONDS >= min(self._turned_over, case.since):
             return False

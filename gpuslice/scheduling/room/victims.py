@@ -160,7 +160,7 @@ class Victims:
                 verdict = Protection.NEEDED
             elif budget and self.allowances.get(budget, 0) < 1:
                 verdict = Protection.BUDGET
-            elif verdict.reason.takes_back and self._long_work.spares([promise]):
+            elif verdict.reason.takes_back and self._long_work.spares_pod(promise):
                 verdict = Protection.WORK
             elif budget:
                 verdict = verdict._replace(draws={**verdict.draws, budget: 1})
@@ -229,7 +229,7 @@ class Victims:
         singles = {uid: self.alone(uid) for uid in placed}
         parts = [singles[uid] for uid in self._rest_of(gang) if uid in singles]
         whole, some = None, [it for it in parts if it]
-        if any(map(self._is_taken_back, placed)) and self._long_work.spares(placed.values()):
+        if any(map(self._is_taken_back, placed)) and self._long_work.spares_gang(placed.values()):
             self.protected |= dict.fromkeys((it.uid for it in some), Protection.WORK)
         elif some and len(some) == len(parts):
             order = (*max(it.order[:-1] for it in some), Grade.WHOLE_GANG)
