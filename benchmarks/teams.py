@@ -29,8 +29,7 @@ from gpuslice.sim.workload.quota_file import read_quotas
 DAY, DAYS = 86_400, 14
 # Of 0.2.0 on the traced mix: the percent of the cluster that was allocated to work that was kept.
 ALLOCATION_BEFORE = 81.44
-# It leaves the evictions that honour a min.
-MINS_ONLY = Scenario(patience=Patience(rebalance_after=0))
+AT_ONCE = Scenario(patience=Patience(spare_work_for=0))
 ALONE = Scenario(patience=Patience(reserve_after=0, move_after=0))
 
 
@@ -63,8 +62,23 @@ def _shifted(seed: int) -> Callable[[Workload], Workload]:
     return shift
 
 
+def _nudged(seed: int) -> Callable[[Workload], Workload]:
+    """Each job comes up to ten minutes later, which shows how much of a figure is chance."""
+
+    def nudge(workload: Workload) -> Workload:
+        rng = random.Random(seed)
+        delays = {at: rng.randrange(600) for at in sorted({it.created for it in workload.pods})}
+        pods = [
+            structs.replace(it, created=it.created + delays[it.created]) for it in workload.pods
+        ]
+        return replace(workload, pods=pods)
+
+    return nudge
+
+
 MIXES: dict[str, Callable[[Workload], Workload]] = {
     "traced": lambda workload: workload,
+    **{f"nudged-{seed}": _nudged(seed) for seed in (1, 2)},
     "departments": _in_departments,
     "equal-weights": _with_equal_weights,
     **{f"shifted-{seed}": _shifted(seed) for seed in (1, 2)},
@@ -84,7 +98,7 @@ def main(
     with ProcessPoolExecutor(jobs) as pool:
         runs = {it: pool.submit(_run, MIXES[it](workload), Scenario(), seed) for it in mix or MIXES}
         if "traced" in runs and compare:
-            runs["traced, nothing given back"] = pool.submit(_run, workload, MINS_ONLY, seed)
+            runs["traced, no work spared"] = pool.submit(_run, workload, AT_ONCE, seed)
         lone = [
             pool.submit(_run, _alone(workload, it), ALONE, seed)
             for it in workload.quotas

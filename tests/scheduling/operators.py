@@ -87,8 +87,8 @@ class Stage(Play):
 
     def add(self, *pods):
         for pod in pods:
-            self._manifests[pod["metadata"]["uid"]], self._made = pod, self._made + 1
-            self.create(replace(unbound_pod(decode(pod, FullPod)), created=self._made))
+            self._manifests[pod["metadata"]["uid"]] = pod
+            self.create(replace(unbound_pod(decode(pod, FullPod)), created=int(self.now)))
 
     def put(self, kind, name, spec, status=None, **metadata):
         """`kind` is an owner's, or the API group of a PodGroup."""

@@ -65,7 +65,7 @@ class Play:
         self.reasons, self._started, self._ends_by = {}, {}, {}
         # By UID: when its owner was first told that it is idle.
         self.warned = {}
-        self.budgets, self._queue, self._terminating, self._made = Budgets(), [], [], 0
+        self.budgets, self._queue, self._terminating = Budgets(), [], []
         for name, sizes in sizes_by_node.items():
             self.add_node(name, cards(name, *sizes))
 
@@ -105,14 +105,14 @@ class Play:
         kind="ReplicaSet",
         **details,
     ):
-        manifest, self._made = pod_manifest(name, *containers, **details), self._made + 1
+        manifest = pod_manifest(name, *containers, **details)
         manifest["metadata"] |= {"uid": name, "namespace": team}
         if owner:
             reference = {"kind": kind, "name": owner, "uid": owner, "controller": True}
             reference["apiVersion"] = "batch/v1" if kind == "Job" else "apps/v1"
             manifest["metadata"]["ownerReferences"] = [reference]
         manifest["spec"]["priority"] = priority
-        spec = replace(unbound_pod(decode(manifest, FullPod)), created=self._made)
+        spec = replace(unbound_pod(decode(manifest, FullPod)), created=int(self.now))
         self.create(spec)
 
     def create(self, spec):
@@ -190,6 +190,7 @@ class Play:
             footprint,
             priority=spec.priority,
             namespace=spec.namespace,
+            created=spec.created,
             started=self._started.setdefault(uid, self.now),
             marks=spec.marks,
             membership=spec.membership,
@@ -251,6 +252,5 @@ class Play:
         self.evicted += uids
         self._terminating += [uid for uid in uids if not self.hangs(uid)]
         for spec in [self.specs[uid] for uid in uids if self.replaces]:
-            self._made += 1
             fresh = {"unschedulable_since": None, "nominated_node": "", "reserved": None}
-            self.create(replace(spec, uid=f"{spec.uid}+", created=self._made, **fresh))
+            self.create(replace(spec, uid=f"{spec.uid}+", created=int(self.now), **fresh))

@@ -11,18 +11,18 @@ from tests.stack import cards
 
 
 def lent(ran, *, gang=False, turnover=True, claim=None, patience=None):
-    """Red borrows seven cards of eight. Blue has the other, and claims more."""
-    play = cluster(quota("red", 0), quota("blue", 900), patience=patience)
+    """Red borrows seven cards of eight. Green has the other, and blue claims one."""
+    play = cluster(quota("red", 0), quota("blue", 900), quota("green", 200), patience=patience)
     if gang:
         play.gang("job", 7, team="red", gpu=100, owner="job")
     else:
         play.pods("job", 7, team="red", gpu=100, owner="job")
     play.run(1)
     if not turnover:
-        play.submit("other", team="blue", gpu=100)
+        play.submit("other", team="green", gpu=100)
     after(play, ran)
     if turnover:
-        play.submit("other", team="blue", gpu=100), play.run(1)
+        play.submit("other", team="green", gpu=100), play.run(1)
     play.submit("claim", team="blue", **(claim or {"memory": "80Gi"})), play.run(20)
     return play
 
@@ -32,7 +32,7 @@ def minutes_waited(play):
     began = play.now
     play.add_node("c", cards("c", 16))
     while not play.evicted:
-        play.submit(f"tiny-{play.now}", team="blue", gpu=1), after(play, 500)
+        play.submit(f"tiny-{play.now}", team="green", gpu=1), after(play, 500)
     return (play.now - began) / 60
 
 
@@ -40,7 +40,7 @@ def minutes_waited(play):
 def test_a_claim_takes_the_room_of_a_pod_that_ends_and_no_work_is_lost(gang):
     play = lent(DAY, gang=gang)
     blocked = finish(play.scheduler.room.find("claim", Remedy.RECLAIM, play.now))
-    assert set(blocked.protected.values()) == {Protection.WORK}
+    assert {blocked.protected[f"job-{at}"] for at in range(7)} == {Protection.WORK}
     play.end("other")
     assert (play.run(), play.evicted) == ({"job": 7, "claim": 1}, [])
 
@@ -66,6 +66,13 @@ def test_pods_that_filled_the_cluster_together_are_no_sign_that_any_will_end():
         play.submit(f"job-{at}", team="red", gpu=100), play.run(5)
     after(play, HOUR / 2), play.submit("claim", team="blue", gpu=100), play.run(20)
     assert play.evicted == ["job-7"]
+
+
+def test_nor_is_a_pod_of_the_same_team_that_took_the_last_idle_card():
+    play = cluster(quota("red", 0), quota("blue", 800))
+    play.pods("job", 7, team="red", gpu=100), after(play, DAY)
+    play.pods("claim", 2, team="blue", gpu=100)
+    assert play.run(20) == {"job": 6, "claim": 2}
 
 
 def test_nor_are_pods_that_started_by_evicting():
@@ -105,7 +112,7 @@ def test_the_wait_costs_as_much_as_the_eviction_and_at_most_four_hours(ran, gang
 def test_a_departments_min_spares_long_work_too():
     teams = quota("red", 0, parent="one"), quota("blue", 0, parent="two")
     play = cluster(branch("one", 0), branch("two", 800), *teams)
-    play.pods("job", 7, team="red", gpu=100, owner="job"), after(play, DAY)
-    play.pods("claim", 2, team="blue", gpu=100)
-    assert after(play, HOUR / 2) == {"job": 7, "claim": 1}
+    play.pods("job", 8, team="red", gpu=100, owner="job"), after(play, DAY)
+    play.pods("claim", 2, team="blue", gpu=100), play.run(70), play.end("job-0")
+    assert after(play, 3 * HOUR) == {"job": 7, "claim": 1}
     assert after(play, HOUR) == {"job": 6, "claim": 2}

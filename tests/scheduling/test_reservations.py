@@ -144,3 +144,12 @@ def test_a_gangs_reservation_moves_to_the_nodes_that_drain_first_and_lasts_while
     play.now += RESERVATION_SECONDS + 600
     play.run(1), play.end(f"small-{second}"), play.run()
     assert (play.nodes_of("job"), "big" in play.nodes) == ({first: 1, second: 1}, False)
+
+
+@pytest.mark.parametrize(("hours", "is_kept"), [(2.9, True), (3.1, False)])
+def test_a_gang_that_has_gathered_two_nodes_keeps_them_for_three_hours(hours, is_kept):
+    play = one_on_each(PATIENCE, labels={})
+    play.gang("job", 3, gpu=800), play.run(20)
+    play.end("small-a", "small-b"), play.run(1), play.submit("big", gpu=800), play.run(1)
+    play.now += hours * RESERVATION_SECONDS
+    assert ("big" not in play.run(2)) == is_kept

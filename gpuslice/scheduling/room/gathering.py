@@ -3,6 +3,7 @@
 Some nodes of a cluster drain much sooner than any that were chosen beforehand.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -27,15 +28,15 @@ class Gathering:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._ledger = books.ledger
-        # By gang: the latest end of its reservation, and how many members last lacked room.
-        self._progress: dict[Gang, tuple[float, int]] = {}
+        # By gang: the latest end of its reservation, and the most seats it has had on each node.
+        self._progress: dict[Gang, tuple[float, Counter[str]]] = {}
 
     def take_freed_room(self, now: float) -> None:
         """Before single pods are offered it. Those that outrank the gang still take it."""
         gangs = (gang for gang in self._books.roster.waiting if gang.reserved)
         self._progress = {gang: self._gather(gang, now) for gang in gangs}
 
-    def _gather(self, gang: Gang, now: float) -> tuple[float, int]:
+    def _gather(self, gang: Gang, now: float) -> tuple[float, Counter[str]]:
         ledger, known = self._ledger, self._progress.get(gang)
         if known and not ledger.roomier:
             return known
@@ -46,12 +47,14 @@ class Gathering:
             SearchBudget(_STEPS),
             [it for it in ledger.roomier if it not in gang.declined],
         )
-        left = sum(not self._move(gang, gang.unbound[uid], freed, budget) for uid in lacking)
-        latest, before = known or (now + LONGEST_SECONDS, left)
-        if left < before:
-            pause = min(RESERVATION_SECONDS * (1 + len(kept) - left), _LONGEST_PAUSE_SECONDS)
+        left = {uid for uid in lacking if not self._move(gang, gang.unbound[uid], freed, budget)}
+        seats = Counter(gang.nominees[uid].node for uid in kept if uid not in left)
+        latest, before = known or (now + LONGEST_SECONDS, seats)
+        # Room that an urgent pod has taken and left again is no progress.
+        if seats - before:
+            pause = min(RESERVATION_SECONDS * (1 + seats.total()), _LONGEST_PAUSE_SECONDS)
             gang.reserved_until = min(now + pause, latest)
-        return latest, left
+        return latest, before | seats
 
     def _has_room(self, gang: Gang, uid: str) -> bool:
         return have_room(self._books, [gang.nominees[uid]], ())
