@@ -156,11 +156,12 @@ class Victims:
         verdict = next((it for it in verdicts if it is not None), None)
         budget, facts = case.facts.budgets.of.get(uid), case.facts.nodes.get(promise.node)
         if isinstance(verdict, Ground) and verdict.reason:
+            takes_back = verdict.reason.takes_back
             if facts and uid in facts.must_stay:
                 verdict = Protection.NEEDED
             elif budget and self.allowances.get(budget, 0) < 1:
                 verdict = Protection.BUDGET
-            elif verdict.reason.takes_back and self._long_work.spares_pod(promise):
+            elif takes_back and self._long_work.spares_pod(promise):
                 verdict = Protection.WORK
             elif budget:
                 verdict = verdict._replace(draws={**verdict.draws, budget: 1})
