@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from math import inf
 
-import msgspec
 import structlog
 from cachetools import LRUCache, TTLCache
 
-from gpuslice.kube.api import Api, Json, KubeError
+from gpuslice.kube.api import Api, KubeError
 from gpuslice.kube.resources import Resource
+from gpuslice.kube.reviews import MAX_TOKEN_LENGTH, ask, bearer_token, may, user_of
 
 # The chart's ServiceAccount, which has `_RIGHT` and no other.
 ACCOUNT = "gpuslice-metrics"
@@ -22,7 +22,6 @@ REFUSAL = "gpuslice's metrics need a token"
 TRUST_SECONDS = 300
 # Monitoring is needed most while the API server is down.
 OUTAGE_SECONDS = 3600
-MAX_TOKEN_LENGTH = 16_384
 
 _RIGHT = {"group": "gpuslice.io", "resource": "metrics", "verb": "get"}
 # Anyone can send tokens, and that must not become a flood for the API server.
@@ -32,28 +31,6 @@ _REVIEW_SECONDS = 3
 # The shortest life that the API server gives a token.
 _TOKEN_SECONDS = 600
 _ACCOUNTS = Resource("/api/v1", "serviceaccounts")
-_TOKEN_REVIEWS = Resource("/apis/authentication.k8s.io/v1", "tokenreviews")
-_ACCESS_REVIEWS = Resource("/apis/authorization.k8s.io/v1", "subjectaccessreviews")
-
-
-class _User(msgspec.Struct):
-    username: str = ""
-    uid: str = ""
-    groups: list[str] = []
-    extra: dict[str, list[str]] = {}
-
-
-class _Status(msgspec.Struct):
-    """Of a TokenReview, a SubjectAccessReview or a TokenRequest."""
-
-    authenticated: bool = False
-    user: _User = msgspec.field(default_factory=_User)
-    allowed: bool = False
-    token: str = ""
-
-
-class _Reply(msgspec.Struct):
-    status: _Status
 
 
 class MetricsGuard:
@@ -66,8 +43,7 @@ class MetricsGuard:
 
     async def __call__(self, headers: Mapping[str, str]) -> tuple[int, str] | None:
         """A status and a reason, unless the caller may read."""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        token = headers.get(TOKEN_HEADER) or (bearer.strip() if scheme.lower() == "bearer" else "")
+        token = headers.get(TOKEN_HEADER) or bearer_token(headers.get("authorization", ""))
         try:
             if 0 < len(token) <= MAX_TOKEN_LENGTH and await self._admits(token):
                 return None
@@ -96,13 +72,8 @@ class MetricsGuard:
         return allowed
 
     async def _review(self, token: str) -> bool:
-        found = await _ask(self._api, _TOKEN_REVIEWS.path(), {"token": token})
-        if not found.authenticated:
-            return False
-        user = found.user
-        subject = {"user": user.username, "uid": user.uid, "groups": user.groups}
-        spec = subject | {"extra": user.extra, "resourceAttributes": _RIGHT}
-        return (await _ask(self._api, _ACCESS_REVIEWS.path(), spec)).allowed
+        user = await user_of(self._api, token)
+        return user is not None and await may(self._api, user, _RIGHT)
 
 
 class MetricsTokens:
@@ -115,14 +86,6 @@ class MetricsTokens:
     async def of(self, namespace: str) -> str:
         if (token := self._tokens.get(namespace)) is None:
             path = _ACCOUNTS.path(ACCOUNT, namespace, "token")
-            made = await _ask(self._api, path, {"expirationSeconds": _TOKEN_SECONDS})
+            made = await ask(self._api, path, {"expirationSeconds": _TOKEN_SECONDS})
             token = self._tokens[namespace] = made.token
         return token
-
-
-async def _ask(api: Api, path: str, spec: Json) -> _Status:
-    reply = await api.request("POST", path, {"spec": spec})
-    try:
-        return msgspec.json.decode(reply, type=_Reply).status
-    except msgspec.DecodeError as error:
-        raise KubeError(f"the API server's answer cannot be read: {error}") from None
