@@ -9,11 +9,18 @@ from gpuslice.runtime.address import Address
 
 def ui(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Off loopback, it needs a password and TLS.")
+        str,
+        typer.Option(metavar="HOST:PORT", help="Off loopback, it needs a password or a sign-in."),
     ] = "127.0.0.1:8470",
     password_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Ask for the password on its first line.")
     ] = None,
+    sign_in: Annotated[
+        bool,
+        typer.Option(
+            "--sign-in", help="Ask for a token of the cluster, and show what its user may."
+        ),
+    ] = False,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Also answer to this host name. May be repeated."),
@@ -24,25 +31,35 @@ def ui(
     plain_http: Annotated[
         bool, typer.Option("--plain-http", help="Serve without TLS even off loopback.")
     ] = False,
+    cluster_name: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What the page calls the cluster.")
+    ] = None,
+    namespace: Annotated[
+        str | None,
+        typer.Option(
+            "--namespace", "-n", help="Open on this namespace's pods, not on the cluster."
+        ),
+    ] = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Serve a read-only page of the cards, the waiting pods and the teams."""
+    """Serve a read-only page of the cards, the waiting pods, the teams and the evictions."""
     import os
+    from datetime import timedelta
 
     from yarl import URL
 
+    from gpuslice.domain.errors import UserError
     from gpuslice.kube.api import connect
     from gpuslice.kube.kubeconfig import find_target
-    from gpuslice.runtime.certificates import MountedCertificate, server_context
-    from gpuslice.runtime.http import serve
+    from gpuslice.runtime.certificates import MountedCertificate, self_signed, server_context
     from gpuslice.runtime.logs import configure_logging
     from gpuslice.runtime.process import run_together, run_until_signalled
     from gpuslice.ui.access import Access, read_password
-    from gpuslice.ui.app import page_app
-    from gpuslice.ui.board import Board
-    from gpuslice.ui.observer import Observer
+    from gpuslice.ui.server import run_page
 
+    if sign_in and namespace:
+        raise UserError("with --sign-in, each person's rights choose the namespace, and -n cannot")
     password = read_password(password_file) if password_file else None
     access = Access(
         Address.parse(listen),
@@ -50,8 +67,12 @@ def ui(
         password,
         tls=tls_dir is not None,
         plain_http=plain_http,
+        sign_in=sign_in,
     )
-    tls = server_context() if tls_dir else None
+    tls = server_context() if tls_dir or access.makes_certificate else None
+    if tls and access.makes_certificate:
+        # Safari takes none that lasts longer.
+        self_signed(frozenset(["localhost", "127.0.0.1"]), timedelta(days=820)).load_into(tls)
     certificates = [MountedCertificate(tls_dir, tls)] if tls_dir and tls else []
 
     def announce(bound: Address) -> None:
@@ -62,12 +83,12 @@ def ui(
     async def run() -> None:
         async with connect(kubeconfig, context, retries=0) as api:
             server = URL(find_target(kubeconfig, context, os.environ).cluster.server)
-            board = Board()
+            # In a pod, the server's address is the same in every cluster.
+            name = cluster_name or context or ("" if sign_in else server.host_port_subcomponent)
             await run_together(
-                Observer(api, board, context or server.host_port_subcomponent or "").run(),
-                serve(page_app(board, access), access.listen, tls, announce),
+                run_page(api, access, name or "", namespace, tls, announce),
                 *(it.run() for it in certificates),
             )
 
-    configure_logging("error")
+    configure_logging("info" if sign_in else "error")
     run_until_signalled(run())

@@ -1,4 +1,4 @@
-"""Who may see the page: the names that it answers to, and its token or password."""
+"""Who may see the page: the names that it answers to, and its token, password or sign-in."""
 
 import base64
 import re
@@ -21,31 +21,45 @@ class Access:
     password: bytes | None = field(default=None, repr=False)
     tls: bool = False
     plain_http: bool = False
+    # Each person shows a token of the cluster's, so the page itself has no secret.
+    sign_in: bool = False
     _token: str = field(default_factory=lambda: secrets.token_hex(16), init=False, repr=False)
 
     def __post_init__(self) -> None:
         for host in self.other_hosts:
             if _name_in(host) is None:
                 raise UserError(f"--allow-host: {host[:80]!r} is not a host name")
-        if self.password is None and not self.listen.is_loopback:
-            raise UserError(f"{self.listen} is not loopback, so it needs --password-file")
-        if self.password is None and self.other_hosts:
-            raise UserError("--allow-host lets others in, so it needs --password-file")
+        if self.sign_in and self.password is not None:
+            raise UserError("give --password-file or --sign-in, not both")
+        needs = "it needs --password-file or --sign-in"
+        if self._has_secret_path and not self.listen.is_loopback:
+            raise UserError(f"{self.listen} is not loopback, so {needs}")
+        if self._has_secret_path and self.other_hosts:
+            raise UserError(f"--allow-host lets others in, so {needs}")
         if self.tls and self.plain_http:
             raise UserError("give --tls-dir or --plain-http, not both")
-        if not (self.tls or self.plain_http or self.listen.is_loopback):
+        if not (self.tls or self.plain_http or self.listen.is_loopback or self.sign_in):
             raise UserError(
                 f"on {self.listen} the password and the page would travel in clear; "
                 "pass --tls-dir, or --plain-http behind a proxy that adds TLS"
             )
 
     @property
+    def _has_secret_path(self) -> bool:
+        return self.password is None and not self.sign_in
+
+    @property
+    def makes_certificate(self) -> bool:
+        """People's tokens never travel in clear unless --plain-http says so."""
+        return self.sign_in and not (self.tls or self.plain_http)
+
+    @property
     def root(self) -> str:
-        """The page's path, which is the secret if there is no password.
+        """The page's path, which is the secret if there is no other.
 
         A cookie would also be sent to every other port of this host, whoever listens there.
         """
-        return f"/{self._token}/" if self.password is None else "/"
+        return f"/{self._token}/" if self._has_secret_path else "/"
 
     def knows_path(self, path: str) -> bool:
         given = path[: len(self.root)].encode(errors="replace")
@@ -54,8 +68,11 @@ class Access:
     def knows_host(self, header: str, local_address: str) -> bool:
         """Any other name may be a web site's, pointed here so that its scripts can read us.
 
-        The port is free to differ, as it does through a tunnel.
+        The port is free to differ, as it does through a tunnel. A browser sends no sign-in to
+        another name, so then any name will do.
         """
+        if self.sign_in and not self.other_hosts:
+            return True
         name = _name_in(header)
         own = self.listen.host.lower(), local_address.removeprefix("::ffff:")
         return name is not None and (

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 import msgspec
@@ -11,7 +11,7 @@ import msgspec
 # An open page asks every second.
 _LOOKING_SECONDS = 30
 
-Topic = Literal["cluster", "usage", "use", "waiting"]
+Topic = Literal["cluster", "usage", "use", "waiting", "evictions", "own", "viewer"]
 
 
 class _Notice(msgspec.Struct):
@@ -19,24 +19,46 @@ class _Notice(msgspec.Struct):
     value: msgspec.Raw
 
 
+def _notice(topic: Topic, value: object) -> _Notice:
+    encoded = msgspec.json.encode(value)
+    # By content, so that what has not changed is not sent again.
+    return _Notice(f"{topic}-{hashlib.sha256(encoded).hexdigest()[:16]}", msgspec.Raw(encoded))
+
+
 class Board:
     def __init__(self) -> None:
         self._notices: dict[Topic, _Notice] = {}
         self._asked = asyncio.Event()
         self._asked_at = float("-inf")
+        self._confirmed_at: float | None = None
 
     def post(self, topic: Topic, value: object) -> None:
-        encoded = msgspec.json.encode(value)
-        # By content, so that a version means the same after a restart.
-        version = f"{topic}-{hashlib.sha256(encoded).hexdigest()[:16]}"
-        self._notices[topic] = _Notice(version, msgspec.Raw(encoded))
+        self._notices[topic] = _notice(topic, value)
 
-    def news(self, known_versions: Collection[str]) -> bytes:
+    def confirm(self, seconds_ago: float = 0) -> None:
+        """What is posted was true of the cluster then."""
+        self._confirmed_at = time.monotonic() - seconds_ago
+
+    @property
+    def age(self) -> float | None:
+        return None if self._confirmed_at is None else time.monotonic() - self._confirmed_at
+
+    def news(
+        self,
+        known_versions: Collection[str],
+        viewer: object = None,
+        instead: Mapping[Topic, object] | None = None,
+    ) -> bytes:
+        """Another viewer is sent everything, and the browser then drops all that it had.
+
+        `instead` replaces the topics that this viewer may not see.
+        """
         self._asked_at = time.monotonic()
         self._asked.set()
-        news = {
-            topic: it for topic, it in self._notices.items() if it.version not in known_versions
-        }
+        own: dict[Topic, object] = {**(instead or {}), "viewer": viewer}
+        notices = self._notices | {topic: _notice(topic, it) for topic, it in own.items()}
+        known = known_versions if notices["viewer"].version in known_versions else ()
+        news = {topic: it for topic, it in notices.items() if it.version not in known}
         return msgspec.json.encode(news)
 
     async def until_wanted(self, topic: Topic) -> None:

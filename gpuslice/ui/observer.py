@@ -20,7 +20,7 @@ from gpuslice.reports.usage.metering import read_metering
 from gpuslice.runtime.process import run_together
 from gpuslice.ui.board import Board
 from gpuslice.ui.line import Explained, Line
-from gpuslice.ui.views import Cluster, use_view
+from gpuslice.ui.views import Cluster, Waiter, use_view, waiter_view
 
 _CHECK_SECONDS = 2
 # An explanation also depends on the time, and on what is not watched: PodGroups, claims and quotas.
@@ -38,7 +38,7 @@ class Observer:
         self._api, self._board, self._name = api, board, name
         self._background = Background()
         self._line = Line(api, partial(board.post, "waiting"), self._background)
-        self._snapshot = snapshot_of((), (), ())
+        self.snapshot = snapshot_of((), (), ())
         # The last watch that had listed the cluster.
         self._watch: ClusterWatch | None = None
         self._problem = ""
@@ -73,6 +73,10 @@ class Observer:
                 await self._read_line(watch, unless_younger=_QUICK_SECONDS)
         return await self._line.explain(key, watch.pods)
 
+    async def row_of(self, namespace: str, name: str) -> Waiter | None:
+        found = await self.explain(namespace, name)
+        return waiter_view(*found) if found else None
+
     async def _follow(self) -> None:
         """Until contact is lost. The next call lists afresh, as a watch can die without a word."""
         self._reported.clear()
@@ -99,7 +103,9 @@ class Observer:
     def _post_state(self, problem: str) -> None:
         self._problem = problem
         self._board.post("cluster", Cluster(name=self._name, problem=problem))
-        if problem and self._line.is_read:
+        if not problem:
+            self._board.confirm()
+        elif self._line.is_read:
             self._note_line_problem(problem)
 
     def _note_line_problem(self, problem: str) -> None:
@@ -117,7 +123,7 @@ class Observer:
         while await self._to_report.wait():
             self._to_report.clear()
             async with _resting(least_seconds=0.5, times=3):
-                self._snapshot = snapshot = await watch.snapshot()
+                self.snapshot = snapshot = await watch.snapshot()
                 usage = await self._background.pace(making_usage(snapshot, Selection()))
                 self._board.post("usage", usage)
                 self._reported.set()
@@ -129,7 +135,7 @@ class Observer:
             await self._board.until_wanted("use")
             # This asks every node's agent.
             async with _resting(least_seconds=5, times=3):
-                metering = await read_metering(agents, self._snapshot, pace=pace)
+                metering = await read_metering(agents, self.snapshot, pace=pace)
                 self._board.post("use", use_view(metering))
 
     async def _keep_reading(self, watch: ClusterWatch) -> None:

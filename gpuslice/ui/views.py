@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpuslice.kube.objects import Pod
 from gpuslice.reports.base import Report, listed
 from gpuslice.reports.explain.explanation import Explanation
+from gpuslice.reports.own.waits import RecentWait
 from gpuslice.reports.usage.metering import Metering, SliceUse
 
 _MOST_ROWS = 10
@@ -37,7 +38,7 @@ class _Use(Report, kw_only=True):
     problems: list[str]
 
 
-class _Waiter(Report, kw_only=True):
+class Waiter(Report, kw_only=True):
     namespace: str
     # Empty for a single pod.
     gang: str
@@ -51,11 +52,16 @@ class _Waiter(Report, kw_only=True):
     at: float = 0
     # It is so far back that it is explained only when somebody asks.
     on_demand: bool = False
+    # Behind a scheduling gate, it has no place in line.
+    gated: bool = False
+    # These two are for a namespace's page, which is not sent the rest of the line.
+    place: int = 0
+    recent_wait: RecentWait | None = None
 
 
 class Waiting(Report, kw_only=True):
     total: int = 0
-    entries: list[_Waiter] = []
+    entries: list[Waiter] = []
     # When the line was read.
     at: float = 0
     # Why it is not current. The entries are then the last that were known.
@@ -108,10 +114,11 @@ def waiter_view(
     at: float = 0,
     *,
     on_demand: bool = False,
-) -> _Waiter:
+) -> Waiter:
     keys = [pod.metadata.key for pod in pods]
-    waiter = _Waiter(
-        namespace=pods[0].metadata.namespace, gang=gang, pods=keys, on_demand=on_demand
+    gated = all(any(it.reason == "SchedulingGated" for it in p.status.conditions) for p in pods)
+    waiter = Waiter(
+        namespace=pods[0].metadata.namespace, gang=gang, pods=keys, on_demand=on_demand, gated=gated
     )
     if told is None:
         return waiter

@@ -12,6 +12,7 @@ from gpuslice.runtime.address import Address
 from gpuslice.runtime.http import serve
 from gpuslice.ui.access import Access
 from gpuslice.ui.app import page_app
+from gpuslice.ui.people.viewers import AsTheKubeconfig, explain_nothing
 
 _FLAGS = [
     "--disable-background-networking",
@@ -38,14 +39,14 @@ def chromium():
 
 
 @contextlib.contextmanager
-def serving(board, port=0, password=None):
+def serving(board, port=0, password=None, explain=explain_nothing):
     """Yields the page's URL."""
     address, started = Address("127.0.0.1", port), queue.Queue()
     access = Access(address, password=password)
 
     async def run():
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        app = page_app(board, access)
+        app = page_app(AsTheKubeconfig(board, explain), access)
         with contextlib.suppress(asyncio.CancelledError):
             await serve(app, address, announce=lambda bound: started.put((loop, task, bound)))
 

@@ -13,13 +13,18 @@ expect.set_options(timeout=30_000)
 
 # Not for the session: the driver's event loop would be in the way of asynchronous tests.
 @pytest.fixture(scope="module")
-def tab():
+def browser():
     if not find_chromium():
         if os.environ.get("CI", "").lower() == "true":
             pytest.fail("the page's tests must run in CI, but chromium is not on PATH")
         pytest.skip("chromium is not on PATH")
-    with chromium() as browser:
-        yield browser.new_page()
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from gpuslice.ui.board import Board
 from tests.support.browser import serving
 
 PASSWORD = "long: and with é too"
+ROUTES = ["", "main.js", "news", "explain?pod=a/b"]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def client():
         yield client
 
 
-@pytest.mark.parametrize("path", ["", "main.js", "news"])
+@pytest.mark.parametrize("path", ROUTES)
 def test_every_route_needs_our_name_and_the_password(client, path):
     answer = client.get(path)
     assert answer.status_code == 200
@@ -36,7 +37,7 @@ def test_every_route_needs_our_name_and_the_password(client, path):
     assert client.post(path).status_code == 405
 
 
-@pytest.mark.parametrize("path", ["", "main.js", "news"])
+@pytest.mark.parametrize("path", ROUTES)
 def test_with_no_password_every_route_needs_this_runs_token(path):
     with serving(Board()) as url, serving(Board()) as other, httpx.Client(trust_env=False) as web:
         origin, token, _ = url.rsplit("/", 2)
@@ -48,7 +49,7 @@ def test_with_no_password_every_route_needs_this_runs_token(path):
 
 
 def test_only_the_pages_own_files_are_served(client):
-    for path in ("%2e%2e/app.py", "app.py", "docs", "openapi.json", "metrics"):
+    for path in ("%2e%2e/app.py", "app.py", "docs", "openapi.json", "metrics", "session"):
         assert client.get(path).status_code == 404
 
 
@@ -85,6 +86,7 @@ def test_it_leaves_loopback_in_clear_only_if_told_to(gpuslice, tmp_path):
     assert "would travel in clear" in gpuslice(*flags).err
     assert "cannot use the kubeconfig" in gpuslice(*flags, "--plain-http").err
     assert "not both" in gpuslice(*flags, "--plain-http", f"--tls-dir={tmp_path}").err
+    assert "not both" in gpuslice(*flags, "--sign-in").err
 
 
 def test_another_name_needs_a_password_and_must_be_a_name():

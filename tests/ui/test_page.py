@@ -299,3 +299,44 @@ def test_a_large_cluster_is_a_map_and_pages(page, url, board):
     expect(page.locator("#teams li")).to_have_count(6)
     page.get_by_role("searchbox").fill("l4-0127")
     expect_cards(page, *(f"l4-0127/gpu-{minor}" for minor in range(8)))
+
+
+def test_a_namespace_and_a_state_must_hold_of_the_same_slice(page, url, fleet, board):
+    fleet.place("red/busy", "a", 1, 10, 4, uses=(9, 1))
+    fleet.post_to(board)
+    page.goto(f"{url}?namespace=red")
+    expect(page.get_by_role("link", name="Idle 0")).to_be_visible()
+    for query, names in {
+        "namespace=red&show=idle": [],
+        "q=busy&show=idle": [],
+        "namespace=blue&show=idle": ["a/gpu-1"],
+        "namespace=blue&show=over": [],
+    }.items():
+        page.goto(f"{url}?{query}")
+        expect(page.locator("#cards-title")).to_have_text(f"Cards {len(names)} of 4")
+        expect_cards(page, *names)
+
+
+def test_a_restarted_server_shows_nothing_of_the_last_and_silence_is_not_live(page, board):
+    with serving(board, port := free_port(), b"a-long-enough-password") as url:
+        board.confirm()
+        page.goto(url.replace("//", "//anyone:a-long-enough-password@"))
+        expect(page.get_by_role("status")).to_have_text("Live")
+        board.confirm(seconds_ago=3 * 86_400)
+        then = page.evaluate("new Date(Date.now() - 3 * 86_400_000).getDate()")
+        expect(page.get_by_role("alert")).to_contain_text(re.compile(f"is from .*\\b{then},"))
+        expect(page.get_by_role("status")).to_have_text("Offline")
+    (hung := Board()).post("cluster", Cluster(name="another"))
+    with serving(hung, port, b"a-long-enough-password"):
+        expect(page.locator("#cluster")).to_have_text("another")
+        assert page.get_by_role("status").inner_text() == "Connecting"
+        assert page.locator("main").inner_text() == "Reading the cluster…"
+
+
+def test_it_says_when_the_password_has_changed(tab, board):
+    with serving(board, port := free_port(), b"a-long-enough-password") as url:
+        tab.goto(url.replace("//", "//anyone:a-long-enough-password@"))
+        expect(card(tab, "a/gpu-0")).to_be_visible()
+    with serving(board, port, b"another-long-password"):
+        expect(tab.get_by_role("alert")).to_contain_text("Its password has changed.")
+        tab.goto("about:blank")

@@ -1,6 +1,6 @@
 // One card as two bars of slices, memory above compute, with each slice's use inside its grant.
 
-import { h } from "./dom.js";
+import { h, wrapping } from "./dom.js";
 import { bytes, sum, width } from "./format.js";
 import { conditionOf } from "./model.js";
 
@@ -10,7 +10,8 @@ const MODES = {
   "time-slicing": "Shared by time-slicing",
 };
 
-export function bars(card, stressed = () => true) {
+/** `found` are the slices that the reader looks for, if any. */
+export function bars(card, found = []) {
   if (!card.sliced) {
     return h("span.bar.memory.other", null, MODES[card.mode] ?? "Not shared as slices");
   }
@@ -22,7 +23,13 @@ export function bars(card, stressed = () => true) {
       "span.slice",
       {
         key: slice.key,
-        class: [stateOf(slice), used == null && "unknown", !stressed(slice) && "faint"],
+        class: [
+          stateOf(slice),
+          used == null && "unknown",
+          !slice.namespace && "others",
+          slice.terminating && "terminating",
+          found.includes(slice) && "found",
+        ],
         style: size,
         title: `${slice.key}\n${amounts(slice).join("\n")}`,
       },
@@ -40,7 +47,7 @@ export function bars(card, stressed = () => true) {
           card.memoryBytes ? width(it.memoryBytes, memory) : width(1, card.slices.length),
           it.use?.memoryBytes,
           fill(it.use?.memoryBytes, it.memoryBytes),
-          h("span.label", null, h("b", null, it.name), h("span", null, memoryOf(it))),
+          h("span.label", null, shortened(it.name), h("span", null, memoryOf(it))),
         ),
         it.excessBytes > 0 &&
           h("span.slice.excess", { key: `${it.key} excess`, style: width(it.excessBytes, memory) }),
@@ -61,6 +68,19 @@ export function bars(card, stressed = () => true) {
   ];
 }
 
+/** Replicas differ only at the end of their names, so it is the middle that gives way. */
+function shortened(name) {
+  const at = name.length > 10 ? Math.max(name.lastIndexOf("-"), name.length - 6) : name.length;
+  return h("b", null, h("span", null, name.slice(0, at)), h("span", null, name.slice(at)));
+}
+
+/** By name, since a small slice has no room for its own. */
+export function foundSlices(slices) {
+  const line = (it) =>
+    h("span", { key: it.key }, h("b", null, wrapping(it.key)), ` · ${memoryOf(it)}`);
+  return slices.length > 0 && h("span.remark.found", null, slices.map(line));
+}
+
 export const stateOf = (slice) => (slice.over ? "over" : slice.idle ? "idle" : "");
 
 function memoryOf(slice) {
@@ -68,14 +88,15 @@ function memoryOf(slice) {
   const used = slice.use?.memoryBytes;
   const amount = used == null ? granted : `${bytes(used)} of ${granted}`;
   const limit = slice.limitBytes && `limit ${bytes(slice.limitBytes)}`;
-  return [amount, limit, slice.bursting && "bursting", stateOf(slice)].filter(Boolean).join(" · ");
+  const states = [slice.bursting && "bursting", stateOf(slice), slice.terminating && "terminating"];
+  return [amount, limit, ...states].filter(Boolean).join(" · ");
 }
 
 function amounts(slice) {
   const used = slice.use?.core == null ? "" : `${slice.use.core}% used, `;
   return [
     `Memory: ${memoryOf(slice)}${slice.use ? "" : " granted, use unknown"}`,
-    `Compute: ${used}${slice.core}% granted`,
+    `Compute: ${used}${slice.core ? `${slice.core}% granted` : "none reserved"}`,
   ];
 }
 
@@ -102,7 +123,9 @@ export function legend(cluster) {
   const has = (test) => cluster.slices.some(test);
   const keys = [
     has((it) => it.use) && [["used", "Used"], ["granted", "Granted"]],
-    has((it) => !it.use) && [["unknown", "Granted, use unknown"]],
+    has((it) => it.namespace && !it.use) && [["unknown", "Granted, use unknown"]],
+    has((it) => !it.namespace) && [["others", "Other namespaces"]],
+    has((it) => it.terminating) && [["terminating", "Terminating"]],
     has((it) => it.idle) && [["idle", "Idle"]],
     has((it) => it.over) && [["over", "Over its grant"]],
     cluster.cards.some((it) => it.unmanagedBytes) && [["unmanaged", "Used with no slice"]],

@@ -1,28 +1,30 @@
 // The cards that match, a page at a time, under their nodes.
 
-import { bars, legend, remarks } from "./bars.js";
-import { h } from "./dom.js";
+import { bars, foundSlices, legend, remarks } from "./bars.js";
+import { h, wrapping } from "./dom.js";
 import { bytes, number } from "./format.js";
 import { NO_FILTERS, go, isFiltered, linkTo } from "./link.js";
 import { map } from "./map.js";
-import { SHOWS } from "./model.js";
+import { SHOWS, sieveOf } from "./model.js";
 
 const PAGE_CARDS = 64;
 
-export function cardsSection(cluster, waiting, choice, sieve) {
+/** `elsewhere` links to the lists in which the search has found something. */
+export function cardsSection(cluster, reports, choice, sieve, elsewhere) {
   const matching = cluster.cards.filter(sieve.card);
   const pages = pagesOf(matching);
   const at = Math.max(1, Math.min(Number.parseInt(choice.page, 10) || 1, pages.length));
   const all = number(cluster.cards.length);
   const count = isFiltered(choice) ? `${number(matching.length)} of ${all}` : all;
+  const title = reports.own ? "Cards that your pods use " : "Cards ";
   return h(
     "section",
     { id: "cards", "aria-labelledby": "cards-title" },
     h(
       "div.toolbar",
       null,
-      h("h2", { id: "cards-title" }, "Cards ", h("span.count", null, count)),
-      filters(cluster, waiting, choice, sieve),
+      h("h2", { id: "cards-title" }, title, h("span.count", null, count)),
+      filters(cluster, reports, choice),
     ),
     matching.length > PAGE_CARDS && map(cluster.cards, new Set(matching)),
     matching.length
@@ -31,7 +33,7 @@ export function cardsSection(cluster, waiting, choice, sieve) {
           pages[at - 1].map(([node, cards]) => nodeBox(node, cards, sieve)),
           h("div.caption.last", null, pager(at, pages.length)),
         ]
-      : nothing(cluster),
+      : nothing(cluster, elsewhere),
   );
 }
 
@@ -50,35 +52,45 @@ function pagesOf(cards) {
   return pages;
 }
 
-function filters(cluster, waiting, choice, sieve) {
-  const namespaces = [...cluster.slices, ...(waiting?.entries ?? [])].map((it) => it.namespace);
+function filters(cluster, { waiting, evictions, own }, choice) {
+  const pods = [cluster.slices, waiting?.entries ?? [], evictions?.entries ?? []].flat();
+  const namespaces = pods.map((it) => it.namespace);
   const models = cluster.cards.map((it) => it.model);
-  const found = cluster.cards.filter(sieve.found);
-  const chip = ([name, { title, has }]) => {
+  const chip = ([name, { title }]) => {
+    const found = cluster.cards.filter(sieveOf({ ...choice, show: name }).card);
     const on = choice.show === name;
     const href = linkTo({ show: on ? "" : name });
     return (
-      (on || cluster.cards.some(has)) &&
+      (on || cluster.cards.some(sieveOf({ ...NO_FILTERS, show: name }).card)) &&
       h(
         "a.chip",
         { key: name, href, "aria-current": on && "true" },
         `${title} `,
-        h("span", null, number(found.filter(has).length)),
+        h("span", null, number(found.length)),
       )
     );
   };
   return h(
     "div.filters",
     null,
-    choice.node &&
-      h(
-        "a.chip",
-        { key: "node", href: linkTo({ node: "" }), "aria-current": "true", title: "All nodes" },
-        `Node ${choice.node} ×`,
-      ),
+    !own && exactChips(choice),
     Object.entries(SHOWS).map(chip),
-    h("div.menus", null, menu("model", models, choice), menu("namespace", namespaces, choice)),
+    !own &&
+      h("div.menus", null, menu("model", models, choice), menu("namespace", namespaces, choice)),
   );
+}
+
+/** The choices that only a link can make, each with the way to undo it. */
+export function exactChips(choice) {
+  const chip = ([name, title]) =>
+    choice[name] &&
+    h(
+      "a.chip.exact",
+      { key: name, href: linkTo({ [name]: "" }), "aria-current": "true", title: `All ${name}s` },
+      h("b", null, `${title} ${choice[name]}`),
+      " ×",
+    );
+  return Object.entries({ pod: "Pod", node: "Node" }).map(chip);
 }
 
 function menu(name, values, choice) {
@@ -110,7 +122,8 @@ function pager(at, pages) {
   );
 }
 
-function nothing(cluster) {
+function nothing(cluster, elsewhere) {
+  if (elsewhere.length) return h("p.box.empty", null, "It is on no card. ", elsewhere);
   const clear = h("a", { href: linkTo(NO_FILTERS) }, "Clear the search and the filters");
   const doctor = h("code", null, "gpuslice doctor");
   return cluster.cards.length
@@ -127,7 +140,7 @@ function nodeBox(node, cards, sieve) {
     h(
       "div.heading",
       null,
-      h("h3", null, h("a", { href: linkTo({ node: node.name }) }, node.name)),
+      h("h3", null, h("a", { href: linkTo({ node: node.name }) }, wrapping(node.name))),
       h("span", null, has),
       cards.some((card) => card.sliced) && h("span.limits", null, limitsOf(node)),
     ),
@@ -146,12 +159,14 @@ function row(card, sieve) {
   const free = card.freeMemoryBytes
     ? [h("b", null, `${bytes(card.freeMemoryBytes)} free`), `${card.freeCore}% compute`]
     : open && card.mode === "slices" && "Full";
+  const found = sieve.bySlice(card) ? card.slices.filter(sieve.slice) : [];
   return h(
     "a.card",
     { key: card.id, href: linkTo({ card: card.id }), "data-card": card.id },
     h("span.name", null, h("b", null, `gpu-${card.minor}`), sizeOf(card)),
-    h("span.bars", null, bars(card, sieve.slice)),
+    h("span.bars", null, bars(card, found)),
     h("span.room", null, free),
+    foundSlices(found),
     remarks(card),
   );
 }

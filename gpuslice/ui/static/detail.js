@@ -2,9 +2,9 @@
 
 import { bars, remarks, stateOf } from "./bars.js";
 import { limitsOf, sizeOf } from "./cards.js";
-import { h } from "./dom.js";
+import { h, wrapping } from "./dom.js";
 import { bytes } from "./format.js";
-import { NO_FILTERS, linkTo } from "./link.js";
+import { NO_FILTERS, linkTo, linkToPod } from "./link.js";
 
 export function detail(cluster, id) {
   const card = cluster.cards.find((it) => it.id === id);
@@ -15,7 +15,7 @@ export function detail(cluster, id) {
     h(
       "div.heading",
       null,
-      h("h2", { id: "detail-title" }, id),
+      h("h2", { id: "detail-title" }, wrapping(id)),
       h("button.chip", { type: "button", onclick }, "Close"),
     ),
     card ? about(card) : h("p.quiet", null, "The cluster has no such card."),
@@ -28,7 +28,7 @@ function about(card) {
   const free = `${bytes(card.freeMemoryBytes)} and ${card.freeCore}% of the compute${stranded}`;
   const facts = {
     Node: [
-      h("a", { href: linkTo({ ...NO_FILTERS, card: "", node: node.name }) }, node.name),
+      h("a", { href: linkTo({ ...NO_FILTERS, card: "", node: node.name }) }, wrapping(node.name)),
       node.fault && ` takes no new GPU pods: ${node.fault}`,
     ],
     Model: `${card.model}, ${sizeOf(card)}`,
@@ -42,39 +42,47 @@ function about(card) {
     h("div.bars", null, bars(card)),
     remarks(card),
     h("dl", null, Object.entries(facts).map(fact)),
-    card.slices.length > 0 && table(card.slices),
+    card.slices.length > 0 && table(["Pod"], card.slices.map((it) => sliceRow(it))),
   ];
 }
 
-function table(slices) {
-  const cell = (used, granted, unit, limit) =>
-    h(
-      "td",
-      null,
-      used == null ? h("span.quiet", { title: "Use is unknown" }, "?") : h("b", null, unit(used)),
-      ` of ${unit(granted)}${limit ? `, limit ${unit(limit)}` : ""}`,
-    );
-  const row = (it) =>
-    h(
-      "tr",
-      { key: it.key },
-      h(
-        "th",
-        { scope: "row" },
-        h("a", { href: linkTo({ ...NO_FILTERS, card: "", q: it.key }) }, it.key),
-        it.bursting && h("span.tag", null, "bursting"),
-        stateOf(it) && h("span.tag", { class: stateOf(it) }, it.over ? "over its grant" : "idle"),
-        it.offered && h("span.tag", null, "past its idle timeout"),
-        it.opportunistic && h("span.tag", null, "opportunistic"),
-      ),
-      cell(it.use?.memoryBytes, it.memoryBytes, bytes, it.limitBytes),
-      cell(it.use?.core, it.core, (amount) => `${amount}%`),
-    );
-  const titles = ["Pod", "Memory used", "Compute used"];
+export function table(firstTitles, rows) {
+  const titles = [...firstTitles, "Memory used", "Compute used"];
   return h(
     "table",
     null,
     h("thead", null, h("tr", null, titles.map((it) => h("th", { scope: "col" }, it)))),
-    h("tbody", null, slices.map(row)),
+    h("tbody", null, rows),
+  );
+}
+
+export function sliceRow(it, ...moreCells) {
+  const cell = (title, used, rest) =>
+    h(
+      "td.amount",
+      { "data-title": title },
+      used ? h("b", null, used) : h("span.quiet", { title: "Use is unknown" }, "?"),
+      rest,
+    );
+  const { memoryBytes, core } = it.use ?? {};
+  const limit = it.limitBytes ? `, limit ${bytes(it.limitBytes)}` : "";
+  const granted = it.memoryBytes ? bytes(it.memoryBytes) : "the whole card";
+  return h(
+    "tr",
+    { key: it.key },
+    h(
+      "th",
+      { scope: "row" },
+      it.namespace ? h("a", { href: linkToPod(it.key) }, wrapping(it.title ?? it.key)) : it.key,
+      it.bursting && h("span.tag", null, "bursting"),
+      stateOf(it) && h("span.tag", { class: stateOf(it) }, it.over ? "over its grant" : "idle"),
+      it.offered && h("span.tag", null, "past its idle timeout"),
+      it.opportunistic && h("span.tag", null, "opportunistic"),
+      it.terminating && h("span.tag", null, "terminating"),
+      it.starting && h("span.tag", null, "starting"),
+    ),
+    moreCells,
+    cell("Memory", memoryBytes != null && bytes(memoryBytes), ` of ${granted}${limit}`),
+    cell("Compute", core != null && `${core}%`, it.core ? ` of ${it.core}%` : ", none reserved"),
   );
 }

@@ -12,6 +12,10 @@ export function h(selector, attributes, ...children) {
   return { tag, key: key ?? rest.id ?? selector, attributes: rest, children };
 }
 
+/** A name that wraps between its parts. */
+export const wrapping = (name) =>
+  name.split(/(?<=[/._])/).map((it, at) => [at > 0 && h("wbr"), it]);
+
 export function render(parent, ...children) {
   const wanted = keyed(children);
   const kept = new Map();

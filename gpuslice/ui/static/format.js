@@ -21,6 +21,14 @@ export function duration(seconds) {
   return `${Math.floor(seconds / 86400)} days`;
 }
 
+/** With the day, unless that is today. */
+export function moment(time) {
+  const date = new Date(time);
+  const today = date.toDateString() === new Date().toDateString();
+  const day = { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" };
+  return today ? date.toLocaleTimeString() : date.toLocaleString(undefined, day);
+}
+
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1).replace(/\.?$/, ".")}`;
 
 export const width = (part, whole) =>

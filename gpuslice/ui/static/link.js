@@ -1,6 +1,6 @@
 // The address holds all that the reader has chosen, so any view can be shared.
 
-const FILTERS = ["q", "node", "model", "namespace", "show"];
+const FILTERS = ["q", "pod", "node", "model", "namespace", "show"];
 const PARAMETERS = [...FILTERS, "page", "card", "all"];
 
 export const NO_FILTERS = Object.fromEntries(FILTERS.map((name) => [name, ""]));
@@ -18,6 +18,9 @@ export function linkTo(changes) {
   const query = String(new URLSearchParams(choice.filter(([, value]) => value)));
   return query ? `?${query.replaceAll("%2F", "/")}` : "./";
 }
+
+/** All that is known of one pod, and of no pod whose name only starts like it. */
+export const linkToPod = (pod) => linkTo({ ...NO_FILTERS, card: "", pod });
 
 export function go(address, { replace = false } = {}) {
   history[replace ? "replaceState" : "pushState"](null, "", address);

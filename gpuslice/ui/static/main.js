@@ -4,50 +4,68 @@ import { cardsSection } from "./cards.js";
 import { listen } from "./controls.js";
 import { detail } from "./detail.js";
 import { h, render } from "./dom.js";
-import { follow } from "./feed.js";
-import { sentence } from "./format.js";
+import { account, namespaceForm, signInForm } from "./door.js";
+import { askNow, follow } from "./feed.js";
+import { moment, sentence } from "./format.js";
 import { chosen } from "./link.js";
 import { fitMap } from "./map.js";
 import { clusterOf, sieveOf } from "./model.js";
-import { panels } from "./panels.js";
+import { ownPage } from "./own.js";
+import { clusterPanels, linksToMatches, panel } from "./panels.js";
+import { rememberPlace, returnToPlace } from "./place.js";
 import { summary } from "./summary.js";
+import { forgetAnswers, keepAsking } from "./waiting.js";
+
+// The server confirms its reports every few seconds.
+const FRESH_MS = 15_000;
 
 const element = (id) => document.getElementById(id);
 
 let reports = {};
 let cluster = null;
 let opened = "";
+let returned = false;
 
 function draw() {
   const troubled = drawContact();
-  if (!cluster) {
-    render(element("page"), !troubled && h("p.empty", null, "Reading the cluster…"));
-    return;
-  }
   const choice = chosen();
-  const sieve = sieveOf(choice);
-  render(
-    element("page"),
-    summary(cluster, reports),
-    cardsSection(cluster, reports.waiting, choice, sieve),
-    panels(cluster, reports, choice, sieve),
-  );
-  const dialog = element("detail");
-  render(dialog, choice.card && detail(cluster, choice.card));
-  if (!choice.card) dialog.close();
-  else if (choice.card !== opened && !dialog.open) dialog.showModal();
-  opened = choice.card;
+  render(element("account"), account(reports.viewer));
+  render(element("page"), content(choice, troubled));
+  const [dialog, card] = [element("detail"), cluster ? choice.card : ""];
+  render(dialog, card && detail(cluster, card));
+  if (!card) dialog.close();
+  else if (card !== opened && !dialog.open) dialog.showModal();
+  opened = card;
   if (fitMap()) draw();
 }
 
+function content(choice, troubled) {
+  if (reports.stranger != null) return signInForm(reports.stranger);
+  if (reports.viewer?.refusal) return namespaceForm(reports.viewer);
+  if (!cluster) return !troubled && h("p.empty", null, "Reading the cluster…");
+  if (reports.own) return ownPage(cluster, reports, choice);
+  const sieve = sieveOf(choice);
+  const panels = clusterPanels(cluster, reports, choice, sieve);
+  return [
+    summary(cluster, reports),
+    cardsSection(cluster, reports, choice, sieve, linksToMatches(panels, choice)),
+    h("aside", null, panels.map((it) => panel(it, choice))),
+  ];
+}
+
+function troubleOf({ lost, byCluster, asOf, cluster: { problem } = {} }) {
+  if (lost) return [byCluster ? "Cannot read the cluster." : "Cannot reach gpuslice ui.", lost];
+  if (problem) return ["Cannot read the cluster.", `${sentence(problem)} Trying again.`];
+  return Date.now() - asOf > FRESH_MS && ["No news.", "The cluster is slow to answer."];
+}
+
 function drawContact() {
-  const { lost, heardAt, cluster: { name, problem } = {} } = reports;
-  const trouble = lost
-    ? ["Cannot reach gpuslice ui.", lost]
-    : problem && ["Cannot read the cluster.", `${sentence(problem)} Trying again.`];
-  const age = cluster && (heardAt ? `from ${heardAt.toLocaleTimeString()}` : "out of date");
-  const state = trouble ? "Offline" : cluster ? "Live" : "Connecting";
-  document.title = [name, "gpuslice"].filter(Boolean).join(" · ");
+  const { asOf, stranger, viewer, cluster: { name } = {} } = reports;
+  const trouble = troubleOf(reports);
+  const age = cluster && (asOf ? `from ${moment(asOf)}` : "out of date");
+  const atDoor = stranger != null || viewer?.refusal;
+  const state = trouble ? "Offline" : cluster ? "Live" : atDoor ? "" : "Connecting";
+  document.title = [viewer?.namespace, name, "gpuslice"].filter(Boolean).join(" · ");
   document.body.dataset.state = state.toLowerCase();
   render(element("cluster"), name);
   render(element("contact"), state);
@@ -62,19 +80,25 @@ function drawContact() {
 function showAddress() {
   const { q } = chosen();
   if (element("search").value !== q) element("search").value = q;
+  // The address may name another namespace.
+  if (reports.own || reports.viewer?.refusal) askNow();
   draw();
 }
 
 listen();
 addEventListener("popstate", showAddress);
 addEventListener("resize", () => fitMap() && draw());
+addEventListener("pagehide", () => cluster && rememberPlace());
+// Also while a request hangs.
+setInterval(drawContact, 1000);
 showAddress();
+keepAsking(draw);
 follow((latest) => {
-  const first = !cluster;
   const same = latest.usage === reports.usage && latest.use === reports.use;
+  if (latest.viewer !== reports.viewer) forgetAnswers();
   reports = latest;
-  if (reports.usage && !same) cluster = clusterOf(reports.usage, reports.use);
+  if (!same) cluster = reports.usage ? clusterOf(reports.usage, reports.use) : null;
   draw();
-  // The browser looked for this anchor before it was drawn.
-  if (first && location.hash) element(location.hash.slice(1))?.scrollIntoView();
+  if (cluster && !returned) returnToPlace();
+  returned ||= Boolean(cluster);
 });

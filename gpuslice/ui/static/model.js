@@ -4,8 +4,8 @@ import { sum } from "./format.js";
 
 export const SHOWS = {
   free: { title: "With room", has: (card) => card.freeMemoryBytes > 0 },
-  idle: { title: "Idle", has: (card) => card.idle },
-  over: { title: "Over grant", has: (card) => card.over },
+  idle: { title: "Idle", ofSlice: (slice) => slice.idle },
+  over: { title: "Over grant", ofSlice: (slice) => slice.over },
   reserved: { title: "Reserved", has: (card) => Boolean(card.reservation) },
   unhealthy: { title: "Unhealthy", has: (card) => !card.healthy },
 };
@@ -28,7 +28,8 @@ function cardOf(node, given, measured, reservations) {
   card.sliced = card.mode === "slices" || card.mode === "draining";
   card.reservation = reservations.find((it) => takesNode(it) || it.minors.includes(card.minor));
   card.slices = card.pods.map((pod) => {
-    const key = `${pod.namespace}/${pod.name}`;
+    // One entry with no namespace stands for all the pods that the reader may not see.
+    const key = pod.namespace ? `${pod.namespace}/${pod.name}` : pod.name;
     const use = measured.get(`${card.uuid} ${key}`);
     const excesses = card.overGrant.filter((it) => `${it.namespace}/${it.pod}` === key);
     const excessBytes = sum(excesses, (it) => it.excessBytes);
@@ -38,28 +39,34 @@ function cardOf(node, given, measured, reservations) {
     return { ...pod, key, card, use, excessBytes, over, bursting, idle: Boolean(use?.idle) };
   });
   card.slices.sort((a, b) => b.memoryBytes - a.memoryBytes || (a.key < b.key ? -1 : 1));
-  card.idle = card.slices.some((it) => it.idle);
-  card.over = card.slices.some((it) => it.over);
   card.text = `${card.id} ${card.model} ${card.uuid}`.toLowerCase();
   return card;
 }
 
-/** Tests for the search and the filters. Each word of the search must be found. */
-export function sieveOf({ q, node, model, namespace, show }) {
+/** Tests for the search and the filters. What is asked of a slice must all hold of one slice. */
+export function sieveOf({ q, pod, node, model, namespace, show }) {
   const words = q.toLowerCase().split(/\s+/).filter(Boolean);
   const text = (...parts) => {
     const all = words.length ? parts.join(" ").toLowerCase() : "";
     return words.every((word) => all.includes(word));
   };
   const inNamespace = (...names) => !namespace || names.includes(namespace);
-  const slice = (it) => inNamespace(it.namespace) && text(it.card.text, it.key);
+  const ofPod = (...keys) => !pod || keys.includes(pod);
   const onNode = (name) => !node || name === node;
-  const found = (it) =>
+  const { has = () => true, ofSlice } = Object.hasOwn(SHOWS, show) ? SHOWS[show] : {};
+  const slice = (it) =>
+    inNamespace(it.namespace) &&
+    ofPod(it.key) &&
+    text(it.card.text, it.key) &&
+    (!ofSlice || ofSlice(it));
+  // Otherwise the card is wanted for its own sake.
+  const bySlice = (it) => Boolean(namespace || pod || ofSlice) || !text(it.text);
+  const card = (it) =>
     onNode(it.node.name) &&
     (!model || it.model === model) &&
-    ((!namespace && text(it.text)) || it.slices.some(slice));
-  const shown = Object.hasOwn(SHOWS, show) ? SHOWS[show].has : () => true;
-  return { text, inNamespace, onNode, slice, found, card: (it) => found(it) && shown(it) };
+    has(it) &&
+    (!bySlice(it) || it.slices.some(slice));
+  return { text, inNamespace, ofPod, onNode, slice, bySlice, card };
 }
 
 /** A word for what is wrong with an unhealthy card, and the reason. */

@@ -1,27 +1,36 @@
-// Beside the cards: who waits, what is kept for them, the teams, idle slices and faults.
+// Beside the cards: what is kept for those who wait, the teams, evictions, idle slices and faults.
 
-import { h } from "./dom.js";
-import { bytes, counted, duration, number, sentence, width } from "./format.js";
-import { NO_FILTERS, isFiltered, linkTo } from "./link.js";
-import { conditionOf, takesNode } from "./model.js";
+import { h, wrapping } from "./dom.js";
+import { bytes, counted, duration, moment, number, sentence, width } from "./format.js";
+import { NO_FILTERS, isFiltered, linkTo, linkToPod } from "./link.js";
+import { conditionOf, sieveOf, takesNode } from "./model.js";
+import { waitingPanel } from "./waiting.js";
 
 const FEW = 4;
 const MOST = 200;
 
-export function panels(cluster, reports, choice, sieve) {
-  const all = [
-    waitingPanel(reports.waiting, sieve),
-    cluster.reservations.length > 0 && reservationsPanel(cluster, sieve),
-    cluster.teams.length > 0 && teamsPanel(cluster, sieve),
-    idlePanel(cluster, reports.use, sieve),
-    healthPanel(cluster, sieve),
-  ];
-  return h("aside", null, all.filter(Boolean).map((it) => panel(it, choice)));
+export function clusterPanels(cluster, reports, choice, sieve) {
+  const ofAnyCard = sieveOf({ ...choice, show: "" });
+  return [
+    waitingPanel(reports, choice, sieve),
+    reservationsPanel(cluster, sieve),
+    teamsPanel(cluster, sieve),
+    evictionsPanel(reports.evictions, sieve),
+    idlePanel(cluster, reports.use, ofAnyCard),
+    healthPanel(cluster, ofAnyCard),
+  ].filter(Boolean);
 }
 
-function panel({ id, title, items, total, row, empty, note }, choice) {
+/** A pod that is on no card may be in one of the lists. */
+export function linksToMatches(panels, { q, pod, namespace }) {
+  const link = ({ id, noun, items }) =>
+    h("a.match", { key: id, href: `#${id}` }, `See ${counted(items.length, noun)}.`);
+  return q || pod || namespace ? panels.filter((it) => it.noun && it.items.length).map(link) : [];
+}
+
+export function panel({ id, title, items, total, row, empty, note, few = FEW, list }, choice) {
   const open = choice.all === id;
-  const shown = items.slice(0, open ? MOST : FEW);
+  const shown = items.slice(0, open ? MOST : few);
   const narrowed = isFiltered(choice) && items.length < total;
   const count = narrowed ? `${number(items.length)} of ${number(total)}` : number(total);
   const more = items.length > MOST ? `Show the first ${MOST}` : `Show all ${items.length}`;
@@ -29,78 +38,49 @@ function panel({ id, title, items, total, row, empty, note }, choice) {
     "section.box.panel",
     { id, "aria-labelledby": `${id}-title`, tabindex: -1 },
     h("h2", { id: `${id}-title` }, title, total > 0 && [" ", h("span.count", null, count)]),
-    shown.length > 0 && h("ul", null, shown.map(row)),
+    shown.length > 0 && (list ? list(shown.map(row)) : h("ul", null, shown.map(row))),
     !shown.length && (total || empty) && h("p.quiet", null, total ? "None matches." : empty),
     note,
-    items.length > FEW &&
+    items.length > few &&
       h("a.more", { href: linkTo({ all: open ? "" : id }) }, open ? "Show fewer" : more),
   );
 }
 
-function waitingPanel(waiting, sieve) {
-  const entries = waiting?.entries ?? [];
+export function evictionsPanel(evictions, sieve, own) {
+  const { entries = [], total = 0, days, problem } = evictions ?? {};
+  const keyOf = (it) => `${it.namespace}/${it.name}`;
   const items = entries.filter(
-    (it) => sieve.inNamespace(it.namespace) && sieve.text(it.gang, ...it.pods),
+    (it) =>
+      sieve.inNamespace(it.namespace, it.forPod.split("/")[0]) &&
+      sieve.ofPod(keyOf(it), it.forPod) &&
+      sieve.onNode(it.node) &&
+      sieve.text(keyOf(it), it.controller, it.node, it.team, it.reason, it.message),
   );
-  const unexplained = waiting?.problem && `Cannot explain: ${waiting.problem}`;
+  const row = (it) => {
+    const when = h("time", { datetime: it.time, title: it.time }, moment(it.time));
+    const where = it.node ? ` It ran on ${it.node}.` : "";
+    const text = [h("span.tag", null, it.reason), ` ${sentence(it.message)}${where}`];
+    const key = keyOf(it);
+    return item(`${it.uid} ${it.time}`, linkToPod(key), own ? it.name : key, when, text);
+  };
+  const command = h("code", null, "gpuslice history");
   return {
-    id: "waiting",
-    title: "Waiting",
+    id: "evictions",
+    title: "Evictions",
+    noun: "eviction",
     items,
-    total: waiting?.total ?? 0,
-    row: (it, index) => waiter(it, index === 0, it.onDemand),
-    empty: waiting ? unexplained || "No GPU pod waits." : "Looking…",
+    total,
+    row,
+    empty: evictions ? !problem && `No pod was evicted in the last ${days} days.` : "Looking…",
     note: [
-      unexplained &&
-        entries.length > 0 &&
-        h(
-          "p.quiet",
-          { key: "old" },
-          `These rows are from ${new Date(waiting.at * 1000).toLocaleTimeString()}. `,
-          sentence(unexplained),
-        ),
-      waiting?.total > entries.length &&
-        h(
-          "p.quiet",
-          { key: "rest" },
-          `The ${number(entries.length)} most urgent are here. For another, run `,
-          h("code", null, "gpuslice explain"),
-          ".",
-        ),
+      problem && h("p.quiet", { key: "problem" }, sentence(`cannot read the history: ${problem}`)),
+      total > entries.length && h("p.quiet", null, "Older ones are only in ", command, "."),
     ],
   };
 }
 
-function waiter(entry, open, tooFarBack) {
-  const name = entry.gang || entry.pods[0];
-  const pending = tooFarBack ? "Far back in the line" : "Explaining…";
-  const byHand = { Help: [`Run gpuslice explain ${entry.pods[0]}`] };
-  const sections = tooFarBack ? byHand : entry.sections;
-  const section = ([title, rows]) => [
-    h("dt", { key: title }, title),
-    h("dd", { key: title }, rows.map((text) => h("p", null, text))),
-  ];
-  return h(
-    "li",
-    { key: `${entry.gang && "gang"} ${name}` },
-    h(
-      "details",
-      { open },
-      h(
-        "summary",
-        null,
-        h("b", null, name),
-        entry.gang && h("span.tag", null, `gang · ${counted(entry.pods.length, "pod")}`),
-        entry.summary
-          ? h("span.verdict", { class: entry.verdict }, sentence(entry.summary))
-          : h("span.verdict.quiet", null, pending),
-      ),
-      h("dl", null, Object.entries(sections).map(section)),
-    ),
-  );
-}
-
-function reservationsPanel({ reservations }, sieve) {
+export function reservationsPanel({ reservations }, sieve) {
+  if (!reservations.length) return null;
   const row = (it) => {
     const place = takesNode(it) ? it.node : `${it.node}/gpu-${it.minors.join(", gpu-")}`;
     const pods = it.waitsFor.length;
@@ -110,12 +90,16 @@ function reservationsPanel({ reservations }, sieve) {
   };
   const items = reservations.filter(
     ({ pod, node }) =>
-      sieve.inNamespace(pod.split("/")[0]) && sieve.onNode(node) && sieve.text(pod, node),
+      sieve.inNamespace(pod.split("/")[0]) &&
+      sieve.ofPod(pod) &&
+      sieve.onNode(node) &&
+      sieve.text(pod, node),
   );
   return { id: "reservations", title: "Reservations", items, total: reservations.length, row };
 }
 
-function teamsPanel({ teams }, sieve) {
+export function teamsPanel({ teams, quotaFaults = [] }, sieve) {
+  if (!teams.length && !quotaFaults.length) return null;
   // Those below a team come after it, so going backwards keeps the parents of what matches.
   const kept = new Set();
   for (const { name, parent, namespaces } of teams.toReversed()) {
@@ -134,10 +118,12 @@ function teamsPanel({ teams }, sieve) {
       { key: team.name, style: `--depth:${team.depth}`, "aria-level": team.depth + 1 },
       h("b", { title: team.namespaces.join(", ") }, name),
       h("span.quiet", { title: past }, fair),
+      team.problem && h("p.bad", null, sentence(team.problem)),
       team.limits.map(share),
     );
   };
-  return { id: "teams", title: "Teams", items, total: teams.length, row };
+  const note = quotaFaults.map((it) => h("p.bad", null, sentence(it)));
+  return { id: "teams", title: "Teams", items, total: teams.length, row, note };
 }
 
 function share(limit) {
@@ -155,7 +141,9 @@ function share(limit) {
       limit.min > 0 && h("span.min", { style: width(limit.min, whole) }),
     ),
     h("span.quiet", null, `${limit.counts}: `, h("b", null, used), bounds.map((it) => ` · ${it}`)),
-    limit.borrowed > 0 && h("span.lent", null, `${borrowed} borrowed`),
+    limit.overMax
+      ? h("span.tag.bad", null, "over its max")
+      : limit.borrowed > 0 && h("span.lent", null, `${borrowed} borrowed`),
   );
 }
 
@@ -171,7 +159,7 @@ function idlePanel({ slices }, use, sieve) {
   return {
     id: "idle",
     title: "Idle slices",
-    items: idle.filter((it) => sieve.found(it.card) && sieve.slice(it)),
+    items: idle.filter((it) => sieve.card(it.card) && sieve.slice(it)),
     total: idle.length,
     row,
     empty: use ? (!unknown || unknown < slices.length) && "No slice is idle." : "Measuring…",
@@ -190,7 +178,7 @@ function idlePanel({ slices }, use, sieve) {
 function healthPanel(cluster, sieve) {
   const cards = cluster.cards.filter((card) => !card.healthy);
   const nodes = cluster.nodes.filter((node) => node.fault);
-  const matching = new Set(cluster.cards.filter(sieve.found).map((card) => card.node));
+  const matching = new Set(cluster.cards.filter(sieve.card).map((card) => card.node));
   const unreadable = (it) => !it.cards.length && sieve.onNode(it.name) && sieve.text(it.name);
   const ofCard = (card) => {
     const [word, reason] = conditionOf(card);
@@ -205,7 +193,7 @@ function healthPanel(cluster, sieve) {
     id: "health",
     title: "Health",
     items: [
-      ...cards.filter(sieve.found),
+      ...cards.filter(sieve.card),
       ...nodes.filter((it) => matching.has(it) || unreadable(it)),
     ],
     total: cards.length + nodes.length,
@@ -218,7 +206,7 @@ function item(key, href, title, aside, text) {
   return h(
     "li.item",
     { key },
-    h("a", { href }, title),
+    h("a", { href }, wrapping(title)),
     h("span.aside", null, aside),
     text && h("span.quiet", null, text),
   );

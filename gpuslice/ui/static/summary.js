@@ -1,6 +1,6 @@
 // The whole cluster in six figures, whatever the filters say.
 
-import { h } from "./dom.js";
+import { h, wrapping } from "./dom.js";
 import { bytes, counted, number, percent, sum, width } from "./format.js";
 import { linkTo } from "./link.js";
 import { cardId } from "./model.js";
@@ -25,6 +25,7 @@ export function summary(cluster, { waiting, use }) {
       note: [
         `${bytes(totals.grantedMemoryBytes)} of ${bytes(totals.memoryBytes)}`,
         memory.length > 0 && `, ${atLeast(memory)}${bytes(sum(memory, Number))} used`,
+        `, ${bytes(totals.freeMemoryBytes)} free`,
       ],
     }),
     tile("Compute granted", percent(totals.grantedCore, totals.core), {
@@ -36,7 +37,9 @@ export function summary(cluster, { waiting, use }) {
     }),
     tile("Largest free slice", fit ? bytes(fit.memoryBytes) : "None", {
       href: fit && linkTo({ card: cardId(fit.node, fit.minor) }),
-      note: `${bytes(totals.freeMemoryBytes)} free in all`,
+      note: fit
+        ? [`with ${fit.core}% of the compute, on `, wrapping(cardId(fit.node, fit.minor))]
+        : "no card has room",
     }),
     tile("Waiting", number(waits), {
       href: "#waiting",

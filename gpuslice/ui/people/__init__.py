@@ -1,0 +1,1 @@
+"""Who is looking, and what the cluster lets them see."""
