@@ -65,6 +65,14 @@ reporter:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
 
+# The page, behind the Service gpuslice-page. People sign in with their cluster identity.
+page:
+  enabled: false
+  clusterName: "" # Shown at the top of the page.
+  tlsSecret: "" # A Secret with tls.crt and tls.key. Otherwise the page makes its own certificate.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
 agent:
   enabled: true # Turn off where koordlet publishes every Device.
   nodeSelector:

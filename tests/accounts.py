@@ -10,7 +10,7 @@ from tests.support.wait import eventually
 NAMESPACE = "kube-system"
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
 ACCOUNTS = {"extender": "scheduler", "scheduler": "scheduler"} | {
-    name: name for name in ("webhook", "reconciler", "reporter", "agent")
+    name: name for name in ("webhook", "reconciler", "reporter", "page", "agent")
 }
 
 _POLICIES = (
@@ -26,7 +26,7 @@ _POLICIES = (
 @cache
 def _objects():
     values = "agent.evictOverGrant=true", "agent.nvidiaPluginLabel=a=b", "extender.autoscaler=true"
-    return render(*values, namespace=NAMESPACE)
+    return render(*values, "page.enabled=true", namespace=NAMESPACE)
 
 
 def _apply(admin, manifest):

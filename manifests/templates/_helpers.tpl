@@ -73,7 +73,8 @@ selector:
 {{- $values := (first .).Values -}}
 serviceAccountName: gpuslice-{{ last . }}
 {{- /* The cleanup job runs once the quota that admits a critical pod on GKE has gone. */}}
-priorityClassName: {{ ternary "" $values.priorityClassName (eq (last .) "cleanup") | quote }}
+{{- /* The page is not worth anybody's eviction. */}}
+priorityClassName: {{ ternary "" $values.priorityClassName (has (last .) (list "cleanup" "page")) | quote }}
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 nodeSelector: {{ toJson $values.nodeSelector }}
 tolerations: {{ toJson $values.tolerations }}
@@ -171,6 +172,32 @@ securityContext: {runAsUser: 0, seccompProfile: {type: RuntimeDefault}}
 {{- /* RBAC can name what a server-side apply creates, though not what a POST does. */}}
 {{- define "gpuslice.historyRule" -}}
 {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-history], verbs: [get, create, patch]}
+{{- end }}
+
+{{- /* What it takes to report on the cards and the teams, and to explain why a pod waits. */}}
+{{- define "gpuslice.explainRules" -}}
+- {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
+- {apiGroups: [""], resources: [nodes, pods, namespaces], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get, list]}
+- {apiGroups: [""], resources: [events, limitranges, resourcequotas], verbs: [list]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-past-use], verbs: [list, watch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [kueue-manager-config], verbs: [get]}
+- {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [gpuslice], verbs: [get]}
+- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
+- {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [get, list]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+- {apiGroups: [storage.k8s.io], resources: [csinodes, storageclasses], verbs: [get]}
+- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses, resourceclaims, resourceclaimtemplates], verbs: [get, list]}
+- {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io], resources: [podgroups], verbs: [get, list]}
+- {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io, nos.nebuly.com], resources: [elasticquotas, compositeelasticquotas], verbs: [list, watch]}
+- {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [get, list, watch]}
+- {apiGroups: [kueue.x-k8s.io], resources: [localqueues, clusterqueues], verbs: [get]}
+- {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list]}
+- {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list]}
+- {apiGroups: [ray.io], resources: [rayclusters], verbs: [list]}
+- {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [list]}
 {{- end }}
 
 {{- /* Takes the policy's name. */}}

@@ -27,7 +27,7 @@ metadata:
 handler: nvidia
 {{- end }}
 {{- if or (.Capabilities.APIVersions.Has "security.openshift.io/v1") (eq (toString .Values.agent.platform) "openshift") }}
-{{- range $scc, $components := dict "privileged" (list "agent") "nonroot-v2" (list "scheduler" "webhook" "reconciler" "reporter") }}
+{{- range $scc, $components := dict "privileged" (list "agent") "nonroot-v2" (list "scheduler" "webhook" "reconciler" "reporter" "page") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -21,6 +21,9 @@ EVERYTHING = (
     "scheduler.featureGates.InPlacePodVerticalScaling=true",
     "extender.autoscaler=true",
     "mps.enabled=true",
+    "page.enabled=true",
+    "page.clusterName=west: 1",
+    "page.tlsSecret=gpus-tls",
     "tokens.perNode=6000",
     "webhook.certManager.enabled=true",
     "monitoring.serviceMonitor=true",
@@ -105,7 +108,7 @@ def test_every_command_line_parses(settings, monkeypatch):
         for c in containers_of(w)
         if "args" in c
     ]
-    assert len(lines) == 6 + bool(settings)
+    assert len(lines) == 6 + 2 * bool(settings)
     for command, *flags in lines:
         commands[command].make_context(command, flags)
 
