@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.http import BadRequestError, json_response
 from gpuslice.ui.access import Access
-from gpuslice.ui.people.door import Door, StrangerError
+from gpuslice.ui.people.door import OWN_PAGE_HEADER, Door, StrangerError
 from gpuslice.ui.people.viewers import Viewers
 
 # Not the system's table of types, in which a script may be text/plain.
@@ -105,6 +105,9 @@ def _refusal(request: Request, access: Access) -> Response | None:
     if not access.knows_path(request.scope["path"]):
         return PlainTextResponse("Open the whole address that gpuslice ui printed.\n", 403)
     if not access.admits(request.headers.get("authorization", "")):
+        if OWN_PAGE_HEADER in request.headers and "authorization" in request.headers:
+            # A challenge would hold the open page's request, and the page could not say why.
+            return PlainTextResponse("The password has changed.\n", 401)
         challenge = {"WWW-Authenticate": 'Basic realm="gpuslice", charset="UTF-8"'}
         return PlainTextResponse("Give the password, with any user name.\n", 401, challenge)
     return None

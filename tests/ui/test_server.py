@@ -27,10 +27,13 @@ async def test_a_page_gets_only_what_changed_and_nothing_stale_waits_for_one():
     assert not waiting.done()
     first = json.loads(board.news([]))
     await waiting
-    assert {topic: it["value"] for topic, it in first.items()} == {"usage": 1, "use": None}
+    values = {topic: it["value"] for topic, it in first.items()}
+    assert values == {"usage": 1, "use": None, "viewer": None}
     board.post("usage", 1)
     board.post("use", 3)
-    assert list(json.loads(board.news([it["version"] for it in first.values()]))) == ["use"]
+    known = [it["version"] for it in first.values()]
+    assert list(json.loads(board.news(known))) == ["use"]
+    assert list(json.loads(board.news(known, "another viewer"))) == ["usage", "use", "viewer"]
 
 
 def test_the_command_serves_https_behind_a_password_while_the_cluster_is_away(tmp_path):
