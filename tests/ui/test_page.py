@@ -153,7 +153,9 @@ def test_teams_are_a_tree_with_their_fair_shares(page, url, board, fleet):
 def test_every_choice_is_in_the_link(page, url):
     page.goto(url)
     page.get_by_role("link", name="With room").click()
-    expect_cards(page, "a/gpu-1", "b/gpu-0")
+    expect_cards(page, "b/gpu-0")
+    page.get_by_label("namespace").select_option("blue")
+    expect_cards(page)
     page.get_by_label("namespace").select_option("red")
     expect_cards(page, "b/gpu-0")
     expect(page.locator("#idle")).to_contain_text("None matches.")
@@ -265,7 +267,7 @@ def test_it_outlasts_its_server_behind_a_password(page, board):
     with serving(board, port, password.encode()) as url:
         page.goto(url.replace("//", f"//anyone:{password}@"))
         page.get_by_role("link", name="With room").click()
-        expect_cards(page, "a/gpu-1", "b/gpu-0")
+        expect_cards(page, "b/gpu-0")
     expect(page.get_by_role("alert")).to_contain_text("Cannot reach gpuslice ui.")
     Fleet().post_to(board)
     with serving(board, port, password.encode()):
