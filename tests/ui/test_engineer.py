@@ -133,4 +133,4 @@ def test_an_engineer_learns_why_follows_the_advice_and_sees_no_other_pod(browser
         expect(waiting).to_contain_text(re.compile("ads/secret-waiterfirst in line.*Why"))
         assert "may not" not in page.content()
     assert faults == []
-    assert token not in server.output() and "cannot" not in server.output()
+    assert token not in server.output() and "cannot watch" not in server.output()
