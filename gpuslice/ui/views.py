@@ -90,14 +90,15 @@ def use_view(metering: Metering) -> Report:
 
 def _measured(uuid: str, pod: str, uses: list[SliceUse]) -> _Measured:
     idle = _if_known(min, (it.idle for it in uses))
+    core = _if_known(sum, (it.used_core for it in uses))
     return _Measured(
         uuid=uuid,
         pod=pod,
-        core=_if_known(sum, (it.used_core for it in uses)),
+        core=core,
         memory_bytes=_if_known(sum, (it.used_memory_bytes for it in uses)),
         idle_seconds=_if_known(min, (it.idle_seconds for it in uses)),
         idle=None if idle is None else bool(idle),
-        over_core=any(it.over_core for it in uses),
+        over_core=core is not None and any(it.over_core for it in uses),
     )
 
 

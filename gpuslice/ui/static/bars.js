@@ -17,7 +17,8 @@ export function bars(card, found = []) {
   }
   const held = sum(card.slices, (it) => it.memoryBytes + it.excessBytes) + card.unmanagedBytes;
   const memory = Math.max(card.memoryBytes, held);
-  const core = Math.max(card.core, sum(card.slices, (it) => it.core));
+  const coreOf = (it) => (it.use?.overCore ? Math.max(it.core, it.use.core) : it.core);
+  const core = Math.max(card.core, sum(card.slices, coreOf));
   const piece = (slice, size, used, ...label) =>
     h(
       "span.slice",
@@ -63,7 +64,9 @@ export function bars(card, found = []) {
       null,
       card.slices
         .filter((it) => it.core)
-        .map((it) => piece(it, width(it.core, core), it.use?.core, fill(it.use?.core, it.core))),
+        .map((it) =>
+          piece(it, width(coreOf(it), core), it.use?.core, fill(it.use?.core, coreOf(it))),
+        ),
     ),
   ];
 }
@@ -114,6 +117,12 @@ export function remarks(card) {
           `${bytes(it.grantedBytes + it.excessBytes)} on a grant of ${bytes(it.grantedBytes)}`,
       ),
     ),
+    card.slices
+      .filter((it) => it.use?.overCore)
+      .map((it) => {
+        const uses = `uses ${it.use.core}% of the compute on a grant of ${it.core}%`;
+        return remark("over", "Over its grant", `${it.key} ${uses}`);
+      }),
     card.mode === "draining" && remark("", "Draining", "It takes no new slices"),
     card.reservation && remark("reserved", "Reserved", `For ${card.reservation.pod}`),
   ];

@@ -155,10 +155,10 @@ export function limitsOf({ enforcement: { memory, compute } }) {
 }
 
 function row(card, sieve) {
-  const open = card.sliced && card.healthy && card.memoryBytes > 0 && !card.node.fault;
+  const none = card.closed ? "Closed" : card.memoryBytes > 0 && "Full";
   const free = card.freeMemoryBytes
     ? [h("b", null, `${bytes(card.freeMemoryBytes)} free`), `${card.freeCore}% compute`]
-    : open && card.mode === "slices" && "Full";
+    : card.sliced && none;
   const found = sieve.bySlice(card) ? card.slices.filter(sieve.slice) : [];
   return h(
     "a.card",

@@ -13,6 +13,7 @@ const KINDS = {
   level4: "Full",
   idle: "Mostly idle",
   bad: "Unhealthy",
+  closed: "Closed",
   other: "Not sliced",
 };
 
@@ -63,10 +64,12 @@ function heading(model, cards) {
 function kindOf(card) {
   if (!card.healthy) return "bad";
   if (!card.sliced) return "other";
-  if (!card.slices.length) return "level0";
+  if (card.closed) return "closed";
+  const taken = card.memoryBytes - card.freeMemoryBytes;
+  if (!card.slices.length && !card.unmanagedBytes && card.freeCore && !taken) return "level0";
   const idle = sum(card.slices, (it) => it.idle * it.memoryBytes);
   if (idle > card.memoryBytes / 2) return "idle";
-  const full = card.memoryBytes ? card.grantedMemoryBytes / card.memoryBytes : 1;
+  const full = card.memoryBytes ? taken / card.memoryBytes : 1;
   return `level${Math.min(4, 1 + Math.floor(full * 3.1))}`;
 }
 
@@ -115,5 +118,6 @@ function cells(model, cards, matching, step) {
 function describe(card) {
   if (!card) return "";
   const held = `${counted(card.slices.length, "slice")}, ${bytes(card.freeMemoryBytes)} free`;
-  return `${card.id}\n${card.healthy ? held : card.note || "Unhealthy"}`;
+  const room = card.closed ? `Closed: ${card.closed}` : held;
+  return `${card.id}\n${card.healthy ? room : card.note || "Unhealthy"}`;
 }

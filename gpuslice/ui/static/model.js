@@ -35,7 +35,7 @@ function cardOf(node, given, measured, reservations) {
     const excessBytes = sum(excesses, (it) => it.excessBytes);
     const beyond = excessBytes > 0 || (pod.memoryBytes > 0 && use?.memoryBytes > pod.memoryBytes);
     const bursting = beyond && pod.limitBytes > 0 && !(use?.memoryBytes > pod.limitBytes);
-    const over = beyond && !bursting;
+    const over = (beyond && !bursting) || Boolean(use?.overCore);
     return { ...pod, key, card, use, excessBytes, over, bursting, idle: Boolean(use?.idle) };
   });
   card.slices.sort((a, b) => b.memoryBytes - a.memoryBytes || (a.key < b.key ? -1 : 1));

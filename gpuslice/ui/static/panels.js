@@ -162,7 +162,7 @@ function idlePanel({ slices }, use, sieve) {
     items: idle.filter((it) => sieve.card(it.card) && sieve.slice(it)),
     total: idle.length,
     row,
-    empty: use ? (!unknown || unknown < slices.length) && "No slice is idle." : "Measuring…",
+    empty: use ? !unknown && "No slice is idle." : "Measuring…",
     note:
       use &&
       unknown > 0 &&

@@ -9,6 +9,8 @@ export function summary(cluster, { waiting, use }) {
   const { totals, slices } = cluster;
   const measured = slices.filter((it) => it.use?.idle != null);
   const idle = slices.filter((it) => it.idle);
+  const idleUnknown = !idle.length && measured.length < slices.length;
+  const idleBytes = sum(idle, (it) => it.memoryBytes);
   const fit = totals.largestSlice;
   const waits = waiting && !waiting.problem ? waiting.total : totals.waitingPods;
   const faulty = cluster.nodes.filter((node) => node.fault).length;
@@ -45,13 +47,12 @@ export function summary(cluster, { waiting, use }) {
       href: "#waiting",
       note: waits === 1 ? "pod or gang" : "pods or gangs",
     }),
-    tile("Idle slices", slices.length && !measured.length ? "–" : number(idle.length), {
+    tile("Idle slices", idleUnknown ? "–" : `${atLeast(measured)}${number(idle.length)}`, {
       href: "#idle",
       tone: idle.length > 0 && "idle",
-      note:
-        slices.length && !measured.length
-          ? use ? "use is unknown" : "measuring…"
-          : `holding ${idle.length ? bytes(sum(idle, (it) => it.memoryBytes)) : "nothing"}`,
+      note: idleUnknown
+        ? use ? `unknown for ${counted(slices.length - measured.length, "slice")}` : "measuring…"
+        : `holding ${atLeast(measured)}${idle.length ? bytes(idleBytes) : "nothing"}`,
     }),
     tile("Unhealthy cards", number(totals.unhealthyCards), {
       href: "#health",
