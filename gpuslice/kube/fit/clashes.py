@@ -47,7 +47,10 @@ def clash_in_topology(pod: FullPod, other: FullPod, shared_labels: Mapping[str, 
 
 def clash_objection(pod: FullPod, node: Node, others: Iterable[FullPod]) -> str | None:
     """What to say after "the node", if one of the pods on it is sure to keep this one off."""
+    is_plain = not (pod.host_ports or pod.disks or pod.pod_anti_affinity.required_terms)
     for other in others:
+        if is_plain and not other.pod_anti_affinity.required_terms:
+            continue
         if clash_on_one_node(pod, other):
             return "runs a pod that has a host port or disk that it needs"
         if clash_in_topology(pod, other, node.metadata.labels) is Match.YES:
