@@ -51,7 +51,8 @@ _KINDS = {
     "a slice, with advice": ("research", 1, 0),
     "eight cards": ("speech", 8, 0),
     "a team at its max": ("capped", 4, 0),
-    "a preemption": ("ads", 2, 10),
+    "a preemption": ("search", 2, 10),
+    "a preemption in a team far over its max": ("ads", 2, 10),
     "a team under its min": ("owed", 4, 0),
     "a gang": ("vision", 1, 0),
 }
@@ -66,6 +67,7 @@ class _Asked(NamedTuple):
     # Of the reading of the cluster that the answer is from.
     age: float
     summary: str
+    is_cut_short: bool
 
 
 def main(cards: int = 5_000, waiting: int = 1_000, loads: int = 9, picks: int = 5) -> None:
@@ -156,7 +158,8 @@ def _time_the_server(fleet: Fleet, waiting: dict[str, list[str]], picks: int) ->
             answer = client.get("explain", params={"pod": chance.choice(keys)})
             cpu, row = cpu_seconds(server.pid) - cpu, answer.raise_for_status().json()
             seconds = answer.elapsed.total_seconds()
-            asked.append(_Asked(kind, seconds, cpu, time.time() - row["at"], row["summary"]))
+            age, is_cut_short = time.time() - row["at"], "cut short" in answer.text
+            asked.append(_Asked(kind, seconds, cpu, age, row["summary"], is_cut_short))
         print(
             f"the server took {peak_megabytes(server.pid):.0f} MB, and was silent for at most "
             f"{max(page.silences):.1f} s"
@@ -197,7 +200,7 @@ def _print_by_kind(asked: list[_Asked]) -> None:
         print(
             f"{kind}: median {statistics.median(it.seconds for it in own):.2f} s, at worst "
             f"{max(it.seconds for it in own):.2f} s and {max(it.cpu for it in own):.2f} s of CPU; "
-            f"as in: {own[0].summary[:70]}"
+            f"{sum(it.is_cut_short for it in own)} cut short; as in: {own[0].summary[:70]}"
         )
     print(f"an answer's reading of the cluster was at most {max(it.age for it in asked):.0f} s old")
 

@@ -1,12 +1,16 @@
 """Long work in a server, which stands still while somebody waits for an answer."""
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Protocol, TypeVar
 
 from gpuslice.domain.steps import Steps
 from gpuslice.kube.fit.inquiry import paced
+
+_LOOK_SECONDS = 0.02
 
 T = TypeVar("T")
 
@@ -50,3 +54,25 @@ class Background:
             await self.until_resumed()
             await paced(until_paused())
         return result[0]
+
+
+class Allowance:
+    """So much CPU time for several jobs together. A busy machine does not shorten it."""
+
+    def __init__(self, seconds: float = inf) -> None:
+        self._left = seconds
+        # Whether a job was given up.
+        self.ran_out = False
+
+    async def spend_on(self, job: Coroutine[object, object, T]) -> T | None:
+        if self._left == inf:
+            return await job
+        task = asyncio.create_task(job)
+        try:
+            while self._left > 0 and not task.done():
+                started = time.thread_time()
+                await asyncio.wait([task], timeout=_LOOK_SECONDS)
+                self._left -= time.thread_time() - started
+        finally:
+            self.ran_out |= (is_given_up := task.cancel())
+        return None if is_given_up else task.result()

@@ -20,7 +20,7 @@ from gpuslice.reports.explain.explanation import Explanation
 from gpuslice.reports.explain.line import gang_of, in_line, kind_of, waiting_in, waits
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.subjects import explain_unbound
-from gpuslice.reports.pacing import Background
+from gpuslice.reports.pacing import Allowance, Background
 from gpuslice.reports.status.waiting import is_unbound
 from gpuslice.ui.views import Waiting, waiter_view
 
@@ -29,6 +29,9 @@ MOST_LISTED = 2_000
 MOST_EXPLAINED = 100
 # While no page is open nothing is renewed, and what is older than this is not shown again.
 _OLDEST_SECONDS = 120
+# Of CPU, for the searches for pods to evict or wait for: when somebody has asked, and otherwise.
+ASKED_SECONDS = 1.0
+_UNASKED_SECONDS = 10.0
 
 
 class Explained(NamedTuple):
@@ -65,6 +68,8 @@ class _Reading:
     urgent: dict[Hashable, list[_Row]] = field(default_factory=dict)
     # By kind.
     told: dict[Hashable, Explanation] = field(default_factory=dict)
+    # Those that were cut short for somebody who asked. They are made in full in their turn.
+    hurried: dict[Hashable, Explanation] = field(default_factory=dict)
     # A dry run can try one thing at a time.
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -126,7 +131,8 @@ class Line:
         if not (reading and due):
             return False
         kind = due.pop()
-        task = self._unasked = asyncio.create_task(self._explain(reading, reading.urgent[kind][0]))
+        job = self._explain(reading, reading.urgent[kind][0], _UNASKED_SECONDS)
+        task = self._unasked = asyncio.create_task(job)
         try:
             await asyncio.wait([task])
         finally:
@@ -148,25 +154,39 @@ class Line:
                 members = [*filter(is_unbound, pods.values())]
                 members = [it for it in members if gang_of(dry_run, it) == gang]
             row = _Row.of(dry_run, gang, members)
-            if (told := reading.told.get(row.kind)) is None:
+            if (told := reading.told.get(row.kind) or reading.hurried.get(row.kind)) is None:
                 if self._unasked:
                     self._unasked.cancel()
-                told = await self._explain(reading, row)
+                told = await self._explain(reading, row, ASKED_SECONDS)
         return Explained(gang, members, replace(told, subject=f"pod {key}"), reading.at)
 
-    async def _explain(self, reading: _Reading, row: _Row) -> Explanation:
+    async def _explain(self, reading: _Reading, row: _Row, seconds: float) -> Explanation:
         async with reading.turn:
             if row.kind not in reading.told:
-                # Where only some members are gated, the others wait for those.
-                pod = min(row.pods, key=lambda it: bool(it.spec.scheduling_gates))
-                with (dry_run := reading.dry_run).what_if():
-                    dry_run.add(row.pods)
-                    told = await explain_unbound(self._api, dry_run, pod, for_gang=True)
+                reading.dry_run.allowance = allowance = Allowance(seconds)
+                told = await _explain_row(self._api, reading.dry_run, row)
+                if allowance.ran_out and seconds < _UNASKED_SECONDS:
+                    return reading.hurried.setdefault(row.kind, told)
                 reading.told[row.kind] = told
         for key in (it.key for it in reading.urgent.get(row.kind, ())):
             if self._last.get(key, (None, 0.0))[1] < reading.at:
                 self._last[key] = reading.told[row.kind], reading.at
         return reading.told[row.kind]
+
+
+async def _explain_row(api: Api, dry_run: DryRun, row: _Row) -> Explanation:
+    # Where only some members are gated, the others wait for those.
+    pod = min(row.pods, key=lambda it: bool(it.spec.scheduling_gates))
+    with dry_run.what_if():
+        dry_run.add(row.pods)
+        told = await explain_unbound(api, dry_run, pod, for_gang=True)
+    if dry_run.allowance.ran_out:
+        unknown = (
+            "The search for pods to evict or to wait for was cut short, so there may be some. "
+            "The command gpuslice explain searches to the end."
+        )
+        told.advice.insert(0, unknown)
+    return told
 
 
 def _lining_up(dry_run: DryRun) -> Steps[_Reading]:

@@ -31,6 +31,8 @@ _UNWATCHED_SECONDS = 20
 _QUICK_SECONDS = 0.5
 # Explanations are posted after so much work on them.
 _TURN_SECONDS = 0.5
+# Work also takes long when it stands still for those who ask.
+_LONGEST_REST_SECONDS = 10
 
 
 class Observer:
@@ -140,6 +142,7 @@ class Observer:
 
     async def _keep_reading(self, watch: ClusterWatch) -> None:
         """Also while nobody looks, so that whoever comes to ask need not wait for it."""
+        await self._reported.wait()
         while True:
             self._wanted.clear()
             async with _resting(least_seconds=1, times=2):
@@ -196,4 +199,5 @@ async def _resting(least_seconds: float, times: float) -> AsyncIterator[None]:
     """Rest so many `times` as long as the work took, so that a large cluster is read less often."""
     started = time.monotonic()
     yield
-    await asyncio.sleep(max(least_seconds, times * (time.monotonic() - started)))
+    rest = min(times * (time.monotonic() - started), _LONGEST_REST_SECONDS)
+    await asyncio.sleep(max(least_seconds, rest))

@@ -10,8 +10,9 @@ from gpuslice.domain.site import encode_site
 from gpuslice.kube.devices import device_manifest
 from gpuslice.kube.objects import Device, Node
 from gpuslice.kube.resources import DISRUPTION_BUDGETS
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.gangs import try_gang
+from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.snapshot import snapshot_of
 from tests.build import decode

@@ -146,6 +146,17 @@ async def test_whoever_asks_goes_before_the_work_in_hand_even_for_a_pod_that_is_
     assert posted.verdicts == ["does-not-fit"]
 
 
+async def test_a_search_that_is_cut_short_says_so_and_is_finished_in_its_turn(fleet, monkeypatch):
+    monkeypatch.setattr("gpuslice.ui.line.ASKED_SECONDS", 0)
+    fleet.submit("red/x", 0, 8)["spec"]["priority"] = 10
+    await (posted := Posted(fleet)).read()
+    told = (await posted.ask("red/x")).told
+    assert (told.evicts, "was cut short, so there may be some" in told.advice[0]) == ([], True)
+    assert await posted.line.explain_next()
+    told = (await posted.ask("red/x")).told
+    assert (told.evicts, "cut short" in str(told)) == (["red/web"], False)
+
+
 async def test_a_reason_is_renewed_in_a_quiet_cluster_and_outlasts_the_api_server(
     fleet, tmp_path, monkeypatch
 ):

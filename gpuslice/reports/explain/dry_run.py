@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import count
 
 from msgspec.structs import replace
 
 from gpuslice.domain.kept_room import decode_kept
 from gpuslice.domain.names import KEPT_ROOM
-from gpuslice.domain.reasons import Reason
 from gpuslice.domain.request import RequestError
 from gpuslice.domain.sharing.planner import Waiting
 from gpuslice.domain.steps import Steps, finish
@@ -27,59 +25,18 @@ from gpuslice.kube.pods import demand_of
 from gpuslice.reports.explain.change import Change
 from gpuslice.reports.explain.claims import read_device_claims
 from gpuslice.reports.explain.imagined import ImaginedReader
+from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.objections import Totals
 from gpuslice.reports.explain.partitions import Partitions, is_partition, need_of
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import NamespaceLimits, read_limits
-from gpuslice.reports.explain.ties import Tie
-from gpuslice.reports.pacing import Pace
+from gpuslice.reports.pacing import Allowance, Pace
 from gpuslice.reports.snapshot import Snapshot, read_consents, read_gangs, read_with_pods
 from gpuslice.reports.status.reservations import reservations_of
 from gpuslice.scheduling.plan import Blocked, Plan, Protection, Remedy, Stale
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.promise import State
 from gpuslice_extender.webhook.installed import installed_patience
-
-
-class Newcomer:
-    """A pod to be placed, as often as it has replicas."""
-
-    def __init__(self, title: str, pod: ExplainedPod, *, exists: bool = False) -> None:
-        """Raises RequestError for a pod that could run nowhere."""
-        self.title = title
-        self.pod = pod
-        # One that exists has passed its quota.
-        self.exists = exists
-        self.demand = demand_of(pod)
-        self.partitions = need_of(pod)
-        # The copies of one controller keep off each other's cards.
-        self.controller = next((it.uid or title for it in pod.metadata.owner_references), "")
-        # By UID: the pods that it could have evicted, but for this.
-        self.protected: Mapping[str, Protection] = {}
-        # The UIDs of its copies that have been placed.
-        self.placed: set[str] = set()
-        # And those of the cluster's pods that belong to the same workload.
-        self.siblings: set[str] = set()
-        # These are known only of the cluster's pods: what keeps it off some nodes, and off all.
-        self.ties: Sequence[Tie] = ()
-        self.holdup = ""
-
-    def spec(self, uid: str) -> UnboundPod:
-        """As a pod on its own, with no gang."""
-        return replace(unbound_pod(self.pod), uid=uid, membership=None)
-
-
-@dataclass(frozen=True)
-class Placed:
-    uid: str
-    node: str
-    victims: tuple[str, ...] = ()
-    # Whether it needs the room of pods that are on their way out.
-    waits: bool = False
-    # Whether its partitions have yet to be made.
-    needs_cut: bool = False
-    # Why its victims go.
-    reasons: frozenset[Reason] = frozenset()
 
 
 class DryRun:
@@ -103,6 +60,8 @@ class DryRun:
         self.totals = Totals(snapshot.nodes)
         # By namespace. Replace it to change it.
         self.limits: Mapping[str, NamespaceLimits] = {}
+        # For the searches for room, which in a large cluster can take seconds.
+        self.allowance = Allowance()
         self._uids = (f"explained-{number}" for number in count())
         # By node, the last pod that was judged there, and the objection to it.
         self._objections: dict[str, tuple[ExplainedPod, str | None]] = {}
@@ -271,7 +230,8 @@ class DryRun:
     ) -> Found | Blocked:
         """As the extender would, for a tracked pod or its gang. `pods` has the members."""
         try:
-            return await self.inquiry(pods).find(uid, remedy, barred)
+            search = self.inquiry(pods).find(uid, remedy, barred)
+            return await self.allowance.spend_on(search) or Blocked()
         except ApiError as error:
             if error.status != 403:
                 raise

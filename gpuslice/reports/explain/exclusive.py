@@ -6,7 +6,8 @@ Their webhooks write that as affinity, once the pods are made.
 from collections.abc import Hashable, Iterable, Mapping
 
 from gpuslice.domain.gang_unit import JOBSET_EXCLUSIVE, LWS_EXCLUSIVE, follows_a_leader
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.dry_run import DryRun
+from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.pods import ExplainedPod
 
 _JOB = tuple(

@@ -15,7 +15,7 @@ from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import demand_of
 from gpuslice.reports.base import Report, counted, listed
 from gpuslice.reports.explain.advice import describe
-from gpuslice.reports.explain.dry_run import Newcomer, Placed
+from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.snapshot import Snapshot
 

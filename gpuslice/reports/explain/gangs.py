@@ -1,7 +1,7 @@
 """What would become of a gang: its minimum is planned by the extender's own code."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -17,9 +17,10 @@ from gpuslice.kube.fit.inquiry import Found
 from gpuslice.kube.gangs import named_membership
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.advice import describe
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.exclusive import Exclusions, exclusive_key
 from gpuslice.reports.explain.explanation import Explanation, Obstacle, Verdict
+from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.obstacles import obstacles_everywhere, own_reservations, with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.protections import protection_advice
@@ -61,6 +62,7 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
     scheduler, now = dry_run.snapshot.scheduler, dry_run.snapshot.now
     specs = [replace(unbound_pod(new.pod), uid=uid) for uid, new in members.items()]
     assert specs[0].membership
+    asked = {new.title for new in members.values()}
     others = list(_other_members(dry_run, scheduler.view.gang_names(specs[0].membership), members))
     # A gated pod is tried as if its gates were gone, and so are the rest of its gang.
     is_gated = any(new.exists and new.pod.spec.scheduling_gates for new in members.values())
@@ -71,7 +73,7 @@ async def try_gang(dry_run: DryRun, members: dict[str, Newcomer]) -> GangOutcome
         scheduler.track(spec, now)
     try:
         left_out = [it for it in others if it.metadata.uid not in members]
-        return await _try_tracked(dry_run, members, specs, left_out)
+        return await _try_tracked(dry_run, members, specs, left_out, asked)
     finally:
         for uid in members:
             scheduler.leave_gang(uid)
@@ -82,7 +84,9 @@ async def _try_tracked(
     members: dict[str, Newcomer],
     specs: Sequence[UnboundPod],
     left_out: Sequence[ExplainedPod],
+    asked: Container[str],
 ) -> GangOutcome:
+    """`asked` has the titles of those that need an explanation of their own."""
     dry_run.release(members)
     is_clear = partial(_is_clear, dry_run, members, Exclusions(dry_run, members))
     gang = dry_run.snapshot.scheduler.try_gang(specs[0].uid, is_clear)
@@ -95,7 +99,7 @@ async def _try_tracked(
         ready = f"{gang.minimum - gang.absent:,} of {gang.minimum:,} members are ready to start"
         outcome = GangOutcome(summary=f"{waits}: {ready}", advice=list(_absent(left_out)))
     else:
-        outcome = await _place(dry_run, gang, members)
+        outcome = await _place(dry_run, gang, members, asked)
         outcome.advice[:0] = [] if outcome.placed else own_reservations(dry_run, members)
         outcome.advice += [f"Note that {gang.unmet_wishes}."] * bool(gang.unmet_wishes)
     groups = {(it.api_group, it.gang) for spec in specs if (it := spec.membership)}
@@ -120,7 +124,9 @@ def _is_clear(
     )
 
 
-async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> GangOutcome:
+async def _place(
+    dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer], asked: Container[str]
+) -> GangOutcome:
     pods = {uid: new.pod for uid, new in members.items()}
     placed = {uid: Placed(uid, node) for uid, node in gang.nodes.items() if gang.fits}
     # The search for victims knows nothing of exclusive placement.
@@ -135,7 +141,7 @@ async def _place(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer])
     if gang.at_max:
         holdup = Holdup(Wait.TEAM_MAX, as_passing(gang.at_max.detail))
         return GangOutcome(summary=f"waits for its gang {gang.name}: {holdup}")
-    outcome = _blocked(dry_run, gang, members)
+    outcome = _blocked(dry_run, gang, members, asked)
     if is_exclusive:
         outcome.advice.append("This answer does not consider evictions for an exclusive placement.")
     else:
@@ -157,6 +163,8 @@ async def _way_out(dry_run: DryRun, gang: GangTrial, pods: dict[str, ExplainedPo
     if isinstance(found := await dry_run.search(gang.lead, Remedy.RESERVE, pods), Found):
         keys = sorted(dry_run.snapshot.pods[uid].metadata.key for uid in found.plan.awaited)
         return [f"The gang fits once {listed(keys, 5)} {'end' if keys[1:] else 'ends'}."]
+    if dry_run.allowance.ran_out:
+        return staying
     if gang.bound:
         return [
             "The rest would not fit beside its bound members even if all pods up to its priority "
@@ -181,7 +189,9 @@ async def _objections_to_release(dry_run: DryRun, gang: GangTrial) -> list[str]:
     return [] if released else [f"They keep their cards: {inquiry.objection}."]
 
 
-def _blocked(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> GangOutcome:
+def _blocked(
+    dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer], asked: Container[str]
+) -> GangOutcome:
     """Why the first member that is left over fits nowhere, with the others in their places."""
     scheduler, lacking = dry_run.snapshot.scheduler, (gang.needed or 1) - len(gang.nodes)
     stuck = members[gang.stuck]
@@ -200,7 +210,8 @@ def _blocked(dry_run: DryRun, gang: GangTrial, members: dict[str, Newcomer]) -> 
         told = Explanation(subject="", verdict=Verdict.DOES_NOT_FIT, summary="")
         if full := sorted({*nodes} - {*roomy}):
             told = with_reasons(told, dry_run, stuck, full, members=lacking)
-        left = {new.title: new for uid, new in members.items() if uid not in gang.nodes}
+        unseated = (new for uid, new in members.items() if uid not in gang.nodes)
+        left = {new.title: new for new in unseated if new.title in asked}
         left.pop(stuck.title, None)
         others = {
             title: obstacles

@@ -10,9 +10,10 @@ from gpuslice.domain.gang import MAX_GANG_SIZE
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.objects import OwnerReference
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import Explanation, outcome
 from gpuslice.reports.explain.gangs import GangOutcome, try_gang
+from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.operators import STORED_KEYS, Batch
 from gpuslice.reports.explain.pods import ExplainedPod
 

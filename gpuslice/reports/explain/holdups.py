@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.kube.feed import clashes, lacks_room
 from gpuslice.reports.base import listed
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import Explanation, Verdict
+from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.ties import ties_of
 

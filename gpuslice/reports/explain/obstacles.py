@@ -15,8 +15,9 @@ from gpuslice.kube.fit.clashes import clash_objection
 from gpuslice.kube.marks import marks_of
 from gpuslice.reports.base import listed, naturally
 from gpuslice.reports.explain.advice import gpu_advice
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import NO_ROOM, Explanation, Obstacle, Verdict
+from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.objections import rules_broken
 from gpuslice.reports.explain.partitions import is_partition
 from gpuslice.reports.explain.protections import protection_advice
@@ -100,8 +101,9 @@ def with_reasons(
         *_other_advice(otherwise_fine),
         *_partition_advice(dry_run, new),
         *_eviction_advice(dry_run, new, set(nodes)),
-        *team_advice(snapshot, pending, members or 1, exists=new.exists),
     ]
+    if not dry_run.allowance.ran_out:  # It tells why no pod can be evicted.
+        advice += team_advice(snapshot, pending, members or 1, exists=new.exists)
     gpu_less = set(by_refusal.get(Refusal(Cause.NO_GPUS), ()))
     causes = [each for each in obstacles if not gpu_less.issuperset(each.nodes)]
     summary = told.summary

@@ -8,7 +8,8 @@ from typing import Any
 from gpuslice.domain.errors import UserError
 from gpuslice.kube.api import Json
 from gpuslice.kube.resource_quotas import thousandths
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
+from gpuslice.reports.explain.dry_run import DryRun
+from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice_extender.webhook.documents import mapping_at
 

@@ -16,8 +16,9 @@ from gpuslice.domain.request import GpuRequest, RequestError, normal_form
 from gpuslice.kube.objects import Resources
 from gpuslice.kube.resource_quotas import thousandths
 from gpuslice.reports.base import listed
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.limit_ranges import out_of_range
+from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.quotas import NamespaceLimits
 

@@ -18,7 +18,7 @@ from gpuslice.kube.salvage import decode_object
 from gpuslice.reports.autoscaling.stand_ins import autoscaler_advice
 from gpuslice.reports.base import listed
 from gpuslice.reports.explain.change import Change
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import (
     Explanation,
     Verdict,
@@ -32,6 +32,7 @@ from gpuslice.reports.explain.gangs import is_member, try_gang
 from gpuslice.reports.explain.holdups import cause_first, gang_holdup, note_holdups, own_holdup
 from gpuslice.reports.explain.line import waiting_in
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject, title_of, workload_of
+from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.other_schedulers import waits_for_another
 from gpuslice.reports.explain.pods import ExplainedPod, belongs_to, deployment_of

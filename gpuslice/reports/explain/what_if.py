@@ -9,11 +9,12 @@ from gpuslice.domain.request import RequestError
 from gpuslice.kube.feed import unbound_pod
 from gpuslice.kube.fit.totals import requests_of
 from gpuslice.reports.explain.change import Change
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import Explanation, Verdict, caveats, outcome, refused
 from gpuslice.reports.explain.gangs import counts_as_member, try_gang
 from gpuslice.reports.explain.holdups import own_holdup
 from gpuslice.reports.explain.line import in_line
+from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.pods import ExplainedPod
 

@@ -13,7 +13,7 @@ from gpuslice.kube.fit.totals import requests_of
 from gpuslice.kube.gangs import named_membership
 from gpuslice.reports.base import counted, listed
 from gpuslice.reports.explain.admission import AdmissionChain, MalformedError
-from gpuslice.reports.explain.dry_run import DryRun, Newcomer, Placed
+from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import (
     Explanation,
     Verdict,
@@ -25,6 +25,7 @@ from gpuslice.reports.explain.explanation import (
 from gpuslice.reports.explain.groups import Group, try_gangs
 from gpuslice.reports.explain.holdups import cause_first, note_holdups
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject
+from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.obstacles import with_reasons
 from gpuslice.reports.explain.operators import notes_on, role_of
 from gpuslice.reports.explain.other_schedulers import waits_for_another
