@@ -7,10 +7,12 @@ import pytest
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import parse_quantity
-from gpuslice.reports.explain.subjects import explain_unbound
+from gpuslice.reports.explain.change import Change
+from gpuslice.reports.explain.subjects import explain_named, explain_unbound
 from tests.stack import cards, container, limits
-from tests.support.explaining import Stored, dry_run_of, explained, refused
+from tests.support.explaining import Stored, dry_run_of, explained, owned, refused
 from tests.support.fleet import Fleet
+from tests.support.kinds import gang
 from tests.support.quotas import koordinators
 
 ZONE = "topology.kubernetes.io/zone"
@@ -219,6 +221,24 @@ async def test_a_cause_that_no_room_mends_comes_first(fleet, spec, last_said, ca
         assert (told.verdict, told.summary) == ("does-not-fit", f"{cause}; {rest}")
         assert (told.placements, advised(told)) == ([], None)
         assert "should be bound" not in str(told)
+
+
+@pytest.mark.parametrize("annotations", [{}, gang("g", 2)])
+async def test_a_workload_names_the_pod_that_is_held_up(fleet, annotations):
+    for index in range(2):
+        pod = owned(fleet.submit(f"red/db-{index}", 0, 2), "StatefulSet", "db")
+        pod["metadata"]["annotations"] |= annotations
+        pod["spec"]["schedulingGates"] = [{"name": "a.io/b"}]
+    template = {"metadata": {"annotations": annotations}, "spec": pod["spec"]}
+    workload = in_red("db", replicas=2, template=template)
+    workload |= {"apiVersion": "apps/v1", "kind": "StatefulSet"}
+    api = Stored(nodes=fleet.nodes, devices=fleet.devices, pods=fleet.pods, statefulsets=[workload])
+    (told,) = (await explain_named(api, "sts/db", "red", Change())).explanations
+    assert (told.verdict, told.summary) == (
+        "does-not-fit",
+        "has the pod red/db-0, which waits for its scheduling gate a.io/b; otherwise it has room "
+        "for all 2 pods, on a",
+    )
 
 
 @pytest.mark.parametrize("tie", ["volume", "affinity", "anti-affinity", "spread"])

@@ -103,6 +103,21 @@ def test_status_and_explain_show_each_teams_share(pool, gpuslice):
     assert "Team red is under its min, but no borrowers" in gpuslice("explain", "red/g4-0").said
 
 
+def test_the_size_that_is_advised_under_a_max_really_starts(cluster, gpuslice):
+    kinds.install(cluster.admin, ELASTIC, "ElasticQuota")
+    set_quota(cluster.admin, "default", 0, 50)
+    cluster.add_gpu_node("a", 16)
+    cluster.start_scheduling()
+    claim = {"name": "v", "persistentVolumeClaim": {"claimName": "data"}}
+    cluster.submit("claims", memory="1Gi", shared=1, spec={"volumes": [claim]})
+    cluster.submit("large", memory="12Gi", core=80, shared=1)
+    assert "max" in cluster.why_waiting("large")
+    assert "waits for its volume claim data, which does not" in gpuslice("explain", "claims").said
+    size = f"{names.GPU_CORE}: 50, {names.GPU_MEMORY}: 8Gi"
+    assert f"This would fit now: {size}" in gpuslice("explain", "large").said
+    assert cluster.run("advised", memory="8Gi", core=50, shared=1)["spec"]["nodeName"] == "a"
+
+
 def test_doctor_reports_a_gang_stuck_part_bound_and_a_malformed_quota(pool, gpuslice):
     def problems(check):
         checks = json.loads(gpuslice("doctor", "-o", "json").out)

@@ -13,6 +13,7 @@ from gpuslice.kube.objects import OwnerReference
 from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import Explanation, outcome
 from gpuslice.reports.explain.gangs import GangOutcome, try_gang
+from gpuslice.reports.explain.holdups import cause_first, gang_holdup, of_its_pod, own_holdup
 from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.operators import STORED_KEYS, Batch
 from gpuslice.reports.explain.pods import ExplainedPod
@@ -113,7 +114,10 @@ def _told(dry_run: DryRun, group: Group, result: _Result) -> Explanation:
     told = gang.told(own)
     if not gang.placed and len(result.placed) > len(group.bound):
         told.summary = f"{own.summary}; the next {told.summary}"
-    return replace(told, advice=[*result.refusals, *told.advice])
+    waiting = [pod for pod in group.current if not pod.spec.node_name]
+    held = (of_its_pod(pod, own_holdup(pod)) for pod in waiting)
+    holdup = next(filter(None, held), "") or gang_holdup(waiting)
+    return cause_first(holdup, replace(told, advice=[*result.refusals, *told.advice]))
 
 
 def _parts(group: Group) -> Iterator[_Part]:

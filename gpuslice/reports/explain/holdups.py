@@ -53,6 +53,11 @@ def own_holdup(pod: ExplainedPod) -> str:
     return ""
 
 
+def of_its_pod(pod: ExplainedPod, holdup: str) -> str:
+    """The same, to say after the name of its workload."""
+    return holdup and f"has the pod {pod.metadata.key}, which {holdup}"
+
+
 def _refusal_of(pod: ExplainedPod, about: re.Pattern[str]) -> str:
     """kube-scheduler's last, if it was about that and not about room."""
     last, its_own = pod.unschedulable, [pod.spec.scheduler_name]

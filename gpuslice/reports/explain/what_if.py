@@ -12,7 +12,7 @@ from gpuslice.reports.explain.change import Change
 from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import Explanation, Verdict, caveats, outcome, refused
 from gpuslice.reports.explain.gangs import counts_as_member, try_gang
-from gpuslice.reports.explain.holdups import own_holdup
+from gpuslice.reports.explain.holdups import note_holdups, own_holdup
 from gpuslice.reports.explain.line import in_line
 from gpuslice.reports.explain.newcomer import Newcomer
 from gpuslice.reports.explain.obstacles import with_reasons
@@ -52,7 +52,7 @@ async def _single(
         spec.namespace,
         spec.priority,
         spec.demand,
-        spec.rules,
+        (spec.rules, spec.pod_rules, spec.volume_claims, own_holdup(pod)),
         spec.marks.protected,
         frozenset(requests_of(pod).items()),
         repr(pod.spec.resource_claims),
@@ -66,6 +66,7 @@ async def _single(
         told = outcome(dry_run.snapshot, new, [placed] if placed else [], 1, 1)
         if placed:
             return told
+        await note_holdups(dry_run, new)
         await dry_run.read_limits(pod.metadata.namespace)
         stuck[kind] = with_reasons(told, dry_run, new, nodes)
     return replace(stuck[kind], subject=subject)

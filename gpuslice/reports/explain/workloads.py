@@ -23,7 +23,7 @@ from gpuslice.reports.explain.explanation import (
     refused,
 )
 from gpuslice.reports.explain.groups import Group, try_gangs
-from gpuslice.reports.explain.holdups import cause_first, note_holdups
+from gpuslice.reports.explain.holdups import cause_first, note_holdups, of_its_pod
 from gpuslice.reports.explain.manifests import Manifest, WorkloadObject
 from gpuslice.reports.explain.newcomer import Newcomer, Placed
 from gpuslice.reports.explain.obstacles import with_reasons
@@ -246,7 +246,7 @@ class WorkloadExplainer:
         told = self._outcome(group, placed, len(bound) + len(rollout.queue))
         starts = told.verdict is Verdict.FITS and not first.holdup
         told.advice += held_back(first.pod, should_start=starts) if waiting else caveats(first.pod)
-        holdup = first.holdup and f"has the pod {first.pod.metadata.key}, which {first.holdup}"
+        holdup = of_its_pod(first.pod, first.holdup)
         if not rollout.blocked:
             return cause_first(holdup, told)
         if rollout.old:
