@@ -55,12 +55,17 @@ def time_sliced(asked: Mapping[str, int]) -> dict[str, float]:
 class Replay:
     """Each node has one card, which has the node's name."""
 
-    def __init__(self, requests: Mapping[str, int], gibibytes: int, *, throttles: bool) -> None:
-        self.play = play = Play(**{f"n{at:02}": [gibibytes] for at in range(len(requests))})
+    def __init__(
+        self, requests: Mapping[str, int], gibibytes: int, spread: int, *, throttles: bool
+    ) -> None:
+        nodes = {f"n{at:02}": [gibibytes] for at in range(spread or len(requests))}
+        self.play = play = Play(None, **nodes)
+        policy = {names.NODE_POLICY: "spread"} if spread else {}
         for pod in sorted(requests, key=requests.__getitem__, reverse=True):
-            play.submit(pod, memory=f"{max(requests[pod], 1)}Mi")
+            play.submit(pod, memory=f"{max(requests[pod], 1)}Mi", annotations=policy)
             play.run(0.2)
-        assert len(play.nodes) == len(requests)
+        if len(play.nodes) < len(requests):
+            raise typer.BadParameter(f"only {len(play.nodes)} of the servers fit")
         self.logs = {it: UseLog(MeterSettings(interval_seconds=5)) for it in play.nodes.values()}
         for node in play.scheduler.view.node_names - self.logs.keys():
             play.scheduler.node_gone(node)
@@ -109,9 +114,11 @@ def main(
     trace: Annotated[Path, typer.Argument(help="With pod, time, memory_mib, compute_percent.")],
     gibibytes: Annotated[int, typer.Option(help="The memory of a card.")] = 141,
     throttles: Annotated[bool, typer.Option(help="As under vgpu-manager.")] = False,
+    spread: Annotated[int, typer.Option(help="Spread the servers over this many cards.")] = 0,
 ) -> None:
     requests, compute = read_servers(trace)
-    replay, sums = Replay(requests, gibibytes, throttles=throttles), defaultdict[str, float](float)
+    replay = Replay(requests, gibibytes, spread, throttles=throttles)
+    sums = defaultdict[str, float](float)
     samples = 1 + max(max(it) for it in compute.values())
     for sample in range(samples):
         asked = {pod: it.get(sample, 0) for pod, it in compute.items()}
@@ -131,6 +138,8 @@ def main(
     cards, every = len(replay.logs), samples * len(requests)
     evictions = Counter(map(str, replay.play.reasons.values()))
     print(f"{cards} cards of {gibibytes}Gi; evictions: {dict(evictions)}")
+    busy = sum(percentile([it.get(n, 0) for n in range(samples)], 95) for it in compute.values())
+    print(f"Requests at each server's p95 of compute would need {ceil(busy / 100)} cards or more")
     print(f"With no jobs, {sums['used alone'] / samples / cards:.1f}% of compute is used,", end=" ")
     print(f"and owners are served in {100 - 100 * sums['short alone'] / every:.2f}% of samples")
     print(
