@@ -92,10 +92,11 @@ class Node:
         limited = used.keys() if self._enforces else ()
         if self._enforces:
             before = {it: self._limits.get(it[0][0], requests[it[0][0]]) for it in ceilings}
-            after = next_round(reading, [self._gpu], ceilings, before, limited).limits
+            after = next_round(reading, [self._gpu], ceilings, before).limits
             self._limits = {uid: it.memory_bytes for (uid, _), (it,) in after.items()}
         self._peaks.update(reading)
-        bursts = {place: Burst(size, self._enforces) for place, size in ceilings.items()}
+        lent = {uid for uid, size in self._limits.items() if size > requests[uid]}
+        bursts = {it: Burst(n, self._enforces, it[0][0] in lent) for it, n in ceilings.items()}
         self._lasting.update(reading, limited, bursts)
         shown = Inventory(gpus=with_excess([self._gpu], self._peaks.shown), served_by_agent=False)
         self._play.scheduler.device_changed(self._name, self._lasting.added_to(shown))
@@ -108,6 +109,19 @@ class Node:
                 msgspec.convert(stored, NodePod), "main", slices
             )
         return self._containers[uid]
+
+
+def overflows(play: Play, memory: Series, card_bytes: int) -> int:
+    """How often the servers of a card come to want more than it has, if none is ever moved."""
+    spells, latest, full = 0, dict.fromkeys(memory, 0), set[str]()
+    for sample in range(1 + max(max(it) for it in memory.values())):
+        latest = {pod: memory[pod].get(sample, size) for pod, size in latest.items()}
+        wanted = Counter[str]()
+        for pod, node in play.nodes.items():
+            wanted[node] += latest[pod]
+        before, full = full, {node for node, size in wanted.items() if size > card_bytes}
+        spells += len(full - before)
+    return spells
 
 
 def replay(
@@ -161,7 +175,8 @@ def main(
     plain, full = (fewest_cards(it, it, gibibytes) for it in (requests, peaks))
     typer.echo(f"fewest cards: {fewest}; {plain} with no limits, {full} with requests at the peaks")
     play = placed(requests, peaks, cards or fewest, gibibytes)
-    seen = replay(play, memory, requests, peaks, enforces=enforces)
+    seen = Counter({"times that a card is too small": overflows(play, memory, gibibytes * GI)})
+    seen.update(replay(play, memory, requests, peaks, enforces=enforces))
     typer.echo(f"on {cards or fewest} cards:")
     targets, bounds = Targets(), {it: 0 for it in seen if "within" in it} | {"evictions": 10}
     for what, figure in seen.items():

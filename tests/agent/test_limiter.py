@@ -3,6 +3,7 @@
 import asyncio
 import json
 import struct
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import msgspec
@@ -79,7 +80,7 @@ class Node:
         self.pods[name].stored.status.conditions = [SimpleNamespace(**condition_of(resize))]
 
     async def read(self, times=1, **uses):
-        card = CardReading(True, {(it, "main"): Share(0, n * GI) for it, n in uses.items()})
+        card = CardReading(True, {(it, "main"): Share(0, int(n * GI)) for it, n in uses.items()})
         for _ in range(times):
             now = asyncio.get_running_loop().time()
             reading = Reading(now, metered_containers(self.pods, ()), {"A": card})
@@ -124,14 +125,42 @@ async def test_a_newcomer_starts_once_the_burst_has_left_its_memory(tmp_path, mo
     node.pods["a"].stored.metadata.annotations[names.MEMORY_LIMIT] = ""
     await node.read(a=60)
     assert (node.limit("a"), await starts()) == (60, False)
-    assert node.limiter.bursts == {(("a", "main"), "A"): Burst(20 * GI, enforced=True)}
+    assert node.limiter.bursts == {(("a", "main"), "A"): Burst(20 * GI, True, lent=True)}
     node.pods["a"].stored.metadata.annotations[names.MEMORY_LIMIT] = "70Gi"
+    # A library may let a context past the limit, so that much less is lent.
+    limit = 40 if means == "driver" else 39
     await node.read(a=30)
-    assert (node.limit("a"), await starts()) == (40, False)
-    await node.read(a=40)
-    assert (node.limit("a"), await starts()) == (40, True)
+    assert (node.limit("a"), await starts()) == (limit, False)
+    await node.read(a=limit)
+    assert (node.limit("a"), await starts()) == (limit, True)
     shown = json.loads(node.file("a", "limits/limits.json").read_text())
-    assert shown["gpus"][0]["memoryBytes"] == 40 * GI
+    assert shown["gpus"][0]["memoryBytes"] == limit * GI
+
+
+@LIVE
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("was_lent", [False, True])
+async def test_the_smallest_burst_is_one_and_a_context_under_no_loan_is_not(
+    tmp_path, monkeypatch, means, restarts, was_lent
+):
+    monkeypatch.setattr(module, "START_SECONDS", 0)
+    node = Node(tmp_path, means)
+    await node.add("a", 20, "70Gi")
+    if was_lent:
+        await node.read()
+    grant = await node.add("new", 60)
+    await node.read(a=20.5)
+    if restarts:
+        node.restart()
+    await node.read(3, a=20.5)
+    assert node.limit("a") == (20.5 if was_lent else 20)
+    with pytest.raises(Refused) if was_lent else nullcontext():
+        await node.limiter.admit("new", grant, node.pods)
+    bursts = {(MAIN, "A"): node.limiter.bursts[("a", "main"), "A"]}
+    (excess,) = (
+        devices([20 * GI + GI // 2] * 16, limited={MAIN}, bursts=bursts)[-1].gpus[0].over_grant
+    )
+    assert bool(excess.lasting) == was_lent
 
 
 @LIVE

@@ -76,7 +76,8 @@ def test_a_limit_follows_what_is_free_and_a_burst_goes_before_the_newcomer_start
     assert "_LIMIT_0=12288m" in card.inside("wavy", "/overrideEnv").read_text()
     eventually(lambda: card.limit("wavy") == 12)
     card.start("calm", "5Gi")
-    assert card.limit("wavy") == 10
+    # 1Gi is kept for the context that the library may not see.
+    eventually(lambda: card.limit("wavy") == 9)
 
     card.load([(pid, 9 * GI, 0)])
     eventually(lambda: '"limitBytes"' in json.dumps(card.details()))

@@ -10,7 +10,7 @@ from gpuslice.domain.allocation import Grant, Slice, peak_shares
 from gpuslice.domain.inventory import Gpu
 from gpuslice.domain.lending import Borrower, is_covered, next_limits
 from gpuslice.kube.pods import containers_of, memory_limits_of, resize_on
-from gpuslice_nodeagent.metering.lasting import without_context
+from gpuslice_nodeagent.metering.lasting import CONTEXT_BYTES, without_context
 from gpuslice_nodeagent.metering.reading import ContainerKey, MeteredContainer, Reading
 
 # Bytes, by container and the card's UUID.
@@ -46,9 +46,13 @@ def next_round(
     gpus: Iterable[Gpu],
     ceilings: Sizes,
     limits: Sizes,
-    limited: Container[ContainerKey],
+    at_grant: Container[tuple[ContainerKey, str]] = (),
+    under_a_library: Container[ContainerKey] = (),
 ) -> Round:
-    """`limits` are those in force. A container that is left out of them is only watched."""
+    """`limits` are those in force. A container that is left out of them is only watched.
+
+    One that is held `at_grant` has been lent nothing, so a little more use is only its context.
+    """
     result, new, unsettled = Round(), {}, set()
     granted = _granted(reading)
     for gpu in gpus:
@@ -63,9 +67,11 @@ def next_round(
                 if (key, gpu.uuid) not in ceilings:
                     outsiders += max(used - size, 0)
                     continue
-                own = without_context(used, size) if key in limited else used
-                outsiders += used - own
+                own = without_context(used, size) if (key, gpu.uuid) in at_grant else used
                 ceiling, limit = ceilings[key, gpu.uuid], limits.get((key, gpu.uuid), own)
+                # A loan must also cover what the library lets past the limit.
+                may_borrow = ceiling > size and (key, gpu.uuid) in limits
+                outsiders += CONTEXT_BYTES if may_borrow and key in under_a_library else used - own
                 borrowers[key] = Borrower(size, ceiling, limit, own if use else None)
                 if ceiling < size and (use is None or max(used, limit) > ceiling):
                     unsettled.add(key)

@@ -57,6 +57,13 @@ class ContainerDirectory:
             self.folder("limits")
             write_atomically(self.limits, content)
 
+    def read_limits(self) -> tuple[Slice, ...]:
+        """Empty if they cannot be read."""
+        try:
+            return msgspec.json.decode(self.limits.read_bytes(), type=_Limits).gpus
+        except (OSError, msgspec.DecodeError):
+            return ()
+
     def limits_mount(self) -> Mount:
         # The directory, since a mounted file would stay the old one once it is replaced.
         return Mount(self.limits.parent, LIMITS_DIRECTORY, read_only=True)

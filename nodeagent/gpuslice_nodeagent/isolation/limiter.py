@@ -33,7 +33,7 @@ from gpuslice_nodeagent.node.latest import Latest
 from gpuslice_nodeagent.node.state import StateFile
 from gpuslice_nodeagent.pods.watch import PodRecord
 from gpuslice_nodeagent.settings.agent import AgentSettings
-from gpuslice_nodeagent.settings.isolation import NONE
+from gpuslice_nodeagent.settings.isolation import DRIVER, NONE
 
 # The kubelet waits 30 s for a start to be allowed, and then asks again.
 START_SECONDS = 20.0
@@ -97,7 +97,13 @@ class Limiter:
             if provider_of(entries[key]) != NONE and key not in self._watched
         }
         limited = {key for key, it in entries.items() if provider_of(it) != NONE}
-        result = next_round(reading, gpus, self._ceilings, in_force, limited)
+        at_grant = {
+            (key, uuid)
+            for key, uuid in self._ceilings
+            if key in limited and not self._is_lent(containers[key], uuid)
+        }
+        by_library = {key for key in limited if provider_of(entries[key]) != DRIVER}
+        result = next_round(reading, gpus, self._ceilings, in_force, at_grant, by_library)
         before = self.limits
         self.limits = {key: it.slices for key, it in containers.items()} | result.limits
         self._watched = {
@@ -128,6 +134,14 @@ class Limiter:
         # An earlier agent may have lent it anything.
         return max(limit, self._ceilings[container.key, uuid]) if self._set_at is None else limit
 
+    def _is_lent(self, container: MeteredContainer, uuid: str) -> bool:
+        last = self.limits.get(container.key)
+        if last is None:  # As an earlier agent left it.
+            last = self._target(container, container.slices).directory.read_limits()
+        granted = next(it.memory_bytes for it in container.slices if it.uuid == uuid)
+        is_above = any(it.uuid == uuid and it.memory_bytes > granted for it in last)
+        return is_above and container.key not in self._watched
+
     async def _set(
         self,
         container: MeteredContainer,
@@ -157,7 +171,8 @@ class Limiter:
             granted = next(it for it in reading.containers[key].slices if it.uuid == uuid)
             if ceiling > granted.memory_bytes or (key, uuid) in earlier:
                 limit = max(ceiling, granted.memory_bytes)
-                self.bursts[key, uuid] = Burst(limit, enforced=key not in self._watched)
+                lent = self._is_lent(reading.containers[key], uuid)
+                self.bursts[key, uuid] = Burst(limit, key not in self._watched, lent)
 
     def _publish(
         self, reading: Reading, entries: Mapping[ContainerKey, CheckpointEntry], result: Round

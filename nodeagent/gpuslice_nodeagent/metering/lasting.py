@@ -25,6 +25,8 @@ class Burst(NamedTuple):
     limit_bytes: int
     # Whether the agent can call the memory in as soon as it is out of use.
     enforced: bool
+    # Whether its limit is above its grant. All that it uses beyond the grant is then the burst.
+    lent: bool = False
 
 
 Bursts = Mapping[tuple[ContainerKey, str], Burst]
@@ -32,7 +34,7 @@ NO_BURSTS: Bursts = {}
 
 
 def without_context(used: int, granted: int) -> int:
-    """Of a limited container that may burst. Once it surely does, all of its use counts."""
+    """Of a container that may burst, while its limit holds it to its grant."""
     return min(used, granted) if used <= granted + CONTEXT_BYTES else used
 
 
@@ -107,7 +109,7 @@ class LastingExcess:
                 if not burst or used > burst.limit_bytes + CONTEXT_BYTES * (key in limited):
                     self._past_limit.add((key, piece.uuid))
                 if key in limited and burst:
-                    used = without_context(used, granted)
+                    used = used if burst.lent else without_context(used, granted)
                 elif key in limited and used > granted:
                     used = max(used - CONTEXT_BYTES, granted)
                 # A burst may not borrow a sibling's grant, which the sibling can use at any time.
