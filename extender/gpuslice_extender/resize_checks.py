@@ -23,7 +23,7 @@ from gpuslice.kube.resize_limits import (
     range_objections,
 )
 from gpuslice.kube.resizes import record_on
-from gpuslice.kube.resource_quotas import Quota
+from gpuslice.kube.resource_quotas import Quota, scope_of
 from gpuslice.kube.resources import LIMIT_RANGES, PODS, RESOURCE_QUOTAS
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice_extender.webhook import kueue
@@ -84,8 +84,8 @@ class Bounds:
             amounts = amounts_of(before, sizes), amounts_of(after, sizes)
             yield from range_objections(self.ranges, kind, *amounts)
         more = growth_of(pod, sizes, granted.grants) - growth_of(pod, sizes)
-        grown = [(it, growth_of(it, self._sizes(it))) for it in self.resized]
-        yield from quota_objections(self.quotas, pod, more, grown)
+        grown = [(scope_of(it), growth_of(it, self._sizes(it))) for it in self.resized]
+        yield from quota_objections(self.quotas, scope_of(pod), more, grown)
         if more and (
             KUEUE_WORKLOAD in pod.metadata.annotations or kueue.QUEUE in pod.metadata.labels
         ):

@@ -226,12 +226,20 @@ class ResizeReport(Struct, frozen=True, rename="camel", omit_defaults=True):
 Totals = dict[str, Annotated[int, Meta(ge=0, le=1 << 50)]]
 
 
+class QuotaScope(Struct, frozen=True, order=True, rename="camel", omit_defaults=True):
+    """All that decides whether a ResourceQuota covers a pod."""
+
+    namespace: str
+    priority_class: str = ""
+    terminating: bool = False
+    best_effort: bool = False
+
+
 class Resized(Struct, frozen=True, rename="camel", omit_defaults=True):
     """How far a node's resized pods are from their specs, which Kubernetes goes on counting."""
 
     given_back: Totals = {}
-    # By namespace.
-    grown: dict[str, Totals] = {}
+    growth: tuple[tuple[QuotaScope, Totals], ...] = ()
 
 
 class Inventory(Struct, frozen=True, kw_only=True):

@@ -83,8 +83,6 @@ class FullSpec(PodSpec):
     volumes: list[Volume] | None = None
     scheduling_gates: list[_SchedulingGate] | None = None
     resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
-    priority_class_name: str = ""
-    active_deadline_seconds: int | None = None
 
 
 class FullPod(Pod):

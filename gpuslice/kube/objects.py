@@ -106,7 +106,9 @@ class PodSpec(Fields):
     scheduler_name: str = ""
     runtime_class_name: str | None = None
     priority: int = 0
+    priority_class_name: str = ""
     preemption_policy: str = ""
+    active_deadline_seconds: int | None = None
     init_containers: list[Container] | None = None
     containers: list[Container] | None = None
     resources: Resources | None = None

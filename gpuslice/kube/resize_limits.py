@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Grant, RecordError
+from gpuslice.domain.inventory import QuotaScope
 from gpuslice.domain.quantity import readable_bytes
 from gpuslice.domain.resize import amounts_of
-from gpuslice.kube.full_pod import FullPod
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pods import allocation_of, first_allocation_of
@@ -29,18 +29,18 @@ def growth_of(pod: Pod, sizes: Mapping[str, int], grants: Iterable[Grant] = ()) 
 
 def quota_objections(
     quotas: Iterable[Quota],
-    pod: FullPod,
+    pod: QuotaScope,
     more: Mapping[str, int],
-    grown: Iterable[tuple[FullPod, Mapping[str, int]]],
+    grown: Iterable[tuple[QuotaScope, Mapping[str, int]]],
 ) -> Iterator[str]:
     """To the pod's taking `more`. `grown` has the growth of the namespace's pods so far."""
     grown = list(grown)
-    for quota in (it for it in quotas if it.covers(pod)):
-        covered = (Counter(it) for other, it in grown if quota.covers(other))
-        yield from beyond(quota, more, sum(covered, Counter[str]()))
+    for quota in (it for it in quotas if it.covers_scope(pod)):
+        covered = (Counter(it) for other, it in grown if quota.covers_scope(other))
+        yield from _beyond(quota, more, sum(covered, Counter[str]()))
 
 
-def beyond(quota: Quota, more: Mapping[str, int], grown: Mapping[str, int]) -> Iterator[str]:
+def _beyond(quota: Quota, more: Mapping[str, int], grown: Mapping[str, int]) -> Iterator[str]:
     for resource, amount in more.items():
         if amount > 0 and (hard := quota.spec.hard.get(key := f"requests.{resource}")) is not None:
             used = thousandths(quota.status.used.get(key, 0)) // 1000 + grown.get(resource, 0)

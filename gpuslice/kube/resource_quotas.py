@@ -4,11 +4,11 @@ import math
 
 import msgspec
 
+from gpuslice.domain.inventory import QuotaScope
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.domain.selectors import Requirement
 from gpuslice.kube.fit.totals import requests_of
-from gpuslice.kube.full_pod import FullPod
-from gpuslice.kube.objects import Fields, KubeObject
+from gpuslice.kube.objects import Fields, KubeObject, Pod
 
 
 class _Scope(Fields):
@@ -35,15 +35,24 @@ class Quota(KubeObject):
     spec: _Spec = msgspec.field(default_factory=_Spec)
     status: _Status = msgspec.field(default_factory=_Status)
 
-    @property
-    def is_scoped(self) -> bool:
-        return bool(self.spec.scopes or self.spec.scope_selector.match_expressions)
+    def covers(self, pod: Pod) -> bool:
+        return self.covers_scope(scope_of(pod))
 
-    def covers(self, pod: FullPod) -> bool:
+    def covers_scope(self, pod: QuotaScope) -> bool:
         scopes = [*map(_Scope, self.spec.scopes), *self.spec.scope_selector.match_expressions]
-        return pod.metadata.namespace == self.metadata.namespace and all(
+        return pod.namespace == self.metadata.namespace and all(
             _in_scope(pod, scope) for scope in scopes
         )
+
+
+def scope_of(pod: Pod, namespace: str = "") -> QuotaScope:
+    """A pod that is being admitted may not name its `namespace`."""
+    return QuotaScope(
+        namespace or pod.metadata.namespace,
+        pod.spec.priority_class_name,
+        terminating=pod.spec.active_deadline_seconds is not None,
+        best_effort=not {"cpu", "memory"} & requests_of(pod).keys(),
+    )
 
 
 def thousandths(quantity: Quantity) -> int:
@@ -53,15 +62,13 @@ def thousandths(quantity: Quantity) -> int:
         return 1 << 80  # The API server accepts larger exponents than we do.
 
 
-def _in_scope(pod: FullPod, scope: _Scope) -> bool:
+def _in_scope(pod: QuotaScope, scope: _Scope) -> bool:
     match scope.scope_name:
         case "Terminating" | "NotTerminating":
-            ends = pod.spec.active_deadline_seconds is not None
-            return ends == (scope.scope_name == "Terminating")
+            return pod.terminating == (scope.scope_name == "Terminating")
         case "BestEffort" | "NotBestEffort":
-            best_effort = not {"cpu", "memory"} & requests_of(pod).keys()
-            return best_effort == (scope.scope_name == "BestEffort")
+            return pod.best_effort == (scope.scope_name == "BestEffort")
         case "PriorityClass":
-            own = {"class": name} if (name := pod.spec.priority_class_name) else {}
+            own = {"class": pod.priority_class} if pod.priority_class else {}
             return Requirement("class", scope.operator, scope.values).matches(own)
     return False

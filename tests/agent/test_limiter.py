@@ -12,7 +12,7 @@ import pytest
 from gpuslice.domain import names
 from gpuslice.domain.allocation import Allocation, Grant, Slice, encode_allocation
 from gpuslice.domain.demand import Role
-from gpuslice.domain.inventory import Gpu, Inventory, Share
+from gpuslice.domain.inventory import Gpu, Inventory, QuotaScope, Share
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.resize import Wish, as_bound
 from gpuslice.kube.resizes import condition_of
@@ -187,7 +187,8 @@ async def test_growth_waits_for_a_neighbours_burst(tmp_path):
     await node.read(2, a=10)
     assert (node.limit("a"), node.limit("b"), node.inventory.resizes[0].applied) == (30, 50, 1)
     node.restart()
-    assert node.inventory.resized.grown["ns"][names.GPU_MEMORY] == 30 * GI
+    ((scope, grown),) = node.inventory.resized.growth
+    assert (scope, grown[names.GPU_MEMORY]) == (QuotaScope("ns", best_effort=True), 30 * GI)
 
 
 @pytest.mark.parametrize(

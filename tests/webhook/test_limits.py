@@ -4,11 +4,16 @@ import msgspec
 import pytest
 
 from gpuslice.domain import names
+from gpuslice.domain.inventory import Inventory, QuotaScope, Resized
 from gpuslice.domain.memory_limit import MemoryLimit
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.request import RequestError
+from gpuslice.kube.devices import device_manifest, inventory_of
+from gpuslice.kube.objects import Device
 from gpuslice.kube.resource_quotas import Quota
+from gpuslice_extender.webhook.gpu_nodes import summarise
 from gpuslice_extender.webhook.quota import check_growth
+from tests.build import decode
 from tests.stack import limits
 from tests.webhook.test_peers import admit, warning
 
@@ -58,10 +63,35 @@ def test_a_misplaced_limit_is_named_and_a_new_pod_brings_no_resize():
     assert names.RESIZE not in pod["metadata"]["annotations"]
 
 
-def test_a_new_pod_must_fit_its_quota_beside_the_growth_of_others():
-    key = f"requests.{names.GPU_MEMORY}"
-    stored = {"spec": {"hard": {key: "40Gi"}}, "status": {"used": {key: "20Gi"}}}
-    quotas, grown = [msgspec.convert(stored, Quota)], {names.GPU_MEMORY: 15 * GI}
-    check_growth(admit(memory="5Gi")[0].demand, quotas, grown)
-    with pytest.raises(RequestError, match=r"has 5Gi of .* left, and this takes 6Gi more"):
-        check_growth(admit(memory="6Gi")[0].demand, quotas, grown)
+HIGH = {"scopeName": "PriorityClass", "operator": "In", "values": ["high"]}
+
+
+@pytest.mark.parametrize(
+    ("scopes", "left"),
+    [
+        ({}, 5),
+        ({"scopeSelector": {"matchExpressions": [HIGH]}}, 10),
+        ({"scopes": ["NotTerminating"]}, 15),
+        ({"scopes": ["Terminating"]}, None),
+    ],
+)
+def test_a_new_pod_must_fit_its_quota_beside_the_growth_of_those_it_covers(scopes, left):
+    key, size = f"requests.{names.GPU_MEMORY}", names.GPU_MEMORY
+    stored = {"spec": {"hard": {key: "40Gi"}} | scopes, "status": {"used": {key: "20Gi"}}}
+    quotas = [msgspec.convert(stored | {"metadata": {"namespace": "ns"}}, Quota)]
+    growth = (
+        (QuotaScope("ns", "high", True), {size: 5 * GI}),
+        (QuotaScope("ns"), {size: GI * 5 // 2}),
+    )
+    published = device_manifest("n", "uid", Inventory(gpus=(), resized=Resized({}, growth)), "now")
+    grown = summarise([inventory_of(decode(published, Device))] * 2, "").grown["ns"]
+
+    def check(gibibytes):
+        check_growth(
+            admit(memory=f"{gibibytes}Gi")[0].demand, QuotaScope("ns", "high"), quotas, grown
+        )
+
+    check(left or 50)
+    if left:
+        with pytest.raises(RequestError, match=f"has {left}Gi of .* takes {left + 1}Gi more"):
+            check(left + 1)

@@ -20,7 +20,7 @@ from gpuslice.kube.gangs import named_membership
 from gpuslice.kube.informer import list_all
 from gpuslice.kube.limit_ranges import LimitRange
 from gpuslice.kube.objects import Fields, KubeObject, Node
-from gpuslice.kube.resource_quotas import Quota
+from gpuslice.kube.resource_quotas import Quota, scope_of
 from gpuslice.kube.resources import LIMIT_RANGES, NAMESPACES, NODES, RESOURCE_QUOTAS
 from gpuslice.kube.salvage import decode_object
 from gpuslice.runtime.http import BadRequestError, decode_json
@@ -220,7 +220,8 @@ class Admission:
             quotas = await list_all(self._api, RESOURCE_QUOTAS, Quota, namespace)
             limits = (key for quota in quotas for key in quota.spec.hard)
             check_quota(mutation.demand, limits)
-            check_growth(mutation.demand, quotas, self._gpu_nodes().grown.get(namespace, {}))
+            if grown := self._gpu_nodes().grown.get(namespace):
+                check_growth(mutation.demand, scope_of(pod, namespace), quotas, grown)
             if why := await kueue.queue_objection(
                 self._api, pod.metadata, namespace, mutation.demand
             ):

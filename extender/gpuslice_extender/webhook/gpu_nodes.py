@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuslice.domain.attachment import common_handler
-from gpuslice.domain.inventory import Inventory, Mode
+from gpuslice.domain.inventory import Inventory, Mode, QuotaScope
 from gpuslice.kube.api import Api
 from gpuslice.kube.devices import DeviceError, inventory_of
 from gpuslice.kube.informer import Informer, Store
@@ -27,15 +27,15 @@ class GpuNodes:
     # Under which they hand out replicas and MIG instances.
     shared_resources: frozenset[str] = frozenset()
     # By namespace: what resized pods hold beyond their specs.
-    grown: Mapping[str, Counter[str]] = field(default_factory=dict)
+    grown: Mapping[str, Mapping[QuotaScope, Counter[str]]] = field(default_factory=dict)
 
 
 def summarise(inventories: Collection[Inventory], runtime_class: str) -> GpuNodes:
     gpus = [gpu for inventory in inventories for gpu in inventory.gpus]
     modes = {gpu.mode for each in inventories if each.served_by_agent for gpu in each.gpus}
-    grown: dict[str, Counter[str]] = {}
-    for namespace, amounts in (it for each in inventories for it in each.resized.grown.items()):
-        grown.setdefault(namespace, Counter()).update(amounts)
+    grown: dict[str, dict[QuotaScope, Counter[str]]] = {}
+    for scope, amounts in (it for each in inventories for it in each.resized.growth):
+        grown.setdefault(scope.namespace, {}).setdefault(scope, Counter()).update(amounts)
     return GpuNodes(
         grown=grown,
         runtime_class=runtime_class,

@@ -70,7 +70,6 @@ class _NewSpec(PodSpec):
     resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
     tolerations: list[Toleration] | None = None
     volumes: list[_Volume] | None = None
-    priority_class_name: str = ""
 
 
 class NewPod(Pod):

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 
 from gpuslice.domain import names
 from gpuslice.domain.demand import Demand, Role
+from gpuslice.domain.inventory import QuotaScope
 from gpuslice.domain.quantity import parse_quantity
 from gpuslice.domain.request import GpuRequest, RequestError, normal_form
-from gpuslice.kube.resize_limits import beyond
+from gpuslice.kube.resize_limits import quota_objections
 from gpuslice.kube.resource_quotas import Quota
 from gpuslice_extender.webhook.spellings import FOREIGN_RESOURCES
 
@@ -34,17 +35,21 @@ def check_quota(demand: Demand, hard_limits: Iterable[str]) -> None:
             raise RequestError(f"container {container.name!r}: this namespace's quota counts {fix}")
 
 
-def check_growth(demand: Demand, quotas: Iterable[Quota], grown: Mapping[str, int]) -> None:
+def check_growth(
+    demand: Demand,
+    scope: QuotaScope,
+    quotas: Iterable[Quota],
+    grown: Mapping[QuotaScope, Mapping[str, int]],
+) -> None:
     """The API server does not know how far the namespace's pods have `grown` by resizing."""
     lasting, asked = Counter[str](), Counter[str]()
-    for container in demand.containers if grown else ():
+    for container in demand.containers:
         own = {name: int(parse_quantity(it)) for name, it in normal_form(container.request).items()}
         asked |= (together := lasting + Counter(own))
         lasting = lasting if container.role is Role.INIT else together
-    more = {name: asked[name] for name in grown}
-    for quota in (it for it in quotas if not it.is_scoped):
-        for objection in beyond(quota, more, grown):
-            raise RequestError(f"with the pods that have been resized, {objection}")
+    more = {name: asked[name] for amounts in grown.values() for name in amounts}
+    for objection in quota_objections(quotas, scope, more, grown.items()):
+        raise RequestError(f"with the pods that have been resized, {objection}")
 
 
 def _uncharged(request: GpuRequest, limited: set[str]) -> str | None:
