@@ -47,7 +47,8 @@ def test_the_request_is_what_is_counted(details, asked, limit):
         ({"gpu-fraction": "0.5", PORTION: "80"}, "between 0 and 1"),
         ({"gpu-fraction": "0.5", PORTION: "0.8", LIMIT: "8Gi"}, "two limits"),
         ({"gpu-fraction": "0.5", LIMIT.replace("main", "x"): "8Gi"}, "no container 'x'"),
-        ({"gpu-memory": "1", REQUEST: "1Gi"}, "cannot be combined"),
+        ({"gpu-memory": "1", REQUEST: "1Gi"}, "different sizes"),
+        ({REQUEST: "1Gi", REQUEST.replace("main", "x"): "1Gi"}, "cannot be combined"),
         ({REQUEST: "1Gi", "gpu-fraction-container-name": "x"}, "different containers"),
         ({LIMIT: "8Gi", names.MEMORY_LIMIT: "9Gi"}, "cannot be combined"),
     ],
@@ -55,6 +56,12 @@ def test_the_request_is_what_is_counted(details, asked, limit):
 def test_a_limit_that_cannot_hold_is_refused(annotations, cause):
     with pytest.raises(RequestError, match=cause):
         admit(annotations=annotations)
+
+
+@pytest.mark.parametrize("older", [{"gpu-memory": "4096"}, {"gpu-fraction": "0.5"}])
+def test_a_containers_request_counts_beside_kais_older_annotations(older):
+    _, pod = admit(annotations=older | {REQUEST: "4Gi"})
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == limits(shared=1, memory="4Gi")
 
 
 def test_a_misplaced_limit_is_named_and_a_new_pod_brings_no_resize():

@@ -33,12 +33,13 @@ class Annotated:
 
 
 def amount_key(annotations: Mapping[str, str]) -> str | None:
-    """A limit that has no request beside it is the request too."""
-    return next(iter(_requests(annotations) or _keyed(annotations, "limit")), None)
+    """A container's request comes first. A limit with no request beside it is the request too."""
+    keys = _keyed(annotations, "request") or _plain(annotations) or _keyed(annotations, "limit")
+    return next(iter(keys), None)
 
 
-def _requests(annotations: Mapping[str, str]) -> list[str]:
-    return [key for key in AMOUNTS if key in annotations] + _keyed(annotations, "request")
+def _plain(annotations: Mapping[str, str]) -> list[str]:
+    return [key for key in AMOUNTS if key in annotations]
 
 
 def _keyed(annotations: Mapping[str, str], side: str) -> list[str]:
@@ -58,8 +59,9 @@ def annotated_request(pod: NewPod) -> Annotated | None:
     written = pod.metadata.annotations
     if not ((key := amount_key(written)) and pod.spec.containers):
         return None
-    for other in _requests(written)[1:]:
-        raise RequestError(f"annotation {key} cannot be combined with {other}; keep one")
+    for keys in (_plain(written), _keyed(written, "request")):
+        if len(keys) > 1:
+            raise RequestError(f"annotation {keys[0]} cannot be combined with {keys[1]}; keep one")
     count = whole_number(
         f"annotation {DEVICES}", written.get(DEVICES, "1"), MAX_GPUS_PER_NODE, "cards"
     )
@@ -71,7 +73,10 @@ def annotated_request(pod: NewPod) -> Annotated | None:
         named_by = key if keyed else CONTAINER
         raise RequestError(f"annotation {named_by}: the pod has no container {container[:63]!r}")
     if keyed:
-        return Annotated(container, GpuRequest(count=count, memory_bytes=size_in(written, key)))
+        size = size_in(written, key)
+        if MEMORY in written and _mebibytes(written[MEMORY]) * MI != size:
+            raise RequestError(f"annotations {MEMORY} and {key} give different sizes; keep one")
+        return Annotated(container, GpuRequest(count=count, memory_bytes=size))
     if MEMORY in written:
         request = GpuRequest(count=count, memory_bytes=_mebibytes(written[MEMORY]) * MI)
         return Annotated(container, request)
