@@ -204,8 +204,9 @@ def _news(plan: Plan) -> tuple[str, str] | None:
         return "GangReserved", f"room on {where} is kept for its gang as other pods end"
     if plan.remedy is Remedy.RESERVE:
         return "Reserved", f"room on node {where} is kept for it as other pods end"
-    if plan.destinations:
-        return "MakingRoom", f"moving {len(plan.victims)} pod(s) to other cards"
     counts = Counter(victim.reason for victim in plan.victims)
     whom = " and ".join(f"{counts[it]} pod(s) {text}" for it, text in _WHOM.items() if counts[it])
+    if plan.destinations:
+        also = f", and evicting {whom}" * bool(whom)
+        return "MakingRoom", f"moving {len(plan.destinations)} pod(s) to other cards{also}"
     return ("Preempting", f"evicting {whom} on {where}") if whom else None

@@ -45,6 +45,10 @@ def test_growth_is_bounded_recorded_by_the_extender_alone_and_outlasts_it(cluste
         "has 40% of its compute free; the most that would fit is --memory 60Gi or --core 70\n"
     )
 
+    cluster.admin.patch(f"{PODS}/b", {"metadata": {"labels": {names.OPPORTUNISTIC: "true"}}})
+    assert "an opportunistic pod reserves no compute" in resize("b", "--core=40")
+    cluster.admin.patch(f"{PODS}/b", {"metadata": {"labels": {names.OPPORTUNISTIC: None}}})
+
     key = f"requests.{names.GPU_MEMORY}"
     quota = {"metadata": {"name": "q"}, "spec": {"hard": {key: "60Gi"}}}
     cluster.admin.create(f"{HERE}/resourcequotas", quota)

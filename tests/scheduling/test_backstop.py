@@ -6,11 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain import names
-from gpuslice.domain.inventory import Excess, Inventory, Lasting, Mode
+from gpuslice.domain.inventory import Lasting, Mode
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.domain.reasons import Reason
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.plan import Stale
+from tests.scheduling.excess import excess, publish
 from tests.scheduling.play import Play, quota
 from tests.stack import cards
 
@@ -30,27 +31,14 @@ def node_with(patience=None, overcommit=100, **grants_gi):
 
 def report(play, uses_gi, node="n", strict=False, lasts=True, outsiders=0, **changes):
     """As an agent does. What is held back is far too much, which must count for nothing."""
-    over = tuple(
-        Excess(
-            pod_uid=uid,
-            namespace="default",
-            pod=uid,
-            container="main",
-            granted_bytes=GI,
-            excess_bytes=80 * GI,
-            lasting=Lasting(
-                seconds=next(SECONDS), pod_bytes=int(size * GI), outsiders_bytes=outsiders
-            )
-            if lasts
-            else None,
+    over = []
+    for uid, size in uses_gi.items():
+        lasting = Lasting(
+            seconds=next(SECONDS), pod_bytes=int(size * GI), outsiders_bytes=outsiders
         )
-        for uid, size in uses_gi.items()
-    )
-    first, *others = play.scheduler.view.node(node).gpus
-    held_back = 95 * GI * len(over)
-    first = replace(first, unmanaged_bytes=held_back, over_grant=over, **changes)
-    inventory = Inventory(gpus=(first, *others), served_by_agent=False, evict_over_grant=strict)
-    play.scheduler.device_changed(node, inventory)
+        over.append(excess(uid, 80 * GI, lasting=lasting if lasts else None))
+    changes |= {"unmanaged_bytes": 95 * GI * len(over), "over_grant": tuple(over)}
+    publish(play, node, {play.scheduler.view.node(node).gpus[0].uuid: changes}, strict)
 
 
 def evicted(play, uses_gi, **details):

@@ -1,16 +1,19 @@
 """Where pods with a memory limit go, and who leaves when a newcomer needs the memory."""
 
 import pytest
-from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.demand import Policy
-from gpuslice.domain.inventory import Excess, Inventory, Lasting
+from gpuslice.domain.inventory import Lasting
+from gpuslice.domain.measured_use import PodUse
 from gpuslice.domain.quantity import GI
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.steps import finish
 from gpuslice.scheduling.plan import Budgets, Remedy, Stale
+from tests.scheduling.excess import excess, publish
 from tests.scheduling.play import Play, quota
+from tests.scheduling.scatter import cluster, put
+from tests.scheduling.test_opportunistic import guest
 from tests.stack import container
 
 
@@ -26,26 +29,16 @@ def card_of(play, uid):
 
 def report(play, node="n", limit=80, strict=False, **excess_gi):
     """Each pod's excess, on its own card."""
-    gpus = []
+    lasting, by_card = Lasting(seconds=int(play.now), pod_bytes=50 * GI) if strict else None, {}
     for gpu in play.scheduler.view.node(node).gpus:
         over = tuple(
-            Excess(
-                pod_uid=uid,
-                namespace="default",
-                pod=uid,
-                container="main",
-                granted_bytes=GI,
-                excess_bytes=size * GI,
-                limit_bytes=limit * GI,
-                lasting=Lasting(seconds=int(play.now), pod_bytes=50 * GI) if strict else None,
-            )
+            excess(uid, size * GI, limit_bytes=limit * GI, lasting=lasting)
             for uid, size in excess_gi.items()
             if card_of(play, uid) == gpu.uuid
         )
         held_back = sum(it.excess_bytes for it in over)
-        gpus.append(replace(gpu, unmanaged_bytes=held_back, over_grant=over))
-    inventory = Inventory(gpus=tuple(gpus), served_by_agent=False, evict_over_grant=strict)
-    play.scheduler.device_changed(node, inventory)
+        by_card[gpu.uuid] = {"unmanaged_bytes": held_back, "over_grant": over}
+    publish(play, node, by_card, strict)
 
 
 @pytest.mark.parametrize("policy", [Policy.TIGHT, Policy.BINPACK])
@@ -116,6 +109,38 @@ def test_no_pod_is_preempted_to_make_up_for_a_burst():
     run(play, "new", 35, priority=10)
     assert play.reasons == {"young": Reason.PREEMPTED, "burst": Reason.BURST}
     assert play.nodes.keys() == {"old", "new"}
+
+
+@pytest.mark.parametrize(
+    ("size", "gone"),
+    [(30, {"a": Reason.BURST}), (50, {"a": Reason.BURST, "guest": Reason.DISPLACED})],
+)
+def test_a_burst_goes_before_an_opportunistic_pod_whose_memory_is_granted(size, gone):
+    play = Play(n=[80])
+    run(play, "a", 20, "80Gi")
+    play.measure(a=PodUse())
+    guest(play, "guest", gi=30)
+    play.run()
+    report(play, a=25)
+    run(play, "new", size)
+    assert play.reasons == gone and "new" in play.nodes
+
+
+@pytest.mark.parametrize("elsewhere", [[80], [80, 80]], ids=["no room", "room"])
+def test_a_move_counts_a_burst_as_free_for_the_newcomer_but_not_for_the_pod_that_moves(elsewhere):
+    play, limit = cluster(n=[80], m=elsewhere), {names.MEMORY_LIMIT: "100%"}
+    put(play, "a", "n", 0, gpu=20, labels={}, annotations=limit)
+    put(play, "mover", "n", 0, gpu=30)
+    for minor in range(len(elsewhere)):
+        put(play, f"b{minor}", "m", minor, gpu=60 + 5 * minor, labels={}, annotations=limit)
+    report(play, a=30)
+    report(play, "m", b0=20)
+    play.submit("new", gpu=70)
+    play.run(20)
+    has_room = len(elsewhere) > 1
+    assert play.reasons == ({"mover": Reason.MOVED, "a": Reason.BURST} if has_room else {})
+    assert ("new" in play.nodes) == has_room
+    assert not has_room or card_of(play, "mover+") == card_of(play, "b1")
 
 
 def test_only_a_budget_protects_a_burst_and_quotas_count_the_request():

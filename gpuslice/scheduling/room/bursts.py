@@ -5,7 +5,7 @@ its request is left for its replacement, which therefore need displace nobody.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -13,8 +13,10 @@ from gpuslice.domain.reasons import Reason
 from gpuslice.domain.steps import Steps
 from gpuslice.scheduling.gangs.planner import Task
 from gpuslice.scheduling.plan import Blocked, Facts, Plan, Protection, Remedy, Victim
-from gpuslice.scheduling.promise import State
+from gpuslice.scheduling.promise import Promise, State
+from gpuslice.scheduling.room.relocator import replacement_of
 from gpuslice.scheduling.room.search import find_room, lift_own_room
+from gpuslice.scheduling.room.sparing import have_room
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.teams.team import Total
@@ -34,8 +36,9 @@ def find_room_among_bursts(
     fork: Books, task: Task, remedy: Remedy, facts: Facts, now: float
 ) -> Steps[Plan | Blocked]:
     candidates, protected = _candidates(fork, task, facts)
-    count = 1 if remedy is Remedy.END_BURST else len(candidates)
-    for _ in range(_MAX_SEARCHES if candidates or remedy.preempts else 0):
+    only_bursts = remedy is Remedy.END_BURST
+    count = 1 if only_bursts else len(candidates)
+    for _ in range(_MAX_SEARCHES if candidates or not only_bursts else 0):
         lifted, trial = candidates[:count], fork.fork()
         yield from _lift(trial.ledger, lifted)
         outcome = yield from find_room(trial, task, remedy, facts, now)
@@ -45,9 +48,15 @@ def find_room_among_bursts(
             count *= _WIDENING
             continue
         yield
+        if not _replacements_fit(fork, outcome):
+            # Only the claimant may displace a burst, so lift only those on its cards.
+            own, kept = _cards(outcome.placements.values()), _cards(outcome.destinations.values())
+            cards = {it: _cards([fork.ledger.in_state(State.BOUND)[it]]) for it in candidates}
+            candidates = [it for it in candidates if cards[it] & own and not cards[it] & kept]
+            continue
         plan = _with_bursts(fork.fork(), outcome, lifted)
         if (extra := _over_a_budget(plan, facts)) is None:
-            return plan if plan.victims or remedy.preempts else Blocked(protected)
+            return plan if plan.victims or not only_bursts else Blocked(protected)
         candidates.remove(extra)
         protected[extra] = Protection.BUDGET
     return Blocked(protected)
@@ -83,6 +92,18 @@ def _lift(ledger: Ledger, uids: Collection[str]) -> Steps[None]:
     yield from ledger.refreshing()
 
 
+def _cards(promises: Iterable[Promise]) -> set[tuple[str, str]]:
+    return {(it.node, card) for it in promises for card, _ in it.footprint.shares}
+
+
+def _replacements_fit(books: Books, plan: Plan) -> bool:
+    """With every burst in its place."""
+    with books.ledger.what_if():
+        for uid, kept in plan.destinations.items():
+            books.ledger.put(replacement_of(uid), kept)
+        return have_room(books, plan.destinations.values(), ())
+
+
 def _with_bursts(books: Books, plan: Plan, lifted: list[str]) -> Plan:
     ledger = books.ledger
     assert plan.claimant
@@ -107,7 +128,7 @@ def _with_bursts(books: Books, plan: Plan, lifted: list[str]) -> Plan:
 
 def _in_the_way(ledger: Ledger, plan: Plan, lifted: list[str]) -> Iterator[str]:
     """Each burst is put back if it can be, the dearest first."""
-    used = {(it.node, card) for it in plan.placements.values() for card, _ in it.footprint.shares}
+    used = _cards(plan.placements.values())
     free, bursts = Counter[tuple[str, str]](), {uid: Counter[tuple[str, str]]() for uid in lifted}
     for node in map(ledger.placer.node, {name for name, _ in used}):
         for index, gpu in enumerate(node.gpus):

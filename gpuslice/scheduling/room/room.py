@@ -79,7 +79,7 @@ class Room:
         allowed = {**facts.budgets.allowed, MOVES: self._moves.allowance}
         facts = replace(facts, budgets=Budgets(facts.budgets.of, allowed))
         may_end = all(it.spec.may_preempt and not it.spec.marks.goes_last for it in task.pods)
-        any_to_end = remedy.preempts and may_end and self._ledger.bursts
+        any_to_end = (remedy.preempts or remedy is Remedy.MOVE) and may_end and self._ledger.bursts
         displaces = remedy is Remedy.END_BURST or any_to_end
         search = find_room_among_bursts if displaces else find_room
         outcome = yield from search(books.fork(), task, remedy, facts, now)
