@@ -92,10 +92,12 @@ class Excess(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tr
     lasting: Lasting | None = None
     # Only for a burst: a container with a memory limit that has stayed over its grant.
     limit_bytes: Annotated[int, Meta(ge=0, le=1 << 50)] = 0
+    # For one that has a memory limit and is within it, but has yet to stay over or no longer is.
+    within_limit: bool = False
 
     @property
     def is_a_fault(self) -> bool:
-        return not self.limit_bytes
+        return not (self.limit_bytes or self.within_limit)
 
 
 class Gpu(Struct, frozen=True, kw_only=True):

@@ -226,4 +226,5 @@ def test_a_burst_is_offered_up_only_while_it_lasts(enforced):
     young, lasting, over = (shown[at].gpus[0] for at in (14, 15, 16))
     assert [(it.limit_bytes, it.lasting) for it in lasting.over_grant] == [(40 * GI, None)]
     assert not any(it.limit_bytes for gpu in (young, over) for it in gpu.over_grant)
+    assert not any(it.is_a_fault for each in shown for it in each.gpus[0].over_grant)
     assert young.unmanaged_bytes == over.unmanaged_bytes == (0 if enforced else 10 * GI)

@@ -138,8 +138,10 @@ class LastingExcess:
             limit = burst.limit_bytes if burst and lasting else 0
             # A short burst keeps no pod away: the agent has that wait for it to end.
             if lasting or not (burst and burst.enforced) or excess.excess_bytes <= CONTEXT_BYTES:
+                within = bool(burst) and not lasting and place not in self._past_limit
+                lasting = lasting if matters else None
                 shown.append(
-                    replace(excess, lasting=lasting if matters else None, limit_bytes=limit)
+                    replace(excess, lasting=lasting, limit_bytes=limit, within_limit=within)
                 )
         unmanaged = gpu.outsiders_bytes + sum(it.excess_bytes for it in shown)
         return replace(gpu, unmanaged_bytes=unmanaged, over_grant=tuple(shown))
