@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shlex
+import shutil
 import signal
 import sys
 import sysconfig
@@ -130,7 +131,8 @@ def _stay_up(plane: "ControlPlane", url: str, browser: webbrowser.BaseBrowser | 
         typer.echo("\nThe cluster stays up until Ctrl-C. In another terminal:")
         typer.echo(f"  export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}")
         typer.echo(f'  export PATH={shlex.quote(programs)}:"$PATH"')
-        typer.echo("  kubectl get pods -o wide")
+        has_kubectl = shutil.which("kubectl", path=programs) or shutil.which("kubectl")
+        typer.echo("  kubectl get pods -o wide" + "   # once you have kubectl" * (not has_kubectl))
         typer.echo(
             "No kubelet runs, so new pods stay Pending, and any pod needs --force to be deleted."
         )

@@ -15,7 +15,7 @@ from gpuslice.kube.crd import device_crd
 from gpuslice.kube.devices import inventory_of
 from gpuslice.kube.objects import Device
 from gpuslice.kube.resources import DEVICES
-from gpuslice.sim.cluster import Admin, ControlPlane
+from gpuslice.sim.cluster import Admin, ControlPlane, link_installed
 from gpuslice.sim.cluster.admin import Object
 from gpuslice.sim.installation import NODES, Installation
 from gpuslice.sim.seeming_use import SeemingUse
@@ -62,7 +62,7 @@ EXAMPLES = (
 def demo_cluster(say: Callable[[str], None]) -> Iterator[ControlPlane]:
     with (
         tempfile.TemporaryDirectory(prefix="gpuslice-demo-") as directory,
-        ControlPlane(Path(directory)) as plane,
+        ControlPlane(Path(directory), binaries=link_installed(Path(directory, "bin"))) as plane,
         Installation(plane, plane.directory) as installation,
     ):
         say(f"etcd and kube-apiserver are up on {plane.url}")

@@ -3,6 +3,7 @@
 import os
 import queue
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from gpuslice.sim.cluster import Child
+from gpuslice.sim.cluster import Child, ensure_binaries
 from tests.docs import tutorial
 from tests.support.browser import chromium, find_chromium
 
@@ -54,6 +55,9 @@ def test_the_demo_runs_from_a_wheel_as_the_tutorial_says_and_cleans_up_on_ctrl_c
     (tmp_path / "scratch").mkdir()
     monkeypatch.chdir(tmp_path / "scratch")
     environment = {"PYTHONPATH": str(tmp_path / "site"), "TMPDIR": str(tmp_path / "scratch")}
+    # With these on the PATH it fetches nothing, which an empty cache shows.
+    installed = f"{ensure_binaries()}:{os.defpath}"
+    environment |= {"PATH": installed, "XDG_CACHE_HOME": str(tmp_path / "cache")}
 
     command = [sys.executable, "-m", "gpuslice", "demo", "--keep"]
     with Child(command, tmp_path / "demo.log", environment) as demo:
@@ -70,7 +74,7 @@ def test_the_demo_runs_from_a_wheel_as_the_tutorial_says_and_cleans_up_on_ctrl_c
 
         def in_another_terminal(line):
             shell = ["/bin/sh", "-ec", f"{exports}\n{line}"]
-            bare = {"HOME": str(tmp_path), "PATH": os.defpath}
+            bare = {"HOME": str(tmp_path), "PATH": installed}
             bare["PYTHONPATH"] = environment["PYTHONPATH"]
             return subprocess.check_output(shell, cwd=tmp_path, env=bare, text=True)
 
@@ -95,15 +99,16 @@ def test_the_demo_runs_from_a_wheel_as_the_tutorial_says_and_cleans_up_on_ctrl_c
         assert demo.wait(30) == 0
         assert processes_naming(home) == []
     assert list((tmp_path / "scratch").iterdir()) == []
+    assert not (tmp_path / "cache").exists()
 
 
 def test_without_its_extra_the_demo_says_what_to_install(tmp_path):
     program = "import sys; sys.modules['rattler'] = None; from gpuslice.cli import main; main()"
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PATH": str(tmp_path)}
     command = [sys.executable, "-c", program, "demo"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert "pip install 'gpuslice[demo]'" in result.stderr
+    assert result.stderr.endswith(f"{shlex.quote(sys.executable)} -m pip install py-rattler\n")
 
 
 @pytest.mark.parametrize("through_make", [True, False])

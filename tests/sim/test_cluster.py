@@ -13,6 +13,7 @@ from gpuslice.sim.cluster import (
     ClusterError,
     ControlPlane,
     ensure_binaries,
+    link_installed,
 )
 from tests.support.cluster import NAMESPACES, NODES, PODS, wipe
 from tests.support.kubelet import container, pod
@@ -61,6 +62,24 @@ def test_a_failed_fetch_says_so_and_leaves_nothing_that_counts(
     for _ in range(2):
         with pytest.raises(ClusterError, match="needs the network"):
             ensure_binaries()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "taken"),
+    [("v1.31.0-eks", True), ("v1.30.9", False), ("nothing", False), (None, False)],
+)
+def test_the_paths_programs_are_taken_if_all_are_there_and_new_enough(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, scheduler: str | None, taken: bool
+) -> None:
+    versions = {"etcd": "3.5.0", "kube-apiserver": "v1.34.3", "kube-scheduler": scheduler}
+    for name in filter(versions.get, versions):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / name).write_text(f"#!/bin/sh\necho Kubernetes {versions[name]}\n")
+        (tmp_path / name / name).chmod(0o755)
+    monkeypatch.setenv("PATH", os.pathsep.join(str(tmp_path / name) for name in versions))
+    directory = link_installed(tmp_path / "bin")
+    programs = {it.resolve() for it in directory.iterdir()} if directory else set()
+    assert programs == {tmp_path / name / name for name in versions if taken}
 
 
 def test_the_scheduler_binds_and_the_data_survives_a_restart(control_plane: ControlPlane) -> None:

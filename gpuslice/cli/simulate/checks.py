@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from gpuslice.domain.errors import UserError
+from gpuslice.runtime.extras import install_command
 
 MAX_SECONDS = 10**7
 _MAX_LOAD = 5
@@ -55,7 +56,9 @@ def check_flags(command: typer.Context) -> None:
 
 def check_plot(path: Path) -> None:
     if find_spec("matplotlib") is None:
-        raise UserError("--plot needs matplotlib; install it with: pip install 'gpuslice[plot]'")
+        raise UserError(
+            f"--plot needs matplotlib; install it with: {install_command('matplotlib')}"
+        )
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise UserError(f"--plot: {path} should end in one of {', '.join(_PLOT_SUFFIXES)}")
     if not path.parent.is_dir():

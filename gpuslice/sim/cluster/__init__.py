@@ -1,7 +1,7 @@
 """A real Kubernetes control plane on loopback, for the demo and the tests. It needs no root."""
 
 from gpuslice.sim.cluster.admin import Admin, AdminError
-from gpuslice.sim.cluster.binaries import KUBERNETES_VERSION, ensure_binaries
+from gpuslice.sim.cluster.binaries import KUBERNETES_VERSION, ensure_binaries, link_installed
 from gpuslice.sim.cluster.control_plane import ControlPlane
 from gpuslice.sim.cluster.processes import Child, ClusterError, free_port
 
@@ -14,4 +14,5 @@ __all__ = [
     "ControlPlane",
     "ensure_binaries",
     "free_port",
+    "link_installed",
 ]

@@ -1,15 +1,45 @@
-"""The Kubernetes and etcd programs, fetched once from conda-forge into the user's cache."""
+"""The Kubernetes and etcd programs: those on the PATH, or else fetched once from conda-forge."""
 
 import fcntl
 import os
+import re
 import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from gpuslice.runtime.extras import install_command
 from gpuslice.sim.cluster.processes import Child, ClusterError
 
 KUBERNETES_VERSION = "1.34.3"
+_OLDEST = (1, 31)
+_KUBERNETES = ("kube-apiserver", "kube-scheduler")
+_NEEDED = ("etcd", *_KUBERNETES)
+_ON_THE_PATH = "etcd, and kube-apiserver and kube-scheduler {}.{} or later, on the PATH".format(
+    *_OLDEST
+)
+
+
+def link_installed(directory: Path) -> Path | None:
+    """Gathers the PATH's programs in `directory`. None unless they make a control plane."""
+    found = {name: Path(it).absolute() for name in _NEEDED if (it := shutil.which(name))}
+    if len(found) < len(_NEEDED) or min(_version(found[it]) for it in _KUBERNETES) < _OLDEST:
+        return None
+    directory.mkdir()
+    for name, program in found.items():
+        (directory / name).symlink_to(program)
+    return directory
+
+
+def _version(program: Path) -> tuple[int, ...]:
+    """Empty for one that does not tell."""
+    try:
+        said = subprocess.run([program, "--version"], capture_output=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return ()
+    match = re.search(rb"v([0-9]{1,3})\.([0-9]{1,3})\.", said.stdout)
+    return tuple(map(int, match.groups())) if match else ()
 
 
 def ensure_binaries(version: str = KUBERNETES_VERSION) -> Path:
@@ -35,7 +65,10 @@ def ensure_binaries(version: str = KUBERNETES_VERSION) -> Path:
 
 def _fetch(version: str, prefix: Path, downloads: Path) -> None:
     if find_spec("rattler") is None:
-        raise ClusterError("fetching Kubernetes needs py-rattler: pip install 'gpuslice[demo]'")
+        raise ClusterError(
+            f"the demo needs {_ON_THE_PATH}, or py-rattler to fetch them; "
+            f"install that with: {install_command('py-rattler')}"
+        )
     sys.stderr.write(f"Fetching Kubernetes {version} and etcd into {prefix} (once)\n")
     sys.stderr.flush()
     shutil.rmtree(prefix, ignore_errors=True)

@@ -33,9 +33,14 @@ class ControlPlane:
         controllers: bool = False,
         version: str = KUBERNETES_VERSION,
         api_server_flags: Sequence[str] = (),
+        binaries: Path | None = None,
     ) -> None:
-        """With `controllers`, kube-controller-manager runs too, and Deployments get pods."""
+        """With `controllers`, kube-controller-manager runs too, and Deployments get pods.
+
+        The programs are those in `binaries`, or else those of `version`, which are fetched.
+        """
         self.version = version
+        self._given_binaries = binaries
         self._controllers = controllers
         self._api_server_flags = api_server_flags
         self.directory = directory.absolute()
@@ -49,7 +54,7 @@ class ControlPlane:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self.binaries = ensure_binaries(self.version)
+        self.binaries = self._given_binaries or ensure_binaries(self.version)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._write_credentials()
         try:
