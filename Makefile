@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+LINTERS := $(VENV)/linters
 
-.PHONY: demo test lint docs histories chaos test-image
+.PHONY: demo test lint docs histories chaos test-image test-upgrade
 demo: $(VENV)/.installed
 	$(BIN)/gpuslice demo $(ARGS)
 
@@ -22,15 +23,26 @@ chaos: $(VENV)/.installed-dev
 test-image: $(VENV)/.installed-dev
 	$(BIN)/pytest -s -o faulthandler_timeout=0 -m image tests/image
 
-lint: $(VENV)/.installed-dev
+# Needs the kubelet tests' packages, and the last release in git's history.
+test-upgrade: $(VENV)/.installed-dev
+	$(BIN)/pytest -m upgrade tests/install
+
+lint: $(VENV)/.installed-dev $(LINTERS)/.complete
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build
+	$(LINTERS)/bin/actionlint -shellcheck $(LINTERS)/bin/shellcheck
+	$(LINTERS)/bin/shellcheck .ci/*
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/mkdocs serve
+
+$(LINTERS)/.complete: | $(VENV)/.installed-dev
+	$(BIN)/python -P gpuslice/sim/cluster/fetch.py $(abspath $(LINTERS)) $(abspath $(LINTERS))-downloads actionlint==1.7.12 shellcheck==0.11.0
+	rm -rf $(LINTERS)-downloads
+	touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "gpuslice needs Python 3.11 or later; pass PYTHON=python3.11")'
