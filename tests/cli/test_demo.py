@@ -70,6 +70,12 @@ def test_the_demo_runs_from_a_wheel_as_the_tutorial_says_and_cleans_up_on_ctrl_c
         assert "default/notebook 0.30 30% 8% 12Gi 20Gi 15Gi -" in said
         assert "on a grant of 12Gi, with a limit of 20Gi" in said
         assert "default/ranker 25%, 3.7Gi, past its idle timeout" in said
+        url = re.search(r"page is at (\S+)", said)[1]
+        if find_chromium():  # The page's own tests fail in CI if there is none.
+            with chromium() as browser:
+                tab = browser.new_page()
+                tab.goto(url)
+                tab.get_by_text("15Gi of 12Gi · limit 20Gi · bursting").wait_for(state="attached")
         exports = "\n".join(re.findall("export .*", demo.output()))
 
         def in_another_terminal(line):
@@ -82,12 +88,6 @@ def test_the_demo_runs_from_a_wheel_as_the_tutorial_says_and_cleans_up_on_ctrl_c
         follow_the_tutorial(in_another_terminal, tmp_path)
         card = r"(?s)explain first.*30% of the compute on gpu-\d"
         demo.wait_until(lambda: re.search(card, demo.output()))
-        url = re.search(r"page is at (\S+)", said)[1]
-        if find_chromium():  # The page's own tests fail in CI if there is none.
-            with chromium() as browser:
-                tab = browser.new_page()
-                tab.goto(url)
-                tab.get_by_text("15Gi of 12Gi · limit 20Gi · bursting").wait_for(state="attached")
         with httpx.Client(base_url=url, trust_env=False) as page:
             demo.wait_until(lambda: '"first"' in page.get("news").text)
             for file in (CHECKOUT / "gpuslice" / "ui" / "static").iterdir():
