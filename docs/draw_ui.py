@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from gpuslice.sim.demo import EXAMPLES, demo_cluster, demo_page, outcome, submit
+from gpuslice.sim.demo import EXAMPLES, demo_cluster, demo_page, outcome, seem_to_run, submit
 from tests.support.browser import chromium
 
 with demo_cluster(print) as plane:
@@ -13,11 +13,15 @@ with demo_cluster(print) as plane:
         submit(plane.admin, example)
         while outcome(plane.admin, example) is None:
             pass
+    seem_to_run(plane)
     with demo_page(plane) as url, chromium() as browser:
         page = browser.new_page(viewport={"width": 1180, "height": 600}, device_scale_factor=1.5)
+        page.set_default_timeout(120_000)
         page.goto(url)
         page.wait_for_selector("#waiting dd")
-        page.wait_for_selector("#idle div")
+        page.wait_for_selector("#idle li")
+        page.wait_for_selector("#cards .slice.unknown", state="detached")
+        page.wait_for_selector(".slice.excess")
         shot = page.screenshot(full_page=True)
 
 # A palette makes the file a third of the size.
