@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.reports.explain.explanation import refused
+from gpuslice.reports.own.waits import RecentWait
 from gpuslice.ui.board import Board
 from gpuslice.ui.views import Cluster, Waiting, waiter_view
 from tests.stack import cards
@@ -51,7 +52,8 @@ def url():
     fleet.add_team("odd", 2, "lots")
     fleet.post_to(board)
     board.post("cluster", Cluster(name="test"))
-    entries = [row("gated", "has a gate", gated=True), row("first", "is large")]
+    lately = RecentWait(size="1 card", pods=7, median_seconds=90, p90_seconds=600)
+    entries = [row("gated", "has a gate", gated=True), row("first", "is large", recent_wait=lately)]
     board.post("waiting", Waiting(total=9, entries=[*entries, row("far", on_demand=True)]))
 
     async def explain(namespace, name):
@@ -89,6 +91,7 @@ def test_the_line_has_places_and_any_pod_in_it_is_explained_when_asked(page, url
     page.goto(url)
     places = ["not in line", "first in line", "number 2 in line"]
     expect(page.locator("#waiting summary .tag")).to_have_text(places)
+    expect(page.locator("#waiting")).to_contain_text("half waited at most 2 min, and nine in ten")
     page.get_by_text("Open it to see why it waits.").click()
     expect(page.locator("#waiting")).to_contain_text("Far was asked about.")
     page.get_by_role("searchbox").fill("first")

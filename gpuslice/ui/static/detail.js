@@ -26,6 +26,7 @@ function about(card) {
   const { node } = card;
   const stranded = card.stranded ? ", which fits no running or waiting GPU pod" : "";
   const free = `${bytes(card.freeMemoryBytes)} and ${card.freeCore}% of the compute${stranded}`;
+  const nothing = card.closed ? `Nothing, because ${card.closed}` : "Nothing";
   const facts = {
     Node: [
       h("a", { href: linkTo({ ...NO_FILTERS, card: "", node: node.name }) }, wrapping(node.name)),
@@ -33,7 +34,7 @@ function about(card) {
     ],
     Model: `${card.model}, ${sizeOf(card)}`,
     UUID: h("code", null, card.uuid),
-    Free: card.sliced && (card.freeMemoryBytes ? free : "Nothing"),
+    Free: card.sliced && (card.freeMemoryBytes ? free : nothing),
     "No slice": card.unmanagedBytes && `${bytes(card.unmanagedBytes)} is in use outside any slice`,
     Isolation: card.sliced && limitsOf(node),
   };

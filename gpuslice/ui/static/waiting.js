@@ -122,12 +122,18 @@ function whyUntold(entry, answer, own) {
   return own ? "The namespace's report does not explain it yet." : "Explaining…";
 }
 
+/** Rounded up, where `duration` rounds down. */
+function upTo(seconds) {
+  const unit = seconds < 60 ? 1 : seconds < 2 * 3600 ? 60 : seconds < 48 * 3600 ? 3600 : 86400;
+  return duration(Math.ceil(seconds / unit) * unit);
+}
+
 function outlook({ recentWait: wait }, { at }) {
   const lately =
     wait &&
     `Of ${counted(wait.pods, "pod")} of its size (${wait.size}) that started in the last day, ` +
-      `half waited at most ${duration(wait.medianSeconds)}, and nine in ten at most ` +
-      `${duration(wait.p90Seconds)}.`;
+      `half waited at most ${upTo(wait.medianSeconds)}, and nine in ten at most ` +
+      `${upTo(wait.p90Seconds)}.`;
   const isOld = at > 0 && Date.now() / 1000 - at > 60;
   return { ...(lately && { Lately: [lately] }), ...(isOld && { "As of": [moment(at * 1000)] }) };
 }
