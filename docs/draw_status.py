@@ -1,4 +1,4 @@
-"""Redraw the README's picture from what `gpuslice status` prints on the demo's cluster."""
+"""Redraw the manual's picture from what `gpuslice status` prints on the demo's cluster."""
 
 import io
 import os
@@ -9,10 +9,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from gpuslice.sim.demo import EXAMPLES, demo_cluster, outcome, submit
+from gpuslice.sim.demo import EXAMPLES, demo_cluster, is_measured, outcome, seem_to_run, submit
 
 COLUMNS = 84
-# Rich's own template loads a font from the web, which a README may not.
+# Rich's own template loads a font from the web, which a picture in a page may not.
 SVG = """<svg viewBox="0 0 {width} {height}" xmlns="http://www.w3.org/2000/svg">
 <style>
 .{unique_id}-matrix {{font-family: monospace; font-size: {char_height}px; white-space: pre}}
@@ -45,6 +45,9 @@ with demo_cluster(print) as plane:
         submit(plane.admin, example)
         while outcome(plane.admin, example) is None:
             pass
+    seem_to_run(plane)
+    while not is_measured(plane.admin):
+        pass
     shown = on_a_terminal("status", f"--kubeconfig={plane.kubeconfig}")
 
 console = Console(record=True, width=COLUMNS, file=io.StringIO())
