@@ -1,6 +1,6 @@
 """The victims that one member would need on one node, and the cheapest node for each in turn."""
 
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
@@ -136,7 +136,7 @@ class Evictions:
         self._prices = prices
         self._victims = victims
         self._nodes = nodes
-        self._teammates = teammates
+        self._teammates = deque(teammates)
         self._budget = budget
         self._allowances = ChainMap[Hashable, float]({}, victims.allowances)
         # For each shape, its nodes by a lower bound on the harm there.
@@ -144,8 +144,9 @@ class Evictions:
 
     def make_room(self, pod: PendingPod, allowed: Callable[[str], bool]) -> Steps[Collection[str]]:
         if limits := self._books.fitter.stopped_by(pod):
-            evicted = yield from self._evict_a_teammate({limit.team for limit in limits})
-            return self._books.nodes.names if evicted else ()
+            while limits and (yield from self._evict_a_teammate({it.team for it in limits})):
+                limits = self._books.fitter.stopped_by(pod)
+            return () if limits else self._books.nodes.names
         queue = self._queue_of(pod)
         while queue and not self._budget.spent:
             bound, node = heappop(queue)
@@ -183,6 +184,8 @@ class Evictions:
     def _evict_a_teammate(self, accounts: Set[Team]) -> Steps[bool]:
         """Wherever it runs, for the room that it takes under the limit of one of these."""
         best, allowances, books = None, self._allowances, self._books
+        while self._teammates and not books.ledger.get(self._teammates[0]):
+            self._teammates.popleft()
         for uid in self._teammates:
             yield
             promise = books.ledger.get(uid)
