@@ -19,7 +19,7 @@ from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.scheduling import actions
 from gpuslice.scheduling.patience import Patience
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.plan import Budgets, Facts, NodeFacts, Plan, Stale
+from gpuslice.scheduling.plan import Blocked, Budgets, Facts, NodeFacts, Plan, Remedy, Stale
 from gpuslice.scheduling.pods import JobTerms, replica_of
 from gpuslice.scheduling.scheduler import Scheduler
 from tests.histories.greed import Greed
@@ -331,6 +331,8 @@ class Cluster:
             if isinstance(plan, Plan) and not plan.is_needless:
                 helped = self._commit(plan, facts)
                 break
+            if remedy is Remedy.RECLAIM and isinstance(plan, Blocked):
+                self.referee.blocked(plan)
         room.done(uid, self.now, helped=helped)
 
     def _stop_excess(self, node):

@@ -7,7 +7,8 @@ from math import inf
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.marks import SYSTEM_CRITICAL
 from gpuslice.domain.reasons import Reason
-from gpuslice.scheduling.plan import Remedy
+from gpuslice.scheduling.patience import YOUNG_SECONDS
+from gpuslice.scheduling.plan import Protection, Remedy
 from tests.histories import thrift
 from tests.histories.cluster import CPUS
 from tests.histories.tenants import CARD_BYTES, EXEMPT, MOVABLE_NAMESPACES, Workload
@@ -113,6 +114,15 @@ class Referee:
             pods = [cluster.pods[uid] for uid in plan.placements]
             awaited = [cluster.pods[uid] for uid in plan.awaited if uid in cluster.pods]
             self.claims.append(Claim(claimant, pods, nodes, every + awaited, cluster.now))
+
+    def blocked(self, blocked):
+        """Of a reclaim. Only long work is spared. That the wait ends is for the mins to show."""
+        cluster = self.cluster
+        spared = (it for it, why in blocked.protected.items() if why is Protection.WORK)
+        for pod in filter(None, map(cluster.pods.get, spared)):
+            cluster.seen["long work spared"] += 1
+            began = pod.spec.created if pod.workload.minimum else pod.started
+            assert began + YOUNG_SECONDS < cluster.now
 
     def lost_memory(self, node):
         """A new excess may have taken room that was made for a claim."""

@@ -10,6 +10,7 @@ from functools import cache
 import pytest
 
 from gpuslice.domain.reasons import Reason
+from gpuslice.scheduling.patience import YOUNG_SECONDS
 from tests.histories import thrift
 from tests.histories.cluster import Cluster
 from tests.histories.oracle import predict
@@ -35,18 +36,28 @@ def assert_that_explain_predicts_the_scheduler(cluster):
     cluster.seen["predicted evictions" if victims else "predicted"] += 1
 
 
+def age(cluster):
+    """Nothing comes until the pods that run are long work."""
+    until = cluster.now + YOUNG_SECONDS
+    while cluster.now <= until:
+        cluster.step(5 if cluster.referee.claims else 100)
+
+
 @cache
 def live(seed):
     patient = seed % 3 == 2
     traits = {"greedy": seed % 5 in (2, 4), "thrifty": seed % 7 in (3, 5)}
     traits["resizes"] = seed % 5 in (3, 4)
     cluster = Cluster(random.Random(seed), Referee, patient=patient, **traits)
+    ageing = random.Random(f"ageing {seed}")
     while cluster.seen["pods"] < PODS_EACH:
         cluster.churn()
         flies = patient and not cluster.referee.claims
         cluster.step(cluster.rng.choice([1, 10, 30] if flies else [1, 1, 2, 4]))
+        if seed % 3 == 1 and ageing.random() < 0.05:
+            age(cluster)
     backs_off_until = cluster.referee.last_eviction.get(Reason.OVER_GRANT, 0) + BACK_OFF_SECONDS
-    cluster.calm_down(200 + max(backs_off_until - cluster.now, 0))
+    cluster.calm_down(260 + max(backs_off_until - cluster.now, 0))
     settled = cluster.now
     cluster.calm_down(60)
     last = cluster.referee.last_eviction
@@ -69,6 +80,7 @@ def test_the_histories_have_every_kind_of_event():
     kinds += ["offenders under a budget", "gangs scaled", Reason.REBALANCED]
     kinds += [*thrift.REASONS, "idle replacements", "idle gang members", "opportunistic starts"]
     kinds += [Reason.BURST, "grown", "shrunk", "growths refused", "resizes lost"]
+    kinds += ["long work spared"]
     # Further histories are lived, and judged, until each has come about. Two come early, as they
     # have the rare ones: a protected offender, and a release.
     for seed in (*range(6), 14, 53, *range(6, 60)):
