@@ -1,11 +1,15 @@
 """kube-scheduler's checks that need only a pod's spec and a node's labels and taints."""
 
+import re
 from collections.abc import Mapping
 
 from msgspec import Struct
 
 from gpuslice.domain.names import STARTUP_TAINT
 from gpuslice.domain.selectors import Requirement
+
+# With no plus sign, and no leading zero.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class Taint(Struct, frozen=True, kw_only=True, gc=False):
@@ -24,8 +28,20 @@ class Toleration(Struct, frozen=True, kw_only=True, gc=False):
         return (
             self.effect in ("", taint.effect)
             and self.key in ("", taint.key)
-            and (self.operator == "Exists" or self.value == taint.value)
+            and self._accepts(taint.value)
         )
+
+    def _accepts(self, value: str) -> bool:
+        if self.operator not in ("Gt", "Lt"):
+            return self.operator == "Exists" or self.value == value
+        if not (_is_int64(value) and _is_int64(self.value)):
+            return False
+        difference = int(value) - int(self.value)
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
+
+def _is_int64(text: str) -> bool:
+    return bool(_INTEGER.fullmatch(text)) and -(1 << 63) <= int(text) < 1 << 63
 
 
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
