@@ -3,11 +3,11 @@
 A pod from a file has not been through the API server, so its defaults are applied here too.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.kube.objects import Container, Pod
-from gpuslice.kube.pod_status import FullStatus
+from gpuslice.kube.pod_status import WHOLE_POD, FullStatus
 
 # The API server accepts larger exponents than we do.
 _MORE_THAN_ANY_NODE = 1 << 63
@@ -24,9 +24,11 @@ def pod_requests(pod: Pod) -> dict[str, int]:
             for resource, limit in shared.limits.items()
             if resource not in requests or resource.startswith(_HUGE_PAGES)
         }
-        for resource, amount in thousandths(limits | shared.requests).items():
+        asked = thousandths(limits | shared.requests)
+        held = _holder(pod)(WHOLE_POD, asked)
+        for resource, amount in asked.items():
             if resource in ("cpu", "memory") or resource.startswith(_HUGE_PAGES):
-                requests[resource] = amount
+                requests[resource] = held.get(resource, amount)
     for resource, amount in thousandths(pod.spec.overhead).items():
         requests[resource] = requests.get(resource, 0) + amount
     return {
@@ -60,25 +62,30 @@ def _containers_peak(pod: Pod) -> dict[str, int]:
 
 
 def _containers(pod: Pod) -> Iterator[tuple[dict[str, int], bool]]:
+    """Each counts at its largest. 1.37 takes the largest of the sums, which is never more."""
+    held = _holder(pod)
+    for container in pod.spec.init_containers or ():
+        yield held(container.name, _asked(container)), container.restart_policy == "Always"
+    for container in pod.spec.containers or ():
+        yield held(container.name, _asked(container)), True
+
+
+def _holder(pod: Pod) -> Callable[[str, dict[str, int]], dict[str, int]]:
     status = pod.status if isinstance(pod.status, FullStatus) else None
     reported = status.reported_requests if status else {}
     infeasible = bool(status and status.resize_is_infeasible)
 
-    def held(container: Container) -> dict[str, int]:
+    def held(name: str, asked: dict[str, int]) -> dict[str, int]:
         """During a resize the larger size counts, unless the kubelet has refused the new one."""
-        if container.name not in reported:
-            return _asked(container)
-        most = {} if infeasible else _asked(container)
-        for quantities in reported[container.name]:
+        if name not in reported:
+            return asked
+        most = {} if infeasible else dict(asked)
+        for quantities in reported[name]:
             for resource, amount in thousandths(quantities).items():
                 most[resource] = max(amount, most.get(resource, 0))
         return most
 
-    for container in pod.spec.init_containers or ():
-        is_sidecar = container.restart_policy == "Always"
-        yield (held(container), True) if is_sidecar else (_asked(container), False)
-    for container in pod.spec.containers or ():
-        yield held(container), True
+    return held
 
 
 def _asked(container: Container) -> dict[str, int]:

@@ -5,6 +5,9 @@ import msgspec
 from gpuslice.domain.quantity import Quantity
 from gpuslice.kube.objects import Fields, PodStatus, Resources
 
+# No container can have this name.
+WHOLE_POD = "*"
+
 
 class StateDetails(Fields):
     reason: str = ""
@@ -29,16 +32,27 @@ class FullStatus(PodStatus):
     message: str = ""
     init_container_statuses: list[ContainerStatus] = []
     container_statuses: list[ContainerStatus] = []
+    # From Kubernetes 1.36, the same of the pod as a whole.
+    resources: Resources | None = None
+    allocated_resources: dict[str, Quantity] = {}
     # Until Kubernetes 1.32. A condition took its place.
     resize: str = ""
 
     @property
     def reported_requests(self) -> dict[str, tuple[dict[str, Quantity], ...]]:
-        """By container: the requests that are in force, and those that the kubelet has accepted."""
+        """The requests that are in force, and those that the kubelet has accepted.
+
+        They are by the name of a container, or by WHOLE_POD.
+        """
+        statuses = (*self.init_container_statuses, *self.container_statuses)
+        named = ((it.name, it.resources, it.allocated_resources) for it in statuses)
         return {
-            status.name: (status.resources.requests, status.allocated_resources)
-            for status in (*self.init_container_statuses, *self.container_statuses)
-            if status.resources
+            name: (resources.requests, allocated)
+            for name, resources, allocated in (
+                *named,
+                (WHOLE_POD, self.resources, self.allocated_resources),
+            )
+            if resources
         }
 
     @property

@@ -54,25 +54,33 @@ def test_a_request_wins_over_its_limit_and_bytes_are_rounded_up_once():
         (1, 2, 4, {}, 4),
     ],
 )
-@pytest.mark.parametrize("sidecar", [False, True])
+@pytest.mark.parametrize("part", ["container", "sidecar", "init container", "pod"])
 def test_a_resize_counts_the_larger_size_unless_it_is_infeasible(
-    asked, in_force, accepted, resize, cpus, sidecar
+    asked, in_force, accepted, resize, cpus, part
 ):
-    resized, statuses = container("c", sidecar, cpu=asked), [reported("c", in_force, accepted)]
-    if sidecar:
-        live = pod(status=resize | {"initContainerStatuses": statuses}, initContainers=[resized])
+    resized, status = (
+        container("c", part == "sidecar", cpu=asked),
+        reported("c", in_force, accepted),
+    )
+    if part == "pod":
+        live = pod(status=resize | status, resources={"requests": {"cpu": str(asked)}})
+    elif part == "container":
+        live = pod(resized, status=resize | {"containerStatuses": [status]})
     else:
-        live = pod(resized, status=resize | {"containerStatuses": statuses})
+        live = pod(status=resize | {"initContainerStatuses": [status]}, initContainers=[resized])
     assert pod_requests(live) == {"cpu": cpus * 1000}
 
 
-def test_the_spec_counts_for_init_containers_and_where_the_kubelet_reports_no_size():
-    status = INFEASIBLE | {
-        "initContainerStatuses": [reported("init", 9, 9)],
-        "containerStatuses": [{"name": "main"}],
-    }
-    live = pod(container(cpu=2), status=status, initContainers=[container("init", cpu=1)])
-    assert pod_requests(live) == {"cpu": 2000}
+def test_the_spec_counts_where_the_kubelet_reports_no_size():
+    status = INFEASIBLE | {"containerStatuses": [{"name": "main"}]}
+    assert pod_requests(pod(container(cpu=2), status=status)) == {"cpu": 2000}
+
+
+def test_the_pods_own_status_counts_only_for_what_it_asks_as_a_whole():
+    totals = {"cpu": "3", "memory": "2Ki"}
+    status = {"resources": {"requests": totals}, "allocatedResources": totals}
+    live = pod(container(cpu=1, ram="1Ki"), status=status, resources={"requests": {"cpu": "2"}})
+    assert pod_requests(live) == {"cpu": 3000, "memory": 1024_000}
 
 
 def test_the_pods_own_requests_replace_its_containers_in_the_ledger_too():
