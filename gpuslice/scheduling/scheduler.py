@@ -344,12 +344,14 @@ class Scheduler:
         # A gang evicts for all its members at once.
         if spec.request_error or spec.membership or self._backs_off(spec, now):
             return []
-        plain = [node for node, uids in victims.items() if all(map(self._is_plain, uids))]
+        # From 1.38 it also names the nodes that only our filter refused, with no victim.
+        deletions = {node: uids for node, uids in victims.items() if uids}
+        plain = [node for node, uids in deletions.items() if all(map(self._is_plain, uids))]
         is_charged = spec.demand.partitions and self._teams.of(spec)
         if plain and not (spec.demand.containers or is_charged):
             return plain
         held, roster = self._ledger.in_state(State.HELD), self._books.roster
-        in_bind = [[*filter(roster.gang_of, held.keys() & it)] for it in victims.values()]
+        in_bind = [[*filter(roster.gang_of, held.keys() & it)] for it in deletions.values()]
         if in_bind and all(in_bind) and not spec.demand.containers:
             for uid in in_bind[0]:  # That member's gang stands back.
                 self.bind_abandoned(uid, "a more urgent pod needs its room", now)

@@ -115,6 +115,14 @@ def test_kube_scheduler_deletes_by_itself_only_pods_that_have_no_gpu_for_one_tha
     assert crowded.preempt(URGENT, {"n": hog}, 1) == []
 
 
+def test_a_node_that_is_proposed_with_no_victim_is_searched_and_never_returned(crowded):
+    plain = unbound("plain", cpu=60, spec={"priority": 10})
+    assert crowded.preempt(plain, {"n": frozenset()}, 0) == []
+    assert crowded.preempt(URGENT, {"n": frozenset()}, 0) == []
+    assert claims(crowded, 0.1) == ["urgent"]
+    assert victims(crowded.room.make("urgent", 0.1)) == ["victim"]
+
+
 def test_a_search_changes_nothing_and_its_plan_is_stale_once_its_room_is_taken(crowded):
     steps = crowded.room.find("urgent", Remedy.PREEMPT, 1)
     for _ in range(5):
