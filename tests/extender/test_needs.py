@@ -174,6 +174,11 @@ def test_a_nominee_that_kube_scheduler_has_not_counted_may_upset_a_spread():
     assert needs(spread(), arriving=[pod("nominee", nominated="n")])
 
 
+def test_a_pod_that_is_being_bound_may_upset_a_spread_if_kube_scheduler_wants_it_gone():
+    binding = pod("binding", nominated="n")
+    assert needs(spread(), arriving=[binding], proposed=["binding"]) is None
+
+
 @pytest.mark.parametrize(
     ("spec", "zone", "waits"),
     [

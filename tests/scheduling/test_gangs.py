@@ -230,6 +230,21 @@ def test_in_a_large_cluster_each_member_is_nominated_to_its_node():
         assert scheduler.filter(spec, [node], 0).nodes == [node]
 
 
+def test_members_that_kube_scheduler_nominates_as_it_binds_them_keep_their_turn():
+    play = Play(a=[80], b=[80])
+    play.gang("job", 2, gpu=100)
+    scheduler, chosen = play.scheduler, {}
+    scheduler.tick(0)
+    for uid, spec in play.specs.items():
+        (chosen[uid],) = scheduler.filter(spec, ["a", "b"], 0).nodes
+        nominated = replace(spec, nominated_node=chosen[uid], resource_version="newer")
+        scheduler.pod_pending(nominated, None, 0)
+        assert scheduler.bind(nominated, chosen[uid], 0) is None
+    bound = {it.pod.uid: it for it in scheduler.tick(0) if type(it) is Bind}
+    assert {uid: it.node for uid, it in bound.items()} == chosen
+    assert {it.pod.resource_version for it in bound.values()} == {"newer"}
+
+
 def test_a_gang_waits_for_its_pod_group_and_follows_its_minimum():
     play = Play(a=EIGHT)
     play.pods("job", 2, gpu=100, labels={"scheduling.x-k8s.io/pod-group": "job"})

@@ -62,8 +62,10 @@ def needs_of(
     clashes = _clashes(pod, target)
     for other in target.arriving:
         # kube-scheduler has counted those that name the node, so its word settles a doubt.
-        counted = other.status.nominated_node_name == target.node.metadata.name
-        if clashes[other.metadata.uid] >= (Match.YES if counted else Match.MAYBE):
+        # From 1.35 a pod that it is binding may name the node too, and be among its victims.
+        uid, named = other.metadata.uid, other.status.nominated_node_name
+        counted = named == target.node.metadata.name and uid not in proposed
+        if clashes[uid] >= (Match.YES if counted else Match.MAYBE):
             return None
 
     partners = [other for other in target.bound if may_depend_on(pod, other)]
