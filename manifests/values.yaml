@@ -17,7 +17,7 @@ scheduler:
     repository: registry.k8s.io/kube-scheduler
     tag: "" # The cluster's own version.
   percentageOfNodesToScore: 18 # And at least 100 nodes. More packs a little tighter, and is slower.
-  featureGates: {} # Those of the cluster's own scheduler, such as {InPlacePodVerticalScaling: true}.
+  featureGates: {} # Those of the cluster's own scheduler, such as {DRAConsumableCapacity: true}.
   resources:
     requests: {cpu: 200m, memory: 256Mi}
 

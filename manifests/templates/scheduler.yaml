@@ -2,6 +2,8 @@
 {{- /* Neither a managed cluster's v1.34.1-gke.100 nor Argo CD's 1.34 names an image. */}}
 {{- $cluster := semver (regexFind "[0-9]+(\\.[0-9]+){1,2}" .Capabilities.KubeVersion.Version) }}
 {{- $version := printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch }}
+{{- $release := regexFind "^v?1\\.[0-9]+" (.Values.scheduler.image.tag | default "") | default $version }}
+{{- $gates := .Files.Get "files/scheduler-gates.yaml" | fromYaml }}
 {{- $config := tpl (.Files.Get "files/scheduler-config.yaml") . }}
 apiVersion: apps/v1
 kind: Deployment
@@ -57,7 +59,10 @@ spec:
             - kube-scheduler
             - --config=/etc/gpuslice/scheduler.yaml
             {{- range $gate, $enabled := .Values.scheduler.featureGates }}
+            {{- $locked := get $gates.lockedOnFrom $gate }}
+            {{- if not (or (has $gate $gates.keptOff) (and $locked (semverCompare (printf ">=%s" $locked) $release))) }}
             - --feature-gates={{ $gate }}={{ $enabled }}
+            {{- end }}
             {{- end }}
           resources: {{ toJson .Values.scheduler.resources }}
           livenessProbe:

@@ -27,7 +27,9 @@ from tests.support.cluster import DEVICES, MUTATING_WEBHOOKS, NAMESPACES, NODES,
 from tests.support.wait import eventually
 
 NAMESPACE = "gpuslice"
-SETTINGS = ("agent.simulate=a100-80gb:4", "scheduler.featureGates.InPlacePodVerticalScaling=true")
+# Every release of Kubernetes has this gate.
+GATE = "AllAlpha=false"
+SETTINGS = ("agent.simulate=a100-80gb:4", f"scheduler.featureGates.{GATE}")
 
 
 @pytest.fixture
@@ -80,7 +82,7 @@ class Release:
                 f'exec "$@" {" ".join(containers_of(workload)[1]["command"][2:])}',
                 "sh",
             ]
-            assert "InPlacePodVerticalScaling=true" in launcher[2]
+            assert GATE in launcher[2]
             self.running["kube-scheduler"] = self.plane.start_scheduler(
                 yaml.safe_dump(config), launcher
             )

@@ -18,7 +18,7 @@ EVERYTHING = (
     "agent.runtimeClassName=nvidia",
     "agent.platform=openshift",
     "agent.unifiedMemory=96Gi",
-    "scheduler.featureGates.InPlacePodVerticalScaling=true",
+    "scheduler.featureGates.DRAConsumableCapacity=true",
     "extender.autoscaler=true",
     "mps.enabled=true",
     "page.enabled=true",
@@ -54,6 +54,23 @@ def test_the_scheduler_follows_the_cluster_and_has_the_printed_config():
     assert config == scheduler_config(
         "http://127.0.0.1:8888", lease=("gpuslice", "gpuslice-scheduler"), dedicated=True
     )
+
+
+@pytest.mark.parametrize(
+    ("cluster", "tag", "passed"),
+    [
+        ("1.34.3", "", ["InPlacePodVerticalScaling"]),
+        ("v1.38.0-eks-1", "", []),
+        ("1.35.0", "v1.33.2-eks-1", ["InPlacePodVerticalScaling", "SchedulerQueueingHints"]),
+        ("1.35.0", "patched-1.2", []),
+    ],
+)
+def test_the_scheduler_gets_no_gate_that_is_locked_on_or_that_places_gangs(cluster, tag, passed):
+    gates = ("InPlacePodVerticalScaling", "SchedulerQueueingHints", "GenericWorkload", "Unheard")
+    settings = [f"scheduler.featureGates.{gate}=true" for gate in gates]
+    objects = render(*settings, f"scheduler.image.tag={tag}", version=cluster)
+    flags = containers_of(objects["Deployment", "gpuslice-scheduler"])[1]["command"][2:]
+    assert flags == [f"--feature-gates={gate}=true" for gate in (*passed, "Unheard")]
 
 
 def test_a_min_runtime_is_passed_on_and_no_agent_may_evict():
