@@ -1,6 +1,12 @@
 """Which members of a gang the chart's webhook sends to our scheduler."""
 
+import pytest
+
 from gpuslice.domain import names
+from gpuslice_extender.webhook.gpu_nodes import GpuNodes
+from gpuslice_extender.webhook.mutation import Rules, mutate
+from gpuslice_extender.webhook.new_pod import NewPod
+from tests.build import decode
 from tests.stack import limits, pod_manifest
 from tests.support.kinds import gang
 from tests.webhook.test_chart import install  # noqa: F401
@@ -30,6 +36,14 @@ def test_a_member_with_no_slice_comes_to_us_only_by_a_sign(install):  # noqa: F8
     assert all(cluster.kubectl(manifest, "apply")[0] for _ in range(2))
     pod, said = cluster.try_out(pod_manifest("p", gpu=10, annotations={names.GANG_SIZE: "2"}))
     assert pod is None and "needs the annotation gpuslice.io/gang-name" in said
+
+
+@pytest.mark.parametrize(("annotations", "warned"), [({}, True), (gang("train", 2), False)])
+def test_a_workload_of_kubernetes_1_35_is_not_silently_split_up(annotations, warned):
+    spec = {"workloadRef": {"name": "train", "podGroup": "workers"}}
+    pod = decode(pod_manifest("p", gpu=100, spec=spec, annotations=annotations), NewPod)
+    warnings = mutate(pod, Rules(), GpuNodes()).warnings
+    assert any("workloadRef makes no gang" in it for it in warnings) == warned
 
 
 def test_a_jobs_author_is_told_to_annotate_its_template(install):  # noqa: F811

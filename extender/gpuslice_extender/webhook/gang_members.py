@@ -1,6 +1,6 @@
 """Members of a gang that ask for no slice. They bind with their gang only if they come to us."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -15,6 +15,11 @@ def check_gang(pod: NewPod) -> None:
     """Raises RequestError for a pod that would wait for ever."""
     if (membership := named_membership(pod.metadata)) and membership.error:
         raise RequestError(membership.error)
+
+
+def unheeded_workload(pod: NewPod) -> Iterator[str]:
+    if pod.spec.workload_ref is not None and not named_membership(pod.metadata):
+        yield f"spec.workloadRef makes no gang in gpuslice; add the annotation {names.GANG_SIZE}"
 
 
 def is_ours(pod: NewPod, scheduler_name: str, namespace_labels: Mapping[str, str]) -> bool:

@@ -199,6 +199,7 @@ def _about_a_slice_pod(pod: NewPod, rules: Rules) -> Iterator[str]:
     for key in (_HAMI_OPT_OUT, _VGPU_MANAGER_OPT_OUT):
         if key in metadata.labels or key in metadata.annotations:
             yield f"{key} has no effect on a pod that asks for a slice; remove it"
+    yield from gang_members.unheeded_workload(pod)
     yield from unheeded_variables(pod)
     yield from unheeded_offers(metadata)
     yield from unheeded_on_a_slice(pod)

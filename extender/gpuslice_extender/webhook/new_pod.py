@@ -70,6 +70,8 @@ class _NewSpec(PodSpec):
     resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
     tolerations: list[Toleration] | None = None
     volumes: list[_Volume] | None = None
+    # Only Kubernetes 1.35 has it.
+    workload_ref: Fields | None = None
 
 
 class NewPod(Pod):
