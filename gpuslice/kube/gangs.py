@@ -176,6 +176,9 @@ def unheeded_fields(group: PodGroupObject, api_group: str = "") -> str:
         return ""
     if written.get("queue") == "default":  # Volcano's CRD fills this in.
         del written["queue"]
+    # Kubernetes fills in a mode that lets members go singly, and 1.36 has a word for each mode.
+    if written.get("disruptionMode") in ({"single": {}}, "Pod", "PodGroup"):
+        del written["disruptionMode"]
     # The webhook writes these on each new member.
     for key in ("queue", "priorityClassName", "preemptibility") if api_group == KAI else ():
         written.pop(key, None)

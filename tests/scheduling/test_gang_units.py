@@ -292,9 +292,10 @@ def test_kubernetes_own_pod_group_gives_a_minimum_and_a_topology():
             "minTaskMember (it adds up to more than minMember)",
         ),
         ({"subGroups": [{"name": "a"}, {"name": "b", "parent": "a"}]}, "subGroups.parent"),
-        ({"disruptionMode": {"single": {}}}, "disruptionMode.single"),
+        *(({"disruptionMode": it}, "") for it in ({"single": {}}, "Pod", "PodGroup")),
+        ({"disruptionMode": {"new": {}}}, "disruptionMode.new"),
         ({"topologyConstraint": {"topology": "t", "preferredTopologyLevel": "rack"}}, ""),
-        ({"disruptionMode": "Pod"}, "disruptionMode"),
+        ({"disruptionMode": "New"}, "disruptionMode"),
     ],
 )
 def test_each_field_of_a_pod_group_that_has_no_effect_is_named(spec, named):
