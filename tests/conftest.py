@@ -14,7 +14,12 @@ from tests.accounts import install_accounts
 from tests.proxy import Proxy
 from tests.stack import Stack
 from tests.support.cluster import install_device_crd, wipe
-from tests.support.kubelet import VERSIONS, KubeletNode, NodeSetup, why_no_cdi, why_no_kubelet
+from tests.support.kubelet import KubeletNode, NodeSetup, why_no_cdi, why_no_kubelet
+from tests.support.versions import FEATURE_GATES, VERSIONS, new_control_plane
+
+
+def pytest_report_header() -> str:
+    return f"Kubernetes: {' and '.join(VERSIONS)}, with {FEATURE_GATES or 'default gates'}"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,7 +34,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 @pytest.fixture(scope="session")
 def shared_control_plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ControlPlane]:
-    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+    with new_control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
         install_device_crd(plane.admin)
         install_accounts(plane.admin)
         yield plane
@@ -46,7 +51,7 @@ def control_plane(shared_control_plane: ControlPlane) -> Iterator[ControlPlane]:
 @pytest.fixture
 def plane_with_controllers(tmp_path: Path) -> Iterator[ControlPlane]:
     """For a module's `control_plane`. A test gets its own, as controllers would undo a wipe."""
-    with ControlPlane(tmp_path / "plane", controllers=True) as plane:
+    with new_control_plane(tmp_path / "plane", controllers=True) as plane:
         install_device_crd(plane.admin)
         install_accounts(plane.admin)
         yield plane

@@ -10,10 +10,13 @@ import pytest
 from gpuslice.domain import names
 from tests.stack import allocated, limits, pod_manifest
 from tests.support.cluster import PODS
+from tests.support.kinds import gang
+from tests.support.versions import MINOR
 from tests.support.wait import eventually
 
 CLAIMS = "/api/v1/namespaces/default/persistentvolumeclaims"
 VOLUMES = "/api/v1/persistentvolumes"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 def prefers(node):
@@ -71,6 +74,17 @@ def claim(stack):
             stack.admin.delete(path)
 
 
+def provision(stack):
+    spec = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "hostPath": {"path": "/none"},
+    }
+    stack.admin.create(VOLUMES, {"metadata": {"name": "made"}, "spec": spec})
+    done = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+    stack.admin.patch(f"{CLAIMS}/data", {"metadata": done, "spec": {"volumeName": "made"}})
+
+
 def test_a_pod_keeps_its_slice_on_the_node_where_its_volume_is_made(stack, claim):
     for name in "ab":
         stack.add_gpu_node(name, 16)
@@ -82,15 +96,27 @@ def test_a_pod_keeps_its_slice_on_the_node_where_its_volume_is_made(stack, claim
     time.sleep(6)
     assert stack.run("second", gpu=100, spec=prefers("b"))["spec"]["nodeName"] == "a"
 
-    spec = {
-        "capacity": {"storage": "1Gi"},
-        "accessModes": ["ReadWriteOnce"],
-        "hostPath": {"path": "/none"},
-    }
-    stack.admin.create(VOLUMES, {"metadata": {"name": "made"}, "spec": spec})
-    done = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
-    stack.admin.patch(f"{CLAIMS}/data", {"metadata": done, "spec": {"volumeName": "made"}})
+    provision(stack)
     assert list(allocated(stack.bound("first"))) == ["GPU-b-0"]
+
+
+def test_a_gang_waits_whole_for_one_members_volume(stack, claim):
+    for name in "ab":
+        stack.add_gpu_node(name, 16)
+    stack.start_scheduling()
+    volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]
+    stack.submit("job-0", gpu=100, annotations=gang("job", 2), spec={"volumes": volumes})
+    stack.submit("job-1", gpu=100, annotations=gang("job", 2))
+    node = eventually(
+        lambda: stack.admin.get(f"{CLAIMS}/data")["metadata"]["annotations"][SELECTED_NODE]
+    )
+    if MINOR >= 35:
+        assert stack.pod("job-0")["status"]["nominatedNodeName"] == node
+    assert stack.running() == {}
+
+    provision(stack)
+    assert stack.bound("job-0")["spec"]["nodeName"] == node
+    assert stack.bound("job-1")["spec"]["nodeName"] != node
 
 
 def test_room_and_preferences_outside_kube_schedulers_sample_are_found(stack):

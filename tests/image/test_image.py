@@ -13,11 +13,11 @@ import pytest
 import yaml
 
 from gpuslice.domain import names
-from gpuslice.sim.cluster import KUBERNETES_VERSION, ControlPlane
 from tests.install.chart import CHART, call_webhook_on_loopback, helm
 from tests.stack import allocated
 from tests.support import kubelet as real
 from tests.support.cluster import DEVICES, MUTATING_WEBHOOKS, NODES, PODS
+from tests.support.versions import NEWEST, new_control_plane
 from tests.support.wait import eventually
 
 pytestmark = pytest.mark.image
@@ -32,14 +32,14 @@ STOCK_SCHEDULER = "{apiVersion: kubescheduler.config.k8s.io/v1, kind: KubeSchedu
 
 @pytest.fixture
 def control_plane(tmp_path):
-    with ControlPlane(tmp_path / "control-plane", controllers=True) as plane:
+    with new_control_plane(tmp_path / "control-plane", controllers=True) as plane:
         plane.start_scheduler(STOCK_SCHEDULER)
         yield plane
 
 
 @pytest.fixture
 def version():
-    return KUBERNETES_VERSION
+    return NEWEST
 
 
 def load_images(kubelet, directory):

@@ -6,9 +6,10 @@ import pytest
 import yaml
 
 from gpuslice.kube.crd import device_crd
-from gpuslice.sim.cluster import AdminError, ControlPlane
+from gpuslice.sim.cluster import AdminError
 from tests.install.chart import CHART, containers_of, helm, render
 from tests.support.cluster import CRDS, MUTATING_WEBHOOKS, NAMESPACES, NODES
+from tests.support.versions import new_control_plane
 from tests.support.wait import eventually
 
 CRD = f"{CRDS}/devices.scheduling.koordinator.sh"
@@ -30,7 +31,7 @@ def control_plane(tmp_path):
         json.dumps({"apiVersion": api, "kind": "AdmissionConfiguration", "plugins": plugins})
     )
     flags = [f"--admission-control-config-file={config}"]
-    with ControlPlane(tmp_path / "plane", controllers=True, api_server_flags=flags) as plane:
+    with new_control_plane(tmp_path / "plane", controllers=True, api_server_flags=flags) as plane:
         yield plane
 
 

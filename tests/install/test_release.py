@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from gpuslice.domain import names
-from gpuslice.sim.cluster import Admin, AdminError, ControlPlane, free_port
+from gpuslice.sim.cluster import Admin, AdminError, free_port
 from gpuslice.sim.installation import Installation, is_ready
 from tests.install.chart import (
     CHART,
@@ -24,6 +24,7 @@ from tests.install.chart import (
 from tests.stack import Stack, allocated, cards, container, pod_manifest
 from tests.support import kubelet as real
 from tests.support.cluster import DEVICES, MUTATING_WEBHOOKS, NAMESPACES, NODES, PODS
+from tests.support.versions import new_control_plane
 from tests.support.wait import eventually
 
 NAMESPACE = "gpuslice"
@@ -35,7 +36,7 @@ SETTINGS = ("agent.simulate=a100-80gb:4", f"scheduler.featureGates.{GATE}")
 @pytest.fixture
 def control_plane(tmp_path, version):
     """A cluster of its own, since a release's policies reach every pod."""
-    with ControlPlane(tmp_path / "control-plane", version=version) as plane:
+    with new_control_plane(tmp_path / "control-plane", version=version) as plane:
         yield plane
 
 

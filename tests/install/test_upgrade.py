@@ -20,12 +20,13 @@ import yaml
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
-from gpuslice.sim.cluster import KUBERNETES_VERSION, Child, ControlPlane, free_port
+from gpuslice.sim.cluster import Child, free_port
 from gpuslice.sim.installation import is_ready
 from tests.install.chart import CHART, account_kubeconfig, containers_of
 from tests.stack import allocated, limits
 from tests.support import kubelet as real
 from tests.support.cluster import NAMESPACES, PODS
+from tests.support.versions import NEWEST, new_control_plane
 from tests.support.wait import eventually
 
 pytestmark = pytest.mark.upgrade
@@ -36,13 +37,13 @@ APPS = f"/apis/apps/v1/namespaces/{NAMESPACE}"
 
 @pytest.fixture
 def control_plane(tmp_path):
-    with ControlPlane(tmp_path / "control-plane") as plane:
+    with new_control_plane(tmp_path / "control-plane") as plane:
         yield plane
 
 
 @pytest.fixture
 def version():
-    return KUBERNETES_VERSION
+    return NEWEST
 
 
 def steps(title):

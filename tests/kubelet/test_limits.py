@@ -18,9 +18,10 @@ from gpuslice.sim.cluster import Child, free_port
 from tests.stack import Stack
 from tests.support.cluster import DEVICES, EVENTS, NAMESPACES, NODES, PODS
 from tests.support.grants import bind, published_uuids, slice_limits
-from tests.support.kubelet import NEWEST, OLDEST, KubeletNode, container, pod
+from tests.support.kubelet import KubeletNode, container, pod
 from tests.support.libraries import idle_library
 from tests.support.standin_mps import StandInMps
+from tests.support.versions import NEWEST, OLDEST
 from tests.support.wait import eventually
 
 TOKENS = "kuscale.com/token"

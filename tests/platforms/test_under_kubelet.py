@@ -20,8 +20,9 @@ from tests.platforms.hosts import (
     HostFiles,
 )
 from tests.platforms.site import Site
-from tests.support.kubelet import OLDEST, NodeSetup
+from tests.support.kubelet import NodeSetup
 from tests.support.standin_mps import StandInMps
+from tests.support.versions import OLDEST
 from tests.support.wait import eventually
 
 THIRTY = {names.GPU: 30}

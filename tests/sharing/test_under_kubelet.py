@@ -14,8 +14,9 @@ from gpuslice.sim.cluster import Child
 from tests.stack import Stack
 from tests.support.cluster import DEVICES, EVENTS, NODES, PODS
 from tests.support.grants import published_uuids
-from tests.support.kubelet import NEWEST, OLDEST, KubeletNode, NodeSetup, container, pod
+from tests.support.kubelet import KubeletNode, NodeSetup, container, pod
 from tests.support.standin_mps import StandInMps
+from tests.support.versions import NEWEST, OLDEST
 from tests.support.wait import eventually
 
 TWO_TIME_SLICED = """\

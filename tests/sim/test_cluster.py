@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.sim.cluster import (
+    KUBERNETES_VERSION,
     AdminError,
     Child,
     ClusterError,
@@ -17,6 +18,7 @@ from gpuslice.sim.cluster import (
 )
 from tests.support.cluster import NAMESPACES, NODES, PODS, wipe
 from tests.support.kubelet import container, pod
+from tests.support.versions import read_choice
 from tests.support.wait import eventually
 
 SCHEDULER = "apiVersion: kubescheduler.config.k8s.io/v1\nkind: KubeSchedulerConfiguration\n"
@@ -80,6 +82,13 @@ def test_the_paths_programs_are_taken_if_all_are_there_and_new_enough(
     directory = link_installed(tmp_path / "bin")
     programs = {it.resolve() for it in directory.iterdir()} if directory else set()
     assert programs == {tmp_path / name / name for name in versions if taken}
+
+
+def test_the_tests_kubernetes_is_a_release_or_a_whole_directory(tmp_path: Path) -> None:
+    assert read_choice("v1.36.2") == read_choice("1.36.2") == ("1.36.2", None)
+    assert read_choice(str(ensure_binaries())) == (KUBERNETES_VERSION, ensure_binaries())
+    with pytest.raises(ValueError, match="lacks etcd, kube-apiserver"):
+        read_choice(str(tmp_path))
 
 
 def test_the_scheduler_binds_and_the_data_survives_a_restart(control_plane: ControlPlane) -> None:

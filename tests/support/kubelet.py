@@ -12,20 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from gpuslice.sim.cluster import (
-    KUBERNETES_VERSION,
-    AdminError,
-    Child,
-    ControlPlane,
-    ensure_binaries,
-)
+from gpuslice.sim.cluster import AdminError, Child, ControlPlane
 from tests.accounts import credentials
 from tests.support.cluster import NAMESPACES, NODES, PODS
 from tests.support.image import IMAGE, write_busybox_image
+from tests.support.versions import NEWEST, binaries_of
 from tests.support.wait import eventually
-
-# The newest, and the oldest that we support.
-NEWEST, OLDEST = VERSIONS = (KUBERNETES_VERSION, "1.31.4")
 
 _HERE = Path(__file__).parent
 # With the containerd that fetch_containerd.sh unpacks, if it has.
@@ -114,7 +106,7 @@ def why_no_cdi() -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeSetup:
-    version: str = KUBERNETES_VERSION
+    version: str = NEWEST
     reads_cdi: bool = False
     # NVIDIA's runtime, as the handler `nvidia`.
     nvidia_runtime: str = ""
@@ -185,13 +177,14 @@ class KubeletNode:
 
     def start_kubelet(self) -> None:
         command = self._inside(
-            str(ensure_binaries(self._setup.version) / "kubelet"),
+            str(binaries_of(self._setup.version) / "kubelet"),
             f"--root-dir={self._setup.root_dir}",
             f"--config={self._directory / 'kubelet.json'}",
             f"--kubeconfig={self.plane.kubeconfig}",
             f"--hostname-override={self.name}",
             "--node-ip=192.0.2.1",
             "--v=2",
+            *self.plane.gate_flags,
         )
         self._kubelet = self._start("kubelet", command)
 

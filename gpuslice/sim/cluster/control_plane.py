@@ -34,6 +34,7 @@ class ControlPlane:
         version: str = KUBERNETES_VERSION,
         api_server_flags: Sequence[str] = (),
         binaries: Path | None = None,
+        feature_gates: str = "",
     ) -> None:
         """With `controllers`, kube-controller-manager runs too, and Deployments get pods.
 
@@ -41,6 +42,7 @@ class ControlPlane:
         """
         self.version = version
         self._given_binaries = binaries
+        self.gate_flags = [f"--feature-gates={feature_gates}"] if feature_gates else []
         self._controllers = controllers
         self._api_server_flags = api_server_flags
         self.directory = directory.absolute()
@@ -79,9 +81,9 @@ class ControlPlane:
         self._schedulers_started += 1
         path = self.directory / f"kube-scheduler-{self._schedulers_started}.yaml"
         path.write_text(yaml.safe_dump(config))
+        flags = [f"--config={path}", "--secure-port=0", *self.gate_flags]
         scheduler = Child(
-            [*launcher, self.binaries / "kube-scheduler", f"--config={path}", "--secure-port=0"],
-            path.with_suffix(".log"),
+            [*launcher, self.binaries / "kube-scheduler", *flags], path.with_suffix(".log")
         )
         self._schedulers.append(scheduler)
         # With no port to probe, this line is the sign that the config was accepted.
@@ -166,6 +168,7 @@ class ControlPlane:
                 "--service-cluster-ip-range=10.96.0.0/16",
                 "--allow-privileged",
                 *([] if self._controllers else [_WITHOUT_CONTROLLERS]),
+                *self.gate_flags,
                 *self._api_server_flags,
             ],
             self.directory / "kube-apiserver.log",
@@ -182,6 +185,7 @@ class ControlPlane:
                 f"--flex-volume-plugin-dir={self.directory / 'volume-plugins'}",
                 "--leader-elect=false",
                 "--secure-port=0",
+                *self.gate_flags,
             ],
             self.directory / "kube-controller-manager.log",
         )
