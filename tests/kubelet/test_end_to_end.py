@@ -5,12 +5,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 from gpuslice.domain import names
 from gpuslice.domain.allocation import decode_allocation
 from gpuslice.domain.quantity import MI
+from gpuslice.sim.cluster import Child
 from tests.stack import Stack, limits
 from tests.support.cluster import PODS
 from tests.support.kubelet import KubeletNode, container, pod
+from tests.support.versions import NEWEST, OLDEST
 from tests.support.wait import eventually
 
 CARDS = ("--simulate", "a100-40gb:4,t4:2")
@@ -92,42 +96,56 @@ def crashing_pod(signal: Path) -> dict[str, Any]:
     return crashing
 
 
+def offered(stack: Stack, resource: str) -> str:
+    return stack.node(KubeletNode.name)["status"]["allocatable"][resource]
+
+
+@pytest.fixture
+def agent(kubelet: KubeletNode, stack: Stack) -> Child:
+    """With the other components, and its cards on sale."""
+    stack.start("reconciler")
+    started = kubelet.start_agent(*CARDS)
+    stack.start_webhook()
+    stack.start_scheduling()
+    eventually(lambda: offered(stack, names.GPU_SHARED) == offered(stack, names.GPU_CORE) == "600")
+    return started
+
+
+@pytest.mark.parametrize("version", [OLDEST])
+@pytest.mark.usefixtures("agent")
+def test_forty_pods_at_once_under_the_oldest_kubelet(kubelet: KubeletNode, stack: Stack) -> None:
+    wave = Wave(0)
+    stack.submit_all(wave.pods)
+    assert len(check_every_container(kubelet, wave)) > 1
+
+
+@pytest.mark.parametrize("version", [NEWEST])
 def test_forty_pods_at_once_before_and_after_an_agent_restart(
-    kubelet: KubeletNode, socket_dir: Path, tmp_path: Path
+    kubelet: KubeletNode, stack: Stack, agent: Child, socket_dir: Path
 ) -> None:
-    with Stack(kubelet.plane, tmp_path) as stack:
-        stack.start("reconciler")
-        agent = kubelet.start_agent(*CARDS)
-        stack.start_webhook()
-        stack.start_scheduling()
+    def restarts() -> int:
+        return stack.pod("crashing")["status"]["containerStatuses"][0]["restartCount"]
 
-        def offered(resource: str) -> str:
-            return stack.node(kubelet.name)["status"]["allocatable"][resource]
+    def crashing_slice() -> list[str]:
+        return [kubelet.environment("crashing", "main")[variable] for variable in VARIABLES]
 
-        def restarts() -> int:
-            return stack.pod("crashing")["status"]["containerStatuses"][0]["restartCount"]
+    (signal := socket_dir / "signal").mkdir()
+    stack.admin.create(PODS, crashing_pod(signal))
+    original = eventually(crashing_slice, timeout=60)
+    assert original[1:] == [str(15360 * MI * 30 // 100), "30"]
 
-        def crashing_slice() -> list[str]:
-            return [kubelet.environment("crashing", "main")[variable] for variable in VARIABLES]
+    before, after = Wave(0), Wave(40)
+    stack.submit_all(before.pods)
+    assert len(check_every_container(kubelet, before)) > 1
 
-        eventually(lambda: offered(names.GPU_SHARED) == offered(names.GPU_CORE) == "600")
-        (signal := socket_dir / "signal").mkdir()
-        stack.admin.create(PODS, crashing_pod(signal))
-        original = eventually(crashing_slice, timeout=60)
-        assert original[1:] == [str(15360 * MI * 30 // 100), "30"]
+    agent.kill()
+    eventually(lambda: offered(stack, names.GPU_SHARED) == "0")
+    kubelet.start_agent(*CARDS)
+    eventually(lambda: offered(stack, names.GPU_SHARED) == "600")
 
-        before, after = Wave(0), Wave(40)
-        stack.submit_all(before.pods)
-        assert len(check_every_container(kubelet, before)) > 1
-
-        agent.kill()
-        eventually(lambda: offered(names.GPU_SHARED) == "0")
-        kubelet.start_agent(*CARDS)
-        eventually(lambda: offered(names.GPU_SHARED) == "600")
-
-        (signal / "crash").touch()
-        stack.submit_all(after.pods)
-        check_every_container(kubelet, after)
-        check_every_container(kubelet, before)
-        eventually(lambda: restarts() == 1, timeout=30)
-        assert eventually(crashing_slice) == original
+    (signal / "crash").touch()
+    stack.submit_all(after.pods)
+    check_every_container(kubelet, after)
+    check_every_container(kubelet, before)
+    eventually(lambda: restarts() == 1, timeout=30)
+    assert eventually(crashing_slice) == original

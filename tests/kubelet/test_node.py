@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.support.cluster import PODS
 from tests.support.kubelet import KubeletNode, container, pod
+from tests.support.versions import NEWEST
 from tests.support.wait import eventually
 
 
+@pytest.mark.parametrize("version", [NEWEST])
 def test_a_pod_runs_apart_from_the_host(kubelet: KubeletNode) -> None:
     script = "busybox readlink /proc/self/ns/net"
     kubelet.plane.admin.create(
