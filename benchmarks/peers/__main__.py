@@ -50,6 +50,7 @@ def contenders(
     kai_crds: Annotated[Path | None, typer.Option(exists=True, file_okay=False)] = None,
     kai_flag: Flags = None,
     kai_gogc: Annotated[int, typer.Option(help="KAI's operator sets 400.")] = 400,
+    kai_binders: Annotated[int, typer.Option(help="KAI's scale tests have 100 workers.")] = 100,
     gpuslice: Annotated[bool, typer.Option(help="Leave it out to try a peer's settings.")] = True,
 ) -> None:
     hami, kai = [], []
@@ -58,7 +59,9 @@ def contenders(
         hami.append(partial(Hami, binary=hami_scheduler, **settings))
     if kai_scheduler and kai_binder and kai_podgrouper and kai_crds:
         files = KaiFiles(kai_scheduler, kai_binder, kai_podgrouper, kai_crds)
-        kai.append(partial(Kai, files=files, flags=kai_flag or (), gogc=kai_gogc))
+        kai.append(
+            partial(Kai, files=files, flags=kai_flag or (), gogc=kai_gogc, binders=kai_binders)
+        )
     elif kai_scheduler or kai_binder or kai_podgrouper or kai_crds:
         raise typer.BadParameter(
             "KAI needs --kai-scheduler, --kai-binder, --kai-podgrouper and --kai-crds"

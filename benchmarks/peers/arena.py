@@ -15,6 +15,7 @@ from benchmarks.peers.contender import START_SECONDS, Contender
 from benchmarks.peers.judge import Bound, Verdict, judge
 from benchmarks.peers.watch import PodWatch
 from benchmarks.peers.work import pod_of
+from gpuslice.kube.api import Json
 from gpuslice.sim.cluster import ClusterError, ControlPlane
 from gpuslice.sim.workload.trace import TraceNode, TracePod
 from tests.support.cluster import NAMESPACES
@@ -38,8 +39,18 @@ class Arena:
         return {f"extra-{next(self._numbers):06}": pod for pod in pods}
 
     def submit(
-        self, pods: Mapping[str, TracePod], team: str = "default", *, as_gang: bool = False
+        self,
+        pods: Mapping[str, TracePod],
+        team: str = "default",
+        *,
+        as_gang: bool = False,
+        admitted: bool = True,
     ) -> None:
+        def create(manifest: Json) -> None:
+            if admitted:
+                self.contender.admit(manifest)
+            self._admin.create(f"{NAMESPACES}/{team}/pods", manifest)
+
         manifests = [self.contender.manifest(name, pod, team) for name, pod in pods.items()]
         for manifest in manifests:
             # No kubelet would confirm that it has stopped.
@@ -48,7 +59,7 @@ class Arena:
             self.contender.make_gang(f"gang-{next(self._numbers)}", manifests)
         self.asked |= pods
         self._teams |= dict.fromkeys(pods, team)
-        in_parallel(lambda it: self._admin.create(f"{NAMESPACES}/{team}/pods", it), manifests)
+        in_parallel(create, manifests)
 
     def remove(self, names: Collection[str]) -> None:
         self._removed.update(names)
@@ -71,7 +82,7 @@ class Arena:
         present = self.asked.keys() - self._removed
         return [name for name in present if name not in self.watch.bound_at]
 
-    def wait(self, done: Callable[[], object], seconds: float) -> bool:
+    def wait(self, done: Callable[[], object], seconds: float, interval: float = 0.05) -> bool:
         deadline = time.monotonic() + seconds
         while not done():
             if self.watch.failure:
@@ -81,7 +92,7 @@ class Arena:
                     raise child._failure(f"of {self.label} has ended")
             if time.monotonic() > deadline:
                 return False
-            time.sleep(0.05)
+            time.sleep(interval)
         return True
 
     def await_bound(self, names: Collection[str]) -> list[float]:
@@ -119,6 +130,15 @@ class Arena:
 
     def freeze(self) -> None:
         self._signal(signal.SIGSTOP)
+
+    def queue_up(self, pods: Mapping[str, TracePod]) -> None:
+        """Submit the pods to a frozen scheduler, so that their creation is not timed."""
+        self.freeze()
+        for name in self.contender.admitters:
+            os.kill(self.contender.processes[name].pid, signal.SIGCONT)
+        self.submit(pods, admitted=False)
+        if not self.wait(self.contender.has_admitted_all, START_SECONDS, interval=1):
+            raise ClusterError(f"{self.label} has not admitted its pods")
 
     def thaw(self) -> None:
         self._signal(signal.SIGCONT)

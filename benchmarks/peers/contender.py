@@ -23,6 +23,8 @@ START_SECONDS = 600
 class Contender(ABC):
     label: ClassVar[str]
     has_gangs: ClassVar[bool] = True
+    # The processes that prepare a pod before the scheduler looks at it.
+    admitters: ClassVar[Sequence[str]] = ()
 
     def __init__(self, plane: ControlPlane) -> None:
         self.plane = plane
@@ -48,6 +50,12 @@ class Contender(ABC):
     @abstractmethod
     def cards(self, pod: Json) -> list[str]:
         """The cards that a bound pod's own object names."""
+
+    def admit(self, manifest: Json) -> None:  # noqa: B027
+        """Do the admitters' work at once, before the pod is created."""
+
+    def has_admitted_all(self) -> bool:
+        return True
 
     def add_team(self, name: str, min_cards: int) -> None:
         raise NotImplementedError(f"{self.label} has no guaranteed share")

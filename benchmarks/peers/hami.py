@@ -135,9 +135,12 @@ def _registered(node: TraceNode) -> Json:
         for gpu in node.inventory.gpus
     ]
     manifest = plain_node(node, {_COUNT: _PODS_PER_CARD * node.gpus})
+    # As the extender leaves them, which spares it a write to every node for each vendor.
+    handshake = time.strftime("Requesting_%Y-%m-%d %H:%M:%S")
     manifest["metadata"]["annotations"] = {
         "hami.io/node-nvidia-register": json.dumps(cards),
-        # As the extender leaves it, which spares it a write to every node.
-        "hami.io/node-handshake": time.strftime("Requesting_%Y-%m-%d %H:%M:%S"),
+        **{
+            f"hami.io/node-handshake{it}": handshake for it in ("", "-biren", "-dcu", "-va", "-xpu")
+        },
     }
     return manifest

@@ -40,12 +40,13 @@ class KaiFiles(NamedTuple):
 
 class Kai(Contender):
     label = "KAI"
+    admitters = ("pod grouper",)
 
     def __init__(
-        self, plane: ControlPlane, files: KaiFiles, flags: Sequence[str], gogc: int
+        self, plane: ControlPlane, files: KaiFiles, flags: Sequence[str], gogc: int, binders: int
     ) -> None:
         super().__init__(plane)
-        self._files, self._flags, self._gogc = files, flags, gogc
+        self._files, self._flags, self._gogc, self._binders = files, flags, gogc, binders
 
     def install(self, nodes: Sequence[TraceNode]) -> None:
         for path in sorted(self._files.crds.glob("*.yaml")):
@@ -62,10 +63,9 @@ class Kai(Contender):
         client = [f"--qps={QPS}", f"--burst={2 * QPS}"]
         no_ports = ["--metrics-bind-address=0", "--health-probe-bind-address=0"]
         controller = [*client, *no_ports, "--zap-log-level=error"]
-        # The numbers of workers are those of KAI's own scale tests.
         for name, binary, workers in (
             ("pod grouper", self._files.pod_grouper, 50),
-            ("binder", self._files.binder, 100),
+            ("binder", self._files.binder, self._binders),
         ):
             self._run(name, [binary, *controller, f"--max-concurrent-reconciles={workers}"])
         loopback = ["--listen-address=127.0.0.1:0", "--plugin-server-port=0"]
@@ -80,6 +80,7 @@ class Kai(Contender):
         if is_share:
             fraction = {"gpu-fraction": str(pod.memory / 100), _CONFIG_MAP: name}
             manifest["metadata"]["annotations"] |= fraction
+            _refer_to_config_maps(manifest["spec"], name)
         return manifest
 
     def make_gang(self, name: str, members: Sequence[Json]) -> None:
@@ -102,6 +103,15 @@ class Kai(Contender):
             return [shared]
         whole = pod["spec"]["containers"][0]["resources"].get("limits", {}).get(_GPU, 0)
         return [f"{metadata['uid']}/{at}" for at in range(int(whole))]
+
+    def admit(self, manifest: Json) -> None:
+        """The pod grouper often finds a bare pod in only one of its caches, and then waits 1 s."""
+        if _POD_GROUP not in manifest["metadata"]["annotations"]:
+            self.make_gang(manifest["metadata"]["name"], [manifest])
+
+    def has_admitted_all(self) -> bool:
+        waiting = self.admin.list("/api/v1/pods?fieldSelector=spec.nodeName=")
+        return all(_POD_GROUP in pod["metadata"].get("annotations", ()) for pod in waiting)
 
     def add_team(self, name: str, min_cards: int) -> None:
         add_namespace(self.admin, name)
@@ -138,6 +148,18 @@ class Kai(Contender):
             "spec": {"parentQueue": parent, "resources": resources},
         }
         self.admin.create(f"/apis/{_API}/v2/queues", queue)
+
+
+def _refer_to_config_maps(spec: Json, name: str) -> None:
+    """The binder writes the card into these, and takes another path if the pod names none."""
+    spec["volumes"] = [{"name": "gpu", "configMap": {"name": f"{name}-0"}}]
+    spec["containers"][0] |= {
+        "env": [
+            {"name": key, "valueFrom": {"configMapKeyRef": {"name": f"{name}-0", "key": key}}}
+            for key in ("NVIDIA_VISIBLE_DEVICES", "RUNAI_NUM_OF_GPUS", "GPU_PORTION")
+        ],
+        "envFrom": [{"configMapRef": {"name": f"{name}-0-evar"}}],
+    }
 
 
 def _labelled(node: TraceNode) -> Json:

@@ -94,9 +94,9 @@ def speed(
         batch = dict(islice(stream, pods))
         for arena in arenas:
             with arena.turn():
-                arena.freeze()
-                arena.submit(batch)
-                before, started = arena.cpu_seconds(), time.monotonic()
+                before = arena.cpu_seconds()
+                arena.queue_up(batch)
+                started = time.monotonic()
                 arena.thaw()
                 times, timed = arena.await_bound(batch), round(TIMED_PART * pods)
                 figures.add(RATE, arena.label, timed / (times[timed - 1] - started))
@@ -173,7 +173,7 @@ def crash(arenas: Sequence[Arena], figures: Figures, cards: int, seed: int, kill
     pods = [pod_of(percent=rng.choice((20, 30, 50, 70, 80))) for _ in range(round(2.6 * cards))]
     for arena in arenas:
         burst = arena.named(pods)
-        arena.submit(burst)
+        arena.queue_up(burst)
         arena.thaw()
         for kill in range(1, kills + 1):
             due = max(1.6 * cards * kill / kills, len(arena.bound(burst)) + 1)
