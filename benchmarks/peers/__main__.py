@@ -55,8 +55,8 @@ def contenders(
 ) -> None:
     hami, kai = [], []
     if hami_scheduler:
-        settings = {"flags": hami_flag or (), "waits_for_lock": hami_waits_for_lock}
-        hami.append(partial(Hami, binary=hami_scheduler, **settings))
+        flags, waits = hami_flag or (), hami_waits_for_lock
+        hami.append(partial(Hami, binary=hami_scheduler, flags=flags, waits_for_lock=waits))
     if kai_scheduler and kai_binder and kai_podgrouper and kai_crds:
         files = KaiFiles(kai_scheduler, kai_binder, kai_podgrouper, kai_crds)
         kai.append(

@@ -69,8 +69,8 @@ class Kai(Contender):
         ):
             self._run(name, [binary, *controller, f"--max-concurrent-reconciles={workers}"])
         loopback = ["--listen-address=127.0.0.1:0", "--plugin-server-port=0"]
-        argv = [self._files.scheduler, *client, *loopback, "--v=0", *self._flags]
-        self._run("scheduler", argv, GOGC=str(self._gogc))
+        flags = [*client, *loopback, "--v=0", *self._flags]
+        self._run("scheduler", [self._files.scheduler, *flags], GOGC=str(self._gogc))
 
     def manifest(self, name: str, pod: TracePod, team: str) -> Json:
         is_share = pod.gpus == 1 and pod.memory < 100

@@ -27,8 +27,8 @@ def resized(trace: Trace, nodes: int, seed: int) -> Trace:
 
 
 def nodes_of_eight(nodes: int) -> list[TraceNode]:
-    shape = {"model": "A100", "gpus": 8, "cpu_millis": 96_000, "ram_bytes": 768 * GI}
-    return [TraceNode(name=f"node-{at:05}", **shape) for at in range(nodes)]
+    node = TraceNode(name="", model="A100", gpus=8, cpu_millis=96_000, ram_bytes=768 * GI)
+    return [replace(node, name=f"node-{at:05}") for at in range(nodes)]
 
 
 def pod_of(gpus: int = 1, percent: int = 100) -> TracePod:
@@ -56,7 +56,7 @@ def rounds(trace: Trace, seed: int, turnovers: float) -> tuple[list[Round], list
         present[name] = filling[-1].arriving[name] = pod
         load += pod.volume
     for _ in range(round(turnovers * 100 / ROUND_PERCENT)):
-        leaving, arriving, arrived = [], {}, 0.0
+        leaving, arriving, arrived = [], dict[str, TracePod](), 0.0
         while arrived < step:
             name, pod = next(stream)
             while present and load + pod.volume > full:
