@@ -25,7 +25,7 @@ test-image: $(VENV)/.installed-dev
 
 # Needs the kubelet tests' packages, and the last release in git's history.
 test-upgrade: $(VENV)/.installed-dev
-	$(BIN)/pytest -m upgrade tests/install
+	$(BIN)/pytest -o faulthandler_timeout=0 -m upgrade tests/install
 
 lint: $(VENV)/.installed-dev $(LINTERS)/.complete
 	$(BIN)/ruff check .
