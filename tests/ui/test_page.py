@@ -193,6 +193,17 @@ def test_a_burst_within_its_limit_is_no_fault(page, fleet, board, url):
     expect_cards(page, "b/gpu-0")
 
 
+def test_nor_is_one_that_has_only_just_begun(page, fleet, board, url):
+    owner = {"pod_uid": "red/wavy", "namespace": "red", "pod": "wavy", "container": "main"}
+    excess = Excess(**owner, granted_bytes=10 * GI, excess_bytes=15 * GI, within_limit=True)
+    (gpu,) = cards("c", 80)
+    fleet.add_node("c", [replace(gpu, unmanaged_bytes=15 * GI, over_grant=(excess,))])
+    fleet.place("red/wavy", "c", 0, 0, 10)
+    fleet.post_to(board)
+    page.goto(f"{url}?card=c/gpu-0")
+    expect(page.get_by_role("dialog")).to_contain_text("Bursting · Container main of red/wavy")
+
+
 def test_the_keyboard_reaches_a_card_and_returns(page, url):
     page.goto(url)
     expect(card(page, "a/gpu-0")).to_be_visible()

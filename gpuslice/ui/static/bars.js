@@ -111,8 +111,7 @@ export function remarks(card) {
     card.healthy ? card.note && remark("", "Note", card.note) : remark("bad", ...conditionOf(card)),
     card.overGrant.map((it) =>
       remark(
-        it.limitBytes ? "" : "over",
-        it.limitBytes ? "Bursting" : "Over its grant",
+        ...(it.limitBytes || it.withinLimit ? ["", "Bursting"] : ["over", "Over its grant"]),
         `Container ${it.container} of ${it.namespace}/${it.pod} uses up to ` +
           `${bytes(it.grantedBytes + it.excessBytes)} on a grant of ${bytes(it.grantedBytes)}`,
       ),
