@@ -134,4 +134,9 @@ def test_room_and_preferences_outside_kube_schedulers_sample_are_found(stack):
     stack.submit_all(pod_manifest(f"likes-{node}", gpu=10, spec=prefers(node)) for node in large)
     for name in (f"{how}-{node}" for how in ("needs", "likes") for node in large):
         assert name.endswith(stack.bound(name, 30)["spec"]["nodeName"])
-    assert any(pod["status"].get("nominatedNodeName") for pod in stack.admin.list(PODS))
+    pods = stack.admin.list(PODS)
+    if MINOR < 35:
+        assert any(pod["status"].get("nominatedNodeName") for pod in pods)
+    else:  # A Binding clears that field, so only the refusals before it are left to see.
+        refusals = stack.events("FailedScheduling")
+        assert any("node(s)" in str(it) for it in refusals)
