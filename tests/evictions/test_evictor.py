@@ -16,7 +16,7 @@ from gpuslice.kube.resources import CONFIG_MAPS, NODES
 from gpuslice.kube.resources import PODS as POD_RESOURCE
 from tests.accounts import credentials
 from tests.build import decode
-from tests.evictions.scene import JOBS, RECLAIM, add_job, allow, made_by, marks, recorded, running
+from tests.evictions.scene import RECLAIM, add_job, allow, made_by, marks, recorded, running
 from tests.proxy import Fault
 from tests.support.cluster import NAMESPACES, PODS
 from tests.support.wait import eventually_async
@@ -26,8 +26,7 @@ HISTORY = f"{NAMESPACES}/default/configmaps/gpuslice-history"
 
 @pytest.fixture
 def admin(control_plane):
-    yield control_plane.admin
-    control_plane.admin.request("DELETE", JOBS, {"propagationPolicy": "Background"})
+    return control_plane.admin
 
 
 @pytest.fixture

@@ -125,6 +125,7 @@ async def test_the_charts_role_is_enough_for_top_and_its_token_opens_nothing_els
         admin.create(f"{RBAC}/rolebindings", named(user) | {"roleRef": role, "subjects": subjects})
         right = {"namespace": NAMESPACE, "verb": "get", "resource": "pods", "subresource": "proxy"}
         spec = {"user": f"system:serviceaccount:{NAMESPACE}:{user}", "resourceAttributes": right}
+        spec["groups"] = ["system:authenticated"]
         reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
         eventually(lambda: admin.create(reviews, {"spec": spec})["status"]["allowed"])
         assert ["# TYPE" in await read() for _ in range(2)] == [True, True]

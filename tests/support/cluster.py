@@ -50,6 +50,9 @@ def _empty(admin: Admin, namespace: str) -> None:
     for pod in admin.list(f"{base}/pods"):
         admin.patch(f"{base}/pods/{pod['metadata']['name']}", {"metadata": {"finalizers": None}})
     admin.delete(f"/apis/apps/v1/namespaces/{namespace}/daemonsets")
+    # By default a Job would wait for the garbage collector, which does not run.
+    jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
+    admin.request("DELETE", jobs, {"propagationPolicy": "Background"})
     admin.delete(f"{base}/events")
     admin.delete(f"{base}/secrets")
     admin.delete(f"{base}/resourcequotas")
