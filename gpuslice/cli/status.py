@@ -50,6 +50,7 @@ def status(
     from gpuslice.cli.text.status import usage_lines
     from gpuslice.domain.text import printable
     from gpuslice.reports.own import reading
+    from gpuslice.reports.own.ceilings import read_ceilings
     from gpuslice.reports.snapshot import PAST_USE, follow_snapshots, read_snapshot
     from gpuslice.reports.status.cards import Selection, usage_of
     from gpuslice.runtime.logs import configure_logging
@@ -73,11 +74,12 @@ def status(
         snapshot = await read_snapshot(api)
         wanted.require_nodes(snapshot)
         waits = await reading.recent_waits(api, snapshot, namespace) if namespace else []
+        ceilings = await read_ceilings(api, namespace) if namespace else {}
 
         def draw_whole(snapshot: "Snapshot") -> None:
             usage = usage_of(snapshot, wanted)
             if namespace:
-                usage = reading.with_offers(usage, snapshot, namespace, waits)
+                usage = reading.with_offers(usage, snapshot, namespace, waits, ceilings)
             has_gpus = any(snapshot.state(name).gpus for name in snapshot.devices)
             draw(usage, wanted, has_gpus=has_gpus)
 

@@ -12,6 +12,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from gpuslice.domain import names
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.quantity import GI, MI
 from gpuslice.reports.explain.dry_run import DryRun
@@ -19,6 +20,7 @@ from gpuslice.reports.explain.explanation import Verdict
 from gpuslice.reports.explain.subjects import explain_unbound
 from gpuslice.reports.own import desk as desk_module
 from gpuslice.reports.own import explaining, reporter, stored
+from gpuslice.reports.own.ceilings import read_ceilings
 from gpuslice.reports.own.desk import Desk
 from gpuslice.reports.own.reading import STALE_SECONDS, age_of, age_sentence
 from gpuslice.reports.own.stored import MAX_STORED_BYTES, ReportObject, decode, encode
@@ -31,7 +33,7 @@ SAMPLE = Path(__file__).with_name("report-v1.json")
 
 
 async def surveyed(cluster, desk, explained=None, later=0):
-    survey = Survey(await DryRun.read(cluster))
+    survey = Survey(await DryRun.read(cluster), await read_ceilings(cluster))
     survey.at += later
     desk.take(survey)
     for namespace, kind in desk.to_explain(survey)[:explained]:
@@ -106,6 +108,28 @@ async def test_an_offer_keeps_to_the_team_s_max_and_off_tainted_nodes():
     reports = await reports_of(cluster)
     offers = {name: [*map(msgspec.structs.astuple, it.starts_now)] for name, it in reports.items()}
     assert offers == {"blue": [("A100", 20 * GI, 25, 0)], "red": [("A100", 80 * GI, 100, 2)]}
+
+
+@pytest.mark.parametrize(
+    ("plural", "spec", "offers"),
+    [
+        ("resourcequotas", {"hard": {f"requests.{names.GPU_CORE}": 130}}, [(80 * GI, 30, 0)]),
+        ("resourcequotas", {"hard": {"cpu": 1}}, [(80 * GI, 100, 2)]),
+        ("resourcequotas", {"hard": {"pods": 1}}, []),
+        ("limitranges", {"max": {names.GPU_MEMORY: "8Gi"}, "min": {"cpu": 1}}, [(8 * GI, 100, 2)]),
+        ("limitranges", {"min": {names.GPU_MEMORY: "90Gi"}}, []),
+    ],
+)
+async def test_an_offer_keeps_to_resource_quotas_and_limit_ranges(plural, spec, offers):
+    cluster = Cluster()
+    cluster.add_node("n", cards("n", 80, 80, 80))
+    cluster.run_pod("blue", "n", 0, 100)
+    spec = {"limits": [spec | {"type": "Container"}]} if plural == "limitranges" else spec
+    used = {f"requests.{names.GPU_CORE}": 100, "pods": 1}
+    limit = {"metadata": {"name": "it", "namespace": "blue"}, "spec": spec}
+    cluster.lists[plural] = [limit | {"status": {"used": used}}]
+    found = (await reports_of(cluster))["blue"].starts_now
+    assert [(it.memory_bytes, it.core, it.whole_cards) for it in found] == offers
 
 
 class Clock:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.domain.demand import CardFilter, ContainerDemand, Demand, Role
@@ -10,6 +10,7 @@ from gpuslice.domain.node_rules import NodeRules, Toleration
 from gpuslice.domain.quantity import MI
 from gpuslice.domain.request import GpuRequest
 from gpuslice.reports.base import Report
+from gpuslice.reports.own.ceilings import Ceilings
 from gpuslice.reports.snapshot import Snapshot
 from gpuslice.reports.status.cards import CardUse, Usage
 from gpuslice.scheduling.pods import UnboundPod
@@ -36,8 +37,8 @@ class _Room(NamedTuple):
 
 
 class Offers:
-    def __init__(self, snapshot: Snapshot, usage: Usage) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, usage: Usage, ceilings: Mapping[str, Ceilings]) -> None:
+        self._snapshot, self._ceilings = snapshot, ceilings
         allowed, rooms = set(snapshot.view.suitable(_PLAIN)), defaultdict[str, list[_Room]](list)
         for node in (it for it in usage.nodes if it.name in allowed):
             free = [it for it in node.cards if it.free_memory_bytes >= MI]
@@ -55,6 +56,10 @@ class Offers:
         for model, rooms in self._rooms.items():
             size, core = max(self._slice(namespace, it) for it in rooms)
             whole = max(self._whole(namespace, it) for it in rooms)
+            if ceilings := self._ceilings.get(namespace):  # The largest may be below a minimum.
+                cards = GpuRequest(count=whole or 1, core=100, memory_ratio=100)
+                whole *= not ceilings.is_out_of_range(cards)
+                size *= not ceilings.is_out_of_range(GpuRequest(memory_bytes=size or MI, core=core))
             if size:
                 offers.append(Offer(model=model, memory_bytes=size, core=core, whole_cards=whole))
         return offers
@@ -77,6 +82,8 @@ class Offers:
         return _largest(_roominess(room)[0], starts)
 
     def _starts(self, namespace: str, request: GpuRequest, room: _Room) -> bool:
+        if (ceilings := self._ceilings.get(namespace)) and ceilings.is_too_large(request):
+            return False
         demand = Demand(
             containers=(ContainerDemand("main", Role.APP, request),),
             cards=CardFilter(include_uuids=frozenset(it.uuid.lower() for it in room.cards)),

@@ -1,7 +1,7 @@
 """Answers from a namespace's GpuReport, for a user who may not read the cluster."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from gpuslice.kube.optional import is_served
 from gpuslice.kube.salvage import decode_object
 from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.explanation import Explanation
+from gpuslice.reports.own.ceilings import Ceilings
 from gpuslice.reports.own.offers import Offers
 from gpuslice.reports.own.prospects import (
     Age,
@@ -138,9 +139,13 @@ def metering_in(report: NamespaceReport, wanted: Selection, idle_after: int) -> 
 
 
 def with_offers(
-    usage: Usage, snapshot: Snapshot, namespace: str, waits: list[RecentWait]
+    usage: Usage,
+    snapshot: Snapshot,
+    namespace: str,
+    waits: list[RecentWait],
+    ceilings: Mapping[str, Ceilings],
 ) -> NamespaceUsage:
-    offers = Offers(snapshot, usage_of(snapshot, Selection())).to(namespace)
+    offers = Offers(snapshot, usage_of(snapshot, Selection()), ceilings).to(namespace)
     return NamespaceUsage(**asdict(usage), starts_now=offers, recent_waits=waits)
 
 

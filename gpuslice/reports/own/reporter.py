@@ -16,6 +16,7 @@ from gpuslice.kube.api import Api, ApiError, Json, KubeError, unless_gone
 from gpuslice.kube.informer import pages
 from gpuslice.reports.explain.pods import ExplainedPod
 from gpuslice.reports.explain.watched import ClusterWatch
+from gpuslice.reports.own.ceilings import read_ceilings
 from gpuslice.reports.own.desk import SPACING_SECONDS, Desk
 from gpuslice.reports.own.stored import GPU_REPORTS, NAME, ReportObject, decode, encode
 from gpuslice.reports.own.survey import Survey
@@ -106,7 +107,8 @@ class Reporter:
         if problem := self._watch.problem:  # What the watches hold must not pass for new.
             raise KubeError(problem)
         started = time.monotonic()
-        survey = Survey(await self._watch.dry_run())
+        ceilings = await read_ceilings(self._api)
+        survey = Survey(await self._watch.dry_run(), ceilings)
         self._desk.take(survey)
         self._problem = None
         await self._explain(survey, max(_EXPLAIN_SECONDS, time.monotonic() - started))

@@ -1,7 +1,7 @@
 """One reading of the cluster, divided by namespace."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from gpuslice.kube.objects import OwnerReference
 from gpuslice.reports.explain.dry_run import DryRun
 from gpuslice.reports.explain.line import kind_of
 from gpuslice.reports.explain.pods import ExplainedPod
+from gpuslice.reports.own.ceilings import Ceilings
 from gpuslice.reports.own.offers import Offers
 from gpuslice.reports.own.prospects import placed_in_line
 from gpuslice.reports.own.sight import Sight
@@ -30,7 +31,7 @@ class Group:
 
 
 class Survey:
-    def __init__(self, dry_run: DryRun) -> None:
+    def __init__(self, dry_run: DryRun, ceilings: Mapping[str, Ceilings] = {}) -> None:
         self.dry_run, self._snapshot = dry_run, dry_run.snapshot
         snapshot, self.at = dry_run.snapshot, dry_run.snapshot.now
         # By namespace and kind, in the order of the line.
@@ -43,7 +44,7 @@ class Survey:
                 group = own.setdefault(gang or kind_of(dry_run, _as_owned(pod)), Group(pod))
                 group.places[short_uid(pod.metadata.uid)] = place
         self._usage = usage_of(snapshot, Selection())
-        self._offers = Offers(snapshot, self._usage)
+        self._offers = Offers(snapshot, self._usage, ceilings)
         self._nodes = {it.name: it for it in self._usage.nodes}
         self._cards = defaultdict[str, dict[str, list[CardUse]]](dict)
         for node in self._usage.nodes:
