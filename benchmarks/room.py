@@ -77,7 +77,8 @@ def filled_cluster(size: int, sizes: list[int], idle: float, rng: random.Random)
                 uid,
                 Footprint(node=node, shares=((f"GPU-{node}-{at % 8}", share),)),
                 namespace="blue",
-                started=-rng.uniform(0, 86_400),
+                # None has started lately, or a reclaim would wait for pods to end.
+                started=-rng.uniform(18_000, 86_400),
                 replica=Replica(controller=uid, demand=demands[percent], movable=True),
             )
     _settle(scheduler)

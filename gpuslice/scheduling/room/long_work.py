@@ -29,9 +29,10 @@ class LongWork:
         if not case.cards or case.since <= earliest:
             return
         found_room, lacking = list[Promise](), case.cards
-        for some in batches(list(books.ledger.in_state(State.BOUND).items()), _PODS_PER_STEP):
+        bound = books.ledger.in_state(State.BOUND)
+        for some in batches(bound, _PODS_PER_STEP):
             yield
-            found_room += (it for uid, it in some if self._shows_turnover(uid, it))
+            found_room += (bound[uid] for uid in some if self._shows_turnover(uid, bound[uid]))
         for promise in (yield from sorting(found_room, lambda it: -it.started, _PODS_PER_STEP)):
             if lacking == case.cards and promise.started <= earliest:
                 return
