@@ -1,6 +1,5 @@
 """What a namespace's ResourceQuotas and LimitRanges leave of the GPU for one more pod."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -24,13 +23,12 @@ _COUNTED = {*SLICE_RESOURCES, "pods", "count/pods"}
 
 
 class Ceilings:
-    def __init__(self) -> None:
-        self._namespace = ""
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
         self._accounts = list[QuotaAccount]()
         self._maxes, self._ranges = list[LimitRange](), list[LimitRange]()
 
     def add_quota(self, quota: Quota) -> None:
-        self._namespace = quota.metadata.namespace
         spec = replace(quota.spec, hard=_counted(quota.spec.hard))
         self._accounts.append(QuotaAccount.of(replace(quota, spec=spec), ()))
 
@@ -42,34 +40,34 @@ class Ceilings:
         self._maxes.append(replace(whole, spec=replace(whole.spec, limits=maxes)))
 
     def is_too_large(self, request: GpuRequest) -> bool:
-        if not (self._accounts or self._maxes):
-            return False
-        pod = _asking(request, self._namespace)
-        return any(it.objection(pod) for it in self._accounts) or any(
-            out_of_range(pod, self._maxes)
-        )
+        pod = self._asking(request)
+        objects = any(it.objection(pod) for it in self._accounts)
+        return objects or any(out_of_range(pod, self._maxes))
 
     def is_out_of_range(self, request: GpuRequest) -> bool:
-        return bool(self._ranges) and any(out_of_range(_asking(request), self._ranges))
+        return any(out_of_range(self._asking(request), self._ranges))
+
+    def _asking(self, request: GpuRequest) -> ExplainedPod:
+        """With a little CPU, or it would fall under the quotas for BestEffort pods."""
+        resources = dict.fromkeys(("requests", "limits"), normal_form(request) | {"cpu": "1m"})
+        spec = {"containers": [{"name": "main", "resources": resources}]}
+        metadata = {"name": "new", "namespace": self._namespace}
+        return msgspec.convert({"metadata": metadata, "spec": spec}, ExplainedPod)
 
 
 async def read_ceilings(api: Api, namespace: str = "") -> Mapping[str, Ceilings]:
     """Of one namespace, or of all."""
-    found = defaultdict[str, Ceilings](Ceilings)
+    found = dict[str, Ceilings]()
+
+    def of(name: str) -> Ceilings:
+        return found.setdefault(name, Ceilings(name))
+
     for quota in await list_if_allowed(api, RESOURCE_QUOTAS, Quota, set(), namespace):
-        found[quota.metadata.namespace].add_quota(quota)
+        of(quota.metadata.namespace).add_quota(quota)
     for each in await list_if_allowed(api, LIMIT_RANGES, LimitRange, set(), namespace):
-        found[each.metadata.namespace].add_range(each)
+        of(each.metadata.namespace).add_range(each)
     return found
 
 
 def _counted(amounts: Mapping[str, T]) -> dict[str, T]:
     return {key: it for key, it in amounts.items() if key.removeprefix("requests.") in _COUNTED}
-
-
-def _asking(request: GpuRequest, namespace: str = "") -> ExplainedPod:
-    resources = dict.fromkeys(("requests", "limits"), normal_form(request) | {"cpu": "1m"})
-    spec = {"containers": [{"name": "main", "resources": resources}]}
-    return msgspec.convert(
-        {"metadata": {"name": "new", "namespace": namespace}, "spec": spec}, ExplainedPod
-    )
