@@ -136,6 +136,12 @@ class Demand(Struct, frozen=True, kw_only=True):
         return bool(self.containers or self.partitions)
 
     @property
+    def compute(self) -> int:
+        """In percent of a card, while its containers run together."""
+        lasting = (it.request for it in self.containers if it.role is not Role.INIT)
+        return sum(it.count * it.core for it in lasting)
+
+    @property
     def only_partitions(self) -> Partitions:
         """Beside a slice they are charged, but finding them is left to kube-scheduler."""
         return () if self.containers else self.partitions

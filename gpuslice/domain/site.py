@@ -17,7 +17,7 @@ class Site(Struct, frozen=True):
 
 
 def site_of(footprint: Footprint) -> Site:
-    return Site(footprint.node, tuple(card for card, _ in footprint.shares))
+    return Site(footprint.node, tuple(dict(footprint.shares)))
 
 
 def encode_site(site: Site) -> str:

@@ -1,6 +1,7 @@
 """Which of some candidates must leave a node for a pod to fit, at the least harm."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, chain, combinations, takewhile
 from math import comb
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.domain.demand import Demand
+from gpuslice.domain.eligibility import closed, gate_of, share_on
 from gpuslice.domain.inventory import NOTHING, Share
 from gpuslice.domain.koordinator_record import minor_key
 from gpuslice.domain.node_state import NodeState
@@ -20,12 +22,15 @@ MAX_SETS_TRIED = 260
 # What one node's choice may take. It tries many sets, so each gets a short search.
 MAX_STEPS = 1_500
 _STEPS_PER_SET = 60
+_STEPS_TO_COUNT_CARDS = 2
 
 # One candidate of a higher order is worse than any number of a lower one.
 Order = tuple[int, ...]
 # The cost at each order, the highest order first. The least is the best.
 Harm = tuple[tuple[Order, int], ...]
 Allowances = Mapping[Hashable, float]
+# By UUID.
+_Lacks = list[tuple[str, Share]]
 
 
 class Candidate(Struct, frozen=True, kw_only=True, gc=False):
@@ -45,11 +50,7 @@ class Candidate(Struct, frozen=True, kw_only=True, gc=False):
 
 class Eviction(Struct, frozen=True):
     victims: tuple[Candidate, ...]
-    placement: Placement
-
-    @property
-    def harm(self) -> Harm:
-        return harm_of(self.victims)
+    harm: Harm
 
 
 def harm_of(victims: Iterable[Candidate]) -> Harm:
@@ -82,6 +83,47 @@ def choose_victims(
     if budget:
         budget.steps -= MAX_STEPS - chooser.budget.steps
     return eviction
+
+
+def placement_without(
+    node: NodeState,
+    demand: Demand,
+    card_cost: CardCost,
+    gone: Sequence[Candidate],
+    budget: SearchBudget | None = None,
+) -> Placement | Refusal:
+    freed = _freed_by(gone)
+    used = tuple(
+        share - freed.get(gpu.uuid, NOTHING) - freed.get(minor_key(gpu.minor), NOTHING)
+        for gpu, share in zip(node.gpus, node.used, strict=True)
+    )
+    inventory = node.inventory
+    if inventory and inventory.pods_over_grant:
+        inventory = inventory.without_excess_of({each.uid for each in gone})
+    return place(replace(node, used=used, inventory=inventory), demand, card_cost, budget)
+
+
+def _freed_by(gone: Iterable[Candidate]) -> dict[str, Share]:
+    freed: dict[str, Share] = {}
+    for candidate in gone:
+        for card, share in candidate.shares:
+            freed[card] = freed[card] + share if card in freed else share
+    return freed
+
+
+def _lacks(node: NodeState, demand: Demand, candidates: Iterable[Candidate]) -> _Lacks | None:
+    """What each card that suits the pod lacks for it. None if that does not tell if it fits."""
+    cards = {card for candidate in candidates for card, _ in candidate.shares}
+    if len(demand.containers) != 1 or demand.scope or not cards <= {it.uuid for it in node.gpus}:
+        return None
+    if closed(gate_of(node), demand) or any(gpu.over_grant for gpu in node.gpus):
+        return None
+    return [
+        (gpu.uuid, share - node.free(card))
+        for card, gpu in enumerate(node.gpus)
+        if gpu.in_service and demand.cards.accepts(gpu)
+        if (share := share_on(gpu, demand.containers[0].request)) and share.within(gpu.capacity)
+    ]
 
 
 def least_harm(node: NodeState, demand: Demand, candidates: Sequence[Candidate]) -> Harm:
@@ -118,12 +160,12 @@ class _Chooser:
     ) -> None:
         self.budget = SearchBudget(MAX_STEPS, _STEPS_PER_SET)
         self._node = node
-        self._over_grant = node.inventory.pods_over_grant if node.inventory else set()
         self._demand = demand
         self._card_cost = card_cost
         self._shortfall = shortfall
         self._allowances = allowances
         self._cards_needed, self._roomy = _widest_need(node, demand)
+        self._candidates = candidates
         self._required = [each for each in candidates if each.required]
         self._optional = [
             each
@@ -132,6 +174,10 @@ class _Chooser:
             and (each.shares or shortfall.keys() & each.requests.keys())
             and self._permitted([each])
         ]
+
+    @cached_property
+    def _lacks(self) -> _Lacks | None:
+        return _lacks(self._node, self._demand, self._candidates)
 
     def best(self) -> Steps[Eviction | None]:
         ceilings = sorted({(), *(each.order for each in self._optional)})
@@ -145,9 +191,8 @@ class _Chooser:
             for pool in self._pools(ceiling):
                 best = yield from self._better_of(pool, best)
             if best is not None:
-                placement = self._placement_without(best)
-                assert placement is not None
-                return Eviction((*self._required, *best), placement)
+                victims = (*self._required, *best)
+                return Eviction(victims, harm_of(victims))
         return None
 
     def _up_to(self, ceiling: Order) -> list[Candidate]:
@@ -206,34 +251,29 @@ class _Chooser:
 
     def _suffices(self, chosen: Sequence[Candidate]) -> Steps[bool]:
         yield
-        return self._placement_without(chosen) is not None
+        return self._fits_without(chosen)
 
     def _permitted(self, chosen: Sequence[Candidate]) -> bool:
         return permitted((*self._required, *chosen), self._allowances)
 
-    def _placement_without(self, chosen: Sequence[Candidate]) -> Placement | None:
+    def _fits_without(self, chosen: Sequence[Candidate]) -> bool:
         gone = (*self._required, *chosen)
         self.budget.steps -= 1 + len(gone) / 64
         for resource, lacking in self._shortfall.items():
             if sum(each.requests.get(resource, 0) for each in gone) < lacking:
-                return None
-        touched = self._roomy.union(card for each in gone for card, _ in each.shares)
-        if len(touched) < self._cards_needed:
-            return None
-        freed: dict[str, Share] = {}
-        for candidate in gone:
-            for card, share in candidate.shares:
-                freed[card] = freed.get(card, NOTHING) + share
-        used = tuple(
-            share - freed.get(gpu.uuid, NOTHING) - freed.get(minor_key(gpu.minor), NOTHING)
-            for gpu, share in zip(self._node.gpus, self._node.used, strict=True)
-        )
-        node = replace(self._node, used=used)
-        if node.inventory and self._over_grant:
-            inventory = node.inventory.without_excess_of({each.uid for each in gone})
-            node = replace(node, inventory=inventory)
-        outcome = place(node, self._demand, self._card_cost, self.budget)
-        return None if isinstance(outcome, Refusal) else outcome
+                return False
+        freed = _freed_by(gone)
+        if len(self._roomy.union(freed)) < self._cards_needed:
+            return False
+        if self._lacks is None:
+            outcome = placement_without(
+                self._node, self._demand, self._card_cost, gone, self.budget
+            )
+            return not isinstance(outcome, Refusal)
+        roomy = [card for card, lack in self._lacks if lack.within(freed.get(card, NOTHING))]
+        fits = len(roomy) >= self._cards_needed
+        self.budget.steps -= _STEPS_TO_COUNT_CARDS + fits
+        return fits
 
 
 def _worth_sparing(candidate: Candidate) -> tuple[list[int], bool, float]:

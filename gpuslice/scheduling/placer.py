@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -87,6 +88,7 @@ class Placer:
         `backlog` marks the pods that are found at start-up, in no order of time.
         """
         self._tight.workload.learn(demand, backlog=backlog)
+        self._last_survey = None
 
     def card_cost(self, demand: Demand) -> CardPrices:
         """How this pod's cards are chosen, for `placement.place`."""
@@ -178,12 +180,8 @@ class Placer:
 
     def _survey(self, demand: Demand) -> Survey:
         # Prioritize follows filter for the same pod, mostly with no change between them.
-        last, prices = self._last_survey, self.card_cost(demand)
-        if (
-            last
-            and last.prices is prices
-            and (last.version, last.demand) == (self._table.version, demand)
-        ):
+        last, prices = self._last_survey, partial(self.card_cost, demand)
+        if last and (last.version, last.demand) == (self._table.version, demand):
             return last
         self._last_survey = Survey(self._table, demand, prices, self._failed_searches)
         return self._last_survey

@@ -44,6 +44,8 @@ MOVES: dict[State | None, set[State | None]] = {
     State.CLOSED: {None},
 }
 
+_NOT_BOUND = State.NOMINATED, State.HELD
+
 
 class Promise(Struct, frozen=True, kw_only=True, gc=False):
     state: State
@@ -75,3 +77,7 @@ class Promise(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def node(self) -> str:
         return self.footprint.node
+
+    @property
+    def may_be_bound(self) -> bool:
+        return self.state not in _NOT_BOUND

@@ -14,7 +14,7 @@ from gpuslice.scheduling.gangs.domains import unknown_required
 from gpuslice.scheduling.gangs.doubt import Doubt, doubt_of, has_failed_lately, uncounted_wants
 from gpuslice.scheduling.gangs.kept import KeptRoom
 from gpuslice.scheduling.gangs.moved import slices_kept_for, take_up
-from gpuslice.scheduling.gangs.planner import GangPlanner, Task
+from gpuslice.scheduling.gangs.planner import GangPlanner, Task, shapes_of
 from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.gangs.turns import Turns
 from gpuslice.scheduling.placing.waitlist import Waitlist
@@ -167,13 +167,11 @@ class Line:
         if kind not in hopeless:
             firm = short.is_part_bound or has_kept_room
             budget.steps -= _PLAN_STEPS
-            plan = take_up(self._books, short, moved, budget) if moved else None
-            plan = (
-                plan or self._as_nominated(short) or self._plan(short, gang.declined, now, budget)
-            )
-            if not plan.complete and gang.declined:
+            if self._is_too_large(task):
+                plan = Seating()
                 gang.declined.clear()
-                plan = self._plan(short, set(), now, budget)
+            else:
+                plan = self._seat(short, moved, now, budget)
             if plan.complete:
                 gang.nominees, gang.reserved_until = {}, None
                 self._turns.begin(short, plan, now, firm=firm)
@@ -186,6 +184,23 @@ class Line:
         gang.holdup, gang.planned_at = hopeless[kind], self._ledger.room_version
         gang.short_since = since if gang.short_since is None else gang.short_since
         return False
+
+    def _seat(
+        self, short: Shortfall, moved: Mapping[str, Promise], now: float, budget: SearchBudget
+    ) -> Seating:
+        declined = short.gang.declined
+        plan = take_up(self._books, short, moved, budget) if moved else None
+        plan = plan or self._as_nominated(short) or self._plan(short, declined, now, budget)
+        if not plan.complete and declined:
+            declined.clear()
+            plan = self._plan(short, declined, now, budget)
+        return plan
+
+    def _is_too_large(self, task: Task) -> bool:
+        """On a full cluster this spares most plans. Only a plan tells which max stops a gang."""
+        if task.least_compute <= self._ledger.unbound_compute():
+            return False
+        return not any(self._books.fitter.at_limit(shape[0]) for shape in shapes_of(task))
 
     def _outlasts_rivals(self, gang: Gang, now: float) -> bool:
         """False while it must wait for a turn that may want the same uncounted thing."""

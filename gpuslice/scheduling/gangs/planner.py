@@ -78,6 +78,11 @@ class Task:
     def least(self) -> int:
         return self.needs.total() or 1
 
+    @property
+    def least_compute(self) -> int:
+        """In percent of a card."""
+        return sum(sorted(pod.demand.compute for pod in self.pods)[: self.least])
+
 
 class GangPlanner:
     def __init__(self, books: Books) -> None:

@@ -1,5 +1,8 @@
 """One pod against every node: the verdicts of `placement.place`, without a call for each node."""
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 from cachetools import LRUCache
 
@@ -31,10 +34,14 @@ class Survey:
     """Valid until the table changes."""
 
     def __init__(
-        self, table: NodeTable, demand: Demand, prices: CardPrices, failed: FailedSearches
+        self,
+        table: NodeTable,
+        demand: Demand,
+        prices: Callable[[], CardPrices],
+        failed: FailedSearches,
     ) -> None:
         self.demand = demand
-        self.prices = prices
+        self._prices = prices
         self.version = table.version
         self._table = table
         self.screenings: list[Screening] = []
@@ -47,6 +54,11 @@ class Survey:
             self._failed_at = failed.setdefault(shape, np.zeros_like(table.changed_at))
             self._after = table.level.copy()
             self._verdicts[self._verdicts == 0] = Cause.NOT_SEARCHED.value
+
+    @cached_property
+    def prices(self) -> CardPrices:
+        """Whether one container fits does not depend on them."""
+        return self._prices()
 
     def verdicts(self, columns: Ints, budget: SearchBudget) -> Ints:
         if not self._alone:
@@ -70,7 +82,8 @@ class Survey:
     def copies(self, columns: Ints) -> Ints:
         """An upper bound, which is exact for one container on one card or on whole ones."""
         table, demand = self._table, self.demand
-        most = np.isin(self._verdicts.take(columns), (0, Cause.NOT_SEARCHED.value)) * _MANY
+        verdicts = self._verdicts.take(columns)
+        most: Ints = ((verdicts == 0) | (verdicts == Cause.NOT_SEARCHED.value)) * _MANY
         for free, wanted in zip(
             table.host_free, (demand.cpu_millis, demand.ram_bytes), strict=True
         ):

@@ -4,7 +4,7 @@ Card arrays have a row for each card of the largest node. Column 0 is a node wit
 stands for every unknown name.
 """
 
-from collections.abc import Hashable, Set
+from collections.abc import Hashable, Sequence, Set
 from copy import copy
 
 import numpy as np
@@ -113,6 +113,8 @@ class NodeTable:
 
     def update(self, node: NodeState) -> None:
         old = self.nodes.get(node.name)
+        if node == old:  # As after a trial.
+            return
         self.nodes[node.name] = node
         self._write(self.columns.assign(node.name), node, old)
         if len(self.kinds) > self._kind_limit:
@@ -132,25 +134,29 @@ class NodeTable:
     def _write(self, column: int, node: NodeState, old: NodeState | None) -> None:
         self.version += 1
         gpus, size = node.gpus, (node.cpu_millis, node.ram_bytes)
+        changed: Sequence[int] = range(len(gpus))
         if old is None or (old.inventory, old.cpu_millis, old.ram_bytes) != (node.inventory, *size):
             self._write_layout(column, node)
         else:
-            np.subtract.at(self.crowd, self.level[: len(gpus), column], 1)
-        rows = []
-        for card, gpu in enumerate(gpus):
-            free = node.free(card)
+            changed = [
+                card
+                for card in changed
+                if old.used[card] != node.used[card] or old.headroom or node.headroom
+            ]
+            for card in changed:
+                self.crowd[self.level[card, column]] -= 1
+        for card in changed:
+            gpu, free = gpus[card], node.free(card)
             # Any deficit is as good as another, and a forged one may not fit 64 bits.
             amounts = max(free.core, -1), max(free.memory_bytes, -1), max(free.slots, -1)
-            ungranted = free.memory_bytes + gpu.unmanaged_bytes
+            ungranted, level = free.memory_bytes + gpu.unmanaged_bytes, level_of(gpu, free)
             headroom = node.headroom.get(gpu.uuid, 0)
-            rows.append((*amounts, level_of(gpu, free), max(ungranted, -1), headroom))
-        if rows:
-            self._cards[:6, : len(rows), column].T[:] = rows
-            np.add.at(self.crowd, self.level[: len(rows), column], 1)
+            self._cards[:6, card, column] = *amounts, level, max(ungranted, -1), headroom
+            self.crowd[level] += 1
         self.host_free[0, column] = host_free(node.cpu_millis, node.used_cpu_millis)
         self.host_free[1, column] = host_free(node.ram_bytes, node.used_ram_bytes)
         self.gate[column] = self.gates.setdefault(gate_of(node), len(self.gates))
-        self.idle_cards[column] = sum(row[3] == IDLE for row in rows)
+        self.idle_cards[column] = self.level[:, column].tolist().count(IDLE)
         self.changed_at[column] = self.version
 
     def _write_layout(self, column: int, node: NodeState) -> None:

@@ -131,6 +131,7 @@ class Tight:
         self._usable = usable_worth(self._sample, self._departed)
         self._nominal = nominal_worth(self._sample.core_weight)
         self._waste = self._nominal - self._usable
+        self._waste_and_ties = self._waste + _TIE_BREAK * PART_LEFT
         # Replicas that could share a card leave half of it or more, which these may not fit.
         self._large_part = self._sample.part(
             np.maximum(self._sample.core, self._sample.memory) > 50
@@ -150,10 +151,13 @@ class Tight:
         return KEEP_ALIVE_WEIGHT * min(float(stranded) / _HOST_BOUND, 1.0) * (1 - self._departed)
 
     def _reprice_cards(self) -> None:
-        crowding = self._usable * np.log1p(self._table.crowd)
-        crowding[IDLE] = 0.0
-        self._burden = self._waste + CROWDING_WEIGHT * crowding
-        self._card_prices = CardPrices(self._burden, self._burden + _TIE_BREAK * PART_LEFT)
+        crowd = self._table.crowd[:IDLE]
+        levels = np.flatnonzero(crowd != 0)
+        crowding = CROWDING_WEIGHT * self._usable[levels] * np.log1p(crowd[levels])
+        self._burden, after = self._waste.copy(), self._waste_and_ties.copy()
+        self._burden[levels] += crowding
+        after[levels] += crowding
+        self._card_prices = CardPrices(self._burden, after)
 
 
 def _scale_of(table: NodeTable) -> tuple[Gpu, int, tuple[int, ...]]:

@@ -117,6 +117,8 @@ class WaitingQueue:
             & (cpu <= host_free(node.cpu_millis, node.used_cpu_millis))
             & (ram <= host_free(node.ram_bytes, node.used_ram_bytes))
         )
+        if not found.size:
+            return None
         _, examples, group_of = np.unique(group[found], return_index=True, return_inverse=True)
         accepted, gate = np.zeros((len(cards), len(examples)), np.bool_), gate_of(node)
         for number, at in enumerate(found[examples].tolist()):

@@ -1,7 +1,7 @@
 """For whom room is sought, one at a time, and by which remedies."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from math import inf
 
 from gpuslice.domain.gang import Wait
@@ -31,6 +31,9 @@ PROPOSAL_SECONDS = 0.5
 LONGEST_REST_SECONDS = 300.0
 _LOOKS_FOR_GIVERS = 32
 _SHORT_OF_ROOM = Wait.ROOM, Wait.TEAM_MAX, Wait.FAILED_TURN
+
+# Whether some team could give cards back for this team's pod.
+_Look = Callable[[Team, PendingPod, float], bool]
 
 
 class Agenda:
@@ -79,9 +82,9 @@ class Agenda:
         while self._line:
             pod = self._line.popleft()
             is_ready = self._is_due(pod, now) and now >= pod.awaits_proposals_until
-            if is_ready and (remedies := self.remedies(pod, now, owed, self._looks)):
+            if is_ready and (remedies := self._due(pod, now, owed, self._look_for_givers)):
                 lead = self._next_to_reserve(pod, now) if Remedy.RESERVE in remedies else pod
-                remedies = remedies if lead is pod else self.remedies(lead, now, owed)
+                remedies = remedies if lead is pod else self.remedies(lead, now)
                 self._in_hand = kinds[lead], self._next_search(lead, remedies, now)
                 self._due_at[kinds[lead]] = inf
                 return [MakeRoom(lead.spec)]
@@ -105,14 +108,17 @@ class Agenda:
         if Protection.WORK in reasons and Protection.BUDGET not in reasons:
             self._spares_until[pod] = now + min(now - pod.waits_since, LONGEST_REST_SECONDS)
 
-    def remedies(
-        self,
-        pod: PendingPod,
-        now: float,
-        owed: Set[Team] | None = None,
-        looks: SearchBudget | None = None,
-    ) -> list[Remedy]:
+    def remedies(self, pod: PendingPod, now: float) -> list[Remedy]:
         """Those that are worth a search, in the order in which to try them."""
+        return self._remedies(pod, now, self._owed.teams(), self._has_givers)
+
+    def _due(self, pod: PendingPod, now: float, owed: Set[Team], look: _Look) -> list[Remedy]:
+        """The same for a scan, which leaves alone a pod that spares long work."""
+        return self._remedies(pod, now, owed, look, rests=now < self._spares_until.get(pod, now))
+
+    def _remedies(
+        self, pod: PendingPod, now: float, owed: Set[Team], look: _Look, *, rests: bool = False
+    ) -> list[Remedy]:
         books, patience, gang = self._books, self._patience, self._books.roster.gang_of(pod.uid)
         if books.fitter.without_team(pod) or pod.spec.marks.spare_core:
             return []
@@ -122,9 +128,7 @@ class Agenda:
         if is_on_offer and may_evict and (gang or pod.demand.containers):
             remedies.append(Remedy.TAKE_UNUSED)
         if pod.spec.may_preempt and may_evict and has_claim:
-            remedies += self._evictions(
-                pod, now, self._owed.teams() if owed is None else owed, looks
-            )
+            remedies += self._evictions(pod, now, owed, look, rests=rests)
         is_in_line = gang or (pod.demand.containers and pod in self._waitlist)
         lacks_room = has_claim and is_in_line and not pod.reopened
         if lacks_room and self._ledger.bursts and pod.spec.may_preempt and may_evict:
@@ -146,48 +150,58 @@ class Agenda:
     def _scan(self, now: float) -> None:
         self._scan_at, self._looks = now + SCAN_SECONDS, SearchBudget(_LOOKS_FOR_GIVERS)
         self._note_reservation()
-        leads = self._leads(now, self._owed.teams()) if self._books.pods else {}
+        owed = self._owed.teams() if self._books.pods else set()
+        leads = self._leads(now, owed)
         self._kind_of_lead = {pod: kind for kind, pod in leads.items()}
         self._due_at = {kind: self._due_at.get(kind, now) for kind in leads}
         self._spares_until = {it: at for it, at in self._spares_until.items() if now < at}
-        due = sorted((it for it in leads.values() if self._is_due(it, now)), key=lambda it: it.rank)
-        self._line = deque(waiting_order(self._books, due) if due else ())
+        due = [pod for kind, pod in leads.items() if self._due_at[kind] <= now]
+        self._line = deque()
+        # Most scans find nobody to help, and need not work out the order.
+        if any(self._due(pod, now, owed, self._may_look) for pod in due):
+            self._line.extend(waiting_order(self._books, sorted(due, key=lambda it: it.rank)))
 
     def _is_due(self, pod: PendingPod, now: float) -> bool:
         waits = self._books.pods.get(pod.uid) is pod
         return waits and self._due_at.get(self._kind_of_lead[pod], inf) <= now
 
     def _evictions(
-        self, pod: PendingPod, now: float, owed: Set[Team], looks: SearchBudget | None
+        self, pod: PendingPod, now: float, owed: Set[Team], look: _Look, *, rests: bool
     ) -> list[Remedy]:
         books, gang = self._books, self._books.roster.gang_of(pod.uid)
         team, outranks = books.teams.of(pod.spec), self._ledger.any_pod_below(pod.spec.priority)
         remedies = [Remedy.PREEMPT] * bool(outranks and (pod.vouched or team or gang))
-        if not (team and pod.demand.takes_cards):
-            return remedies
-        if looks and now < self._spares_until.get(pod, now):
+        if rests or not (team and pod.demand.takes_cards):
             return remedies
         if team in owed and books.fitter.is_inside_min(self._needed(pod)):
             return [Remedy.RECLAIM, *remedies]
         # Its team's lower priorities may have to go too, for it to be inside.
         remedies += [Remedy.RECLAIM] * (outranks and team in owed)
-        return remedies + [Remedy.REBALANCE] * self._has_givers(team, pod, now, looks)
+        return remedies + [Remedy.REBALANCE] * look(team, pod, now)
 
     def _needed(self, pod: PendingPod) -> Sequence[PendingPod]:
         gang = self._books.roster.gang_of(pod.uid)
         short = self._books.roster.shortfall(gang) if gang else None
         return short.needed if isinstance(short, Shortfall) else [pod]
 
-    def _has_givers(
-        self, team: Team, pod: PendingPod, now: float, looks: SearchBudget | None
-    ) -> bool:
-        """A scan has only so many `looks`, and comes back to a pod ever more rarely."""
-        overdue = now - pod.waits_since - (self._patience.rebalance_after or inf)
-        if overdue < 0 or (looks and (looks.spent or now < pod.givers_after)):
+    def _overdue(self, pod: PendingPod, now: float) -> float:
+        return now - pod.waits_since - (self._patience.rebalance_after or inf)
+
+    def _may_look(self, team: Team, pod: PendingPod, now: float) -> bool:
+        return now >= pod.givers_after and self._overdue(pod, now) >= 0 and not self._looks.spent
+
+    def _look_for_givers(self, team: Team, pod: PendingPod, now: float) -> bool:
+        """A scan has only so many looks, and comes back to a pod ever more rarely."""
+        if not self._may_look(team, pod, now):
             return False
-        if looks:
-            looks.steps -= 1
-            pod.givers_after = now + min(max(overdue, RETRY_SECONDS), LONGEST_REST_SECONDS)
+        self._looks.steps -= 1
+        rest = max(self._overdue(pod, now), RETRY_SECONDS)
+        pod.givers_after = now + min(rest, LONGEST_REST_SECONDS)
+        return self._has_givers(team, pod, now)
+
+    def _has_givers(self, team: Team, pod: PendingPod, now: float) -> bool:
+        if self._overdue(pod, now) < 0:
+            return False
         cards, since = size_and_age(self._books, self._needed(pod), now)
         return bool(cards) and any(givers(self._books, team, cards, since, now))
 
@@ -244,11 +258,12 @@ class Agenda:
         # By likeness: the rank of a lead that nothing has helped. Most pods stand behind one.
         plain, nominated = dict[int, Rank](), self._ledger.in_state(State.NOMINATED)
         for uid, pod in self._books.pods.items():
+            is_behind = pod.likeness in plain and plain[pod.likeness] < pod.rank
             is_plain = not (pod.vouched or uid in nominated or now < pod.moves_after)
-            if is_plain and plain.get(pod.likeness, pod.rank) < pod.rank:
+            if (is_behind and is_plain) or pod.spec.membership:
                 continue
             spec, since = pod.spec, pod.short_since
-            if spec.membership or not (pod.crowded or pod.vouched or pod in self._waitlist):
+            if not (pod.crowded or pod.vouched or pod in self._waitlist):
                 continue
             is_due = (since is not None and since <= starved_since) or (
                 spec.may_preempt

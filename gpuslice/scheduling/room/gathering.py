@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuslice.domain.demand import Demand
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.patience import RESERVATION_SECONDS
@@ -47,7 +48,15 @@ class Gathering:
             SearchBudget(_STEPS),
             [it for it in ledger.roomier if it not in gang.declined],
         )
-        left = {uid for uid in lacking if not self._move(gang, gang.unbound[uid], freed, budget)}
+        left, too_large = set[str](), set[Demand]()
+        for pod in map(gang.unbound.__getitem__, lacking):
+            fitting = [] if pod.demand in too_large else self._fitting(pod, freed, budget)
+            if not fitting:
+                too_large.add(pod.demand)
+            if self._move(gang, pod, fitting, budget):
+                too_large.clear()  # It has left room behind.
+            else:
+                left.add(pod.uid)
         seats = Counter(gang.nominees[uid].node for uid in kept if uid not in left)
         latest, before = known or (now + LONGEST_SECONDS, seats)
         # Room that an urgent pod has taken and left again is no progress.
@@ -59,15 +68,18 @@ class Gathering:
     def _has_room(self, gang: Gang, uid: str) -> bool:
         return have_room(self._books, [gang.nominees[uid]], ())
 
+    def _fitting(self, pod: PendingPod, freed: Sequence[str], budget: SearchBudget) -> list[str]:
+        if budget.spent or not freed:
+            return []
+        budget.steps -= 1
+        return self._ledger.placer.filter(pod.demand, freed, budget)[0]
+
     def _move(
-        self, gang: Gang, pod: PendingPod, freed: Sequence[str], budget: SearchBudget
+        self, gang: Gang, pod: PendingPod, fitting: Sequence[str], budget: SearchBudget
     ) -> bool:
         books, ledger, old = self._books, self._ledger, gang.nominees[pod.uid]
         # Only a search knows where these let it run.
-        if budget.spent or not freed or pod.spec.pod_rules or pod.spec.volume_claims:
-            return False
-        budget.steps -= 1
-        for node in ledger.placer.filter(pod.demand, freed, budget)[0]:
+        for node in () if pod.spec.pod_rules or pod.spec.volume_claims else fitting:
             is_open = (
                 ledger.placer.node(node).hosts(pod.demand) and node not in ledger.closed_nodes()
             )

@@ -3,7 +3,7 @@
 A claim waits until that has cost it as much as the eviction would lose, in cards times seconds.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from math import inf
 
 from gpuslice.domain.steps import Steps, batches, sorting
@@ -41,12 +41,12 @@ class LongWork:
                 return
             yield
 
-    def spares_pod(self, promise: Promise) -> bool:
-        return self._spares([promise], promise.started)
+    def spares_pod(self, uid: str, promise: Promise) -> bool:
+        return self._spares({uid: promise}, promise.started)
 
-    def spares_gang(self, members: Collection[Promise]) -> bool:
+    def spares_gang(self, members: Mapping[str, Promise]) -> bool:
         """It would have to gather its room again, so its wait counts as work."""
-        began = max(min(created_of(it.serial), it.started) for it in members)
+        began = max(min(created_of(it.serial), it.started) for it in members.values())
         return self._spares(members, began)
 
     def _shows_turnover(self, uid: str, promise: Promise) -> bool:
@@ -56,11 +56,11 @@ class LongWork:
         is_rival = books.teams.are_rivals(self._case.lead.spec, promise)
         return uid not in books.claimants and (has_waited or is_rival)
 
-    def _spares(self, pods: Collection[Promise], began: float) -> bool:
+    def _spares(self, pods: Mapping[str, Promise], began: float) -> bool:
         case = self._case
         # What started together with it shows that the cluster filled, and not that pods end.
         if began + YOUNG_SECONDS >= min(self._turned_over, case.since):
             return False
         waited, ran = case.now - case.since, case.since - began
-        cards = (case.books.teams.cards_in(it.footprint) for it in pods)
+        cards = (case.books.teams.cards_of(*it) for it in pods.items())
         return waited < ran or waited * case.cards < ran * sum(cards)

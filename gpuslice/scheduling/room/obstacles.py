@@ -37,7 +37,7 @@ class Obstacles:
 
     def lacking(
         self, node: str, pods: Iterable[PendingPod], *, placed: bool = False
-    ) -> Counter[str]:
+    ) -> Mapping[str, int]:
         """Of the resources that these pods ask for, if they came too or are `placed` already."""
         if node not in self._facts:
             return self._books.partitions.lacking(node, (it.demand for it in pods), placed=placed)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, S
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
+from gpuslice.domain.demand import Demand
 from gpuslice.domain.placement import SearchBudget
 from gpuslice.domain.steps import Steps
 from gpuslice.domain.victims import (
@@ -39,6 +40,8 @@ class _Price(NamedTuple):
     eviction: Eviction | None
     # The pods that were on the node.
     beside: frozenset[str]
+    demand: Demand
+    steps: float
 
 
 class Prices:
@@ -64,7 +67,7 @@ class Prices:
         # A move or a gang is likely to need the next best too.
         only_the_best = self._remedy is not Remedy.MOVE and sum(map(len, shapes)) == 1
         for shape in shapes:
-            pod, found = shape[0], 0
+            pod, demand, found = shape[0], self._books.fitter.demand(shape[0]), 0
             best: tuple[Harm, str] | None = None
             budget = SearchBudget(FIRST_PASS_STEPS / len(shapes) + _STEPS_PER_MEMBER * len(shape))
             for node in filter(self._books.nodes.suitable(pod.spec.rules).__contains__, nodes):
@@ -79,9 +82,10 @@ class Prices:
                     self.bounds[node] = least
                     found += 1
                 else:
-                    it = yield from self._choose(pod, node, sets, allowances, budget)
-                    beside = frozenset(ledger.promises_on(node))
-                    self._known.setdefault(pod, {})[node] = _Price(it, beside)
+                    steps, beside = budget.steps, frozenset(ledger.promises_on(node))
+                    it = yield from self._choose(pod, demand, node, sets, allowances, budget)
+                    price = _Price(it, beside, demand, steps - budget.steps)
+                    self._known.setdefault(pod, {})[node] = price
                     found += bool(it)
                     if it and it.victims and only_the_best:
                         best = min(best or (it.harm, node), (it.harm, node))
@@ -89,25 +93,34 @@ class Prices:
                     break
 
     def price(
-        self, pod: PendingPod, node: str, allowances: Allowances, budget: SearchBudget
+        self,
+        pod: PendingPod,
+        demand: Demand,
+        node: str,
+        allowances: Allowances,
+        budget: SearchBudget,
     ) -> Steps[Eviction | None]:
         """The first pass's answer serves while nothing on the node has changed."""
-        known, beside = self._known.get(pod, {}).get(node, (None, frozenset()))
-        unchanged = beside == self._books.ledger.promises_on(node).keys()
-        if known and unchanged and permitted(known.victims, allowances):
-            return known
+        known = self._known.get(pod, {}).get(node)
+        if known and known.beside == self._books.ledger.promises_on(node).keys():
+            if known.eviction and permitted(known.eviction.victims, allowances):
+                return known.eviction
+            if known.eviction is None and known.demand == demand:  # Allowances only shrink.
+                budget.steps -= known.steps
+                return None
         sets = yield from self._victims.on(node, allowances)
-        return (yield from self._choose(pod, node, sets, allowances, budget))
+        return (yield from self._choose(pod, demand, node, sets, allowances, budget))
 
     def _choose(
         self,
         pod: PendingPod,
+        demand: Demand,
         node: str,
         sets: Sequence[Sequence[Candidate]],
         allowances: Allowances,
         budget: SearchBudget,
     ) -> Steps[Eviction | None]:
-        demand, placer = self._books.fitter.demand(pod), self._books.ledger.placer
+        placer = self._books.ledger.placer
         state, cost, found = placer.node(node), placer.card_cost(demand), []
         shortfall = dict[Hashable, int](state.host_shortfall(demand).items())
         shortfall |= {in_total(it): n for it, n in self._obstacles.lacking(node, [pod]).items()}
@@ -147,13 +160,15 @@ class Evictions:
             while limits and (yield from self._evict_a_teammate({it.team for it in limits})):
                 limits = self._books.fitter.stopped_by(pod)
             return () if limits else self._books.nodes.names
-        queue = self._queue_of(pod)
+        queue, demand = self._queue_of(pod), self._books.fitter.demand(pod)
         while queue and not self._budget.spent:
             bound, node = heappop(queue)
             if not allowed(node):
                 continue
             yield
-            eviction = yield from self._prices.price(pod, node, self._allowances, self._budget)
+            eviction = yield from self._prices.price(
+                pod, demand, node, self._allowances, self._budget
+            )
             if eviction is None or not eviction.victims:
                 continue
             is_cheapest = not queue or eviction.harm <= max(bound, queue[0][0])

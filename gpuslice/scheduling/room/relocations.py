@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from gpuslice.domain.allocation import peak_shares
 from gpuslice.domain.footprint import footprint_of
 from gpuslice.domain.placement import SearchBudget
+from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.steps import Steps
-from gpuslice.domain.victims import Eviction
+from gpuslice.domain.victims import Eviction, placement_without
 from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.gang_moves import keep_slices, why_gang_stays
@@ -41,7 +42,12 @@ class Relocations(Evictions):
         """A replacement must not depend on another pod's going, so all of those count again."""
         ledger = self._books.ledger
         gone = {**self._lifted, **{uid: it for _, pods in self.taken for uid, it in pods.items()}}
-        room = footprint_of(node, pod.demand, peak_shares(eviction.placement))
+        demand, placer = self._books.fitter.demand(pod), ledger.placer
+        cost = placer.card_cost(demand)
+        placement = placement_without(placer.node(node), demand, cost, eviction.victims)
+        if isinstance(placement, Refusal):
+            return False
+        room = footprint_of(node, pod.demand, peak_shares(placement))
         with ledger.what_if() as trial:
             ledger.put(_NEWCOMER, Promise(state=State.CLOSED, footprint=room, charged=False))
             for uid, promise in gone.items():

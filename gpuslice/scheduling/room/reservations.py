@@ -74,6 +74,8 @@ class Reservations:
         # What this leader last decided for a pod, and when it said so.
         self._told: dict[str, tuple[Site | None, float]] = {}
         self._due: list[Announce] = []
+        # The ledger's `room_version` at the last look at how they drain.
+        self._looked_at = -1
 
     def __len__(self) -> int:
         return len(self._singles) + sum(gang.reserved for gang in self._books.roster.waiting)
@@ -93,6 +95,7 @@ class Reservations:
         # Uncharged, or the pod's own reservation could keep it from room elsewhere.
         promise = replace(promise, charged=False)
         self._ledger.put(uid, promise)
+        self._looked_at = -1
         self._singles[uid] = _Reservation(
             promise, now + RESERVATION_SECONDS, self._blockers(promise)
         )
@@ -130,13 +133,17 @@ class Reservations:
     def tick(self, now: float, *, leading: bool) -> list[Announce]:
         due, self._due = self._due, []
         self._given_up = {uid: it for uid, it in self._given_up.items() if now < it[1]}
+        changed, self._looked_at = (
+            self._looked_at != self._ledger.room_version,
+            self._ledger.room_version,
+        )
         for uid, reservation in list(self._singles.items()):
-            if (blockers := self._blockers(reservation.promise)) < reservation.blockers:
+            if changed and (blockers := self._blockers(reservation.promise)) < reservation.blockers:
                 reservation.blockers, reservation.deadline = blockers, now + RESERVATION_SECONDS
             if now >= reservation.deadline:
                 self._given_up[uid] = reservation.promise.node, now + RESERVATION_SECONDS
                 self._pods[uid].short_since = now
-            if now >= reservation.deadline or not (leading and self._can_drain(uid)):
+            if now >= reservation.deadline or not leading or (changed and not self._can_drain(uid)):
                 self.end(uid)
         if not leading:
             self._told.clear()

@@ -19,6 +19,7 @@ from gpuslice.scheduling.room.agenda import PROPOSAL_SECONDS, Agenda
 from gpuslice.scheduling.room.backstop import Backstop
 from gpuslice.scheduling.room.bursts import find_room_among_bursts
 from gpuslice.scheduling.room.commit import Commits, still_holds
+from gpuslice.scheduling.room.dead_ends import DeadEnds, Search
 from gpuslice.scheduling.room.gathering import Gathering
 from gpuslice.scheduling.room.handover import Handover
 from gpuslice.scheduling.room.idle import Notices, Replacements
@@ -50,7 +51,7 @@ class Room:
         self._reservations = reservations
         self._agenda = Agenda(books, waitlist, gangs, moves, reservations)
         self._commits = Commits(books, waitlist, gangs, moves, reservations, backoff)
-        self._backstop = Backstop(books)
+        self._backstop, self._dead_ends = Backstop(books), DeadEnds(books)
         self._notices, self.replacements = Notices(books), Replacements(books)
         self.gathering = Gathering(books)
         self._handover = Handover(books, gangs.kept, moves, self._commits)
@@ -76,16 +77,26 @@ class Room:
                 return Blocked()
             is_due = self._agenda.is_stuck(gang, now)
             return (yield from find_release(books.fork(), short, facts, now, is_due=is_due))
+        search = Search(task, remedy, facts, self._dead_ends.version())
+        outcome: Plan | Blocked | None = self._dead_ends.answer(search, now)
+        if outcome is None:
+            outcome = yield from self._search(task, remedy, facts, now)
+            if isinstance(outcome, Blocked):
+                self._dead_ends.note(search, outcome, now)
+        if remedy is Remedy.RECLAIM and isinstance(outcome, Blocked) and uid in books.pods:
+            self._agenda.blocked(books.pods[uid], outcome, now)
+        return outcome
+
+    def _search(
+        self, task: Task, remedy: Remedy, facts: Facts, now: float
+    ) -> Steps[Plan | Blocked]:
         allowed = {**facts.budgets.allowed, MOVES: self._moves.allowance}
         facts = replace(facts, budgets=Budgets(facts.budgets.of, allowed))
         may_end = all(it.spec.may_preempt and not it.spec.marks.goes_last for it in task.pods)
         any_to_end = (remedy.preempts or remedy is Remedy.MOVE) and may_end and self._ledger.bursts
         displaces = remedy is Remedy.END_BURST or any_to_end
         search = find_room_among_bursts if displaces else find_room
-        outcome = yield from search(books.fork(), task, remedy, facts, now)
-        if remedy is Remedy.RECLAIM and isinstance(outcome, Blocked) and uid in books.pods:
-            self._agenda.blocked(books.pods[uid], outcome, now)
-        return outcome
+        return search(self._books.fork(), task, remedy, facts, now)
 
     def find_offender(self, node: str, now: float, refused: Collection[str] = ()) -> Plan | None:
         """The backstop's next plan for the node, given whose eviction has been `refused`."""

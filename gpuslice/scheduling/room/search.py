@@ -178,13 +178,9 @@ class _Search:
 
     def _has_compute_in_all(self) -> bool:
         """Moves make no room, they only gather it. On a full cluster this spares most searches."""
-        needs = sorted(
-            sum(it.request.count * it.request.core for it in containers if it.role is not Role.INIT)
-            for containers in (pod.demand.containers for pod in self._task.pods)
-        )
         totals = self._ledger.placer.totals().by_model.values()
         free = sum(it.core_percent - it.granted_core_percent for it in totals)
-        return sum(needs[: self._task.least]) <= free
+        return self._task.least_compute <= free
 
     def _prospects(self) -> Steps[tuple[list[str], list[str]]]:
         """The nodes that may have victims, and the victims under its limits: the best first."""

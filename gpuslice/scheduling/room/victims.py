@@ -12,7 +12,7 @@ from enum import IntEnum
 
 from msgspec.structs import replace
 
-from gpuslice.domain.inventory import NOTHING, Share
+from gpuslice.domain.inventory import Share
 from gpuslice.domain.quantity import MI
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.steps import Steps, batches, sorting
@@ -152,8 +152,11 @@ class Victims:
         case, promise = self._case, self._ledger.in_state(State.BOUND).get(uid)
         if promise is None or (self._own_gang and self._roster.gang_of(uid) is self._own_gang):
             return None
-        verdicts = (rule.judge(case, uid, promise) for rule in self._rules)
-        verdict = next((it for it in verdicts if it is not None), None)
+        for rule in self._rules:
+            if (verdict := rule.judge(case, uid, promise)) is not None:
+                break
+        else:
+            return None
         budget, facts = case.facts.budgets.of.get(uid), case.facts.nodes.get(promise.node)
         if isinstance(verdict, Ground) and verdict.reason:
             takes_back = verdict.reason.takes_back
@@ -161,7 +164,7 @@ class Victims:
                 verdict = Protection.NEEDED
             elif budget and self.allowances.get(budget, 0) < 1:
                 verdict = Protection.BUDGET
-            elif takes_back and self._long_work.spares_pod(promise):
+            elif takes_back and self._long_work.spares_pod(uid, promise):
                 verdict = Protection.WORK
             elif budget:
                 verdict = verdict._replace(draws={**verdict.draws, budget: 1})
@@ -184,10 +187,8 @@ class Victims:
         leads = is_leader(promise) if self._roster.gang_of(uid) else promise.marks.leader
         order = own_terms, promise.node in self._stuck, *ground.order, int(Grade(leads))
         seconds = max(self._case.now - promise.started, 0)
-        work = (
-            int(self._case.books.teams.cards_in(promise.footprint) * seconds)
-            + 100 * _RESTART_SECONDS
-        )
+        work = int(self._case.books.teams.cards_of(uid, promise) * seconds)
+        work += 100 * _RESTART_SECONDS
         return order, work * _WORK + _SERIALS - promise.serial
 
     def _members_of(self, gang: Gang) -> _Members:
@@ -230,7 +231,7 @@ class Victims:
         singles = {uid: self.alone(uid) for uid in placed}
         parts = [singles[uid] for uid in self._rest_of(gang) if uid in singles]
         whole, some = None, [it for it in parts if it]
-        if any(map(self._is_taken_back, placed)) and self._long_work.spares_gang(placed.values()):
+        if any(map(self._is_taken_back, placed)) and self._long_work.spares_gang(placed):
             self.protected |= dict.fromkeys((it.uid for it in some), Protection.WORK)
         elif some and len(some) == len(parts):
             order = (*max(it.order[:-1] for it in some), Grade.WHOLE_GANG)
@@ -247,16 +248,17 @@ class Victims:
 
     def _here(self, candidate: Candidate, uids: Sequence[str], must_go: set[str]) -> Candidate:
         """With what those of its pods take that are on one node."""
-        shares, requests = dict[str, Share](), Counter[Hashable]()
+        shares: dict[str, Share] = {}
+        requests: dict[Hashable, int] = {"cpu": 0, "memory": 0}
         for uid in uids:
             promise = self._ledger.get(uid)
             assert promise
             for card, share in promise.footprint.shares:
-                shares[card] = shares.get(card, NOTHING) + share
+                shares[card] = shares[card] + share if card in shares else share
             requests["cpu"] += promise.footprint.cpu_millis
             requests["memory"] += promise.footprint.ram_bytes
-            totals = self._obstacles.requests_of(uid, promise).items()
-            requests.update({in_total(resource): amount for resource, amount in totals})
+            for resource, amount in self._obstacles.requests_of(uid, promise).items():
+                requests[in_total(resource)] = requests.get(in_total(resource), 0) + amount
         required = not must_go.isdisjoint(uids)
         return replace(candidate, shares=(*shares.items(),), requests=requests, required=required)
 

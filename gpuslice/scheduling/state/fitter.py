@@ -3,10 +3,10 @@
 Invariant: `grant` never takes a team or a user past a max, nor protected pods past their min.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
@@ -105,18 +105,16 @@ class Fitter:
         if not (pods and (team := self._team(pods[0])) and team.quota.min):
             return False
         # What is kept for them already must not count twice.
-        own = (team.charges[pod.uid] for pod in pods if pod.uid in team.charges)
+        own = filter(None, (team.charges.get(pod.uid) for pod in pods))
         kept = [(-1, cost) for cost, totals, _ in own if Total.CLAIMED in totals]
-        least = team.quota.min.items()
-        if not kept and all(team.used(Total.CLAIMED, unit) > amount for unit, amount in least):
+        left = {unit: it - team.used(Total.CLAIMED, unit) for unit, it in team.quota.min.items()}
+        if not kept and max(left.values()) < 0:
             return False
-        examples, counts = {it.demand: it for it in pods}, Counter(it.demand for it in pods)
-        costs = {key: dict(self._least_charges(pod, team)) for key, pod in examples.items()}
-        for gpu in set.intersection(*map(set, costs.values())):
-            parts = [*kept, *((counts[key], it[gpu]) for key, it in costs.items())]
-            units = team.floors_on(gpu)
-            more = {u: Fraction(sum(n * it.get(u, 0) for n, it in parts)) for u in units}
-            if units and not any(Limit(team, Total.CLAIMED, it).is_passed_by(more) for it in units):
+        alike = [list(some) for _, some in groupby(pods, lambda it: it.demand)]
+        costs = [(len(some), dict(self._least_charges(some[0], team))) for some in alike]
+        for gpu in (it for it in costs[0][1] if all(it in each for _, each in costs)):
+            parts, units = [*kept, *((n, it[gpu]) for n, it in costs)], team.floors_on(gpu)
+            if units and all(sum(it.get(u, 0) * n for n, it in parts) <= left[u] for u in units):
                 return True
         return False
 
@@ -184,20 +182,20 @@ class Fitter:
             there = only_on(demand, pod.kept.cards)
             if not isinstance(self._ledger.placer.place(there, node, budget), Refusal):
                 demand = there
-        if team:
-            placement = self._ledger.placer.place(demand, node, budget)
-            if refusal := self._objection(pod, team, node, placement):
-                # For the refusal to name the limit, if that is what ruled the node's cards out.
-                by_limit = refusal.cause is Cause.FILTERED_OUT and self._over_limit(pod)
-                return _refusal(by_limit.values()) if by_limit else refusal
         details |= {"priority": spec.priority, "namespace": spec.namespace, "marks": spec.marks}
-        return self._ledger.grant(
-            pod.uid, demand, node, state, budget=budget, serial=pod.serial, **details
-        )
+        details |= {"serial": pod.serial, "objection": team and partial(self._excess, pod, team)}
+        outcome = self._ledger.grant(pod.uid, demand, node, state, budget=budget, **details)
+        # For the refusal to name the limit, if that is what ruled the node's cards out.
+        is_ruled_out = isinstance(outcome, Refusal) and outcome.cause is Cause.FILTERED_OUT
+        by_limit = is_ruled_out and self._over_limit(pod)
+        return _refusal(by_limit.values()) if by_limit else outcome
 
     def untouched_grant(self, pod: PendingPod, node: str) -> Placement | None:
-        """A team's pod is always fitted again, since its max may have been lowered."""
-        if self._team(pod) or self.without_team(pod):
+        """Unless a limit has been lowered since."""
+        teams, promise = self._teams, self._ledger.get(pod.uid)
+        if promise is None or self.without_team(pod):
+            return None
+        if self._team(pod) and not teams.are_within(teams.drawn_on([promise])):
             return None
         return self._ledger.untouched_grant(pod.uid, self._beside_replicas(pod), node)
 
@@ -270,7 +268,10 @@ class Fitter:
     ) -> Refusal | None:
         if isinstance(placement, Refusal):
             return placement
-        teams, footprint = self._teams, footprint_of(node, pod.demand, peak_shares(placement))
+        return self._excess(pod, team, footprint_of(node, pod.demand, peak_shares(placement)))
+
+    def _excess(self, pod: PendingPod, team: Team, footprint: Footprint) -> Refusal | None:
+        teams = self._teams
         limit = self._passed(pod, team, teams.gpus_of(footprint), teams.charge_of(team, footprint))
         return _refusal([limit]) if limit else None
 

@@ -4,7 +4,7 @@ Invariant: `grant` never takes a card past its capacity.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
@@ -81,13 +81,14 @@ class _Account:
         # The Device lags behind a pod's end, and knows nothing of a trial.
         if inventory and (gone := inventory.pods_over_grant.difference(self.promises)):
             inventory = inventory.without_excess_of(gone)
+        gpus = inventory.gpus if inventory else ()
+        used = [shares.get(gpu.uuid, NOTHING) for gpu in gpus]
+        for card, gpu in enumerate(gpus) if shares.keys() - (it.uuid for it in gpus) else ():
+            used[card] += shares.get(minor_key(gpu.minor), NOTHING)
         return NodeState(
             name=name,
             inventory=inventory,
-            used=tuple(
-                shares.get(gpu.uuid, NOTHING) + shares.get(minor_key(gpu.minor), NOTHING)
-                for gpu in (self.inventory.gpus if self.inventory else ())
-            ),
+            used=tuple(used),
             headroom=self._headroom(),
             cpu_millis=cpu_millis,
             ram_bytes=ram_bytes,
@@ -97,6 +98,13 @@ class _Account:
             allocation_fault=next(iter(self.faults.values()), ""),
             labelled_isolation=self.labelled_isolation,
         )
+
+    def unbound_compute(self) -> int:
+        free = {it.uuid: it.core for it in self.gpus.values() if it.in_service}
+        for promise in self.promises.values():
+            for card, share in promise.footprint.shares if promise.state is State.BOUND else ():
+                free[card] = max(free.get(card, 0) - share.core, 0)
+        return sum(free.values())
 
     def _headroom(self) -> dict[str, int]:
         some = [it.footprint for it in self.promises.values() if it.footprint.memory_limit]
@@ -131,6 +139,8 @@ class Ledger:
         self.roomier: dict[str, None] = {}
         # Grows whenever one does.
         self.room_version = 0
+        # Grows whenever a promise changes, outside a trial.
+        self.version = 0
         # The pods whose promises or cards have changed. Whoever keeps sums of them removes them.
         self.touched: set[str] = set()
         # The bound pods that are terminating, or are about to be evicted.
@@ -140,6 +150,9 @@ class Ledger:
         # Of the bound pods, and of the room that is kept for lost members.
         self._by_priority = Counter[int]()
         self._stale: set[str] = set()
+        # For `unbound_compute`, with the nodes to count again.
+        self._unbound_on: dict[str, int] = {}
+        self._unbound_in_all, self._rebound = 0, set[str]()
         self._trials: list[Trial] = []
 
     def fork(self) -> "Ledger":
@@ -149,7 +162,7 @@ class Ledger:
         other._promises = self._promises.copy()
         other._by_state = {state: it.copy() for state, it in self._by_state.items()}
         other.leaving, other._by_priority = self.leaving.copy(), self._by_priority.copy()
-        other.bursts = self.bursts.copy()
+        other.bursts, other._rebound = self.bursts.copy(), set(self._accounts)
         return other
 
     @property
@@ -182,13 +195,11 @@ class Ledger:
         return self._promises.get(uid)
 
     def may_be_bound(self, uid: str) -> bool:
-        promise = self.get(uid)
-        return promise is not None and promise.state not in (State.NOMINATED, State.HELD)
+        return uid in self._promises and self._promises[uid].may_be_bound
 
     def has_room(self, uid: str) -> bool:
         """Whether the pod has any promise but a reservation, beside which it still looks."""
-        promise = self.get(uid)
-        return promise is not None and not promise.reserved
+        return uid in self._promises and not self._promises[uid].reserved
 
     def in_state(self, state: State) -> Mapping[str, Promise]:
         return self._by_state[state]
@@ -226,7 +237,7 @@ class Ledger:
     @property
     def lowest_priority(self) -> float:
         """Of the bound pods and the lost members."""
-        return min(+self._by_priority, default=inf)
+        return min(self._by_priority, default=inf)
 
     def gpu(self, node: str, card: str) -> Gpu | None:
         return self._accounts[node].gpus.get(card) if node in self._accounts else None
@@ -255,6 +266,7 @@ class Ledger:
             if inventory and (bursting := inventory.bursting_pods):
                 self.bursts[node] = bursting
             self.touched.update(account.promises)
+            self._rebound.add(node)
             self.gained_room(node)
 
     def set_allocatable(self, node: str, cpu_millis_and_ram_bytes: tuple[int, int] | None) -> None:
@@ -275,15 +287,28 @@ class Ledger:
         state: State,
         *,
         budget: SearchBudget | None = None,
+        objection: Callable[[Footprint], Refusal | None] | None = None,
         **details: Any,
     ) -> Placement | Refusal:
         """Promise slices to a pod that has no promise, if the node has room for them."""
         outcome = self.placer.place(demand, node, budget)
-        if not isinstance(outcome, Refusal):
-            footprint = footprint_of(node, demand, peak_shares(outcome))
-            self.put(uid, Promise(state=state, footprint=footprint, **details))
-            self._owned(node).last_grant = uid, demand, outcome
+        if isinstance(outcome, Refusal):
+            return outcome
+        footprint = footprint_of(node, demand, peak_shares(outcome))
+        if refusal := objection and objection(footprint):
+            return refusal
+        self.put(uid, Promise(state=state, footprint=footprint, **details))
+        self._owned(node).last_grant = uid, demand, outcome
         return outcome
+
+    def unbound_compute(self) -> int:
+        """In percent of a card: what no bound pod has. No plan without victims finds more."""
+        while self._rebound:
+            node = self._rebound.pop()
+            free = self._accounts[node].unbound_compute() if node in self._accounts else 0
+            self._unbound_in_all += free - self._unbound_on.pop(node, 0)
+            self._unbound_on |= {node: free} if free else {}
+        return self._unbound_in_all
 
     def has_room_for(self, footprint: Footprint) -> bool:
         """Whether a promise that is in the ledger can be kept, beside all the others."""
@@ -356,9 +381,10 @@ class Ledger:
     def _record(self, uid: str, old: Promise | None) -> None:
         if self._trials:
             self._trials[-1].before.setdefault(uid, old)
-        elif old:
-            new = self.get(uid)
-            if not new or (new.footprint, new.closes_node) != (old.footprint, old.closes_node):
+        elif old != (new := self.get(uid)):
+            self.version += 1
+            after = new and (new.footprint, new.closes_node)
+            if old and after != (old.footprint, old.closes_node):
                 self.gained_room(old.node)
 
     def _write(self, uid: str, promise: Promise | None) -> None:
@@ -375,7 +401,10 @@ class Ledger:
                 self._edit(promise.node).add(uid, promise)
         for each, change in ((old, -1), (promise, 1)):
             if each and each.state in (State.BOUND, State.VACATED):
+                self._rebound.add(each.node)
                 self._by_priority[each.priority] += change
+                if not self._by_priority[each.priority]:
+                    del self._by_priority[each.priority]
         if promise:
             self._promises[uid] = self._by_state[promise.state][uid] = promise
             if promise.leaves_by is not None:

@@ -36,13 +36,13 @@ class PartitionRoom:
 
     def lacking(
         self, node: str, demands: Iterable[Demand], *, placed: bool = False
-    ) -> Counter[str]:
+    ) -> dict[str, int]:
         """In thousandths, if these came too or are `placed` already."""
-        wanted = Counter[str]()
-        for demand in demands:
-            wanted.update({it: 0 if placed else count for it, count in demand.only_partitions})
+        wanted: dict[str, int] = {}
+        for resource, count in (each for it in demands for each in it.only_partitions):
+            wanted[resource] = wanted.get(resource, 0) + (0 if placed else count)
         free = self.free(node) if wanted else {}
-        return +Counter({it: 1000 * (count - free.get(it, 0)) for it, count in wanted.items()})
+        return {it: 1000 * (count - free[it]) for it, count in wanted.items() if count > free[it]}
 
     def has_room_for(self, footprint: Footprint) -> bool:
         """Whether a promise that is in the ledger can be kept, beside all the others."""

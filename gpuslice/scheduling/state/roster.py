@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import chain, filterfalse
+from itertools import chain
 
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
 from gpuslice.domain.gang_terms import Owner, lacking
@@ -138,6 +138,8 @@ class Roster:
         self._succeeded = Succeeded(self._sources)
         # How many members each owner has.
         self._owners = Counter[OwnerKey]()
+        # Grows whenever a gang's minimum, or what counts towards it, may have changed.
+        self.version = 0
 
     def fork(self, ledger: Ledger) -> "Roster":
         """The gangs themselves are shared, so read a gang's members within one step."""
@@ -233,6 +235,7 @@ class Roster:
 
     def set_succeeded(self, uid: str, membership: Membership | None) -> None:
         old = self._succeeded.set(uid, membership)
+        self.version += old != membership
         if membership:
             for gang in self._named(membership.gang):
                 gang.planned_at = -1
@@ -265,9 +268,14 @@ class Roster:
         waiting.sort(key=lambda pod: pod.rank)
         names = [members[pod.uid].name for pod in waiting]
         runs = not placed.keys().isdisjoint(gang.run.holders) or bool(placed and gang.rolls_out)
-        has = Counter(members[uid].name for uid in placed) + self._succeeded.of_this_run(
+        has = self._succeeded.of_this_run(
             gang.key, gang.stated, gang.run.cleaned_up, running=bool(placed)
         )
+        if not has and not placed and len(gang.stated) == len(minimums) == 1:
+            ((_, roles),) = minimums.values()
+            if not roles and len(waiting) >= least:  # Most gangs that wait, and ask all the time.
+                return Shortfall(gang, Counter({names[0]: least}), least, waiting, placed)
+        has += Counter(members[uid].name for uid in placed)
         outgrown = False
         if runs and (owed := self._owed(gang, least)) < least:
             outgrown = has.total() + len(waiting) < least
@@ -283,9 +291,8 @@ class Roster:
         return Shortfall(gang, needs - missing, least, waiting, placed, missing, outgrown)
 
     def placed(self, gang: Gang) -> dict[str, Promise]:
-        staying = filterfalse(self._ledger.leaving.__contains__, gang.members)
-        uids = filter(self._ledger.may_be_bound, staying)
-        return {uid: promise for uid in uids if (promise := self._ledger.get(uid))}
+        promises = zip(gang.members, map(self._ledger.get, gang.members), strict=True)
+        return {uid: it for uid, it in promises if it and it.may_be_bound and it.leaves_by is None}
 
     def beyond_minimum(self, gang: Gang, placed: Iterable[str]) -> Counter[str]:
         """How many of these members it can lose, by `Membership.name`."""
@@ -351,7 +358,7 @@ class Roster:
     def _review(self, gangs: Iterable[Gang], *, resized: bool) -> list[str]:
         sources, moved = self._sources, list[str]()
         for gang in gangs:
-            gang.planned_at = -1
+            gang.planned_at, self.version = -1, self.version + 1
             if resized:
                 gang.run.reached = len(gang.members) - len(gang.unbound)
                 gang.run.holders = dict.fromkeys(gang.run.holders, "")

@@ -36,6 +36,8 @@ class Succeeded:
         running: bool,
     ) -> Counter[str]:
         """By `Membership.name`. Pods with no controller may be left from an earlier run."""
+        if not (deleted or any(it.unit.job for it in live) or self._by_gang.keys() & key.names):
+            return Counter()
         runs = {it.run for it in live if it.run or running}
         counts = Counter[tuple[str, str]]()
         for member, count in (*self._of(key), *deleted.items()):
@@ -51,6 +53,8 @@ class Succeeded:
 
         A controller that had the whole minimum was an earlier run, as a CronJob leaves behind.
         """
+        if self._by_gang.keys().isdisjoint(key.names):
+            return 0
         runs = {it.run for it in live}
         others = Counter[str]()
         for member, count in self._of(key):

@@ -7,9 +7,10 @@ one pod, and each member beyond it as another.
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpuslice.domain.steps import Steps, batches, sorting
-from gpuslice.domain.team_quota import Unit
+from gpuslice.domain.team_quota import Amounts, Unit
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang
@@ -23,6 +24,15 @@ _Draws = Mapping[Hashable, float]
 # Amounts are floats here, since fractions would take too long. This much more still fits.
 _SLACK = 1 + 1e-9
 _PODS_PER_STEP = 500
+_NO_AMOUNTS: Amounts = {}
+
+
+class _Cost(NamedTuple):
+    # Of each of the team's mins.
+    amounts: Mapping[Unit, float]
+    # Those that apply to the pod's cards. None if the team has no min on one of them.
+    floors: set[Unit] | None
+    draws: _Draws
 
 
 @dataclass
@@ -70,9 +80,8 @@ class _Filling:
         self._team = team
         self._bound = books.ledger.in_state(State.BOUND)
         self._left = {unit: float(amount) * _SLACK for unit, amount in team.quota.min.items()}
-        self._floors: dict[str, list[Unit]] = {}
         # Alike pods share these, or the garbage collector would pause a search for long.
-        self._draws: dict[Hashable, _Draws] = {}
+        self._costs: dict[Hashable, tuple[Amounts, _Cost]] = {}
         # By its first member: a gang's minimum. By each member beyond that: that first one.
         self._together: dict[str, list[str]] = {}
         self._follows: dict[str, str] = {}
@@ -85,7 +94,9 @@ class _Filling:
             yield
             for uid in filter(self._is_staying, some):
                 if (gang := self._books.roster.gang_of(uid)) is None:
-                    levels.setdefault(self._level([uid]), {})[uid] = self._age(uid)
+                    promise = self._bound[uid]
+                    level = self._books.teams.protects(promise), promise.priority
+                    levels.setdefault(level, {})[uid] = promise.started, promise.serial
                 elif gang not in gangs:
                     gangs.add(gang)
                     for level, first, age in self._parts_of(gang):
@@ -94,32 +105,34 @@ class _Filling:
 
     def add(self, level: Level, first: str) -> None:
         standing, uids = self.standing, self._together.get(first, [first])
-        floors = {uid: self._floors_of(self._bound[uid]) for uid in uids}
-        charges = {
-            uid: self._team.charges[uid].amounts for uid in uids if uid in self._team.charges
-        }
-        total = dict.fromkeys(self._left, 0.0)
-        for charge in charges.values():
-            for unit in total.keys() & charge.keys():
-                total[unit] += float(charge[unit])
+        costs, left = [self._cost_of(uid, level) for uid in uids], self._left.copy()
+        for unit, amount in (each for it in costs for each in it.amounts.items()):
+            left[unit] -= amount
         fits = first not in self._follows or self._follows[first] in standing.inside
         fits = fits and all(
-            units is not None and all(total[it] <= self._left[it] for it in units)
-            for units in floors.values()
+            it.floors is not None and all(left[unit] >= 0 for unit in it.floors) for it in costs
         )
         sums = standing.guaranteed if fits else standing.borrowed
-        for uid in uids:
-            cost = tuple((it, float(charges.get(uid, {}).get(it, 0))) for it in floors[uid] or ())
-            if (level, cost) not in self._draws:
-                self._draws[level, cost] = {(self._team, level, it): n for it, n in cost}
-            standing.level_of[uid], standing.draws_of[uid] = level, self._draws[level, cost]
-            for unit, amount in cost:
-                sums[level, unit] = sums.get((level, unit), 0.0) + amount
+        for uid, cost in zip(uids, costs, strict=True):
+            standing.level_of[uid], standing.draws_of[uid] = level, cost.draws
+            for unit in cost.floors or ():
+                sums[level, unit] = sums.get((level, unit), 0.0) + cost.amounts[unit]
         if fits:
             standing.inside.update(uids)
-            self._left = {unit: left - total[unit] for unit, left in self._left.items()}
+            self._left = left
         else:
             self.borrowing.add(level)
+
+    def _cost_of(self, uid: str, level: Level) -> _Cost:
+        charge = self._team.charges.get(uid)
+        charged = charge.amounts if charge else _NO_AMOUNTS
+        # Alike slices of alike cards are charged the same object.
+        if (key := (level, id(charged))) not in self._costs:
+            floors = self._floors_of(self._bound[uid])
+            amounts = {unit: float(charged.get(unit, 0)) for unit in self._left}
+            draws: _Draws = {(self._team, level, unit): amounts[unit] for unit in floors or ()}
+            self._costs[key] = charged, _Cost(amounts, floors, draws)
+        return self._costs[key][1]
 
     def _is_staying(self, uid: str) -> bool:
         return Total.STAYING in self._team.charges[uid].totals
@@ -152,14 +165,11 @@ class _Filling:
         return min(levels, default=(False, 0))
 
     def _floors_of(self, promise: Promise) -> set[Unit] | None:
-        """None if the team has no min on one of the pod's cards."""
         units = set[Unit]()
         for gpu in self._books.teams.gpus_of(promise.footprint) if self._left else ():
-            if gpu.model not in self._floors:
-                self._floors[gpu.model] = self._team.floors_on(gpu)
-            if not self._floors[gpu.model]:
+            if not (floors := self._team.floors_on(gpu)):
                 return None
-            units.update(self._floors[gpu.model])
+            units.update(floors)
         return units if self._left else None
 
 

@@ -13,6 +13,7 @@ from gpuslice.domain.team_quota import CARDS, Amounts, TeamQuota, Unit
 
 # No namespace or quota can have this name.
 THE_REST = TeamQuota(name="(no quota)", namespaces=(), min={}, max={}, resources={})
+_ZERO = Fraction()
 
 
 class Total(IntEnum):
@@ -96,7 +97,7 @@ class Team:
             sums[unit] = sums.get(unit, 0) + amount
 
     def used(self, total: Total, unit: Unit) -> Fraction:
-        return self.sums[total].get(unit) or Fraction()
+        return self.sums[total].get(unit) or _ZERO
 
     def fullness(self, total: Total, gpus: Iterable[Gpu]) -> Fraction | float:
         """Its use as a part of its min on these cards."""
@@ -120,7 +121,7 @@ class Team:
         """Each max, and its min on these cards for each sum that has to stay inside that."""
         accounts = self.accounts(users)
         limits = [Limit(it, Total.PROMISED, unit) for it in accounts for unit in it.quota.max]
-        for gpu, total in product(gpus, inside_min):
+        for gpu, total in product({it.model: it for it in gpus}.values(), inside_min):
             floors = [Limit(self, total, unit) for unit in self.floors_on(gpu)]
             limits += floors or [Limit(self, total, None)]
         return limits

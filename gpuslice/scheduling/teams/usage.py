@@ -94,7 +94,7 @@ class Teams:
 
     def of(self, pod: Pod) -> Team | None:
         """Ask again after any change."""
-        if team := self._team_of(pod):
+        if (team := self._team_of(pod)) and self._ledger.touched:
             self.refresh()
         return team
 
@@ -154,6 +154,13 @@ class Teams:
     def cards_in(self, footprint: Footprint) -> float:
         """In percent of a card."""
         return float(self._charge([CARDS], footprint).get(CARDS, 0))
+
+    def cards_of(self, uid: str, promise: Promise) -> float:
+        """The same of a pod in the ledger, which is quicker if it has been charged."""
+        name = None if uid in self._ledger.touched else self._charged_to.get(uid)
+        if name is None:
+            return self.cards_in(promise.footprint)
+        return float(self._by_name[name].charges[uid].amounts.get(CARDS, 0))
 
     def has_cards(self, footprint: Footprint) -> bool:
         """Whether it has anything that quotas count."""
