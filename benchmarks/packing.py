@@ -4,11 +4,13 @@ import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, NamedTuple
 
 import typer
 from msgspec.structs import replace
 
+from benchmarks.made_up import MADE_UP, made_up_trace
 from benchmarks.measure import Targets, openb
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.text import printable
@@ -43,6 +45,8 @@ OTHER_CASES = (
 )
 # Traces with nodes of their own. The fewer pods a cluster holds, the more turnovers it needs.
 CLUSTER_TURNOVERS = {"itp": 10.0, "paimix": 2.0}
+# On the made-up clusters, however many turnovers that is.
+ARRIVALS = 6_000
 TURNOVERS = 3.0
 # With departures, in points behind the better of FGD and best-fit.
 MAX_LAG = 0.1
@@ -60,7 +64,7 @@ def main(
     jobs: int = 1,
     plots: Annotated[Path | None, typer.Option(help="A directory for each case's plot.")] = None,
 ) -> None:
-    cases = {name: _trace(traces, name) for name in case or (*GOALS, *OTHER_CASES)}
+    cases = {name: _trace(traces, name) for name in case or (*GOALS, *OTHER_CASES, *MADE_UP[:-1])}
     targets = Targets()
     with ProcessPoolExecutor(jobs) as pool:
         runs = {
@@ -71,7 +75,7 @@ def main(
                     policy,
                     load=1.0,
                     seeds=range(seed, seed + seeds),
-                    turnovers=_turnovers(name),
+                    turnovers=_turnovers(name, trace),
                 )
                 for policy in POLICIES
             ]
@@ -85,7 +89,9 @@ def main(
     targets.finish()
 
 
-def _turnovers(case: str) -> float:
+def _turnovers(case: str, trace: Trace) -> float:
+    if case in MADE_UP:
+        return ARRIVALS * fmean(pod.volume for pod in trace.pods) / (100 * trace.gpus)
     if not case.endswith("departures"):
         return 0.0
     return CLUSTER_TURNOVERS.get(case.removesuffix("-departures"), TURNOVERS)
@@ -93,6 +99,8 @@ def _turnovers(case: str) -> float:
 
 def _trace(directory: Path, case: str) -> Trace:
     case = case.removesuffix("-departures")
+    if case in MADE_UP:
+        return made_up_trace(case)
     if case == "synthetic":
         return synthetic_trace()
     if case in CLUSTER_TURNOVERS:

@@ -20,6 +20,8 @@ class NodeState(Struct, frozen=True, kw_only=True):
     ram_bytes: int = 0
     used_cpu_millis: int = 0
     used_ram_bytes: int = 0
+    # How many pods have slices.
+    occupants: int = 0
     # Why the node's Device, or some pod's allocation, cannot be read. Either closes the node,
     # since any of its cards may then be in use.
     device_fault: str = ""

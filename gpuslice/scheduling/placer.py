@@ -1,9 +1,10 @@
 """Which nodes a demand fits, and which of them packs it best."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
 from functools import partial
-from typing import Self
+from itertools import compress
+from typing import NamedTuple, Self
 
 import numpy as np
 from cachetools import LRUCache
@@ -24,6 +25,7 @@ from gpuslice.scheduling.packing.levels import (
     Floats,
     Ints,
 )
+from gpuslice.scheduling.packing.recall import Recall
 from gpuslice.scheduling.packing.replicas import has_replicas
 from gpuslice.scheduling.packing.survey import FailedSearches, Survey
 from gpuslice.scheduling.packing.table import NodeTable
@@ -36,6 +38,12 @@ _SAME_COST = 1e-9
 _SHAPES_REMEMBERED = 64
 
 
+class _Listed(NamedTuple):
+    names: Collection[str]
+    layout: int
+    columns: Ints
+
+
 class Placer:
     def __init__(
         self, node_policy: Policy = Policy.TIGHT, card_policy: Policy = Policy.TIGHT
@@ -44,16 +52,19 @@ class Placer:
         self._card_policy = card_policy
         self._table = NodeTable()
         self._tight = Tight(self._table)
+        self._recall = Recall(self._table)
         self._last_survey: Survey | None = None
-        # What the last filter passed, with the table's layout then and the nodes' columns.
-        self._last_passed: tuple[int, list[str], Ints] | None = None
+        # The nodes of our last answer, with the table's layout then and their columns.
+        self._last_listed: tuple[int, list[str], Ints] | None = None
+        self._last_hosts: _Listed | None = None
         self._failed_searches: FailedSearches = LRUCache(_SHAPES_REMEMBERED)
 
     def fork(self) -> Self:
         other = copy(self)
         other._table = self._table.fork()
         other._tight = self._tight.fork(other._table)
-        other._last_survey = other._last_passed = None
+        other._recall = Recall(other._table)
+        other._last_survey = other._last_listed = other._last_hosts = None
         other._failed_searches = LRUCache(_SHAPES_REMEMBERED)
         return other
 
@@ -109,16 +120,16 @@ class Placer:
         if not demand.containers:
             return list(names), {}
         survey = self._survey(demand)
-        columns = self._table.columns(names)
+        columns = self._columns_of(names)
         verdicts = survey.verdicts(columns, budget or SearchBudget())
-        listed = np.fromiter(names, object, len(names))
-        by_verdict = {
-            verdict: listed.compress(verdicts == verdict).tolist()
+        fits = verdicts == 0
+        fitting = list(compress(names, fits.tobytes()))
+        self._last_listed = self._table.layout_version, [*fitting], columns.compress(fits)
+        others, verdicts = list(compress(names, (~fits).tobytes())), verdicts.compress(~fits)
+        return fitting, {
+            survey.refusal(verdict): list(compress(others, (verdicts == verdict).tobytes()))
             for verdict in np.flatnonzero(np.bincount(verdicts)).tolist()
         }
-        fitting = by_verdict.pop(0, [])
-        self._last_passed = self._table.layout_version, fitting.copy(), columns[verdicts == 0]
-        return fitting, {survey.refusal(each): nodes for each, nodes in by_verdict.items()}
 
     def score(
         self, demand: Demand, names: Sequence[str], budget: SearchBudget | None = None
@@ -128,19 +139,29 @@ class Placer:
         kube-scheduler breaks ties at random, and the hold must be on the node that it picks.
         """
         survey = self._survey(demand)
-        columns = self._columns_to_score(names)
+        columns = self._columns_of(names)
         fitting = np.flatnonzero(survey.verdicts(columns, budget or SearchBudget()) == 0)
         scores = np.zeros(len(names), np.int64)
         if fitting.size:
-            columns = columns.take(fitting)
-            excess = self._node_costs(survey, columns)
-            excess -= excess.min()
+            excess, best = self._ranked(survey, columns.take(fitting))
             span = max(excess.max(), 100 * _SAME_COST)
             scores[fitting] = np.rint((MAX_SCORE - 1) * (1 - excess / span))
-            tied = np.flatnonzero(excess <= _SAME_COST)
-            scores[fitting[tied[self._table.columns.first_by_name(columns[tied])]]] = MAX_SCORE
+            scores[fitting[best]] = MAX_SCORE
         listed: list[int] = scores.tolist()
         return listed
+
+    def hosting(self, demand: Demand, names: Collection[str]) -> list[str]:
+        """Those with the CPU and RAM for it. It is quick for the same `names` as last time."""
+        table = self._table
+        known = self._last_hosts
+        if not (known and known.names is names and known.layout == table.layout_version):
+            known = _Listed(names, table.layout_version, table.columns(list(names)))
+            self._last_hosts = known
+        cpu, ram = table.host_free.take(known.columns, axis=1)
+        has_room = (cpu >= demand.cpu_millis) & (ram >= demand.ram_bytes)
+        hosts = list(compress(names, has_room.tobytes()))
+        self._last_listed = table.layout_version, [*hosts], known.columns.compress(has_room)
+        return hosts
 
     def copies(self, demand: Demand, names: Sequence[str]) -> list[int]:
         """At most how many such pods each node has room for."""
@@ -149,7 +170,18 @@ class Placer:
 
     def best(self, demand: Demand, fitting: Sequence[str]) -> str:
         """Of nodes that have just passed `filter`."""
-        return fitting[self.score(demand, fitting).index(MAX_SCORE) if len(fitting) > 1 else 0]
+        if len(fitting) == 1:
+            return fitting[0]
+        survey, columns = self._survey(demand), self._columns_of(fitting)
+        places = np.flatnonzero(survey.verdicts(columns, SearchBudget()) == 0)
+        return fitting[int(places[self._ranked(survey, columns.take(places))[1]])]
+
+    def _ranked(self, survey: Survey, columns: Ints) -> tuple[Floats, int]:
+        """How much more each of these nodes costs than the best, and the place of that."""
+        excess = self._node_costs(survey, columns)
+        excess -= excess.min()
+        tied = np.flatnonzero(excess <= _SAME_COST)
+        return excess, int(tied[self._table.columns.first_by_name(columns[tied])])
 
     def _card_cost_on(self, demand: Demand, name: str) -> CardCost:
         node, cost = self.node(name), self._cost_beside_replicas(demand, name)
@@ -172,10 +204,10 @@ class Placer:
 
         return cost
 
-    def _columns_to_score(self, names: Sequence[str]) -> Ints:
+    def _columns_of(self, names: Sequence[str]) -> Ints:
         # Comparing the names is several times quicker than looking each up again.
-        if self._last_passed and self._last_passed[:2] == (self._table.layout_version, names):
-            return self._last_passed[2]
+        if self._last_listed and self._last_listed[:2] == (self._table.layout_version, names):
+            return self._last_listed[2]
         return self._table.columns(names)
 
     def _survey(self, demand: Demand) -> Survey:
@@ -183,11 +215,20 @@ class Placer:
         last, prices = self._last_survey, partial(self.card_cost, demand)
         if last and (last.version, last.demand) == (self._table.version, demand):
             return last
-        self._last_survey = Survey(self._table, demand, prices, self._failed_searches)
+        self._last_survey = Survey(self._table, self._recall, demand, prices, self._failed_searches)
         return self._last_survey
 
     def _node_costs(self, survey: Survey, columns: Ints) -> Floats:
         """The cost of each node, all of which fit. The lowest wins."""
+        demand = survey.demand
+        # These costs depend on the other nodes too.
+        is_relative = has_replicas(demand) or demand.memory_limit or self._table.headroom.any()
+        if is_relative or (demand.node_policy or self._node_policy) is not Policy.TIGHT:
+            return self._work_out_costs(survey, columns)
+        work_out = partial(self._work_out_costs, survey)
+        return self._recall.costs(demand, self._tight.card_prices(), columns, work_out)
+
+    def _work_out_costs(self, survey: Survey, columns: Ints) -> Floats:
         demand, table = survey.demand, self._table
         before, after, surcharge, contention = self._card_choice(survey, columns)
         policy = demand.node_policy or self._node_policy

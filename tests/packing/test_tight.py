@@ -123,10 +123,29 @@ WHOLE_CARDS = [pod(cores=0)] * 12 + [pod(count=count, cores=0) for count in (2, 
 def test_a_pod_of_whole_cards_takes_the_node_with_the_fewest_that_suffice(count: int) -> None:
     # Names sort against the expected order, so that no tie can pass.
     nodes = [node(f"n{8 - idle}", [0] * idle + [100] * (8 - idle)) for idle in range(count, 9)]
-    placer = placer_of(*nodes, seen=WHOLE_CARDS * 10)
+    placer = placer_of(*nodes, seen=WHOLE_CARDS)
     names = [each.name for each in nodes]
     for first in range(len(names)):
         assert winner(placer, pod(count=count, cores=0), *names[first:]) == names[first]
+
+
+@pytest.mark.parametrize(("rounds", "taken"), [(1, "four"), (100, "five")], ids=["fills", "turns"])
+def test_where_pods_leave_a_small_pod_takes_the_card_beside_the_seats(rounds, taken) -> None:
+    nodes = node("four", [0] * 4 + [100] * 4), node("five", [0] * 5 + [100] * 3)
+    placer = placer_of(*nodes, seen=[pod(cores=0), pod(count=4, cores=0)] * rounds)
+    assert winner(placer, pod(cores=0), "four", "five") == taken
+
+
+@pytest.mark.parametrize(
+    ("cores", "rounds", "taken"),
+    [(0, 100, "b"), (0, 1, "a"), (30, 100, "a")],
+    ids=["pods leave", "it fills", "short of CPU"],
+)
+def test_where_pods_leave_the_node_that_fewer_hold_is_left_to_drain(cores, rounds, taken) -> None:
+    used = [100] * 4 + [0] * 4
+    nodes = replace(node("a", used), occupants=1), replace(node("b", used), occupants=4)
+    placer = placer_of(*nodes, seen=[pod(cores=cores), pod(count=8, cores=0)] * rounds)
+    assert winner(placer, pod(cores=0), "a", "b") == taken
 
 
 def test_a_small_pod_leaves_a_node_that_is_one_card_short_of_a_large_pod() -> None:

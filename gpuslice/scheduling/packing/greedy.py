@@ -29,8 +29,8 @@ def try_alone(
 ) -> tuple[Ints, Ints]:
     """The rows of one container's cards, and their levels after it, on nodes that it fits."""
     fits = screening.fits.take(columns, axis=1)
-    row, at = np.nonzero(fits)
-    cards = row * len(table.gate) + columns.take(at)
+    places = np.flatnonzero(fits)
+    cards = (np.arange(len(fits))[:, None] * len(table.gate) + columns).take(places)
     kinds = table.kind.take(cards)
     left = [
         free.take(cards) - of_cards(kinds, amounts)
@@ -38,10 +38,10 @@ def try_alone(
     ]
     levels = _levels(left, [capacity.take(cards) for capacity in table.capacity])
     cost, after = np.full(fits.shape, _BARRED), np.empty(fits.shape, np.int64)
-    cost[fits] = prices.after.take(levels) - prices.before.take(table.level.take(cards))
-    after[fits] = levels
+    cost.put(places, prices.after.take(levels) - prices.before.take(table.level.take(cards)))
+    after.put(places, levels)
     chosen = _cheapest(cost if surcharges is None else cost + surcharges, screening.count)
-    return chosen, after[chosen, np.arange(len(columns))]
+    return chosen, after.take(chosen * len(columns) + np.arange(len(columns)))
 
 
 class GreedyFit:
@@ -155,6 +155,8 @@ def _cost(prices: CardPrices, before: Ints, after: Ints, fits: Mask | bool) -> F
 
 def _cheapest(cost: Floats, count: int) -> Ints:
     if count == 1:
-        first: Ints = cost.argmin(axis=0, keepdims=True)
+        # Several times quicker than argmin, which goes down each column in turn.
+        from_the_end = np.arange(len(cost), 0, -1, np.int8)[:, None] * (cost == cost.min(axis=0))
+        first: Ints = len(cost) - from_the_end.max(axis=0, keepdims=True).astype(np.int64)
         return first
     return cost.argsort(axis=0, kind="stable")[:count]

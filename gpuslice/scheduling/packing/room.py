@@ -1,7 +1,8 @@
 """What a node's idle cards are worth to the pods that need several at once.
 
-No idle card is worth less than the one before it, so small pods take the exact fit and leave the
-emptier nodes to drain. Any dip in that order sends them to the nodes that were about to be free.
+While a cluster fills, no idle card is worth less than the one before it, so small pods take the
+exact fit and leave the emptier nodes alone. Once pods come and go, what counts is how many large
+pods a node has seats for, so a small pod takes the card that is left over beside those seats.
 """
 
 from copy import copy
@@ -16,8 +17,11 @@ ROOM_WEIGHT = 0.21
 # More of it where pods leave, since room that is kept then serves one large pod after another.
 DEPARTURE_WEIGHT = 0.6
 SAFETY_DEVIATIONS = 1.5
+# Each of these is for a cluster that fills, and for one whose pods have all been replaced.
 # Each card that a node lacks for a pod leaves it this part of its worth, since pods leave.
-ONE_CARD_SHORT = 0.3
+ONE_CARD_SHORT = 0.3, 0.5
+# What each card beyond the first seat adds, and each further seat.
+ONE_CARD_MORE, ONE_SEAT_MORE = (0.7, 0.1), (0.0, 1.0)
 _MAX_SHAPES = 16
 
 
@@ -34,15 +38,18 @@ class Room:
         at_most = self._cards_for(table.serving_cards, table.host_limit())
         self._suits: Mask = at_most >= cards
         beyond = np.arange(len(table.level) + 1) - cards
+        short, card, seat = (
+            np.interp(departed, (0, 1), it) for it in (ONE_CARD_SHORT, ONE_CARD_MORE, ONE_SEAT_MORE)
+        )
         self._worth_by_cards = np.where(
-            beyond < 0, ONE_CARD_SHORT ** np.abs(beyond), 1 + beyond * (1 - ONE_CARD_SHORT)
+            beyond < 0, short ** np.abs(beyond), 1 + card * beyond + seat * (beyond // cards)
         )
         self._row_starts = np.arange(len(cards))[:, None] * beyond.shape[1]
         self.reprice()
 
     def fork(self, table: NodeTable) -> "Room":
         other = copy(self)
-        other._table, other._worth = table, self._worth.copy()
+        other._table = table
         return other
 
     def reprice(self) -> None:
@@ -55,18 +62,18 @@ class Room:
         self._short: Mask = wanted > (seats - 1) * self._cards
         prices = self._weight * wanted / np.maximum(seats, 1)
         self._priced = prices[:, None] * self._worth_by_cards
-        self._worth = self._worth_of(offered, self._suits)
-        self._version = table.version
 
     def costs(self, columns: Ints, idle_after: Ints, host_after: Ints) -> Floats:
         """The worth that each node loses if it is left with these idle cards, CPU and RAM."""
-        self._catch_up()
-        costs = np.zeros(len(columns))
-        some = np.flatnonzero(self._table.idle_cards.take(columns))
+        table, costs = self._table, np.zeros(len(columns))
+        some = np.flatnonzero(table.idle_cards.take(columns))
         columns = columns.take(some)
-        offered = self._cards_for(idle_after.take(some), host_after.take(some, axis=1))
-        after = self._worth_of(offered, self._suits.take(columns, axis=1))
-        costs[some] = self._worth.take(columns) - after
+        # Before and after, in one call.
+        idle = np.concatenate([table.idle_cards.take(columns), idle_after.take(some)])
+        host = np.hstack([table.host_free.take(columns, axis=1), host_after.take(some, axis=1)])
+        suits = self._suits.take(np.concatenate([columns, columns]), axis=1)
+        worth = self._worth_of(self._cards_for(idle, host), suits)
+        costs[some] = worth[: len(some)] - worth[len(some) :]
         return costs
 
     def needs_every_card(self, columns: Ints) -> Mask:
@@ -76,14 +83,6 @@ class Room:
         exact = (offered == idle) & (offered % self._cards[self._short, None] == 0)
         needed: Mask = np.logical_or.reduce(exact)
         return needed
-
-    def _catch_up(self) -> None:
-        table = self._table
-        if self._version != table.version:
-            changed = np.flatnonzero(table.changed_at > self._version)
-            offered = self._cards_for(table.idle_cards[changed], table.host_free[:, changed])
-            self._worth[changed] = self._worth_of(offered, self._suits[:, changed])
-            self._version = table.version
 
     def _cards_for(self, idle: Ints, host: Ints, shapes: Mask | slice = slice(None)) -> Ints:
         """How many idle cards have the CPU and RAM that each shape asks for with a card."""

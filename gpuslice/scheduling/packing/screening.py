@@ -17,6 +17,7 @@ from gpuslice.scheduling.packing.table import NodeTable
 # report, and a card that passes them all has the largest number.
 FITS = 127
 Causes = NDArray[np.int8]
+_ALL = slice(None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,13 @@ class Screening:
     causes: Causes
 
 
-def screen(table: NodeTable, request: GpuRequest, cards: CardFilter, refused: Mask) -> Screening:
+def screen(
+    table: NodeTable,
+    request: GpuRequest,
+    cards: CardFilter,
+    refused: Mask,
+    columns: Ints | slice = _ALL,
+) -> Screening:
     """`refused` marks the cards that the pod rules out by UUID or label."""
     by_kind = [(0, 0, 0, Cause.TOO_FEW_GPUS.value, Cause.TOO_FEW_GPUS.value)]
     for gpu in filter(None, table.kinds):
@@ -45,20 +52,21 @@ def screen(table: NodeTable, request: GpuRequest, cards: CardFilter, refused: Ma
         by_kind.append((share.core, share.memory_bytes, share.slots, if_fitting, if_small))
     kinds = np.array(by_kind).T
 
-    obstacles = kinds[3].astype(np.int8).take(table.kind)
-    core, memory, slots = (of_cards(table.kind, amounts) for amounts in kinds[:3])
+    kind, free, capacity = (it[..., columns] for it in (table.kind, table.free, table.capacity))
+    obstacles = kinds[3].astype(np.int8).take(kind)
+    core, memory, slots = (of_cards(kind, amounts) for amounts in kinds[:3])
     for cause, applies in (
-        (Cause.MEMORY, memory > table.ungranted_memory),
-        (Cause.UNMANAGED, memory > table.free[1]),
-        (Cause.CORE, core > table.free[0]),
-        (Cause.SLOTS, slots > table.free[2]),
+        (Cause.MEMORY, memory > table.ungranted_memory[:, columns]),
+        (Cause.UNMANAGED, memory > free[1]),
+        (Cause.CORE, core > free[0]),
+        (Cause.SLOTS, slots > free[2]),
     ):
         obstacles = np.minimum(obstacles, _where(applies, cause))
-    small = (core > table.capacity[0]) | (memory > table.capacity[1])
+    small = (core > capacity[0]) | (memory > capacity[1])
     if small.any():
-        obstacles = np.where(small, kinds[4].astype(np.int8).take(table.kind), obstacles)
+        obstacles = np.where(small, kinds[4].astype(np.int8).take(kind), obstacles)
     if refused.size:
-        obstacles = np.minimum(obstacles, _where(refused, Cause.FILTERED_OUT))
+        obstacles = np.minimum(obstacles, _where(refused[:, columns], Cause.FILTERED_OUT))
     return Screening(
         request.count, kinds[:3], obstacles == FITS, _nth_best(obstacles, request.count)
     )

@@ -15,7 +15,8 @@ from gpuslice.domain.refusal import Cause, Refusal
 from gpuslice.domain.request import GpuRequest
 from gpuslice.scheduling.packing.greedy import GreedyFit, try_alone
 from gpuslice.scheduling.packing.levels import CardPrices, Ints, level_of
-from gpuslice.scheduling.packing.screening import FITS, Screening, refused_cards, screen
+from gpuslice.scheduling.packing.recall import Recall
+from gpuslice.scheduling.packing.screening import FITS, Screening
 from gpuslice.scheduling.packing.table import NodeTable
 
 # A verdict is 0 for a node that fits. Else it is a cause, plus this much for each container up to
@@ -36,6 +37,7 @@ class Survey:
     def __init__(
         self,
         table: NodeTable,
+        recall: Recall,
         demand: Demand,
         prices: Callable[[], CardPrices],
         failed: FailedSearches,
@@ -43,7 +45,7 @@ class Survey:
         self.demand = demand
         self._prices = prices
         self.version = table.version
-        self._table = table
+        self._table, self._recall = table, recall
         self.screenings: list[Screening] = []
         self._verdicts = np.zeros(len(table.gate), np.int64)
         self._alone = not demand.containers or (len(demand.containers) == 1 and not demand.scope)
@@ -99,14 +101,13 @@ class Survey:
 
     def _screen(self) -> None:
         table, demand = self._table, self.demand
-        refused = refused_cards(table, demand.cards)
         by_request: dict[GpuRequest, Screening] = {}
         gates = [closed(gate, demand) for gate in table.gates]
         self._verdicts = np.array([cause.value if cause else 0 for cause in gates]).take(table.gate)
         for number, container in enumerate(demand.containers, 1):
             request = container.request
             if request not in by_request:
-                by_request[request] = screen(table, request, demand.cards, refused)
+                by_request[request] = self._recall.screening(request, demand.cards)
                 causes = by_request[request].causes.astype(np.int64)
                 blamed = (self._verdicts == 0) & (causes != FITS)
                 self._verdicts += blamed * (causes + number * _PER_CONTAINER)

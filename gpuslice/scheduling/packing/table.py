@@ -23,7 +23,7 @@ WHOLE_CARD = GpuRequest(core=100, memory_ratio=100)
 PLENTY = 1 << 52
 
 _CARD_FIELDS = 13
-_NODE_FIELDS = 9
+_NODE_FIELDS = 10
 _SPARE_KINDS = 256
 
 
@@ -84,6 +84,7 @@ class NodeTable:
         self.serving_cards: Ints = self._hosts[6]
         self.wired: Ints = self._hosts[7]  # Whether the node's topology is known.
         self.changed_at: Ints = self._hosts[8]
+        self.occupants: Ints = self._hosts[9]
 
     def host_limit(self) -> Ints:
         """The free CPU and RAM that each node would have with no pods."""
@@ -157,7 +158,7 @@ class NodeTable:
         self.host_free[1, column] = host_free(node.ram_bytes, node.used_ram_bytes)
         self.gate[column] = self.gates.setdefault(gate_of(node), len(self.gates))
         self.idle_cards[column] = self.level[:, column].tolist().count(IDLE)
-        self.changed_at[column] = self.version
+        self.changed_at[column], self.occupants[column] = self.version, node.occupants
 
     def _write_layout(self, column: int, node: NodeState) -> None:
         self.layout_version += 1

@@ -30,11 +30,16 @@ KEEP_ALIVE_WEIGHT = 0.2
 KEEP_ALIVE_GPUS = 1.5
 # Keep-alive has its full weight once the workload would strand this part of an empty cluster.
 _HOST_BOUND = 0.03
+# Where cards run out before CPU and RAM do, a node that few pods hold is the likeliest to come
+# free. So a node costs this much for each GPU that it has left, and less the more pods it has.
+EMPTINESS_WEIGHT, COMPANY_WEIGHT = 0.04, 0.03
+# Crowding then counts less by this part, since it would send shares to emptier nodes.
+_LESS_CROWDING = 0.25
 # Decides between equal costs, as when nothing is learned yet, in favour of the fuller card.
 _TIE_BREAK = 1e-5
 _RELEARN_EVERY = 1_024
 # Prices follow the cluster once this part of its nodes may have changed.
-_REPRICE_AFTER = 1 / 64
+_REPRICE_AFTER = 1 / 32
 
 _NO_CARD = Gpu(uuid="", minor=0, memory_bytes=0)
 
@@ -46,7 +51,7 @@ class Tight:
         self._layout_version = -1
         self._scale: tuple[Gpu, int, tuple[int, ...]] | None = None
         self._relearn_at = 0
-        self._reprice_at = 0.0
+        self._reprice_at = 0
 
     def fork(self, table: NodeTable) -> "Tight":
         """For a copy of the table. It keeps what has been learned, and learns no more."""
@@ -76,7 +81,9 @@ class Tight:
         cost += used_up * self._scarcity.model_prices.take(columns)
         opened = ((before == IDLE) & (after != IDLE)).sum(axis=0)
         cost += self._room.costs(columns, table.idle_cards.take(columns) - opened, host_after)
-        cost += _TIE_BREAK * usable
+        cost += (_TIE_BREAK + EMPTINESS_WEIGHT * self._draining) * usable
+        if self._draining and demand.containers:
+            cost -= COMPANY_WEIGHT * self._draining * np.log1p(table.occupants.take(columns))
         return cost
 
     def replica_surcharges(self, demand: Demand, columns: Ints) -> Floats:
@@ -116,14 +123,17 @@ class Tight:
                 self._relearn_at = seen + max(1, min(seen, _RELEARN_EVERY))
             self._scarcity = Scarcity(self._sample, table)
             self._room = Room(self._sample, table, self._departed)
-            self._keep_alive = self._keep_alive_weight()
+            host_bound = self._host_bound()
+            # Cards kept back on many nodes help where CPU or RAM runs short, and no pod frees any.
+            self._keep_alive = KEEP_ALIVE_WEIGHT * host_bound * (1 - self._departed)
+            self._draining = (1 - host_bound) * self._departed
         elif table.version >= self._reprice_at:
             self._scarcity.reprice(table)
             self._room.reprice()
         else:
             return
         self._reprice_cards()
-        self._reprice_at = table.version + max(1, len(table.nodes) * _REPRICE_AFTER)
+        self._reprice_at = table.version + max(1, int(len(table.nodes) * _REPRICE_AFTER))
 
     def _relearn(self, card: Gpu, most_gpus: int, largest_host: tuple[int, ...]) -> None:
         self._sample = self.workload.sample(card)
@@ -144,16 +154,17 @@ class Tight:
         seen = float(volume.sum()) * self.workload.seen / max(len(volume), 1)
         return max(0.0, 1 - int(self._table.serving_cards.sum()) / seen) if seen else 0.0
 
-    def _keep_alive_weight(self) -> float:
-        """Cards kept back on many nodes help where CPU or RAM runs short, and no pod frees any."""
+    def _host_bound(self) -> float:
+        """From 0 where CPU and RAM are plentiful, to 1 where they run out before the cards do."""
         cards = self._table.serving_cards.astype(np.float64)
         stranded = self._stranding(cards, self._table.host_limit()).sum() / max(cards.sum(), 1)
-        return KEEP_ALIVE_WEIGHT * min(float(stranded) / _HOST_BOUND, 1.0) * (1 - self._departed)
+        return min(float(stranded) / _HOST_BOUND, 1.0)
 
     def _reprice_cards(self) -> None:
         crowd = self._table.crowd[:IDLE]
         levels = np.flatnonzero(crowd != 0)
-        crowding = CROWDING_WEIGHT * self._usable[levels] * np.log1p(crowd[levels])
+        weight = CROWDING_WEIGHT * (1 - _LESS_CROWDING * self._draining)
+        crowding = weight * self._usable[levels] * np.log1p(crowd[levels])
         self._burden, after = self._waste.copy(), self._waste_and_ties.copy()
         self._burden[levels] += crowding
         after[levels] += crowding

@@ -94,6 +94,7 @@ class _Account:
             ram_bytes=ram_bytes,
             used_cpu_millis=self.cpu_millis,
             used_ram_bytes=self.ram_bytes,
+            occupants=self.occupants,
             device_fault=self.device_fault,
             allocation_fault=next(iter(self.faults.values()), ""),
             labelled_isolation=self.labelled_isolation,
