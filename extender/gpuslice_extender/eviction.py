@@ -143,15 +143,12 @@ class Executor:
             evicted.add(pod.metadata.uid)
             metrics.EVICTED_PODS[reasons[pod.metadata.uid]].inc()
 
-        # Those under a budget go first, since someone else may yet use that up.
-        victims = sorted(plan.victims, key=lambda it: it.uid not in found.budgets)
-        causes = [
-            (found.victims[it.uid], _cause(found, it)) for it in victims if it.uid in found.victims
-        ]
+        victims = (it for it in plan.victims if it.uid in found.victims)
+        causes = [(found.victims[it.uid], _cause(found, it)) for it in victims]
         try:
             # Before anybody goes, so that the next leader knows whom the room is for.
             await asyncio.gather(*(self.kept_room.write(it.node) for it in kept))
-            await self.evictor.evict(causes, on_evicted)
+            await self.evictor.evict(causes, on_evicted, reasons.keys() - found.budgets)
         except KubeError as error:
             self._room.failed(plan, evicted)
             if not (plan.claimant and plan.remedy is Remedy.RELEASE):

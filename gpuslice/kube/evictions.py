@@ -8,10 +8,12 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
+from operator import call
 from typing import TypeVar
 
 import structlog
@@ -101,8 +103,10 @@ class Evictor:
         self,
         victims: Sequence[tuple[Pod, Cause]],
         on_evicted: Callable[[Pod], None] = lambda pod: None,
+        unbudgeted: Container[str] = (),
     ) -> None:
-        """In their order, so those whose budget someone else may yet use up should come first.
+        """In their order, since someone else may yet use up a budget. The `unbudgeted` go last,
+        and together.
 
         A pod that has gone, finished or begun to terminate by itself is passed over.
         """
@@ -113,7 +117,7 @@ class Evictor:
         self._in_flight |= every.keys()
         try:
             try:
-                await self._carry_out(list(every.values()), on_evicted)
+                await self._carry_out(list(every.values()), on_evicted, unbudgeted)
             except KubeError:
                 await self._undo(every.values())
                 raise
@@ -150,15 +154,22 @@ class Evictor:
                     if not repaired:
                         self._stamped[uid] = pod, stamp, time.monotonic()
 
-    async def _carry_out(self, victims: list[_Victim], on_evicted: Callable[[Pod], None]) -> None:
-        victims = await _passing(victims, lambda it: self._request(it.pod.metadata, dry_run=True))
-        victims = await _passing(victims, self._stamp)
-        await _passing(_by_namespace(victims), self._record)
-        await self._record_claims(victims)
-        for victim in victims:
-            if await self._evict_one(victim):
+    async def _carry_out(
+        self, victims: list[_Victim], on_evicted: Callable[[Pod], None], unbudgeted: Container[str]
+    ) -> None:
+        async def evict_one(victim: _Victim) -> bool:
+            if evicted := await self._evict_one(victim):
                 self._announce(victim)
                 on_evicted(victim.pod)
+            return evicted
+
+        victims = await _passing(victims, lambda it: self._request(it.pod.metadata, dry_run=True))
+        victims = await _passing(victims, self._stamp)
+        records = [partial(self._record, some) for some in _by_namespace(victims)]
+        await _passing([*records, partial(self._record_claims, victims)], call)
+        for victim in (it for it in victims if it.pod.metadata.uid not in unbudgeted):
+            await evict_one(victim)
+        await _passing([it for it in victims if it.pod.metadata.uid in unbudgeted], evict_one)
 
     async def _request(self, pod: Metadata, *, dry_run: bool = False) -> bool:
         """False if it has gone by itself."""
@@ -221,7 +232,7 @@ class Evictor:
             return False
         return True
 
-    async def _record_claims(self, victims: list[_Victim]) -> None:
+    async def _record_claims(self, victims: list[_Victim]) -> bool:
         """In the claimant's namespace, so that only a reader of both learns its name."""
         if one := next((it for it in victims if it.own_cause.for_namespace), None):
             self._require_open()
@@ -230,6 +241,7 @@ class Evictor:
                 await add_records(self._api, one.own_cause.for_namespace, claim)
             except KubeError as error:
                 log.warning("claimant not recorded", pod=one.cause.for_pod, error=str(error))
+        return True
 
     async def _evict_one(self, victim: _Victim) -> bool:
         try:

@@ -63,6 +63,13 @@ async def test_victims_go_in_order_each_with_its_record_and_event(stack, admin, 
     assert (types["Reclaimed"], types["GangReleased"]) == ("Normal", "Warning")
 
 
+async def test_victims_with_no_budget_go_after_those_that_have_one(admin, api):
+    victims, told = workers(admin, "a", "b", "guarded"), []
+    unbudgeted = {pod.metadata.uid for pod, _ in victims[:2]}
+    await Evictor(api, None).evict(victims, lambda pod: told.append(pod.metadata.name), unbudgeted)
+    assert (told[0], sorted(told[1:])) == ("guarded", ["a", "b"])
+
+
 async def test_a_job_with_its_own_terms_keeps_count(admin, api):
     await Evictor(api, None).evict(workers(admin, "a", backoffLimit=3))
     assert marks(admin, "a") == {"terminating", "stamped", "tracked"}
