@@ -4,7 +4,8 @@ import sys
 from itertools import repeat
 from pathlib import Path
 
-from fastapi import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from gpuslice.runtime.address import Address
 from gpuslice.runtime.http import create_app, decode_json, json_response, read_body, serve
@@ -27,14 +28,14 @@ def main(listen: str) -> None:
     async def names_in(request: Request) -> list[str]:
         return decode_json(await read_body(request, MAX_BODY_BYTES), ExtenderArgs).names()
 
-    @app.post("/filter")
     async def filter_nodes(request: Request) -> Response:
         return json_response(FilterResult(node_names=await names_in(request)))
 
-    @app.post("/prioritize")
     async def prioritize(request: Request) -> Response:
         return json_response(list(map(HostPriority, await names_in(request), repeat(0))))
 
+    app.add_route("/filter", filter_nodes, ["POST"])
+    app.add_route("/prioritize", prioritize, ["POST"])
     run_until_signalled(serve(app, Address.parse(listen)))
 
 

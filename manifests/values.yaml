@@ -16,7 +16,7 @@ scheduler:
   image:
     repository: registry.k8s.io/kube-scheduler
     tag: "" # The cluster's own version.
-  percentageOfNodesToScore: 18 # And at least 100 nodes. More packs a little tighter, and is slower.
+  percentageOfNodesToScore: 8 # At least 100 nodes. More is slower, and packs pods with volumes tighter.
   featureGates: {} # Those of the cluster's own scheduler, such as {DRAConsumableCapacity: true}.
   resources:
     requests: {cpu: 200m, memory: 256Mi}

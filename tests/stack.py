@@ -103,7 +103,9 @@ class Stack(Installation):
 
     def start_scheduling(self, *extender_flags, kubeconfig=None):
         """The extender and a real kube-scheduler in front of it."""
-        extender = self.start_extender(*extender_flags, kubeconfig=kubeconfig)
+        extender = self.start_extender(
+            "--dedicated-scheduler", *extender_flags, kubeconfig=kubeconfig
+        )
         self.start_scheduler()
         return extender
 

@@ -17,11 +17,11 @@ from gpuslice.domain.placement import Placement
 from gpuslice.domain.refusal import Refusal
 from gpuslice.domain.text import is_name
 from gpuslice.kube.api import Api, ApiError, KubeError
-from gpuslice.kube.feed import unbound_pod
+from gpuslice.kube.feed import metadata_of, unbound_pod
 from gpuslice.kube.full_pod import find_pod
 from gpuslice.kube.resources import PODS
 from gpuslice.runtime import clock
-from gpuslice.scheduling.actions import Bind, Dismiss
+from gpuslice.scheduling.actions import Bind, Dismiss, Overtake
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import AlreadyBoundError, Scheduler
 from gpuslice_extender.wakeups import RETRY_SECONDS, touch
@@ -84,6 +84,18 @@ class Binder:
             error = str(failure)
         if answer and not answer.done():
             answer.set_result(error)
+
+    async def overtake(self, action: Overtake) -> bool:
+        """If it fails, the pod is still in kube-scheduler's queue."""
+        pod = action.pod
+        args = BindArgs(pod.name, pod.namespace, pod.uid, action.node)
+        try:
+            async with self._writing:
+                await self._write(args, action.placement, pod.resource_version)
+        except BindError as error:
+            log.warning("bind failed", pod=metadata_of(pod).key, node=args.node, error=str(error))
+            return False
+        return True
 
     def dismiss(self, action: Dismiss) -> None:
         if (answer := self._waiting.pop(action.pod.uid, None)) and not answer.done():

@@ -154,6 +154,8 @@ class ClusterView:
                 self._scheduler.wake(uid, now)
         elif self._scheduler.view.is_in_a_gang(uid):
             self._scheduler.pod_withdrawn(uid, now)
+        if not pod.spec.node_name:
+            self._scheduler.pod_nominated(uid, pod.status.nominated_node_name)
         self._autoscaling.pod_changed(pod, ours=pod.spec.scheduler_name in self._our_schedulers)
 
     def _read(self, pod: FullPod) -> UnboundPod:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import structlog
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
 
 from gpuslice.runtime import clock
 from gpuslice.runtime.http import decode_json, json_response, read_body
@@ -34,7 +36,7 @@ async def _read(request: Request, kind: type[T]) -> T:
 
 
 def add_routes(
-    app: FastAPI,
+    app: Starlette,
     scheduler: Scheduler,
     view: ClusterView,
     binder: Binder,

@@ -12,6 +12,8 @@ _STOCK_SCORES_OFF = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "Ima
 # Checking a node's totals is most of kube-scheduler's work, and docs/benchmarks.md has the cost in
 # packing. A sample has at least 100 nodes, and when it has no room the extender nominates a node.
 SAMPLE_PERCENT = 18
+# With `--dedicated-scheduler`, the extender looks beyond the sample for most pods.
+DEDICATED_SAMPLE_PERCENT = 8
 
 
 def scheduler_config(
@@ -56,7 +58,7 @@ def scheduler_config(
         # The default of 50 a second would hold back a burst. The API server has its own limits.
         "clientConnection": {"qps": 1000, "burst": 1000},
         "leaderElection": election,
-        "percentageOfNodesToScore": SAMPLE_PERCENT,
+        "percentageOfNodesToScore": DEDICATED_SAMPLE_PERCENT if dedicated else SAMPLE_PERCENT,
         "profiles": [
             {
                 "schedulerName": SCHEDULER_NAME,

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastapi import FastAPI
 from prometheus_client import REGISTRY
+from starlette.applications import Starlette
 
 from gpuslice.domain.errors import UserError
 from gpuslice.kube.api import Api
@@ -16,7 +16,6 @@ from gpuslice.kube.feed import metadata_of
 from gpuslice.kube.metrics_access import MetricsGuard
 from gpuslice.runtime import clock
 from gpuslice.runtime.address import Address
-from gpuslice.runtime.certificates import MountedCertificate, server_context
 from gpuslice.runtime.http import create_app, is_guarded, serve
 from gpuslice.runtime.process import Job, run_together
 from gpuslice.scheduling.actions import (
@@ -29,6 +28,7 @@ from gpuslice.scheduling.actions import (
     Keep,
     MakeRoom,
     MarkReplacement,
+    Overtake,
     RefuseMove,
     Report,
     Settle,
@@ -66,6 +66,7 @@ class ExtenderSettings:
     scheduler_host: str | None = None
     patience: Patience = field(default_factory=Patience)
     autoscaler: bool = False
+    dedicated: bool = False
 
     def __post_init__(self) -> None:
         if not (self.tls_dir or self.listen.is_loopback):
@@ -79,7 +80,9 @@ class Extender:
     def __init__(self, api: Api, placer: Placer, settings: ExtenderSettings) -> None:
         self._settings = settings
         self._api = api
-        self._scheduler = scheduler = Scheduler(placer, patience=settings.patience)
+        self._scheduler = scheduler = Scheduler(
+            placer, patience=settings.patience, dedicated=settings.dedicated
+        )
         self._events = events = EventRecorder(api, "gpuslice-extender")
         self._executor = Executor(api, scheduler, events, self._why_closed)
         self._autoscaling = Autoscaling(
@@ -125,10 +128,13 @@ class Extender:
         finally:
             REGISTRY.unregister(collector)
 
-    async def _serve(self, app: FastAPI) -> None:
+    async def _serve(self, app: Starlette) -> None:
         if self._settings.tls_dir is None:
             await serve(app, self._settings.listen)
             return
+        # Its library takes 8 MB, and the chart's extender has no need of it.
+        from gpuslice.runtime.certificates import MountedCertificate, server_context
+
         context = server_context()
         certificate = MountedCertificate(self._settings.tls_dir, context, verify_clients=True)
         await run_together(serve(app, self._settings.listen, context), certificate.run())
@@ -186,6 +192,12 @@ class Extender:
                     await clear(self._api, action)
             case Bind():
                 await self._binder.bind_member(action)
+            case Overtake(pod, node):
+                is_bound = await self._binder.overtake(action)
+                (metrics.BINDS if is_bound else metrics.FAILED_BINDS).inc()
+                if is_bound:
+                    message = f"Assigned to {node} ahead of waiting pods that do not fit"
+                    self._events.note("Pod", metadata_of(pod), "Scheduled", message)
             case Dismiss():
                 self._binder.dismiss(action)
             case Report(pod, bound, "", note):

@@ -33,7 +33,11 @@ class ExtenderArgs(_Envelope):
         return [decode_json(node, KubeObject).metadata.name for node in self.nodes.items or ()]
 
     def passing(self, names: list[str], fitting: list[str]) -> "FilterResult":
-        """Answer in the form in which we were asked."""
+        """Answer in the form in which we were asked, if that can name the nodes."""
+        if len(fitting) == 1 and fitting[0] not in names:
+            # kube-scheduler refuses a name that it has not offered, but takes a Node as it is.
+            node = msgspec.json.encode({"metadata": {"name": fitting[0]}})
+            return FilterResult(nodes=NodeList([msgspec.Raw(node)]))
         if self.node_names is not None or self.nodes is None:
             return FilterResult(node_names=fitting)
         kept, nodes = set(fitting), zip(names, self.nodes.items or (), strict=True)

@@ -1,6 +1,7 @@
 """The `gpuslice` command. Each subcommand imports its component only when it runs."""
 
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
@@ -78,6 +79,15 @@ def _options(
     ] = False,
 ) -> None:
     """Fractional GPU scheduling for Kubernetes."""
+    _import_structlog_alone()
+
+
+def _import_structlog_alone() -> None:
+    """It would import rich, which costs each server 5 MB, for tracebacks that we never print."""
+    if "rich" not in sys.modules:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+        import_module("structlog")
+        del sys.modules["rich"]
 
 
 def main() -> None:

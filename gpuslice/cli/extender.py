@@ -91,6 +91,13 @@ def extender(
             help="Have cluster-autoscaler or Karpenter add and remove nodes by cards.",
         ),
     ] = False,
+    dedicated_scheduler: Annotated[
+        bool,
+        typer.Option(
+            "--dedicated-scheduler",
+            help="The scheduler is set up as the chart's, so some pods may pass its queue.",
+        ),
+    ] = False,
     kubeconfig: Kubeconfig = None,
     log_level: LogLevel = Level.INFO,
 ) -> None:
@@ -117,6 +124,7 @@ def extender(
             half_life=parse_seconds(fair_share_half_life, "--fair-share-half-life"),
         ),
         autoscaler=autoscaler,
+        dedicated=dedicated_scheduler,
     )
     placer = Placer(node_policy, card_policy)
     run_server(lambda api: Extender(api, placer, settings).run(), kubeconfig, log_level)

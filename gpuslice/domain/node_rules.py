@@ -56,6 +56,8 @@ class NodeTraits(Struct, frozen=True, kw_only=True, gc=False):
     unschedulable: bool = False
     # How many it has of each of NVIDIA's resources.
     partitions: tuple[tuple[str, int], ...] = ()
+    # In thousandths: its CPU, RAM, pods and our own resources.
+    allocatable: tuple[tuple[str, int], ...] = ()
 
 
 class NodeSelectorTerm(Struct, frozen=True, rename="camel", gc=False):

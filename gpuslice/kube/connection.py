@@ -39,6 +39,8 @@ NO_ANSWER = (
     aiohttp_socks.ProxyConnectionError,
     aiohttp_socks.ProxyTimeoutError,
 )
+# Of each reply. The official client would let a busy watch pile up 4 MB.
+_BUFFER_BYTES = 1 << 16
 
 
 class Connection:
@@ -142,6 +144,7 @@ class Connection:
             _load_key_pair(tls, self._target.user, key_pair)
         # Left to aiohttp, the proxy and ~/.netrc are looked up on two threads for every request.
         session: dict[str, Any] = {"trust_env": False, "middlewares": [_never_resend_a_write]}
+        session["read_bufsize"] = _BUFFER_BYTES
         if proxy and proxy.scheme == "socks5":
             session["connector"] = _socks_connector(proxy, tls, cluster.tls_server_name)
             pool.push_async_callback(session["connector"].close)

@@ -12,7 +12,14 @@ from gpuslice.domain.gang import BOUND_UNDER
 from gpuslice.domain.gang_unit import OwnerKind
 from gpuslice.domain.kept_room import decode_kept
 from gpuslice.domain.measured_use import decode_use
-from gpuslice.domain.names import KEPT_ROOM, MEASURED_USE, MOVE_TO, MOVED_FROM, QUOTA_EXEMPT
+from gpuslice.domain.names import (
+    KEPT_ROOM,
+    MEASURED_USE,
+    MOVE_TO,
+    MOVED_FROM,
+    QUOTA_EXEMPT,
+    SLICE_RESOURCES,
+)
 from gpuslice.domain.offers import idle_timeout_in
 from gpuslice.domain.refusal import quotes_a_refusal
 from gpuslice.domain.request import RequestError
@@ -30,7 +37,9 @@ from gpuslice.kube.moves import consent_of, own_consent_of, replacing_controller
 from gpuslice.kube.nodes import host_allocatable, traits_of
 from gpuslice.kube.objects import Device, KubeObject, Metadata, Node, Pod
 from gpuslice.kube.partitions import clearance_of, is_routed
+from gpuslice.kube.pod_requests import followed, pod_requests
 from gpuslice.kube.pods import demand_of
+from gpuslice.kube.self_contained import is_self_contained
 from gpuslice.scheduling.pods import JobTerms, MoveRequest, Replica, UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
 
@@ -60,12 +69,13 @@ def feed_device(scheduler: Scheduler, device: Device, now: float) -> str:
 
 
 def feed_bound_pod(scheduler: Scheduler, pod: Pod, footprint: Footprint, now: float) -> None:
-    metadata, drawn = pod.metadata, list[Selector]()
+    metadata, drawn, shuns = pod.metadata, list[Selector](), list[Selector]()
     membership, replica = named_membership(metadata), None
     if isinstance(pod, FullPod):
         replica = _replica_of(pod) if footprint.shares and not footprint.fault else None
         affinity = pod.pod_affinity
         drawn = [*affinity.required, *affinity.preferred, *pod.pod_anti_affinity.preferred]
+        shuns = [Selector()] if metadata.unreadable else pod.pod_anti_affinity.required
         membership = membership and membership_of(pod)
     scheduler.pod_bound(
         metadata.uid,
@@ -73,6 +83,8 @@ def feed_bound_pod(scheduler: Scheduler, pod: Pod, footprint: Footprint, now: fl
         priority=pod.spec.priority,
         ends_by=ends_by(metadata, now),
         affinity=drawn,
+        shuns=shuns,
+        gpu_requests=followed(pod_requests(pod), SLICE_RESOURCES) if footprint.shares else (),
         namespace=sys.intern(metadata.namespace),
         created=_created(metadata),
         started=started_at(pod),
@@ -134,7 +146,7 @@ def unbound_pod(pod: FullPod) -> UnboundPod:
         demand, error = demand_of(pod), ""
     except RequestError as invalid:
         demand, error = Demand(), str(invalid)
-    membership = None if error else membership_of(pod)
+    membership, requests = None if error else membership_of(pod), requests_of(pod)
     hard = [affinity.required, anti_affinity.required, sorted(pod.host_ports)]
     if pod.spreads("DoNotSchedule"):
         hard.append(metadata.owner_references)
@@ -156,8 +168,10 @@ def unbound_pod(pod: FullPod) -> UnboundPod:
         prefers_pods=bool(affinity.preferred or anti_affinity.preferred)
         or pod.spreads("ScheduleAnyway"),
         pod_rules=(metadata.namespace, msgspec.json.encode(hard)) if any(hard) else None,
+        shuns=tuple(anti_affinity.required),
+        self_contained=not error and is_self_contained(pod, requests),
         volume_claims=pod.volume_claims,
-        requests=requests_of(pod),
+        requests=requests,
         nominated_node=pod.status.nominated_node_name,
         membership=membership,
         follows=tuple(

@@ -69,6 +69,7 @@ class _Port(Fields):
 
 class _Container(Container):
     ports: list[_Port] | None = None
+    restart_policy_rules: list[Fields] | None = None
 
 
 class _SchedulingGate(Fields):
@@ -81,6 +82,7 @@ class FullSpec(PodSpec):
     affinity: _Affinity | None = None
     tolerations: tuple[Toleration, ...] | None = None
     volumes: list[Volume] | None = None
+    host_users: bool | None = None
     scheduling_gates: list[_SchedulingGate] | None = None
     resource_claims: list[PodClaim] | None = None  # type: ignore[assignment]
 

@@ -18,7 +18,8 @@ from gpuslice.kube.objects import Fields, KubeObject
 from gpuslice.kube.resources import Resource
 from gpuslice.kube.salvage import UNREADABLE, cause_of, decode_object, elements, members
 
-PAGE_SIZE = 500
+# Each page is in memory twice while it is decoded, and a process keeps its peak.
+PAGE_SIZE = 200
 WATCH_SECONDS = 60
 MAX_BACKOFF_SECONDS = 3.0
 # Fewer in a row are routine: an API server restarts, or a version is compacted away.

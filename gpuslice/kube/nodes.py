@@ -4,6 +4,7 @@ from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.quantity import QuantityError, parse_quantity
 from gpuslice.kube.objects import Node
 from gpuslice.kube.partitions import is_nvidias
+from gpuslice.kube.pod_requests import followed, thousandths
 
 _MAX_AMOUNT = 1 << 52
 
@@ -29,4 +30,5 @@ def traits_of(node: Node) -> NodeTraits:
         taints=node.spec.taints,
         unschedulable=node.spec.unschedulable,
         partitions=tuple(sorted(it for it in counts if it[1] > 0)),
+        allocatable=followed(thousandths(node.status.allocatable)),
     )

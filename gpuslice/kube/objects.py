@@ -178,6 +178,9 @@ class Device(KubeObject):
     # Decoded later, so that one malformed Device cannot spoil a whole list.
     spec: msgspec.Raw = msgspec.Raw(b"{}")
 
+    def __post_init__(self) -> None:
+        self.spec = self.spec.copy()  # Or it would keep its whole page in memory.
+
 
 class ConfigMap(KubeObject):
     data: dict[str, str] = {}

@@ -3,8 +3,10 @@
 A pod from a file has not been through the API server, so its defaults are applied here too.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import lru_cache
 
+from gpuslice.domain.names import SLICE_RESOURCES
 from gpuslice.domain.quantity import Quantity, QuantityError, parse_quantity
 from gpuslice.kube.objects import Container, Pod
 from gpuslice.kube.pod_status import WHOLE_POD, FullStatus
@@ -12,6 +14,8 @@ from gpuslice.kube.pod_status import WHOLE_POD, FullStatus
 # The API server accepts larger exponents than we do.
 _MORE_THAN_ANY_NODE = 1 << 63
 _HUGE_PAGES = "hugepages-"
+# The totals that the scheduling core follows.
+FOLLOWED_RESOURCES = SLICE_RESOURCES | {"cpu", "memory", "pods"}
 
 
 def pod_requests(pod: Pod) -> dict[str, int]:
@@ -35,6 +39,18 @@ def pod_requests(pod: Pod) -> dict[str, int]:
         resource: amount if resource == "cpu" else amount + -amount % 1000
         for resource, amount in requests.items()
     }
+
+
+def followed(
+    amounts: Mapping[str, int], resources: Set[str] = FOLLOWED_RESOURCES
+) -> tuple[tuple[str, int], ...]:
+    """Alike pods and nodes get the same object, since one is kept for each."""
+    return _interned(tuple(sorted(it for it in amounts.items() if it[0] in resources)))
+
+
+@lru_cache(maxsize=1_024)
+def _interned(amounts: tuple[tuple[str, int], ...]) -> tuple[tuple[str, int], ...]:
+    return amounts
 
 
 def thousandths(quantities: Mapping[str, Quantity]) -> dict[str, int]:

@@ -47,12 +47,25 @@ class Volume(Fields):
     name: str = ""
     empty_dir: _EmptyDir | None = None
     host_path: Fields | None = None
+    config_map: Fields | None = None
+    secret: Fields | None = None
+    projected: Fields | None = None
+    downward_api: Fields | None = msgspec.field(default=None, name="downwardAPI")
+    image: Fields | None = None
+    nfs: Fields | None = None
+    csi: Fields | None = None
     persistent_volume_claim: _ClaimReference | None = None
     ephemeral: Fields | None = None
     gce_persistent_disk: _GceDisk | None = None
     aws_elastic_block_store: _EbsDisk | None = None
     iscsi: _IscsiDisk | None = None
     rbd: _RbdImage | None = None
+
+    @property
+    def suits_any_node(self) -> bool:
+        """As far as kube-scheduler checks."""
+        files = self.config_map, self.secret, self.projected, self.downward_api, self.image
+        return any((*files, self.empty_dir, self.host_path, self.nfs, self.csi))
 
     @property
     def is_scratch_disk(self) -> bool:

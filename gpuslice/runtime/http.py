@@ -10,9 +10,11 @@ from typing import TypeVar
 import msgspec
 import structlog
 import uvicorn
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.requests import ClientDisconnect
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from gpuslice.domain.errors import UserError
 from gpuslice.runtime.address import Address
@@ -41,30 +43,30 @@ def json_response(body: object, status: int = 200) -> Response:
 
 def create_app(
     ready: Sequence[Check] = (), live: Sequence[Check] = (), metrics_guard: Guard | None = None
-) -> FastAPI:
-    """An app with /healthz, /readyz and /metrics. `live` checks for what a restart may mend."""
-    app = FastAPI(openapi_url=None)
+) -> Starlette:
+    """An app with /healthz, /readyz and /metrics. `live` checks for what a restart may mend.
 
-    @app.get("/healthz")
-    async def healthz() -> Response:
+    FastAPI, which serves the page, would add 14 MB to each process and nothing to these routes.
+    """
+
+    async def healthz(request: Request) -> Response:
         return _verdict(live)
 
-    @app.get("/readyz")
-    async def readyz() -> Response:
+    async def readyz(request: Request) -> Response:
         return _verdict((*live, *ready))
 
-    @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         if metrics_guard and (refusal := await metrics_guard(request.headers)):
             return Response(f"{refusal[1]}\n", refusal[0], media_type="text/plain")
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.exception_handler(BadRequestError)
-    async def bad_request(request: Request, error: BadRequestError) -> Response:
+    async def bad_request(request: Request, error: Exception) -> Response:
+        assert isinstance(error, BadRequestError)
         log.warning("bad request", path=request.url.path, error=str(error))
         return json_response({"Error": str(error)}, error.status)
 
-    return app
+    routes = [Route("/healthz", healthz), Route("/readyz", readyz), Route("/metrics", metrics)]
+    return Starlette(routes=routes, exception_handlers={BadRequestError: bad_request})
 
 
 def is_guarded(address: Address, chosen: bool | None) -> bool:
@@ -110,7 +112,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    app: FastAPI,
+    app: Starlette,
     address: Address,
     tls: ssl.SSLContext | None = None,
     announce: Callable[[Address], object] = lambda at: log.info("listening", address=str(at)),
@@ -129,6 +131,7 @@ async def serve(
         log_config=None,
         access_log=False,
         lifespan="off",
+        ws="none",
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,

@@ -32,6 +32,14 @@ class Bind(Struct, frozen=True):
     placement: Placement
 
 
+class Overtake(Struct, frozen=True):
+    """The same for a pod that is held up in kube-scheduler's queue."""
+
+    pod: UnboundPod
+    node: str
+    placement: Placement
+
+
 class Dismiss(Struct, frozen=True):
     """Fail the bind of a member that has waited for its gang."""
 
@@ -117,6 +125,7 @@ Action = (
     Wake
     | Settle
     | Bind
+    | Overtake
     | Dismiss
     | MakeRoom
     | Evict

@@ -38,6 +38,10 @@ class UnboundPod(Struct, frozen=True, kw_only=True, gc=False):
     prefers_pods: bool = False
     # Equal for pods that have the same hard rules about other pods, and None without any.
     pod_rules: Hashable = None
+    # The pods that its required anti-affinity selects.
+    shuns: tuple[Selector, ...] = ()
+    # Whether kube-scheduler judges it by a node's labels, taints and the totals that we follow.
+    self_contained: bool = False
     volume_claims: tuple[str, ...] = ()
     # Of every resource, in thousandths.
     requests: Mapping[str, int] = {}
@@ -96,6 +100,10 @@ class PendingPod:
     directed: bool = False
     # Whether it has been sent to a node that it prefers. That is tried once.
     steered: bool = False
+    # The node that we chose for it beyond kube-scheduler's sample. That is tried once too.
+    unoffered: str = ""
+    # Whether we have found no room for it before kube-scheduler's first attempt.
+    lacked_room: bool = False
     # Whether it has been searched for since its team fell below its max.
     relieved: bool = False
     # How many of kube-scheduler's samples had no victim for it.

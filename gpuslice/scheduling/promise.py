@@ -73,10 +73,17 @@ class Promise(Struct, frozen=True, kw_only=True, gc=False):
     # For a pod that is terminating, or about to be evicted: until when plans count on its going.
     leaves_by: float | None = None
     terminating: bool = False
+    # What a bound pod's spec asks of our resources, which a resize does not change. In thousandths.
+    gpu_requests: tuple[tuple[str, int], ...] = ()
 
     @property
     def node(self) -> str:
         return self.footprint.node
+
+    @property
+    def requests(self) -> dict[str, int]:
+        """As far as it tells them, in thousandths."""
+        return self.footprint.requests | dict(self.gpu_requests)
 
     @property
     def may_be_bound(self) -> bool:

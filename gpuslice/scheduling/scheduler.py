@@ -34,6 +34,7 @@ from gpuslice.scheduling.placing.attempts import Attempts, Filtered
 from gpuslice.scheduling.placing.backoff import Backoff
 from gpuslice.scheduling.placing.clearances import Clearances
 from gpuslice.scheduling.placing.holds import Holds
+from gpuslice.scheduling.placing.overtaking import Overtaking
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
 from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, rank_of, serial_of
 from gpuslice.scheduling.promise import Promise, State
@@ -62,13 +63,17 @@ class Scheduler:
         placer: Placer,
         steps_per_call: float = STEPS_PER_CALL,
         patience: Patience | None = None,
+        *,
+        dedicated: bool = False,
     ) -> None:
-        self._books = books = Books(placer, patience or Patience())
+        """A `dedicated` kube-scheduler has only its stock filters, and asks about every pod."""
+        self._books = books = Books(placer, patience or Patience(), dedicated=dedicated)
         self._ledger, self._nodes, self._pods = books.ledger, books.nodes, books.pods
         self._teams, self._replicas = books.teams, books.replicas
         self._waitlist = waitlist = Waitlist(books)
         self._holds = Holds(books, waitlist)
         self._attempts = Attempts(books, waitlist, self._holds)
+        self._overtaking, self._stock = Overtaking(books, self._attempts), books.stock_filters
         self._clearances = Clearances(books)
         self._gangs = Gangs(books, waitlist)
         self._moves = Moves(books)
@@ -179,6 +184,7 @@ class Scheduler:
         pod.crowded = bool(lacks_room or clashes)
         if pod.crowded and pod.short_since is None:
             pod.short_since = now
+            self.room.pod_is_short()
         if spec.membership:
             return
         if clashes and spec.demand.only_partitions:  # Their shortage is among those.
@@ -189,6 +195,10 @@ class Scheduler:
         elif lacks_room is False and pod in self._waitlist:
             self._waitlist.remove(pod)
 
+    def pod_nominated(self, uid: str, node: str) -> None:
+        """The status.nominatedNodeName of any unbound pod, whatever it asks for."""
+        self._stock.set_nominated(uid, node)
+
     def pod_bound(
         self,
         uid: str,
@@ -197,6 +207,8 @@ class Scheduler:
         priority: int = 0,
         ends_by: float | None = None,
         affinity: Iterable[Selector] = (),
+        shuns: Iterable[Selector] = (),
+        gpu_requests: tuple[tuple[str, int], ...] = (),
         namespace: str = "",
         created: int = 0,
         started: float | None = None,
@@ -226,6 +238,7 @@ class Scheduler:
             started=min(started, now),
             leaves_by=leaves_by if ends_by is None else ends_by + OVERDUE_SECONDS,
             terminating=terminating,
+            gpu_requests=gpu_requests,
         )
         self._ledger.put(uid, bound)
         self._books.offers.set_opportunist(uid, bound=bool(marks.spare_core and footprint.shares))
@@ -234,6 +247,7 @@ class Scheduler:
             replica = replace(replica, moved_from=pod.moved_from)
         self._replicas.set_bound(uid, None if terminating else replica, bound.started)
         self._forget(uid, now, None if terminating else membership, gang_terms)
+        self._stock.set_anti_affinity(uid, shuns)
 
     def pod_gone(self, uid: str, now: float) -> None:
         self._forget(uid, now)
@@ -284,6 +298,7 @@ class Scheduler:
                 self._gangs.set_member(spec.uid, spec.membership, now)
                 self._replicas.set_controller(spec.uid, spec.controller)
                 self._reservations.observe(spec)
+                self._stock.set_anti_affinity(spec.uid, spec.shuns)
                 self._moves.hand_over(pod, now)
                 self._clearances.admit(pod, now)
             return pod
@@ -328,9 +343,12 @@ class Scheduler:
         self._offer_room(now, self._steps_per_call / 2)
         self._attempts.begin(pod, nodes, now)
         if gang := self._gangs.roster.gang_of(pod.uid):
-            return Filtered(*self._gangs.filter(gang, pod, nodes, sampled, now))
-        filtered = self._attempts.filter(pod, nodes, now, budget, pick=pick, sampled=sampled)
-        if not filtered.nodes:
+            filtered = Filtered(*self._gangs.filter(gang, pod, nodes, sampled, now))
+        else:
+            filtered = self._attempts.filter(pod, nodes, now, budget, pick=pick, sampled=sampled)
+        if filtered.nodes:
+            self._overtaking.passed(now)
+        elif not gang:
             self.room.refused(pod, nodes, now)
         return filtered
 
@@ -376,7 +394,11 @@ class Scheduler:
             raise AlreadyBoundError
         if gang := self._gangs.roster.gang_of(pod.uid):
             return self._gangs.turns.arrive(gang, pod, node, now)
-        outcome = self._holds.grant(pod, node, State.BINDING, now)
+        self._stock.chosen(pod.uid)
+        outcome: Placement | Refusal = Refusal(Cause.HOST_KEPT)
+        # Another scheduler may have bound a pod there since, and kube-scheduler will not look.
+        if node != pod.unoffered or self._stock.pass_on(pod, node):
+            outcome = self._holds.grant(pod, node, State.BINDING, now)
         if isinstance(outcome, Refusal):
             self._holds.release(pod)
         return outcome
@@ -418,6 +440,7 @@ class Scheduler:
         self._expire(now)
         if leading:
             self._waitlist.run_searches(now, self._offer_room(now, self._steps_per_call))
+            actions += self._overtaking.tick(now)
             actions += self._waitlist.take_wakes(now)
             actions += self._clearances.tick(now)
         actions += self.room.tick(now, leading=leading)
@@ -478,6 +501,7 @@ class Scheduler:
     ) -> None:
         """As a pending pod. A bound one keeps its `membership`."""
         self._unwatched.pop(uid, None)
+        self._stock.forget(uid)
         self._books.offers.waiting_opportunists.discard(uid)
         self._backoff.waiting.pop(uid, None)
         if pod := self._pods.pop(uid, None):

@@ -73,7 +73,7 @@ def demo_cluster(say: Callable[[str], None]) -> Iterator[ControlPlane]:
             cards, use = f"--simulate={model}:{count}", SeemingUse(plane, name).agent_flags()
             installation.start("agent", f"--node-name={name}", cards, *use)
         reconciler = installation.start("reconciler")
-        installation.start_extender()
+        installation.start_extender("--dedicated-scheduler")
         installation.start_webhook()
         installation.start_scheduler()
         reconciler.wait_until(lambda: _advertised(plane.admin))

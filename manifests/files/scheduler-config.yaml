@@ -8,7 +8,7 @@ leaderElection:
   leaderElect: true
   resourceNamespace: {{ .Release.Namespace | quote }}
   resourceName: gpuslice-scheduler
-percentageOfNodesToScore: {{ dig "percentageOfNodesToScore" 18 .Values.scheduler }}
+percentageOfNodesToScore: {{ dig "percentageOfNodesToScore" 8 .Values.scheduler }}
 profiles:
 - schedulerName: gpuslice
   plugins:

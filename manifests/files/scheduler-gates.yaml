@@ -1,4 +1,9 @@
-# The entries of scheduler.featureGates that are not passed to gpuslice's kube-scheduler.
+# What gpuslice knows of each release of kube-scheduler.
+
+# A later one may have new filters, so the extender then leaves every node to its judgement.
+filtersKnownUntil: "1.36"
+
+# The rest are the entries of scheduler.featureGates that are not passed to it.
 
 # With these, kube-scheduler would place gangs itself, by trials that know nothing of cards.
 # The extender reads the same PodGroups.

@@ -31,6 +31,9 @@ spec:
             - --probe-listen=:8889
             - --{{ ternary "" "no-" (dig "auth" true .Values.monitoring) }}metrics-auth
             - --scheduler-lease={{ .Release.Namespace }}/gpuslice-scheduler
+            {{- if semverCompare (printf "<=%s" $gates.filtersKnownUntil) (regexFind "1\\.[0-9]+" $release) }}
+            - --dedicated-scheduler
+            {{- end }}
             - --node-policy={{ .Values.extender.nodePolicy }}
             - --card-policy={{ .Values.extender.cardPolicy }}
             - --reserve-after={{ dig "reserveAfter" 900 .Values.extender | int }}

@@ -33,7 +33,7 @@ from gpuslice_reconciler.settings import (
 )
 from gpuslice_reconciler.startup import Startup
 
-WORKERS = 16
+WORKERS = 8
 # Few nodes have pods on a failed card, so polling those is cheaper than watching every pod.
 HELD_POLL_SECONDS = 3.0
 

@@ -1,5 +1,7 @@
 """The extender behind a real kube-scheduler."""
 
+import os
+import signal
 import time
 from collections import Counter
 
@@ -7,6 +9,7 @@ from msgspec.structs import replace
 
 from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
+from gpuslice.scheduling.placing.overtaking import MIN_REFUSED
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.stack import allocated, cards, pod_manifest
 from tests.support.cluster import DEVICES, PODS
@@ -31,6 +34,23 @@ def test_three_halves_never_share_a_card_while_the_watch_lags(stack, proxy):
     assert Counter(pod["spec"]["nodeName"] for pod in bound_pods(stack)) == {
         f"n{index}": 2 for index in range(10)
     }
+
+
+def test_a_self_contained_pod_is_not_kept_to_kube_schedulers_sample_or_queue(stack):
+    for index in range(130):
+        stack.add_gpu_node(f"n{index}", 16)
+    stack.start_extender("--dedicated-scheduler")
+    scheduler = stack.start_scheduler()
+    stack.run("first", gpu=40, spec={"nodeSelector": {"kubernetes.io/hostname": "n77"}})
+    # Each sample leaves out another 30 nodes, so one of these has not been offered that node.
+    assert {stack.run(f"p{n}", gpu=10)["spec"]["nodeName"] for n in range(6)} == {"n77"}
+    assert stack.events("FailedScheduling") == []
+
+    stack.submit_all(pod_manifest(f"huge-{n}", gpu=800) for n in range(MIN_REFUSED))
+    assert all(stack.why_waiting(f"huge-{n}") for n in range(MIN_REFUSED))
+    os.kill(scheduler.pid, signal.SIGSTOP)  # As good as busy with a long queue.
+    assert list(allocated(stack.run("late", gpu=100)).values()) == [(100, 16 * GI)]
+    eventually(lambda: any("ahead of waiting pods" in it for it in stack.events("Scheduled")))
 
 
 def test_a_burst_fills_every_card_with_no_failed_bind(stack, proxy):

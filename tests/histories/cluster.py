@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpuslice.domain.demand import Policy
 from gpuslice.domain.gang_terms import Owner, Template
 from gpuslice.domain.kept_room import decode_kept, encode_kept
+from gpuslice.domain.names import SLICE_RESOURCES
 from gpuslice.domain.node_rules import NodeTraits
 from gpuslice.domain.reasons import Reason
 from gpuslice.domain.refusal import Cause, Refusal
@@ -31,6 +32,7 @@ from tests.stack import cards
 
 CPUS = 32
 GRACE_SECONDS = 5
+TOTALS = ("cpu", 1_000 * CPUS), *((it, 10**9) for it in ("pods", *SLICE_RESOURCES))
 
 
 def _show_owner(scheduler, workload):
@@ -40,9 +42,15 @@ def _show_owner(scheduler, workload):
 
 
 class Cluster:
-    def __init__(self, rng, referee, *, patient=False, greedy=False, thrifty=False, resizes=False):
-        """In a patient cluster few pods may preempt and time flies, so that waits run out."""
+    def __init__(
+        self, rng, referee, *, patient=False, greedy=False, thrifty=False, resizes=False, slow=False
+    ):
+        """In a patient cluster few pods may preempt and time flies, so that waits run out.
+
+        A slow kube-scheduler is a dedicated one that samples the nodes, and is held up at times.
+        """
         self._patient = patient
+        self._slow, self._held_up = slow and random.Random(f"slow {rng.getstate()}"), False
         self.rng, self.now, self.seen, self.referee = rng, 1.7e9, Counter(), referee(self)
         sizes = [rng.choice([1, 2, 4, 4]) for _ in range(rng.randint(2, 4))]
         self.gpus = {f"n{at}": cards(f"n{at}", *[80] * size) for at, size in enumerate([4, *sizes])}
@@ -82,12 +90,13 @@ class Cluster:
 
     def fail_over(self):
         """The new leader has only what the API server shows, and a new kube-scheduler."""
-        self.scheduler = scheduler = Scheduler(Placer(self.policy, self.policy), inf, self.patience)
+        placer, dedicated = Placer(self.policy, self.policy), bool(self._slow)
+        self.scheduler = scheduler = Scheduler(placer, inf, self.patience, dedicated=dedicated)
         self._search, self._in_bind, self._queue = None, {}, {}
         self.search_paused = False
         for node, inventory in self.greed.devices.items():
             scheduler.device_changed(node, inventory)
-            traits = NodeTraits(name=node, labels=self.labels(node))
+            traits = NodeTraits(name=node, labels=self.labels(node), allocatable=TOTALS)
             scheduler.node_changed(traits, (1_000 * CPUS, 0), decode_kept(self.kept.get(node)))
         self.configure(scheduler)
         self.thrift.show(scheduler)
@@ -167,11 +176,13 @@ class Cluster:
         self.resizing.step()
         self.greed.step()
         self.thrift.step()
+        may_stall = self._slow and self.busy and seconds < 5 and not self._held_up
+        self._held_up = may_stall and self._slow.random() < 0.5
         for _ in range(3):
             for action in self.scheduler.tick(self.now):
                 self._carry_out(action)
             searched = self._go_on_searching()
-            queue, self._queue = self._queue, {}
+            queue, self._queue = ({}, self._queue) if self._held_up else (self._queue, {})
             for pod in sorted(queue.values(), key=lambda it: -it.spec.priority):
                 self._attempt(pod)
             if not (queue or searched):
@@ -226,18 +237,30 @@ class Cluster:
 
     # What kube-scheduler does.
 
-    def _attempt(self, pod):
-        if pod.node or pod.uid in self._in_bind or pod.uid not in self.pods:
-            return
-        scheduler, workload, cpus = self.scheduler, pod.workload, Counter()
+    def _offered(self, workload):
+        cpus = Counter()
         for other in self.pods.values() if workload.cpu else ():
             cpus[other.node or self._in_bind.get(other.uid)] += other.workload.cpu
         suitable = [workload.node] if workload.node else list(self.gpus)
         taken = {it.node for it in self.pods.values() if it.workload.port} if workload.port else ()
-        offered = [it for it in suitable if cpus[it] + workload.cpu <= CPUS and it not in taken]
-        passed, refused = (
-            scheduler.filter(pod.spec, offered, self.now, pick=True) if offered else ([], {})
-        )
+        return [it for it in suitable if cpus[it] + workload.cpu <= CPUS and it not in taken]
+
+    def _filter(self, pod, offered):
+        if self._slow and pod.spec.self_contained and not pod.spec.membership and offered[1:]:
+            sample = [self._slow.choice(offered)]
+            filtered = self.scheduler.filter(pod.spec, sample, self.now, pick=True, sampled=True)
+            if filtered.nodes:
+                self.seen["beyond the sample"] += filtered.nodes != sample
+                assert filtered.nodes[0] in offered
+                return filtered
+        return self.scheduler.filter(pod.spec, offered, self.now, pick=True)
+
+    def _attempt(self, pod):
+        if pod.node or pod.uid in self._in_bind or pod.uid not in self.pods:
+            return
+        scheduler, workload = self.scheduler, pod.workload
+        suitable, offered = [workload.node] if workload.node else self.gpus, self._offered(workload)
+        passed, refused = self._filter(pod, offered) if offered else ([], {})
         backs_off = Refusal(Cause.BACKING_OFF) in refused
         pod.backs_off_since = (pod.backs_off_since or self.now) if backs_off else None
         self.seen["back-offs"] += backs_off
@@ -284,6 +307,10 @@ class Cluster:
                 del self._in_bind[spec.uid]
                 if pod:
                     self._bind(pod, node, grants)
+            case actions.Overtake(_, node, grants):
+                self.seen["overtakes"] += 1
+                assert node in self._offered(pod.workload)
+                self._bind(pod, node, grants)
             case actions.Dismiss(spec):
                 del self._in_bind[spec.uid]
                 self._queue |= {pod.uid: pod} if pod else {}

@@ -47,7 +47,7 @@ def age(cluster):
 def live(seed):
     patient = seed % 3 == 2
     traits = {"greedy": seed % 5 in (2, 4), "thrifty": seed % 7 in (3, 5)}
-    traits["resizes"] = seed % 5 in (3, 4)
+    traits |= {"resizes": seed % 5 in (3, 4), "slow": seed % 4 in (0, 3)}
     cluster = Cluster(random.Random(seed), Referee, patient=patient, **traits)
     ageing = random.Random(f"ageing {seed}")
     while cluster.seen["pods"] < PODS_EACH:
@@ -80,7 +80,7 @@ def test_the_histories_have_every_kind_of_event():
     kinds += ["offenders under a budget", "gangs scaled", Reason.REBALANCED]
     kinds += [*thrift.REASONS, "idle replacements", "idle gang members", "opportunistic starts"]
     kinds += [Reason.BURST, "grown", "shrunk", "growths refused", "resizes lost"]
-    kinds += ["long work spared"]
+    kinds += ["long work spared", "beyond the sample", "overtakes"]
     # Further histories are lived, and judged, until each has come about. Two come early, as they
     # have the rare ones: a protected offender, and a release.
     for seed in (*range(6), 14, 53, *range(6, 60)):

@@ -73,6 +73,21 @@ def test_the_scheduler_gets_no_gate_that_is_locked_on_or_that_places_gangs(clust
     assert flags == [f"--feature-gates={gate}=true" for gate in (*passed, "Unheard")]
 
 
+@pytest.mark.parametrize(
+    ("cluster", "tag", "is_known"),
+    [
+        ("1.31.4", "", True),
+        ("1.36.2-gke.100", "", True),
+        ("1.37.0", "", False),
+        ("1.36.0", "v1.37.1", False),
+    ],
+)
+def test_the_extender_speaks_only_for_a_scheduler_whose_filters_it_knows(cluster, tag, is_known):
+    objects = render(f"scheduler.image.tag={tag}", version=cluster)
+    arguments = containers_of(objects["Deployment", "gpuslice-scheduler"])[0]["args"]
+    assert ("--dedicated-scheduler" in arguments) == is_known
+
+
 def test_a_min_runtime_is_passed_on_and_no_agent_may_evict():
     def flags(objects):
         arguments = containers_of(objects["Deployment", "gpuslice-scheduler"])[0]["args"]

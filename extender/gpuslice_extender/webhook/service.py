@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
-from fastapi import Request, Response
 from prometheus_client import Counter
+from starlette.requests import Request
+from starlette.responses import Response
 
 from gpuslice.kube.api import Api
 from gpuslice.runtime.address import Address
@@ -48,12 +50,6 @@ async def run_webhook(api: Api, settings: WebhookSettings) -> None:
         (_ALLOWED if answer["response"]["allowed"] else _REFUSED).inc()
         return json_response(answer)
 
-    @app.post("/mutate")
-    async def mutate(request: Request) -> Response:
-        return await respond(request, only_hide=False)
-
-    @app.post("/hide")
-    async def hide(request: Request) -> Response:
-        return await respond(request, only_hide=True)
-
+    app.add_route("/mutate", partial(respond, only_hide=False), ["POST"])
+    app.add_route("/hide", partial(respond, only_hide=True), ["POST"])
     await run_together(serve(app, settings.listen, context), certificate.run(), gpu_nodes.run())

@@ -13,6 +13,9 @@ from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
 
+# The best nodes may lack what the placer does not count, such as a place for one more pod.
+_MAX_NODES_CHECKED = 4
+
 
 class Filtered(NamedTuple):
     nodes: list[str]
@@ -27,6 +30,7 @@ class Attempts:
         self._roster = books.roster
         self._fitter = books.fitter
         self._partitions = books.partitions
+        self._stock = books.stock_filters
         self._waitlist = waitlist
         self._holds = holds
 
@@ -50,6 +54,16 @@ class Attempts:
         spec, own = pod.spec, self._ledger.get(pod.uid)
         admitted = own.node if own and not own.reserved else ""
         self._holds.release(pod)
+        self._stock.chosen(pod.uid)
+        may_look_further = pick and sampled and pod.uid in self._pods and not pod.unoffered
+        if may_look_further and self._stock.speak_for(pod, now):
+            with self._holds.own_room_lifted(pod):
+                node = self.best_of_all(pod, budget)
+            if node:
+                pod.unoffered = "" if node in nodes else node
+                return self._passed(pod, Filtered([node], {}), now)
+        if filled := self._stock.filled_unseen(pod, nodes, now):
+            nodes = [node for node in nodes if node not in filled]
         with self._holds.own_room_lifted(pod):
             fitting, refused = self._fitting(pod, nodes, admitted, budget)
             if not fitting and self._holds.lift_less_urgent(pod, nodes):
@@ -61,6 +75,8 @@ class Attempts:
             if fitting and pick and not (scored or choosy):
                 fitting = self._partitions.least_crowded(fitting, pod.demand.only_partitions)
                 fitting, refused = [self._ledger.placer.best(self._fitter.demand(pod), fitting)], {}
+        if filled:
+            refused.setdefault(Refusal(Cause.HOST_KEPT), []).extend(sorted(filled))
         if pod.uid not in self._pods:
             return Filtered(fitting, refused)
         steers = sampled and (pod.kept or (choosy and not scored))
@@ -69,11 +85,29 @@ class Attempts:
         if not fitting:
             self._refuse(pod, nodes, refused, sampled, now, budget)
             return Filtered(fitting, refused)
+        return self._passed(pod, Filtered(fitting, refused), now)
+
+    def best_of_all(
+        self, pod: PendingPod, budget: SearchBudget, *, for_sure: bool = True
+    ) -> str | None:
+        """Whether kube-scheduler has offered it or not. `for_sure`, its filters must pass it."""
+        hosts = self._ledger.placer.hosting(pod.demand, self._nodes.suitable(pod.spec.rules))
+        fitting = self._fitting(pod, hosts, "", budget).nodes if hosts else []
+        for _ in range(min(_MAX_NODES_CHECKED, len(fitting))):
+            node = self._ledger.placer.best(self._fitter.demand(pod), fitting)
+            if not for_sure or self._stock.pass_on(pod, node):
+                return node
+            fitting = [it for it in fitting if it != node]
+        return None
+
+    def _passed(self, pod: PendingPod, filtered: Filtered, now: float) -> Filtered:
         self._waitlist.remove(pod)
         pod.directed = False
-        if len(fitting) == 1:  # kube-scheduler will skip prioritize.
-            self._holds.hold(pod, fitting[0], now)
-        return Filtered(fitting, refused)
+        if len(filtered.nodes) == 1:  # kube-scheduler will skip prioritize.
+            self._holds.hold(pod, filtered.nodes[0], now)
+        else:
+            self._stock.choosing(pod.uid, now)
+        return filtered
 
     def prioritize(
         self, pod: PendingPod, nodes: Sequence[str], now: float, budget: SearchBudget
@@ -81,9 +115,9 @@ class Attempts:
         self._holds.release(pod)
         with self._holds.own_room_lifted(pod):
             scores = self._ledger.placer.score(self._fitter.demand(pod), nodes, budget)
-            if MAX_SCORE not in scores and self._holds.lift_less_urgent(pod, nodes):
+            if not any(scores) and self._holds.lift_less_urgent(pod, nodes):
                 scores = self._ledger.placer.score(self._fitter.demand(pod), nodes, budget)
-        if MAX_SCORE in scores and pod.uid in self._pods:
+        if any(scores) and pod.uid in self._pods:
             self._holds.hold(pod, nodes[scores.index(MAX_SCORE)], now)
         return scores
 

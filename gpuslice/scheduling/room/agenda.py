@@ -25,6 +25,8 @@ from gpuslice.scheduling.teams.owed import Owed
 from gpuslice.scheduling.teams.team import Team
 
 SCAN_SECONDS = 0.5
+# The next scan comes this soon after the last, once a new pod is short of room.
+_SOONEST_SCAN_SECONDS = 0.1
 # kube-scheduler's own proposals, if any, follow its filter call within this time.
 PROPOSAL_SECONDS = 0.5
 # A search for moves looks at every pod. One that keeps failing comes ever more rarely, up to this.
@@ -53,7 +55,7 @@ class Agenda:
         self._moves = moves
         self._reservations = reservations
         self._owed = Owed(books)
-        self._scan_at = 0.0
+        self._scan_at = self._scanned_at = 0.0
         # The kind that is being searched for, and when it is next if that fails.
         self._in_hand: tuple[Hashable, float] | None = None
         # By gang, or by all that a single pod has in common with its replicas.
@@ -72,6 +74,9 @@ class Agenda:
             self._due_at.pop(self._kind_of_lead.get(pod), None)
             self._scan_at = min(self._scan_at, max(now, pod.awaits_proposals_until))
         pod.vouched = nodes
+
+    def pod_is_short(self) -> None:
+        self._scan_at = min(self._scan_at, self._scanned_at + _SOONEST_SCAN_SECONDS)
 
     def take_due(self, now: float) -> list[MakeRoom]:
         if self._in_hand is not None:
@@ -148,7 +153,8 @@ class Agenda:
         return _since(gang.part_bound_since, now) >= (self._patience.release_after or inf)
 
     def _scan(self, now: float) -> None:
-        self._scan_at, self._looks = now + SCAN_SECONDS, SearchBudget(_LOOKS_FOR_GIVERS)
+        self._scanned_at, self._scan_at = now, now + SCAN_SECONDS
+        self._looks = SearchBudget(_LOOKS_FOR_GIVERS)
         self._note_reservation()
         owed = self._owed.teams() if self._books.pods else set()
         leads = self._leads(now, owed)

@@ -167,6 +167,10 @@ class Room:
             pod.awaits_proposals_until = now + PROPOSAL_SECONDS
             self._agenda.vouched(pod, dict.fromkeys(nodes, frozenset()), now)
 
+    def pod_is_short(self) -> None:
+        """For the first time, other pods have kept one from running."""
+        self._agenda.pod_is_short()
+
     def bar(self, uid: str, nodes: Collection[str], now: float) -> None:
         """The replacement of a bound pod could not run on these nodes."""
         self._books.replicas.bar(uid, nodes, now)

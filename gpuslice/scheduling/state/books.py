@@ -15,6 +15,7 @@ from gpuslice.scheduling.state.offers import Offers
 from gpuslice.scheduling.state.partitions import PartitionRoom
 from gpuslice.scheduling.state.replicas import Replicas
 from gpuslice.scheduling.state.roster import Roster
+from gpuslice.scheduling.state.stock_filters import StockFilters
 from gpuslice.scheduling.teams.fairness import Fairness
 from gpuslice.scheduling.teams.places import Places
 from gpuslice.scheduling.teams.usage import Teams
@@ -23,12 +24,13 @@ _WORKLOADS_REMEMBERED = 65_536
 
 
 class Books:
-    def __init__(self, placer: Placer, patience: Patience) -> None:
+    def __init__(self, placer: Placer, patience: Patience, *, dedicated: bool = False) -> None:
         self.patience = patience
         self.ledger = Ledger(placer)
         self.nodes = Nodes()
         # By UID.
         self.pods: dict[str, PendingPod] = {}
+        self.stock_filters = StockFilters(self.ledger, self.nodes, self.pods, are_all=dedicated)
         self.roster = Roster(self.ledger)
         self.teams = Teams(self.ledger)
         self.fairness = Fairness(self.teams, self.ledger, patience.half_life)

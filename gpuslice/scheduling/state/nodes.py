@@ -9,11 +9,11 @@ from cachetools import LRUCache
 from gpuslice.domain.node_rules import PREFER_NO_SCHEDULE, NodeRules, NodeTraits, Taint
 from gpuslice.domain.selectors import Selector
 from gpuslice.scheduling.pods import UnboundPod
+from gpuslice.scheduling.state.label_watch import LabelWatch
 
 # kube-scheduler never stops looking before it has found this many nodes.
 SMALLEST_SAMPLE = 100
 _RULES_REMEMBERED = 64
-_ANY_POD = ("", "")
 
 
 class Nodes:
@@ -24,8 +24,7 @@ class Nodes:
             _RULES_REMEMBERED
         )
         # The labels for which bound pods draw other pods to their node, or push them away.
-        self._labels_watched_by: dict[str, list[tuple[str, str]]] = {}
-        self._watched_labels = Counter[tuple[str, str]]()
+        self._scored_labels = LabelWatch()
 
     def fork(self) -> "Nodes":
         """The two share what they work out, until a node changes."""
@@ -61,13 +60,7 @@ class Nodes:
 
     def set_pod_affinity(self, uid: str, selectors: Iterable[Selector]) -> None:
         """`selectors` are those of a bound pod that kube-scheduler scores other pods by."""
-        for label in self._labels_watched_by.pop(uid, ()):
-            self._watched_labels[label] -= 1
-            if not self._watched_labels[label]:
-                del self._watched_labels[label]
-        if labels := [label for selector in selectors for label in _one_of(selector)]:
-            self._labels_watched_by[uid] = labels
-            self._watched_labels.update(labels)
+        self._scored_labels.set(uid, selectors)
 
     def traits(self, name: str) -> NodeTraits:
         return self._traits[name]
@@ -105,20 +98,9 @@ class Nodes:
 
     def scored_by_pods(self, pod: UnboundPod) -> bool:
         """Whether other pods may sway kube-scheduler's score. In doubt they do."""
-        labels = (_ANY_POD, *pod.labels.items())
-        return pod.prefers_pods or any(label in self._watched_labels for label in labels)
+        return pod.prefers_pods or self._scored_labels.may_select(pod.labels)
 
 
 def _soft_taints(node: NodeTraits | None) -> Counter[Taint]:
     taints = node.taints if node else ()
     return Counter(taint for taint in taints if taint.effect == PREFER_NO_SCHEDULE)
-
-
-def _one_of(selector: Selector) -> list[tuple[str, str]]:
-    """Every pod that the selector matches has one of these labels."""
-    for label in selector.match_labels.items():
-        return [label]
-    for rule in selector.match_expressions:
-        if rule.operator == "In":
-            return [(rule.key, value) for value in rule.values or ()]
-    return [_ANY_POD]
