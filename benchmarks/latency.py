@@ -40,6 +40,8 @@ PODS_PER_NODE = 20
 # Of the pods on one card, one in this many has two GPU containers.
 TWO_CONTAINERS_EVERY = 20
 HOLDS_KEPT = 20
+# One pod in this many has no soft preference, so that the filter call alone decides.
+PICK_EVERY = 10
 # One decision in this many has to wait for a scrape of the metrics.
 SCRAPE_EVERY = 500
 
@@ -49,6 +51,7 @@ class Figures(NamedTuple):
     p99_ms: float
     slowest_ms: float
     null_median_ms: float
+    picked_median_ms: float
     megabytes: float
 
 
@@ -57,6 +60,8 @@ def main(decisions: int = 3_000) -> None:
     small, large, growth = figures[SIZES[0]], figures[SIZES[-1]], SIZES[-1] / SIZES[0]
     targets = Targets()
     targets.at_most("median over the do-nothing median", large.median_ms / large.null_median_ms, 3)
+    picked = large.picked_median_ms / large.null_median_ms
+    targets.at_most("the same for a pod with no soft preference", picked, 3)
     targets.at_most("p99 over the do-nothing median", large.p99_ms / large.null_median_ms, 10)
     targets.at_most("slowest decision in ms", large.slowest_ms, 100)
     targets.at_most("peak resident MB", large.megabytes, 300)
@@ -86,6 +91,7 @@ def _measure(size: int, decisions: int) -> Figures:
     node_names = [node.name for node in nodes]
     ours: list[float] = []
     theirs: list[float] = []
+    picks: list[float] = []
     holding: deque[Json] = deque()
     with (
         tempfile.TemporaryDirectory() as directory,
@@ -104,17 +110,23 @@ def _measure(size: int, decisions: int) -> Figures:
             containers = 2 if at % TWO_CONTAINERS_EVERY == 0 and shape.gpus == 1 else 1
             pod = _with_uid(pod_manifest(f"new-{at}", shape, containers), rng)
             scrape = _scrape(to_ours) if at % SCRAPE_EVERY == 0 else 0.0
-            ours.append(scrape + _decide(to_ours, pod, node_names))
+            if at % PICK_EVERY == 1:
+                args = {"Pod": pod, "NodeNames": node_names}
+                picks.append(1e3 * _post(to_ours, "/filter?pick=best", args)[0])
+            else:
+                ours.append(scrape + _decide(to_ours, pod, node_names))
             theirs.append(_decide(to_null, pod, node_names))
             holding.append(pod)
             if len(holding) > HOLDS_KEPT:
                 # Scoring no nodes releases the hold, which keeps the cluster as full as it began.
                 _post(to_ours, "/prioritize", {"Pod": holding.popleft(), "NodeNames": []})
         megabytes = peak_megabytes(extender.pid)
-    figures = Figures(median(ours), percentile(ours, 99), max(ours), median(theirs), megabytes)
+    slow = percentile(ours, 99), max(ours)
+    figures = Figures(median(ours), *slow, median(theirs), median(picks), megabytes)
     print(
         f"{size} nodes: median {figures.median_ms:.2f} ms, p99 {figures.p99_ms:.2f} ms, "
-        f"slowest {max(ours):.0f} ms; do-nothing median {figures.null_median_ms:.2f} ms, "
+        f"slowest {max(ours):.0f} ms; with one call {figures.picked_median_ms:.2f} ms; "
+        f"do-nothing median {figures.null_median_ms:.2f} ms, "
         f"p99 {percentile(theirs, 99):.2f} ms; {megabytes:.0f} MB; ready after {ready_after:.1f} s",
         flush=True,
     )

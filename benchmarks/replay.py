@@ -1,7 +1,7 @@
 """Replay a trace through a real kube-apiserver and kube-scheduler.
 
-One cluster has our extender. Another has one that does nothing, scores every node and leaves
-binding to kube-scheduler. They take turns, so that they share any drift in the machine's speed.
+One cluster has gpuslice, set up as by the chart. Another has kube-scheduler alone, with its default
+scores and sample of nodes. They take turns, so that they share any drift in the machine's speed.
 All pods exist from the start, so that neither waits for work.
 """
 
@@ -12,8 +12,8 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +22,6 @@ import yaml
 
 from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, pod_manifest
 from benchmarks.measure import Targets, cpu_seconds, openb, peak_megabytes
-from benchmarks.null_extender import start_null_extender
 from gpuslice.domain import names
 from gpuslice.domain.quantity import parse_quantity
 from gpuslice.kube.api import Json
@@ -48,39 +47,39 @@ def main(
     seed: int = 42,
     # The rest wait for room more than for a decision.
     timed_part: Annotated[float, typer.Option(help="The part of the pods that is timed.")] = 0.9,
+    speed: Annotated[bool, typer.Option(help="Without it, only gpuslice runs.")] = True,
 ) -> None:
     trace = openb(traces, pod_list)
     nodes, pods = shuffled_nodes(trace, seed), list(_up_to_full_load(trace, seed))
     simulator = SimulatedKubeScheduler(nodes, Placer())
     simulated = sum(pod.volume for at, pod in enumerate(pods) if simulator.schedule(str(at), pod))
 
-    with (
-        _cluster(nodes, pods) as stack,
-        _cluster(nodes, pods) as null_stack,
-        start_null_extender(null_stack.extender_port, null_stack.plane.directory) as null_extender,
-    ):
-        extender = stack.start_extender()
-        ours = _Contestant("gpuslice", stack, extender, every_node=False)
-        theirs = _Contestant(
-            "do-nothing", null_stack, null_extender, ("bindVerb", "preemptVerb"), every_node=True
-        )
-        timed = timed_part * len(pods)
-        while (behind := min(ours, theirs, key=lambda each: each.bound)).bound < timed:
-            behind.take_turn()
-        print(ours, theirs, sep="\n", flush=True)
+    targets = Targets()
+    with _cluster(nodes, pods) as stack, _cluster(nodes, pods) if speed else nullcontext() as stock:
+        extender = stack.start_extender("--dedicated-scheduler")
+        config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}", dedicated=True)
+        ours = _Contestant("gpuslice", stack, config, {"the extender": extender})
+        if stock:
+            theirs = _Contestant("kube-scheduler alone", stock, _alone(config), {})
+            _race(ours, theirs, timed_part * len(pods), targets)
         bound = ours.finish(len(pods))
         failed_binds = extender.output().count("bind failed")
 
     cores, memory = _granted(bound)
     real, simulated = cores.total() / trace.gpus, simulated / trace.gpus
     print(f"allocation: {real:.2f}% in the cluster, {simulated:.2f}% in the simulator")
-    targets = Targets()
-    targets.at_most("points below the simulator", simulated - real, 0.1)
+    targets.at_most("points below the simulator", simulated - real, 0.05)
     targets.at_most("percent of binds failed", 100 * failed_binds / (failed_binds + len(bound)), 1)
     oversold = sum(cores[card] > 100 or memory[card] > CARD_BYTES for card in cores)
     targets.at_most("cards oversold", oversold, 0)
-    targets.at_least("speed against the do-nothing extender", ours.rate / theirs.rate, 1.5)
     targets.finish()
+
+
+def _race(ours: "_Contestant", theirs: "_Contestant", pods: float, targets: Targets) -> None:
+    while (behind := min(ours, theirs, key=lambda each: each.bound)).bound < pods:
+        behind.take_turn()
+    print(ours, theirs, sep="\n", flush=True)
+    targets.at_least("speed against kube-scheduler alone", ours.rate / theirs.rate, 1)
 
 
 def _up_to_full_load(trace: Trace, seed: int) -> Iterator[TracePod]:
@@ -89,6 +88,12 @@ def _up_to_full_load(trace: Trace, seed: int) -> Iterator[TracePod]:
         if (volume := volume + pod.volume) > 100 * trace.gpus:
             return
         yield pod
+
+
+def _alone(ours: Json) -> Json:
+    """It keeps only our limit on requests, since the default of 50 a second would decide."""
+    kept = {it: ours[it] for it in ("apiVersion", "kind", "clientConnection", "leaderElection")}
+    return kept | {"profiles": [{"schedulerName": names.SCHEDULER_NAME}]}
 
 
 def _name(index: int) -> str:
@@ -113,25 +118,14 @@ def _cluster(nodes: Sequence[TraceNode], pods: Sequence[TracePod]) -> Iterator[I
 
 
 class _Contestant:
-    """A kube-scheduler that is frozen between its turns."""
+    """A kube-scheduler and its helpers, which are frozen between their turns."""
 
     def __init__(
-        self,
-        label: str,
-        stack: Installation,
-        extender: Child,
-        without: Sequence[str] = (),
-        *,
-        every_node: bool,
+        self, label: str, stack: Installation, config: Json, helpers: Mapping[str, Child]
     ) -> None:
-        config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}", dedicated=every_node)
-        if every_node:
-            config["percentageOfNodesToScore"] = 100
-            config["extenders"][0]["filterVerb"] = "filter"
-        for verb in without:
-            del config["extenders"][0][verb]
-        self._label, self._admin, self._extender = label, stack.plane.admin, extender
+        self._label, self._admin = label, stack.plane.admin
         self._scheduler = stack.plane.start_scheduler(yaml.safe_dump(config))
+        self._processes = {"kube-scheduler": self._scheduler, **helpers}
         self._scheduler.wait_until(lambda: self._binds() > 0, TIMEOUT_SECONDS)
         self._freeze()
         self._seconds, self._untimed, self._cpu_before = 0.0, self.bound, self._cpu_seconds()
@@ -142,7 +136,7 @@ class _Contestant:
 
     def take_turn(self) -> None:
         before, started = self.bound, time.monotonic()
-        os.kill(self._scheduler.pid, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         time.sleep(TURN_SECONDS)
         self._seconds += time.monotonic() - started
         self._freeze()
@@ -154,7 +148,7 @@ class _Contestant:
 
     def finish(self, count: int) -> list[Json]:
         """Run on until each of the `count` pods is decided, and return the bound ones."""
-        os.kill(self._scheduler.pid, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         last = f"{PODS}/{_name(count - 1)}"
         self._scheduler.wait_until(
             lambda: bool(self._admin.get(last)["status"].get("conditions")), TIMEOUT_SECONDS
@@ -166,25 +160,26 @@ class _Contestant:
         return [pod for pod in self._admin.list(PODS) if pod["spec"].get("nodeName")]
 
     def __str__(self) -> str:
-        extender, scheduler = (
-            1e3 * (now - before) / (self.bound - self._untimed)
-            for now, before in zip(self._cpu_seconds(), self._cpu_before, strict=True)
+        costs = ", ".join(
+            f"{1e3 * (now - self._cpu_before[name]) / (self.bound - self._untimed):.1f} ms a pod "
+            f"and {peak_megabytes(self._processes[name].pid):.0f} MB in {name}"
+            for name, now in self._cpu_seconds().items()
         )
-        return (
-            f"{self._label}: {self.rate:.1f} pods bound a second; CPU a pod {extender:.1f} ms in "
-            f"the extender and {scheduler:.1f} ms in kube-scheduler; "
-            f"the extender peaked at {peak_megabytes(self._extender.pid):.0f} MB"
-        )
+        return f"{self._label}: {self.rate:.1f} pods bound a second; {costs}"
+
+    def _signal(self, number: int) -> None:
+        for child in self._processes.values():
+            os.kill(child.pid, number)
 
     def _freeze(self) -> None:
-        os.kill(self._scheduler.pid, signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
         self.bound = self._binds()
 
     def _binds(self) -> int:
         return sum(map(int, _BINDS.findall(self._admin.get("/metrics")["message"])))
 
-    def _cpu_seconds(self) -> tuple[float, float]:
-        return cpu_seconds(self._extender.pid), cpu_seconds(self._scheduler.pid)
+    def _cpu_seconds(self) -> dict[str, float]:
+        return {name: cpu_seconds(child.pid) for name, child in self._processes.items()}
 
 
 def _granted(pods: Sequence[Json]) -> tuple[Counter[str], Counter[str]]:

@@ -11,6 +11,7 @@ from benchmarks.peers.contender import START_SECONDS, Contender, add_crd, add_na
 from gpuslice.domain import names
 from gpuslice.kube.api import Json
 from gpuslice.kube.crd import device_crd
+from gpuslice.sim.cluster import free_port
 from gpuslice.sim.installation import Installation
 from gpuslice.sim.workload.trace import TraceNode, TracePod
 
@@ -27,9 +28,11 @@ class Gpuslice(Contender):
 
     def start(self) -> None:
         stack = Installation(self.plane, self.plane.directory)
-        self.processes["reconciler"] = reconciler = stack.start("reconciler")
+        self.processes["reconciler"] = reconciler = stack.start(
+            "reconciler", f"--listen=127.0.0.1:{free_port()}"
+        )
         reconciler.wait_until(lambda: all_reconciled(self.admin), START_SECONDS)
-        self.processes["extender"] = stack.start_extender()
+        self.processes["extender"] = stack.start_extender("--dedicated-scheduler")
         self.processes["kube-scheduler"] = stack.start_scheduler()
 
     def manifest(self, name: str, pod: TracePod, team: str) -> Json:
