@@ -156,7 +156,9 @@ def _cost(prices: CardPrices, before: Ints, after: Ints, fits: Mask | bool) -> F
 def _cheapest(cost: Floats, count: int) -> Ints:
     if count == 1:
         # Several times quicker than argmin, which goes down each column in turn.
-        from_the_end = np.arange(len(cost), 0, -1, np.int8)[:, None] * (cost == cost.min(axis=0))
+        from_the_end = np.arange(len(cost), 0, -1, dtype=np.int8)[:, None] * (
+            cost == cost.min(axis=0)
+        )
         first: Ints = len(cost) - from_the_end.max(axis=0, keepdims=True).astype(np.int64)
         return first
     return cost.argsort(axis=0, kind="stable")[:count]
