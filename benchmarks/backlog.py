@@ -1,18 +1,15 @@
 """How long a pod that fits waits behind a burst of pods that do not, with a real kube-scheduler."""
 
-import tempfile
 import time
-from pathlib import Path
 
 import typer
 from msgspec.structs import replace
 
-from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, pod_manifest
+from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, local_cluster, pod_manifest
 from benchmarks.measure import Targets
 from benchmarks.peers.work import nodes_of_eight, pod_of
-from gpuslice.sim.cluster import Admin, ControlPlane
-from gpuslice.sim.installation import Installation
-from tests.support.cluster import PODS, install_device_crd
+from gpuslice.sim.cluster import Admin
+from tests.support.cluster import PODS
 from tests.support.wait import eventually
 
 # So many pods that fit follow the burst, one after another.
@@ -28,13 +25,8 @@ def main(pods: int = 1_600, nodes: int = 50) -> None:
 
 
 def _longest_wait(pods: int, nodes: int, *flags: str) -> float:
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        ControlPlane(Path(directory)) as plane,
-        Installation(plane, Path(directory)) as stack,
-    ):
-        admin = plane.admin
-        install_device_crd(admin)
+    with local_cluster() as stack:
+        admin = stack.plane.admin
         add_nodes(admin, nodes_of_eight(nodes))
         stack.start("reconciler").wait_until(lambda: all_reconciled(admin), 600)
         stack.start_extender(*flags)

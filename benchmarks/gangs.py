@@ -4,23 +4,20 @@ The two take turns on one cluster. Each time runs from the first pod's creation 
 """
 
 import statistics
-import tempfile
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 import yaml
 
-from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, pod_manifest
+from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, local_cluster, pod_manifest
 from benchmarks.measure import Targets
 from gpuslice.domain import names
 from gpuslice.domain.quantity import GI
-from gpuslice.sim.cluster import Admin, ControlPlane
-from gpuslice.sim.installation import Installation
+from gpuslice.sim.cluster import Admin
 from gpuslice.sim.workload.trace import TraceNode, TracePod
 from gpuslice_extender.scheduler_config import scheduler_config
-from tests.support.cluster import PODS, install_device_crd
+from tests.support.cluster import PODS
 
 POD = TracePod(gpus=1, core=100, memory=100, cpu_millis=4_000, ram_bytes=16 * GI)
 
@@ -44,19 +41,14 @@ def main(
 
 def _measure(nodes: int, pods: int, rounds: int) -> tuple[float, float]:
     """The median seconds for single pods, and for a gang."""
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        ControlPlane(Path(directory)) as plane,
-        Installation(plane, Path(directory)) as stack,
-    ):
-        admin = plane.admin
-        install_device_crd(admin)
+    with local_cluster() as stack:
+        admin = stack.plane.admin
         shape = {"model": "A100", "gpus": 8, "cpu_millis": 96_000, "ram_bytes": 768 * GI}
         add_nodes(admin, (TraceNode(name=f"node-{at}", **shape) for at in range(nodes)))
         stack.start("reconciler").wait_until(lambda: all_reconciled(admin), 600)
         stack.start_extender()
         config = scheduler_config(f"http://127.0.0.1:{stack.extender_port}")
-        plane.start_scheduler(yaml.safe_dump(config))
+        stack.plane.start_scheduler(yaml.safe_dump(config))
         _bind(admin, "warm-up", pods, as_gang=False)
         times = [
             [_bind(admin, f"round-{at}-{int(it)}", pods, as_gang=it) for it in (False, True)]

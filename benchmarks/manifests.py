@@ -1,8 +1,11 @@
 """A trace's nodes and pods as Kubernetes objects."""
 
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from gpuslice.domain import names
@@ -10,9 +13,10 @@ from gpuslice.domain.inventory import SLOTS_PER_GPU
 from gpuslice.domain.request import normal_form
 from gpuslice.kube.api import Json
 from gpuslice.kube.devices import device_manifest
-from gpuslice.sim.cluster import Admin
+from gpuslice.sim.cluster import Admin, ControlPlane
+from gpuslice.sim.installation import Installation
 from gpuslice.sim.workload.trace import TraceNode, TracePod
-from tests.support.cluster import DEVICES, NODES
+from tests.support.cluster import DEVICES, NODES, install_device_crd
 
 T = TypeVar("T")
 
@@ -59,6 +63,18 @@ def pod_manifest(name: str, pod: TracePod, containers: int = 1) -> Json:
 def in_parallel(action: Callable[[T], object], items: Iterable[T]) -> None:
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(action, items))
+
+
+@contextmanager
+def local_cluster() -> Iterator[Installation]:
+    """A control plane that knows Devices, with none of gpuslice started yet."""
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        ControlPlane(Path(directory)) as plane,
+        Installation(plane, Path(directory)) as stack,
+    ):
+        install_device_crd(plane.admin)
+        yield stack
 
 
 def add_nodes(admin: Admin, nodes: Iterable[TraceNode]) -> None:

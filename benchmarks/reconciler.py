@@ -1,19 +1,15 @@
 """How many writes the reconciler needs for new nodes, by the real API server's own count."""
 
 import re
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import typer
 
-from benchmarks.manifests import add_nodes, all_reconciled
+from benchmarks.manifests import add_nodes, all_reconciled, local_cluster
 from benchmarks.measure import Targets, cpu_seconds, peak_megabytes
-from gpuslice.sim.cluster import Admin, ControlPlane
-from gpuslice.sim.installation import Installation
+from gpuslice.sim.cluster import Admin
 from gpuslice.sim.workload.trace import TraceNode
-from tests.support.cluster import install_device_crd
 
 _NODE_WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="nodes".*subresource="(\w*)",'
@@ -23,13 +19,8 @@ _NODE_WRITES = re.compile(
 
 
 def main(nodes: int = 5_000, quiet_seconds: int = 60) -> None:
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        ControlPlane(Path(directory)) as plane,
-        Installation(plane, Path(directory)) as stack,
-    ):
-        admin = plane.admin
-        install_device_crd(admin)
+    with local_cluster() as stack:
+        admin = stack.plane.admin
         add_nodes(
             admin,
             (

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import signal
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,19 +19,19 @@ from typing import Annotated
 import typer
 import yaml
 
-from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, pod_manifest
+from benchmarks.manifests import add_nodes, all_reconciled, in_parallel, local_cluster, pod_manifest
 from benchmarks.measure import Targets, cpu_seconds, openb, peak_megabytes
 from gpuslice.domain import names
 from gpuslice.domain.quantity import parse_quantity
 from gpuslice.kube.api import Json
 from gpuslice.scheduling.placer import Placer
-from gpuslice.sim.cluster import Child, ControlPlane
+from gpuslice.sim.cluster import Child
 from gpuslice.sim.fill.arrivals import arrivals, shuffled_nodes
 from gpuslice.sim.fill.kube_scheduler import SimulatedKubeScheduler
 from gpuslice.sim.installation import Installation
 from gpuslice.sim.workload.trace import CARD_BYTES, Trace, TraceNode, TracePod
 from gpuslice_extender.scheduler_config import scheduler_config
-from tests.support.cluster import PODS, install_device_crd
+from tests.support.cluster import PODS
 
 TURN_SECONDS = 3
 TIMEOUT_SECONDS = 1_800
@@ -103,17 +102,12 @@ def _name(index: int) -> str:
 
 @contextmanager
 def _cluster(nodes: Sequence[TraceNode], pods: Sequence[TracePod]) -> Iterator[Installation]:
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        ControlPlane(Path(directory)) as plane,
-        Installation(plane, Path(directory)) as stack,
-    ):
-        install_device_crd(plane.admin)
-        add_nodes(plane.admin, nodes)
+    with local_cluster() as stack:
+        add_nodes(stack.plane.admin, nodes)
         reconciler = stack.start("reconciler")
         manifests = (pod_manifest(_name(at), pod) for at, pod in enumerate(pods))
-        in_parallel(lambda manifest: plane.admin.create(PODS, manifest), manifests)
-        reconciler.wait_until(lambda: all_reconciled(plane.admin), TIMEOUT_SECONDS)
+        in_parallel(lambda manifest: stack.plane.admin.create(PODS, manifest), manifests)
+        reconciler.wait_until(lambda: all_reconciled(stack.plane.admin), TIMEOUT_SECONDS)
         yield stack
 
 

@@ -125,7 +125,8 @@ def test_room_and_preferences_outside_kube_schedulers_sample_are_found(stack):
     with ThreadPoolExecutor(4) as pool:
         nodes = (f"n{number:03}" for number in range(300))
         list(pool.map(lambda name: stack.add_gpu_node(name, 80 if name in large else 16), nodes))
-    stack.start_scheduling()
+    stack.start_extender()  # Not dedicated, or a self-contained pod would need no second attempt.
+    stack.start_scheduler()
     on_one_card = [{names.INCLUDE_UUIDS: f"GPU-{node}-0"} for node in large]
     stack.submit_all(
         pod_manifest(f"needs-{node}", memory="40Gi", annotations=card)
