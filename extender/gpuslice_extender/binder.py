@@ -75,27 +75,29 @@ class Binder:
 
     async def bind_member(self, action: Bind) -> None:
         """Even if nobody waits for the answer, since its siblings are being bound."""
-        pod, answer, error = action.pod, self._waiting.pop(action.pod.uid, None), ""
-        args = BindArgs(pod.name, pod.namespace, pod.uid, action.node)
-        try:
-            async with self._writing:
-                await self._write(args, action.placement, pod.resource_version)
-        except BindError as failure:
-            error = str(failure)
+        answer = self._waiting.pop(action.pod.uid, None)
+        error = await self._write_booked(action)
         if answer and not answer.done():
             answer.set_result(error)
 
     async def overtake(self, action: Overtake) -> bool:
         """If it fails, the pod is still in kube-scheduler's queue."""
+        if error := await self._write_booked(action):
+            log.warning(
+                "bind failed", pod=metadata_of(action.pod).key, node=action.node, error=error
+            )
+        return not error
+
+    async def _write_booked(self, action: Bind | Overtake) -> str:
+        """Returns the error, if there was one."""
         pod = action.pod
         args = BindArgs(pod.name, pod.namespace, pod.uid, action.node)
         try:
             async with self._writing:
                 await self._write(args, action.placement, pod.resource_version)
         except BindError as error:
-            log.warning("bind failed", pod=metadata_of(pod).key, node=args.node, error=str(error))
-            return False
-        return True
+            return str(error)
+        return ""
 
     def dismiss(self, action: Dismiss) -> None:
         if (answer := self._waiting.pop(action.pod.uid, None)) and not answer.done():

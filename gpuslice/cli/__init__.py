@@ -83,7 +83,7 @@ def _options(
 
 
 def _import_structlog_alone() -> None:
-    """It would import rich, which costs each server 5 MB, for tracebacks that we never print."""
+    """It would import rich, which costs each server 3 MB, for tracebacks that we never print."""
     if "rich" not in sys.modules:
         sys.modules["rich"] = None  # type: ignore[assignment]
         import_module("structlog")

@@ -136,6 +136,10 @@ class PendingPod:
     def serial(self) -> int:
         return serial_of(*self.rank[1:])
 
+    def known_likeness(self) -> int:
+        self.likeness = self.likeness or likeness_of(self.spec)
+        return self.likeness
+
 
 class MoveRequest(Struct, frozen=True):
     pod_name: str

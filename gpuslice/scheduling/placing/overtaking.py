@@ -11,7 +11,7 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.actions import Overtake
 from gpuslice.scheduling.placing.attempts import Attempts
 from gpuslice.scheduling.placing.waitlist import NODES_PER_STEP, NOMINATION_SECONDS
-from gpuslice.scheduling.pods import PendingPod, likeness_of
+from gpuslice.scheduling.pods import PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
 
@@ -70,10 +70,10 @@ class Overtaking:
         line = [it for it in self._books.pods.values() if not (it.tried or it.spec.membership)]
         if all(it.lacked_room for it in line):
             return []
-        known, hopeless = {_likeness(it) for it in refused}, set[int]()
+        known, hopeless = {it.known_likeness() for it in refused}, set[int]()
         actions, left_room, lowest = list[Overtake](), list[str](), -inf
         for pod in sorted(line, key=lambda it: it.rank):
-            spec, likeness = pod.spec, _likeness(pod)
+            spec, likeness = pod.spec, pod.known_likeness()
             if budget.spent or spec.priority < lowest or len(left_room) > _MAX_LEFT_ROOM:
                 break
             is_ours = pod.waits_since <= since and self._stock.speak_for(pod, now)
@@ -108,8 +108,3 @@ class Overtaking:
                 return []
             trial.commit()
         return [Overtake(pod.spec, node, placement)]
-
-
-def _likeness(pod: PendingPod) -> int:
-    pod.likeness = pod.likeness or likeness_of(pod.spec)
-    return pod.likeness

@@ -13,7 +13,7 @@ from gpuslice.scheduling.gangs.planner import lead_of
 from gpuslice.scheduling.patience import RESERVATION_SECONDS, RETRY_SECONDS
 from gpuslice.scheduling.placing.waitlist import MAX_DECLINED, Waitlist
 from gpuslice.scheduling.plan import Blocked, Protection, Remedy
-from gpuslice.scheduling.pods import PendingPod, Rank, likeness_of
+from gpuslice.scheduling.pods import PendingPod, Rank
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.reservations import Reservations
@@ -281,10 +281,9 @@ class Agenda:
             )
             is_due = (is_due or any_on_offer) and not spec.marks.spare_core
             if is_due and len(pod.declined) < MAX_DECLINED:
-                pod.likeness = pod.likeness or likeness_of(spec)
                 # Those that have been helped must not stand in the way of the next.
                 helped = uid in nominated, now < pod.moves_after, bool(pod.vouched)
-                kind = pod.likeness, teams.any_user_max and teams.payer_of(spec), helped
+                kind = pod.known_likeness(), teams.any_user_max and teams.payer_of(spec), helped
                 if kind not in leads or pod.rank < leads[kind].rank:
                     has_room = self._ledger.has_room(pod.uid) and not pod.reopened
                     if not (has_room or self._waitlist.is_searching(pod)):

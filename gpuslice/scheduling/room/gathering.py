@@ -50,6 +50,9 @@ class Gathering:
         )
         left, too_large = set[str](), set[Demand]()
         for pod in map(gang.unbound.__getitem__, lacking):
+            if pod.spec.pod_rules or pod.spec.volume_claims:  # Only a search knows where it may go.
+                left.add(pod.uid)
+                continue
             fitting = [] if pod.demand in too_large else self._fitting(pod, freed, budget)
             if not fitting:
                 too_large.add(pod.demand)
@@ -78,8 +81,7 @@ class Gathering:
         self, gang: Gang, pod: PendingPod, fitting: Sequence[str], budget: SearchBudget
     ) -> bool:
         books, ledger, old = self._books, self._ledger, gang.nominees[pod.uid]
-        # Only a search knows where these let it run.
-        for node in () if pod.spec.pod_rules or pod.spec.volume_claims else fitting:
+        for node in fitting:
             is_open = (
                 ledger.placer.node(node).hosts(pod.demand) and node not in ledger.closed_nodes()
             )
