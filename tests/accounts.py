@@ -5,6 +5,7 @@ from functools import cache
 import yaml
 
 from tests.install.chart import account_kubeconfig, render
+from tests.support.access import account_may
 from tests.support.wait import eventually
 
 NAMESPACE = "kube-system"
@@ -41,11 +42,8 @@ def install_accounts(admin):
     for (kind, name), manifest in _objects().items():
         if kind == "ServiceAccount" or "Role" in kind or name in _POLICIES:
             _apply(admin, manifest)
-    devices = {"group": "scheduling.koordinator.sh", "resource": "devices", "verb": "list"}
-    user = f"system:serviceaccount:{NAMESPACE}:gpuslice-scheduler"
-    review = {"spec": {"user": user, "resourceAttributes": devices}}
-    path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-    eventually(lambda: admin.create(path, review)["status"]["allowed"])
+    account, group = f"{NAMESPACE}:gpuslice-scheduler", "scheduling.koordinator.sh"
+    eventually(lambda: account_may(admin, account, "list", "devices", group=group))
 
 
 def create_lease(admin, component):

@@ -12,7 +12,7 @@ from gpuslice.domain.sharing.geometry import Piece, Shape
 from gpuslice.sim.cluster.admin import AdminError
 from tests.stack import cards, container, pod_manifest
 from tests.support import kinds
-from tests.support.cluster import NAMESPACES, NODES, PODS
+from tests.support.cluster import NAMESPACES, NODES, PODS, PRIORITY_CLASSES
 from tests.support.kinds import priority_class
 from tests.support.wait import eventually
 
@@ -22,7 +22,6 @@ JOBS = "/apis/batch/v1/namespaces/default/jobs"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 QUOTAS = f"{NAMESPACES}/default/resourcequotas"
 LIMIT_RANGES = f"{NAMESPACES}/default/limitranges"
-CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 URGENT = {"kind": "PriorityClass", "metadata": {"name": "explained-urgent"}, "value": 1000}
 IS_URGENT = {"priorityClassName": "explained-urgent"}
 
@@ -33,7 +32,7 @@ def pool(cluster):
     yield cluster
     for path in (DEPLOYMENTS, REPLICA_SETS, JOBS, LIMIT_RANGES):
         cluster.admin.request("DELETE", path, {"propagationPolicy": "Background"})
-    cluster.admin.delete(f"{CLASSES}?fieldSelector=metadata.name=explained-urgent")
+    cluster.admin.delete(f"{PRIORITY_CLASSES}?fieldSelector=metadata.name=explained-urgent")
 
 
 @pytest.fixture
@@ -132,7 +131,7 @@ def test_a_files_own_policies_count_as_applied(pool, explain):
 
 
 def test_the_victims_are_those_that_the_scheduler_then_evicts(pool, explain):
-    pool.admin.create(CLASSES, URGENT)
+    priority_class(pool.admin, "explained-urgent", **URGENT)
     pool.place("alone", "node", 0, memory_gi=12, labels={"app": "low"})
     dearer = priority_class(pool.admin, "dearer", 1)
     for name in ("one", "two"):

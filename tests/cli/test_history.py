@@ -12,6 +12,7 @@ from gpuslice.kube.api import connect
 from gpuslice.kube.evictions import Cause, Evictor
 from tests.evictions.scene import BUDGETS, RECLAIM, allow, marks, recorded, running
 from tests.support import kinds
+from tests.support.access import account_may
 from tests.support.cluster import NAMESPACES, PODS
 from tests.support.wait import eventually
 
@@ -56,10 +57,9 @@ def user(cluster):
         ):
             admin.create(path, {"metadata": {"name": name}} | body)
             made.append(f"{path}/{name}")
-        asked = {"namespace": "default", "resource": "pods", "verb": "get"}
-        review = {"user": f"system:serviceaccount:default:{name}", "resourceAttributes": asked}
-        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        eventually(lambda: admin.create(path, {"spec": review})["status"]["allowed"])
+        eventually(
+            lambda: account_may(admin, f"default:{name}", "get", "pods", namespace="default")
+        )
         token = admin.create(f"{made[0]}/token", {"spec": {}})["status"]["token"]
         return f"--kubeconfig={cluster.plane.kubeconfig_for(token)}"
 

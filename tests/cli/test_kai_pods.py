@@ -5,10 +5,10 @@ import pytest
 from gpuslice.domain import names
 from gpuslice.domain.gang_topology import KAI_REQUIRED
 from gpuslice_extender.webhook.peers import ALIYUN, KAI
-from tests.cli.test_explain_workloads import CLASSES, DEPLOYMENTS, REPLICA_SETS, explain  # noqa: F401
+from tests.cli.test_explain_workloads import DEPLOYMENTS, REPLICA_SETS, explain  # noqa: F401
 from tests.install.chart import render
 from tests.stack import limits, pod_manifest
-from tests.support.cluster import PODS
+from tests.support.cluster import PODS, PRIORITY_CLASSES
 from tests.support.kinds import priority_class
 from tests.support.wait import eventually
 from tests.support.workloads import manifest
@@ -37,7 +37,7 @@ def admin(cluster):
     yield cluster.admin
     for path in (DEPLOYMENTS, REPLICA_SETS):
         cluster.admin.request("DELETE", path, {"propagationPolicy": "Background"})
-    cluster.admin.delete(f"{CLASSES}?fieldSelector=metadata.name=inference")
+    cluster.admin.delete(f"{PRIORITY_CLASSES}?fieldSelector=metadata.name=inference")
 
 
 def test_the_webhook_may_look_for_each_peer():

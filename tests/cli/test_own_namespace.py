@@ -15,6 +15,7 @@ from tests.cli.tenants import Tenants
 from tests.install.chart import render
 from tests.stack import pod_manifest
 from tests.support import kinds
+from tests.support.access import account_may
 from tests.support.cluster import CRDS, DEVICES, NAMESPACES
 from tests.support.wait import eventually
 
@@ -33,6 +34,7 @@ def signed_in(plane, role):
     admin.create(f"{NAMESPACES}/blue/serviceaccounts", {"metadata": {"name": role}})
     binding = {"roleRef": {"kind": "ClusterRole", "name": role}, "subjects": [subject]}
     admin.create(f"{RBAC}/namespaces/blue/rolebindings", binding | {"metadata": {"name": role}})
+    eventually(lambda: account_may(admin, f"blue:{role}", "list", "pods", namespace="blue"))
     made = admin.create(f"{NAMESPACES}/blue/serviceaccounts/{role}/token", {"spec": {}})
     path = plane.kubeconfig_for(token := made["status"]["token"])
     config = yaml.safe_load(path.read_text())

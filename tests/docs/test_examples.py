@@ -8,7 +8,6 @@ from tests.support import kinds
 from tests.support.cluster import PODS
 
 EXAMPLES = [each for block in blocks("yaml") for each in yaml.safe_load_all(block)]
-PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 
 
 def as_pod(name, example):
@@ -34,7 +33,7 @@ def test_the_example_pods_get_a_slice(stack):
         "/api/v1/nodes/node/status", {"status": {"capacity": tokens, "allocatable": tokens}}
     )
     for each in (it for it in EXAMPLES if it.get("kind") == "PriorityClass"):
-        stack.admin.apply(PRIORITY_CLASSES, each)
+        kinds.priority_class(stack.admin, each["metadata"]["name"], **each)
     pods = [pod for at, each in enumerate(EXAMPLES) if (pod := as_pod(f"excerpt-{at}", each))]
     assert len(pods) >= 4
     for pod in pods:

@@ -8,9 +8,9 @@ import pytest
 from gpuslice.domain import names
 from tests.stack import allocated, container, limits
 from tests.support.cluster import PODS
+from tests.support.kinds import priority_class
 from tests.support.wait import eventually
 
-CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 CLAIMS = "/api/v1/namespaces/default/persistentvolumeclaims"
 VOLUMES = "/api/v1/persistentvolumes"
@@ -25,9 +25,7 @@ both_cases = pytest.mark.parametrize("percent", [90, 70], ids=["totals-short", "
 def cluster(stack):
     for name, value in PRIORITIES.items():
         policy = "Never" if name == "polite" else "PreemptLowerPriority"
-        kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-        details = {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
-        stack.admin.apply(CLASSES, kind | details)
+        priority_class(stack.admin, name, value, preemptionPolicy=policy)
     stack.add_gpu_node("n", 16, 16, totals=limits(gpu=200))
     stack.start_scheduling()
     return stack

@@ -10,7 +10,7 @@ import pytest
 from gpuslice.domain import names
 from tests.stack import allocated, limits, pod_manifest
 from tests.support.cluster import PODS
-from tests.support.kinds import gang
+from tests.support.kinds import gang, priority_class
 from tests.support.versions import MINOR
 from tests.support.wait import eventually
 
@@ -34,16 +34,14 @@ def waiting_pods(stack):
 
 @pytest.mark.parametrize("totals", [limits(gpu=100), None], ids=["totals-short", "totals-suffice"])
 def test_each_freed_slice_goes_to_the_next_in_line_and_wakes_nobody_else(stack, proxy, totals):
-    polite = {"metadata": {"name": "polite"}, "value": 1001, "preemptionPolicy": "Never"}
-    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-    stack.admin.apply("/apis/scheduling.k8s.io/v1/priorityclasses", kind | polite)
+    polite = priority_class(stack.admin, "polite", 1001, preemptionPolicy="Never")
     stack.add_gpu_node("n", 16, totals=totals)
     stack.start_scheduling(kubeconfig=proxy.kubeconfig)
     stack.run("running", gpu=100)
     ordinary = [f"ordinary-{9 - number}" for number in range(8)]
     for name in ordinary:
         stack.submit(name, gpu=100)
-    stack.submit("urgent", gpu=100, spec={"priorityClassName": "polite"})
+    stack.submit("urgent", gpu=100, spec=polite)
     for name in (*ordinary, "urgent"):
         stack.why_waiting(name)
     eventually(lambda: waiting_pods(stack) == 9)

@@ -16,6 +16,7 @@ from tests.accounts import NAMESPACE, credentials
 from tests.build import decode
 from tests.install.chart import containers_of, render
 from tests.proxy import Fault
+from tests.support.access import account_may
 from tests.support.cluster import NAMESPACES
 from tests.support.wait import eventually
 from tests.usage.test_top import agent_pod
@@ -123,11 +124,8 @@ async def test_the_charts_role_is_enough_for_top_and_its_token_opens_nothing_els
         subjects = [{"kind": "ServiceAccount", "name": user, "namespace": NAMESPACE}]
         role = {"kind": "Role", "name": "gpuslice-use-reader"}
         admin.create(f"{RBAC}/rolebindings", named(user) | {"roleRef": role, "subjects": subjects})
-        right = {"namespace": NAMESPACE, "verb": "get", "resource": "pods", "subresource": "proxy"}
-        spec = {"user": f"system:serviceaccount:{NAMESPACE}:{user}", "resourceAttributes": right}
-        spec["groups"] = ["system:authenticated"]
-        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        eventually(lambda: admin.create(reviews, {"spec": spec})["status"]["allowed"])
+        where = {"namespace": NAMESPACE, "subresource": "proxy"}
+        eventually(lambda: account_may(admin, f"{NAMESPACE}:{user}", "get", "pods", **where))
         assert ["# TYPE" in await read() for _ in range(2)] == [True, True]
         with pytest.raises(ApiError, match="403"):
             await MetricsTokens(api).of("default")

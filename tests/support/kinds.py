@@ -3,8 +3,9 @@
 import yaml
 
 from gpuslice.domain import names
+from gpuslice.sim.cluster import AdminError
 from tests.install.chart import CHART
-from tests.support.cluster import CRDS
+from tests.support.cluster import CRDS, PODS, PRIORITY_CLASSES
 from tests.support.wait import eventually
 
 ELASTIC = "scheduling.x-k8s.io/v1alpha1"
@@ -66,8 +67,20 @@ def gang(name, size):
     return {names.GANG_NAME: name, names.GANG_SIZE: str(size)}
 
 
-def priority_class(admin, name, value):
+def priority_class(admin, name, value, **fields):
+    """Returns once pods can use it: admission looks for it in a cache, and nowhere else."""
     kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
-    admin.apply(path, kind | {"metadata": {"name": name}, "value": value})
-    return {"priorityClassName": name}
+    admin.apply(PRIORITY_CLASSES, kind | {"metadata": {"name": name}, "value": value} | fields)
+    use = {"priorityClassName": name}
+    spec = use | {"containers": [{"name": "main", "image": "none"}]}
+
+    def is_admitted():
+        try:
+            return admin.create(f"{PODS}?dryRun=All", {"metadata": {"name": "trial"}, "spec": spec})
+        except AdminError as error:
+            if "no PriorityClass" not in error.message:
+                raise
+            return False
+
+    eventually(is_admitted)
+    return use

@@ -2,6 +2,7 @@
 
 from gpuslice.reports.own.stored import GPU_REPORTS
 from tests.install.chart import render
+from tests.support.access import account_may
 from tests.support.cluster import CRDS, NAMESPACES
 from tests.support.wait import eventually
 
@@ -36,10 +37,9 @@ def grant(admin, name, namespace, roles=EDIT):
         admin.create(path, binding)
 
     def may(verb, resource, group=""):
-        right = {"verb": verb, "resource": resource, "group": group, "namespace": namespace}
-        spec = {"user": f"system:serviceaccount:default:{name}", "resourceAttributes": right}
-        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        return admin.create(reviews, {"spec": spec})["status"]["allowed"]
+        return account_may(
+            admin, f"default:{name}", verb, resource, group=group, namespace=namespace
+        )
 
     eventually(lambda: may("get", "gpureports", "gpuslice.io") == ("gpuslice-view" in roles))
     eventually(lambda: may("get", "configmaps") == (roles == EDIT))
