@@ -1,7 +1,6 @@
 """The `gpuslice` command. Each subcommand imports its component only when it runs."""
 
 import sys
-from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
@@ -33,6 +32,7 @@ from gpuslice.cli import (
 )
 from gpuslice.domain.errors import UserError
 from gpuslice.domain.text import printable
+from gpuslice.runtime.imports import skip_unused_imports
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -79,15 +79,7 @@ def _options(
     ] = False,
 ) -> None:
     """Fractional GPU scheduling for Kubernetes."""
-    _import_structlog_alone()
-
-
-def _import_structlog_alone() -> None:
-    """It would import rich, which costs each server 3 MB, for tracebacks that we never print."""
-    if "rich" not in sys.modules:
-        sys.modules["rich"] = None  # type: ignore[assignment]
-        import_module("structlog")
-        del sys.modules["rich"]
+    skip_unused_imports()
 
 
 def main() -> None:
