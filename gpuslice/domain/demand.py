@@ -49,7 +49,7 @@ class ContainerDemand(Struct, frozen=True, gc=False):
     request: GpuRequest
 
 
-class CardFilter(Struct, frozen=True, kw_only=True):
+class CardFilter(Struct, frozen=True, kw_only=True, cache_hash=True):
     """Which cards a pod accepts. An empty include list accepts all; UUIDs are in lower case."""
 
     include_models: frozenset[str] = frozenset()
@@ -72,7 +72,7 @@ class CardFilter(Struct, frozen=True, kw_only=True):
         return kind not in self.exclude_kinds and self.accepts_model(gpu.model)
 
     def accepts_labels(self, gpu: Gpu) -> bool:
-        return all(rule.matches(gpu.all_labels) for rule in self.selector)
+        return not self.selector or all(rule.matches(gpu.all_labels) for rule in self.selector)
 
     def accepts_model(self, model: str) -> bool:
         if self.include_models and not names_model(self.include_models, model):
@@ -108,7 +108,7 @@ class ModelSet(Struct, frozen=True):
 ANY_MODEL = ModelSet(all_but=True)
 
 
-class Demand(Struct, frozen=True, kw_only=True):
+class Demand(Struct, frozen=True, kw_only=True, cache_hash=True):
     # Only the containers that ask for a GPU, in the order in which they start.
     containers: tuple[ContainerDemand, ...] = ()
     partitions: Partitions = ()

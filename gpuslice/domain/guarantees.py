@@ -78,7 +78,7 @@ def _need(quota: TeamQuota, measure: Measure, pool: _Pool, pools: Mapping[str, _
         if its.models <= pool.models:
             inner = [models for models in needs if models & its.models]
             inside = sum(map(needs.pop, inner), Fraction())
-            amount = _converted(quota.min[unit], unit.measure, measure, its)
+            amount = _converted(Fraction(quota.min[unit]), unit.measure, measure, its)
             needs[its.models.union(*inner)] = max(inside, amount)
     return sum(needs.values(), Fraction())
 

@@ -41,6 +41,11 @@ class NodeState(Struct, frozen=True, kw_only=True):
         labelled = "" if self.inventory.served_by_agent else self.labelled_isolation
         return labelled or self.inventory.enforcement.provider
 
+    @property
+    def free_compute(self) -> int:
+        """In percent of a card."""
+        return sum(max(gpu.core - it.core, 0) for gpu, it in zip(self.gpus, self.used, strict=True))
+
     def host_shortfall(self, demand: Demand) -> dict[str, int]:
         """The CPU and RAM that it lacks. One that has not reported them has plenty."""
         return {
@@ -56,7 +61,9 @@ class NodeState(Struct, frozen=True, kw_only=True):
         return not self.host_shortfall(demand)
 
     def free(self, card: int) -> Share:
-        gpu = self.gpus[card]
-        free = gpu.capacity - self.used[card]
+        assert self.inventory
+        gpu, used = self.inventory.gpus[card], self.used[card]
+        size = gpu.capacity
         # Not off the capacity: a node whose totals shrank would fail pods that it has admitted.
-        return free - Share(memory_bytes=gpu.unmanaged_bytes) if gpu.unmanaged_bytes else free
+        memory_bytes = size.memory_bytes - used.memory_bytes - gpu.unmanaged_bytes
+        return Share(size.core - used.core, memory_bytes, size.slots - used.slots)

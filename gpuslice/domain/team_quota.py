@@ -8,10 +8,9 @@ from enum import Enum, auto
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil, inf
-from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from gpuslice.domain.demand import names_model
 from gpuslice.domain.inventory import UNLIMITED, Gpu, Share
@@ -21,6 +20,8 @@ from gpuslice.domain.quantity import (
 )
 
 ANY_NAMESPACE = "*"
+# Exact. Most are whole, and an int adds up many times faster than a Fraction.
+Amount = int | Fraction
 
 
 class Measure(Enum):
@@ -45,10 +46,10 @@ class Unit(Struct, frozen=True, cache_hash=True):
             return False
         return not self.model or gpu is None or names_model([self.model], gpu.model)
 
-    def at_most(self, amount: Fraction, gpus: Iterable[Gpu]) -> Share:
+    def at_most(self, amount: Amount, gpus: Iterable[Gpu]) -> Share:
         """No slices of these cards that cost this much add up to more."""
         size = max((gpu.memory_bytes for gpu in gpus), default=0)
-        whole, memory_bytes = int(amount), ceil(amount * size / 100)
+        whole, memory_bytes = int(amount), -(-amount * size // 100)
         bounds = {
             Measure.CARDS: {"core": whole, "memory_bytes": memory_bytes},
             Measure.MEMORY_PERCENT: {"memory_bytes": memory_bytes},
@@ -58,7 +59,7 @@ class Unit(Struct, frozen=True, cache_hash=True):
         }
         return replace(UNLIMITED, **bounds[self.measure])
 
-    def describe(self, amount: Fraction) -> str:
+    def describe(self, amount: Amount) -> str:
         if self.measure is Measure.BYTES:
             return readable_bytes(int(amount))
         number = amount if self.measure in (Measure.SLICES, Measure.PARTITIONS) else amount / 100
@@ -68,7 +69,7 @@ class Unit(Struct, frozen=True, cache_hash=True):
         return f"{self.model} {_NOUNS[self.measure]}".strip()
 
 
-Amounts = dict[Unit, Fraction]
+Amounts = dict[Unit, Amount]
 CARDS = Unit(Measure.CARDS)
 
 _NOUNS = {
@@ -108,6 +109,10 @@ class TeamQuota(Struct, frozen=True, kw_only=True):
     user_label: str = ""
     user_max: Amounts = {}
 
+    def __post_init__(self) -> None:
+        for name in ("min", "max", "user_max"):
+            force_setattr(self, name, _simplest(getattr(self, name)))
+
     @property
     def units(self) -> set[Unit]:
         return {unit for unit, _ in self.resources.values()}
@@ -127,14 +132,14 @@ class TeamQuota(Struct, frozen=True, kw_only=True):
 
     def status_used(self, used: Amounts) -> dict[str, str]:
         return {
-            resource: _quantity(used.get(unit, Fraction()) / scale, unit, scale)
+            resource: _quantity(Fraction(used.get(unit, 0), scale), unit, scale)
             for resource, (unit, scale) in self.resources.items()
         }
 
 
 def charge(units: Iterable[Unit], shares: Iterable[tuple[Gpu | None, Share]]) -> Amounts:
     """Alike slices get the same object, which must not be changed."""
-    slices = tuple((_kind_of(gpu), share) for gpu, share in shares)
+    slices = tuple([(_kind_of(gpu), share) for gpu, share in shares])
     return _charge(tuple(units), slices)
 
 
@@ -155,7 +160,7 @@ def first_over(limits: Amounts, used: Amounts, more: Amounts) -> Unit | None:
     return next((unit for unit in over if used.get(unit, 0) + more[unit] > limits[unit]), None)
 
 
-class _Kind(NamedTuple):
+class _Kind(Struct, frozen=True, gc=False):
     """All that the cost of a slice takes from its card."""
 
     model: str
@@ -176,7 +181,11 @@ def _charge(units: tuple[Unit, ...], slices: tuple[tuple[_Kind | None, Share], .
         )
         for unit in units
     }
-    return {unit: amount for unit, amount in amounts.items() if amount}
+    return _simplest({unit: amount for unit, amount in amounts.items() if amount})
+
+
+def _simplest(amounts: Mapping[Unit, Amount]) -> Amounts:
+    return {unit: int(it) if it.denominator == 1 else it for unit, it in amounts.items()}
 
 
 def _cost(measure: Measure, gpu: _Kind | None, share: Share) -> Fraction:

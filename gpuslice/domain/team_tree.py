@@ -164,7 +164,7 @@ def _heirs(parent: TeamQuota, children: Sequence[TeamQuota]) -> Iterator[TeamQuo
     unbounded = sum(it.min.get(CARDS) == BOUNDLESS for it in children)
     left = parent.min.get(CARDS, Fraction())
     if unbounded and left < BOUNDLESS:
-        left = max(left - _sum(it.min for it in children).get(CARDS, 0), Fraction()) / unbounded
+        left = Fraction(max(left - _sum(it.min for it in children).get(CARDS, 0), 0), unbounded)
     for child in children:
         least = {CARDS: left} if child.min.get(CARDS) == BOUNDLESS else child.min
         runtime = parent.min_runtime if child.min_runtime is None else child.min_runtime

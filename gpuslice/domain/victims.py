@@ -61,7 +61,7 @@ def harm_of(victims: Iterable[Candidate]) -> Harm:
 
 
 def permitted(victims: Iterable[Candidate], allowances: Allowances) -> bool:
-    left = dict[Hashable, float]()
+    left: dict[Hashable, float] = {}
     for victim in victims:
         for key, amount in victim.draws.items():
             left[key] = left.get(key, allowances.get(key, 0)) - amount
@@ -140,12 +140,15 @@ def least_harm(node: NodeState, demand: Demand, candidates: Sequence[Candidate])
 def _widest_need(node: NodeState, demand: Demand) -> tuple[int, set[str]]:
     """Of the container with the most cards: how many, and those that have room for it."""
     widest = max((it.request for it in demand.containers), key=lambda it: it.count, default=None)
+    if widest is None:
+        return 0, set()
     roomy = {
         gpu.uuid
-        for card, gpu in enumerate(node.gpus)
-        if widest and (share := widest.share_of(gpu)) and share.within(node.free(card))
+        for card, (gpu, used) in enumerate(zip(node.gpus, node.used, strict=True))
+        if used.core + widest.core <= gpu.core  # Much the quicker test.
+        if (share := widest.share_of(gpu)) and share.within(node.free(card))
     }
-    return widest.count if widest else 0, roomy
+    return widest.count, roomy
 
 
 class _Chooser:

@@ -77,13 +77,13 @@ class Placer:
     def node(self, name: str) -> NodeState:
         return self._table.nodes.get(name) or NodeState(name=name)
 
-    def kinds(self) -> list[Gpu]:
+    def kinds(self) -> Sequence[Gpu]:
         """One card of each model and size that is in service."""
-        return [gpu for gpu in self._table.kinds if gpu and gpu.in_service]
+        return self._table.serving_kinds
 
-    def charged_kinds(self) -> list[Gpu]:
+    def charged_kinds(self) -> Sequence[Gpu]:
         """With those that are time-sliced or partitioned."""
-        return [it for it in self._table.kinds if it and (it.in_service or it.serves_partitions)]
+        return self._table.charged_kinds
 
     def warm_up(self) -> None:
         """Build now what the first decision would have to."""
@@ -128,7 +128,7 @@ class Placer:
         others, verdicts = list(compress(names, (~fits).tobytes())), verdicts.compress(~fits)
         return fitting, {
             survey.refusal(verdict): list(compress(others, (verdicts == verdict).tobytes()))
-            for verdict in np.flatnonzero(np.bincount(verdicts)).tolist()
+            for verdict in np.bincount(verdicts).nonzero()[0].tolist()
         }
 
     def score(

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from math import inf
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -16,6 +17,7 @@ from gpuslice.domain.site import Site
 
 # The smallest goes first: the negated priority, the time of creation, and the order of arrival.
 Rank = tuple[int, int, int]
+BY_RANK = attrgetter("rank")
 
 
 class UnboundPod(Struct, frozen=True, kw_only=True, gc=False):
@@ -123,10 +125,10 @@ class PendingPod:
     kept: Site | None = None
     # The terms under which its gang's turn was planned. They may change before it is bound.
     gang_terms: str | None = None
+    uid: str = field(init=False)
 
-    @property
-    def uid(self) -> str:
-        return self.spec.uid
+    def __post_init__(self) -> None:
+        self.uid = self.spec.uid
 
     @property
     def demand(self) -> Demand:

@@ -285,6 +285,7 @@ class Scheduler:
     def track(self, spec: UnboundPod, now: float) -> PendingPod:
         """The pod's record, made or brought up to date."""
         spec = self.room.replacements.marked(spec)
+        self._books.pods_version += 1
         if spec.membership:
             spec = replace(spec, membership=self._books.roster.resolve(spec.membership))
         if spec.marks.spare_core and spec.uid and not self._ledger.may_be_bound(spec.uid):
@@ -505,6 +506,7 @@ class Scheduler:
         self._books.offers.waiting_opportunists.discard(uid)
         self._backoff.waiting.pop(uid, None)
         if pod := self._pods.pop(uid, None):
+            self._books.pods_version += 1
             self._waitlist.remove(pod)
             self._clearances.forget(uid)
             bound = uid in self._ledger.in_state(State.BOUND)

@@ -133,6 +133,11 @@ class View:
         return self._ledger.any_pod_below(priority)
 
     @property
+    def has_room_to_offer(self) -> bool:
+        """Room that came free after the last tick had offered what there was."""
+        return bool(self._ledger.roomier)
+
+    @property
     def any_unbound(self) -> bool:
         return bool(self._books.pods)
 

@@ -28,6 +28,7 @@ from tests.histories.resizing import Resizing
 from tests.histories.tenants import EXEMPT, MOVABLE_NAMESPACES, TEAMS, Pod, random_workload
 from tests.histories.thrift import Thrift
 from tests.histories.tree import Tree
+from tests.scheduling.shortcuts import assert_nothing_is_stale
 from tests.stack import cards
 
 CPUS = 32
@@ -179,6 +180,7 @@ class Cluster:
         may_stall = self._slow and self.busy and seconds < 5 and not self._held_up
         self._held_up = may_stall and self._slow.random() < 0.5
         for _ in range(3):
+            assert_nothing_is_stale(self.scheduler, self.now)
             for action in self.scheduler.tick(self.now):
                 self._carry_out(action)
             searched = self._go_on_searching()

@@ -21,6 +21,7 @@ from gpuslice.scheduling.placer import MAX_SCORE, Placer
 from gpuslice.scheduling.pods import UnboundPod, replica_of
 from gpuslice.scheduling.scheduler import AlreadyBoundError, Scheduler
 from tests.build import demand
+from tests.scheduling.shortcuts import assert_nothing_is_stale
 from tests.stack import cards, container
 
 GPUS = {"a": cards("a", 16, 16, 80), "b": cards("b", 14.56), "c": cards("c", 24, 24, 24, 24)}
@@ -158,6 +159,7 @@ class World:
 
     def tick(self):
         self.now += self.rng.choice(self.ticks) if self.faulty else 0.5
+        assert_nothing_is_stale(self.scheduler, self.now)
         for action in self.scheduler.tick(self.now):
             self._carry_out(action)
 

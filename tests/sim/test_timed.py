@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.domain.errors import UserError
-from gpuslice.scheduling.patience import RETRY_SECONDS, Patience
+from gpuslice.scheduling.patience import RESERVATION_SECONDS, RETRY_SECONDS, Patience
 from gpuslice.scheduling.placer import Placer
 from gpuslice.sim.timed import arrivals, controllers
 from gpuslice.sim.timed.clock import Clock
@@ -161,6 +161,17 @@ def test_a_reservation_ends_a_gangs_starving():
     assert waits(nodes(2), pods, patience=Patience(reserve_after=0))[1] == 5_099
     assert waits(nodes(2), pods, patience=Patience(reserve_after=450))[1] == 599
     assert summary(nodes(2), pods, patience=Patience(reserve_after=450)).reservations == 1
+
+
+def test_room_is_offered_at_the_tick_that_ends_a_gangs_reservation():
+    class EveryHundredSeconds(Clock):
+        def next_tick(self, now):
+            super().next_tick(now)
+            return now // 100 * 100 + 100
+
+    pods = [pod(1, 0, 20_000), *[pod(1, 1, 10, gang="g")] * 2, pod(1, 3_900, 10)]
+    *_, wait = waits(nodes(2), pods, (), EveryHundredSeconds, patience=Patience(reserve_after=450))
+    assert 3_900 + wait == 500 + RESERVATION_SECONDS
 
 
 def test_a_team_waits_at_its_max_and_takes_its_min_back():

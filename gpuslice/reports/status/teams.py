@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
-from gpuslice.domain.team_quota import CARDS, TeamQuota, Unit
+from gpuslice.domain.team_quota import CARDS, Amount, TeamQuota, Unit
 from gpuslice.domain.team_tree import BOUNDLESS, leaves_open_to, team_of_namespace
 from gpuslice.reports.base import Report
 from gpuslice.reports.snapshot import Snapshot
@@ -112,5 +112,5 @@ def _limit(team: view.TeamUse, resource: str, unit: Unit, scale: int) -> LimitUs
     )
 
 
-def _said(unit: Unit, amount: Fraction) -> str:
+def _said(unit: Unit, amount: Amount) -> str:
     return unit.describe(amount) if amount < BOUNDLESS else "all"

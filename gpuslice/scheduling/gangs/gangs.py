@@ -52,7 +52,7 @@ class Gangs:
         if gang := self.roster.gang_of(pod.uid):
             self.turns.end(gang, f"{pod.spec.name} was edited")
             self.kept.drop_nominations(gang)
-            gang.planned_at = -1
+            self.roster.changed(gang)
 
     def filter(
         self, gang: Gang, pod: PendingPod, nodes: Sequence[str], sampled: bool, now: float

@@ -18,11 +18,11 @@ from gpuslice.scheduling.gangs.planner import GangPlanner, Task, shapes_of
 from gpuslice.scheduling.gangs.seating import Seating
 from gpuslice.scheduling.gangs.turns import Turns
 from gpuslice.scheduling.placing.waitlist import Waitlist
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.pods import BY_RANK, PendingPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.roster import Gang, Shortfall
-from gpuslice.scheduling.teams.order import outranks, waiting_order
+from gpuslice.scheduling.teams.order import Contender, waiting_order
 from gpuslice.scheduling.teams.team import Total
 from gpuslice.scheduling.teams.usage import Teams
 
@@ -129,9 +129,11 @@ class Line:
 
     def _in_order(self, gangs: Sequence[Gang], now: float) -> list[Gang]:
         """The first is last."""
+        if not gangs[1:]:
+            return list(gangs)
         by_lead = {gang.first: gang for gang in gangs}
-        leads = sorted(by_lead, key=lambda pod: pod.rank)
-        line = map(by_lead.__getitem__, waiting_order(self._books, leads) if leads else ())
+        leads = sorted(by_lead, key=BY_RANK)
+        line = map(by_lead.__getitem__, waiting_order(self._books, leads))
 
         def place(gang: Gang) -> tuple[bool, Doubt, float]:
             doubt = doubt_of(gang, now)
@@ -258,11 +260,12 @@ class Line:
             for pod in self._turns.active[other].placements
         }
         may_displace = short.is_part_bound or not doubt_of(gang, now)
+        contender = Contender(self._books, short.needed)
         behind = {
             uid: it
             for uid, it in ledger.in_state(State.NOMINATED).items()
             if may_displace
-            if uid not in gang.nominees and self._goes_before(short, pods[uid], it)
+            if uid not in gang.nominees and self._goes_before(short, contender, pods[uid], it)
         }
         for lifted in [{}, *filter(None, [held, behind and held | behind])]:
             with ledger.what_if() as trial:
@@ -291,7 +294,9 @@ class Line:
                 self._ledger.put(uid, nomination)
         return displaced
 
-    def _goes_before(self, short: Shortfall, other: PendingPod, nomination: Promise) -> bool:
+    def _goes_before(
+        self, short: Shortfall, contender: Contender, other: PendingPod, nomination: Promise
+    ) -> bool:
         lead, teams = short.waiting[0], self._books.teams
         ours, theirs = teams.of(lead.spec), teams.of(nomination)
         if ours and theirs and ours is not theirs and not nomination.preempted:
@@ -300,9 +305,8 @@ class Line:
                 self._books.places.of_one(it, Total.STAYING, gpus) for it in (ours, theirs)
             )
             return one < other_one or short.is_part_bound
-        needed = short.needed
         older = short.is_part_bound or lead.rank < other.rank
-        return outranks(self._books, needed, nomination, older=older)
+        return contender.outranks(nomination, older=older)
 
 
 def _short_since(short: Shortfall, now: float) -> float:

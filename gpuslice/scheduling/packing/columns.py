@@ -9,6 +9,7 @@ from gpuslice.scheduling.packing.levels import Ints
 
 # At this many slots a name, about one name in twenty loses its slot to another.
 _SLOTS_PER_NAME = 8
+_MANY_NAMES = 200
 
 
 class Columns:
@@ -44,6 +45,8 @@ class Columns:
         return column
 
     def __call__(self, names: Sequence[str]) -> Ints:
+        if len(names) < _MANY_NAMES:
+            return np.array([self._of.get(name, 0) for name in names], np.int64)
         # A dict misses the CPU's cache on every name, and takes twice as long. Equal hashes count
         # as equal names: they have 64 bits, and bind looks the node up by its name in any case.
         self._index()

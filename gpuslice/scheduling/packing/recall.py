@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from gpuslice.domain.demand import CardFilter, Demand
 from gpuslice.domain.request import GpuRequest
 from gpuslice.scheduling.packing.levels import CardPrices, Floats, Ints
-from gpuslice.scheduling.packing.screening import Screening, refused_cards, screen
+from gpuslice.scheduling.packing.screening import Screening, rescreen, screen
 from gpuslice.scheduling.packing.table import NodeTable
 
 _REMEMBERED = 32
@@ -35,14 +35,11 @@ class Recall:
         """Valid until the table changes."""
         table, known = self._table, self._screened.get((request, cards))
         if known is None or known.layout_version != table.layout_version:
-            screening = screen(table, request, cards, refused_cards(table, cards))
+            screening = screen(table, request, cards)
             known = _Screened(screening, table.layout_version, table.version)
             self._screened[request, cards] = known
         elif known.version != table.version:
-            changed = np.flatnonzero(table.changed_at > known.version)
-            part = screen(table, request, cards, refused_cards(table, cards), changed)
-            known.screening.fits[:, changed] = part.fits
-            known.screening.causes[changed] = part.causes
+            rescreen(table, known.screening, (table.changed_at > known.version).nonzero()[0])
             known.version = table.version
         return known.screening
 

@@ -6,6 +6,7 @@ pods a node has seats for, so a small pod takes the card that is left over besid
 """
 
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,13 @@ ONE_CARD_SHORT = 0.3, 0.5
 # What each card beyond the first seat adds, and each further seat.
 ONE_CARD_MORE, ONE_SEAT_MORE = (0.7, 0.1), (0.0, 1.0)
 _MAX_SHAPES = 16
+
+
+class _Prices(NamedTuple):
+    # The shapes that have no seat to spare.
+    short: Mask
+    # Of each number of idle cards.
+    worth: Floats
 
 
 class Room:
@@ -53,15 +61,22 @@ class Room:
         return other
 
     def reprice(self) -> None:
+        """When the prices are next needed. Those who only choose cards never need them."""
+        self._prices: _Prices | None = None
+
+    def _current_prices(self) -> _Prices:
+        if self._prices:
+            return self._prices
         table = self._table
         offered = self._cards_for(table.idle_cards, table.host_free)
         seats = self._seats(offered).sum(axis=1)
         expected = self._parts * table.idle_cards.sum()
         # Rare pods come in uncertain numbers, so a margin is kept above their mean.
         wanted = expected + SAFETY_DEVIATIONS * np.sqrt(expected * self._cards)
-        self._short: Mask = wanted > (seats - 1) * self._cards
+        short = wanted > (seats - 1) * self._cards
         prices = self._weight * wanted / np.maximum(seats, 1)
-        self._priced = prices[:, None] * self._worth_by_cards
+        self._prices = _Prices(short, prices[:, None] * self._worth_by_cards)
+        return self._prices
 
     def costs(self, columns: Ints, idle_after: Ints, host_after: Ints) -> Floats:
         """The worth that each node loses if it is left with these idle cards, CPU and RAM."""
@@ -78,9 +93,9 @@ class Room:
 
     def needs_every_card(self, columns: Ints) -> Mask:
         """Where one idle card less costs a seat of a shape that has none to spare."""
-        idle = self._table.idle_cards.take(columns)
-        offered = self._cards_for(idle, self._table.host_free.take(columns, axis=1), self._short)
-        exact = (offered == idle) & (offered % self._cards[self._short, None] == 0)
+        idle, short = self._table.idle_cards.take(columns), self._current_prices().short
+        offered = self._cards_for(idle, self._table.host_free.take(columns, axis=1), short)
+        exact = (offered == idle) & (offered % self._cards[short, None] == 0)
         needed: Mask = np.logical_or.reduce(exact)
         return needed
 
@@ -103,7 +118,7 @@ class Room:
     def _worth_of(self, offered: Ints, suits: Mask) -> Floats:
         cells = offered * suits
         cells += self._row_starts
-        worth: Floats = self._priced.take(cells).sum(axis=0)
+        worth: Floats = self._current_prices().worth.take(cells).sum(axis=0)
         return worth
 
 

@@ -17,7 +17,6 @@ from gpuslice.scheduling.packing.table import NodeTable
 # report, and a card that passes them all has the largest number.
 FITS = 127
 Causes = NDArray[np.int8]
-_ALL = slice(None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,21 +24,35 @@ class Screening:
     """One request against every card."""
 
     count: int
-    # The compute, memory and slots that it takes of each kind of card.
-    share_by_kind: Ints
+    # For each kind of card: the compute, memory and slots that it takes, and the obstacle if that
+    # is within the card's capacity, and if it is not.
+    by_kind: Ints
+    # The cards that the pod rules out by UUID or label.
+    refused: Mask
     fits: Mask
     # For each node, the cause that leaves it too few cards, or `FITS`.
     causes: Causes
 
+    @property
+    def share_by_kind(self) -> Ints:
+        return self.by_kind[:3]
 
-def screen(
-    table: NodeTable,
-    request: GpuRequest,
-    cards: CardFilter,
-    refused: Mask,
-    columns: Ints | slice = _ALL,
-) -> Screening:
-    """`refused` marks the cards that the pod rules out by UUID or label."""
+
+def screen(table: NodeTable, request: GpuRequest, cards: CardFilter) -> Screening:
+    kinds, refused = _by_kind(table, request, cards), _refused_cards(table, cards)
+    obstacles = _obstacles(table, kinds, refused, slice(None))
+    causes = _nth_best(obstacles, request.count)
+    return Screening(request.count, kinds, refused, obstacles == FITS, causes)
+
+
+def rescreen(table: NodeTable, screening: Screening, columns: Ints) -> None:
+    """For nodes on which only what pods use has changed."""
+    obstacles = _obstacles(table, screening.by_kind, screening.refused, columns)
+    screening.fits[:, columns] = obstacles == FITS
+    screening.causes[columns] = _nth_best(obstacles, screening.count)
+
+
+def _by_kind(table: NodeTable, request: GpuRequest, cards: CardFilter) -> Ints:
     by_kind = [(0, 0, 0, Cause.TOO_FEW_GPUS.value, Cause.TOO_FEW_GPUS.value)]
     for gpu in filter(None, table.kinds):
         share = share_on(gpu, request)
@@ -50,8 +63,10 @@ def screen(
         if_fitting = cause.value if cause else FITS
         if_small = min(if_fitting, too_small(gpu).value)
         by_kind.append((share.core, share.memory_bytes, share.slots, if_fitting, if_small))
-    kinds = np.array(by_kind).T
+    return np.array(by_kind).T
 
+
+def _obstacles(table: NodeTable, kinds: Ints, refused: Mask, columns: Ints | slice) -> Causes:
     kind, free, capacity = (it[..., columns] for it in (table.kind, table.free, table.capacity))
     obstacles = kinds[3].astype(np.int8).take(kind)
     core, memory, slots = (of_cards(kind, amounts) for amounts in kinds[:3])
@@ -67,12 +82,10 @@ def screen(
         obstacles = np.where(small, kinds[4].astype(np.int8).take(kind), obstacles)
     if refused.size:
         obstacles = np.minimum(obstacles, _where(refused[:, columns], Cause.FILTERED_OUT))
-    return Screening(
-        request.count, kinds[:3], obstacles == FITS, _nth_best(obstacles, request.count)
-    )
+    return obstacles
 
 
-def refused_cards(table: NodeTable, cards: CardFilter) -> Mask:
+def _refused_cards(table: NodeTable, cards: CardFilter) -> Mask:
     """Empty for a pod that names no UUID and has no selector."""
     if not (cards.include_uuids or cards.exclude_uuids or cards.selector):
         return np.zeros(0, np.bool_)

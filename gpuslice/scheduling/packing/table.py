@@ -51,6 +51,9 @@ class NodeTable:
         self.columns = Columns()
         # One card for each sort that requests tell apart. Kind 0 is the absence of a card.
         self.kinds: list[Gpu | None] = [None]
+        # Of those, the cards in service, and these with the time-sliced or partitioned ones.
+        self.serving_kinds: tuple[Gpu, ...] = ()
+        self.charged_kinds: tuple[Gpu, ...] = ()
         self.gates: dict[Gate, int] = {gate_of(NodeState(name="")): 0}
         # How many cards stand at each level.
         self.crowd = np.zeros(LEVELS, np.int64)
@@ -145,7 +148,7 @@ class NodeTable:
                 if old.used[card] != node.used[card] or old.headroom or node.headroom
             ]
             for card in changed:
-                self.crowd[self.level[card, column]] -= 1
+                self.crowd[self.level.item(card, column)] -= 1
         for card in changed:
             gpu, free = gpus[card], node.free(card)
             # Any deficit is as good as another, and a forged one may not fit 64 bits.
@@ -184,6 +187,8 @@ class NodeTable:
         if key not in self._kind_numbers:
             self._kind_numbers[key] = len(self.kinds)
             self.kinds.append(gpu)
+            self.serving_kinds += (gpu,) * gpu.in_service
+            self.charged_kinds += (gpu,) * (gpu.in_service or gpu.serves_partitions)
         return self._kind_numbers[key]
 
 

@@ -100,9 +100,9 @@ class Holds:
     def lift_less_urgent(self, pod: PendingPod, nodes: Sequence[str]) -> list[str]:
         """Drop the nominations that it outranks. Age does not outrank one that cost victims."""
         by_node: dict[str, list[str]] = {}
-        for uid, it in self._ledger.in_state(State.NOMINATED).items():
-            if self._waitlist.outranks(pod, self._pods[uid], it):
-                by_node.setdefault(it.node, []).append(uid)
+        nominations = self._ledger.in_state(State.NOMINATED)
+        for uid, it in self._waitlist.outranked_by(pod, nominations).items():
+            by_node.setdefault(it.node, []).append(uid)
         some = [node for node in nodes if node in by_node][:_MAX_NODES_LIFTED] if by_node else []
         lifted = [uid for node in some for uid in by_node.pop(node)]
         for uid in lifted:

@@ -21,9 +21,9 @@ from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.teams.order import (
     LAST,
     NO_TEAM,
+    Contender,
     in_turn,
     number_of,
-    outranks,
     waiting_order,
 )
 from gpuslice.scheduling.teams.team import Team
@@ -111,8 +111,14 @@ class Waitlist:
         promise = self._ledger.in_state(State.NOMINATED).get(pod.uid)
         return promise if promise and not promise.reserved else None
 
-    def outranks(self, pod: PendingPod, other: PendingPod, nomination: Promise) -> bool:
-        return outranks(self._books, [pod], nomination, older=pod.rank < other.rank)
+    def outranked_by(self, pod: PendingPod, kept: Mapping[str, Promise]) -> dict[str, Promise]:
+        """Those of these nominations, by UID, whose room the pod may take."""
+        contender, pods = Contender(self._books, [pod]), self._pods
+        return {
+            uid: it
+            for uid, it in kept.items()
+            if contender.outranks(it, older=pod.rank < pods[uid].rank)
+        }
 
     def wake(self, pod: PendingPod, at: float) -> None:
         self._wake_at[pod] = min(at, self._wake_at.get(pod, at))
@@ -248,11 +254,9 @@ class Waitlist:
                 if promise.victims and node != promise.node:
                     self.wake(pod, now)
                 continue
-            taken = {
-                uid: it
-                for uid, it in reserved.items()
-                if uid == pod.uid or self.outranks(pod, self._pods[uid], it)
-            }
+            taken = self.outranked_by(pod, reserved)
+            if pod.uid in reserved:
+                taken[pod.uid] = reserved[pod.uid]
             may_fit = beside is None or taken or pod in beside
             if may_fit and (self._nominate(pod, node, now, budget, taken) or budget.spent):
                 self._passed[node] = passed

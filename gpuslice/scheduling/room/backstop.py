@@ -48,6 +48,8 @@ class Backstop:
 
     def tick(self, now: float, *, leading: bool) -> list[StopExcess]:
         """What is refused is tried again at the agent's next count."""
+        if not (self._renewed or self._contended or self._current_until or self._contended_until):
+            return []
         renewed, self._renewed = sorted(self._renewed), set()
         self._current_until = {node: at for node, at in self._current_until.items() if now < at}
         self._current_until |= dict.fromkeys(renewed, now + CURRENT_SECONDS)

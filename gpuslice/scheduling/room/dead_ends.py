@@ -27,10 +27,6 @@ class DeadEnds:
         # By the UID of the first pod: all that was asked, the answer, and until when it holds.
         self._known: dict[tuple[str, Remedy], tuple[object, Blocked, float]] = {}
 
-    def version(self) -> tuple[int, ...]:
-        books = self._books
-        return books.ledger.version, books.ledger.room_version, books.roster.version
-
     def answer(self, search: Search, now: float) -> Blocked | None:
         known = self._known.get(_key(search)) if self._may_repeat(search) else None
         return known[1] if known and now < known[2] and known[0] == _question(search) else None
@@ -41,8 +37,8 @@ class DeadEnds:
 
     def _may_repeat(self, search: Search) -> bool:
         books = self._books
-        if self._version != self.version():
-            self._version, self._known = self.version(), {}
+        if self._version != books.version:
+            self._version, self._known = books.version, {}
         is_still = not (books.ledger.leaving or books.ledger.bursts or books.offers.any_idle)
         by_the_books = (
             search.remedy in (Remedy.RECLAIM, Remedy.PREEMPT) and search.facts == NO_FACTS

@@ -75,7 +75,9 @@ class Gathering:
         if budget.spent or not freed:
             return []
         budget.steps -= 1
-        return self._ledger.placer.filter(pod.demand, freed, budget)[0]
+        placer, compute = self._ledger.placer, pod.demand.compute
+        roomy = [it for it in freed if placer.node(it).free_compute >= compute]
+        return placer.filter(pod.demand, roomy, budget)[0] if roomy else []
 
     def _move(
         self, gang: Gang, pod: PendingPod, fitting: Sequence[str], budget: SearchBudget

@@ -40,6 +40,8 @@ class Handover:
         self._shown: dict[str, Sequence[Kept]] = {}
         # By node: whose room this leader has last asked it to show. None until it leads.
         self._told: dict[str, frozenset[str] | None] | None = None
+        # The ledger's version then, unless `_told` has changed since.
+        self._told_at: int | None = None
 
     def observe(self, node: str, kept: Sequence[Kept]) -> None:
         if kept:
@@ -48,7 +50,7 @@ class Handover:
             self._shown.pop(node, None)
 
     def stand_by(self) -> None:
-        self._told = None
+        self._told = self._told_at = None
 
     def take_over(self, now: float) -> None:
         """Once for each spell as leader. What no longer has room, or a pod, is left out."""
@@ -77,10 +79,12 @@ class Handover:
     def forget(self, node: str) -> None:
         """Its annotation could not be written."""
         if self._told is not None:
-            self._told[node] = None
+            self._told[node] = self._told_at = None
 
     def take_changed(self) -> list[Keep]:
-        uids, told = dict[str, set[str]](), self._told or {}
+        if self._told_at == self._ledger.version:
+            return []
+        uids, told, self._told_at = dict[str, set[str]](), self._told or {}, self._ledger.version
         for uid, promise in self._ledger.kept():
             uids.setdefault(promise.node, set()).add(uid)
         self._told = {node: frozenset(some) for node, some in uids.items()}

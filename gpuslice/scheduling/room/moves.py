@@ -139,6 +139,8 @@ class Moves:
 
     def _take_requests(self, now: float) -> list[Evict | RefuseMove]:
         requests = self._books.replicas.requests
+        if not (requests or self._asked_at):
+            return []
         self._retry_at = {uid: at for uid, at in self._retry_at.items() if uid in requests}
         self._asked_at = {uid: self._asked_at.get(uid, now) for uid in requests}
         idle = (uid for uid in requests if uid not in self._ledger.leaving)

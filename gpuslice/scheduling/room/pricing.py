@@ -73,10 +73,8 @@ class Prices:
             for node in filter(self._books.nodes.suitable(pod.spec.rules).__contains__, nodes):
                 yield
                 budget.steps -= _STEPS_PER_NODE
-                state, sets = (
-                    ledger.placer.node(node),
-                    (yield from self._victims.on(node, allowances)),
-                )
+                state = ledger.placer.node(node)
+                sets = yield from self._victims.on(node, allowances)
                 least = best and min((least_harm(state, pod.demand, it) for it in sets), default=())
                 if best and least and (least, node) > best:
                     self.bounds[node] = least

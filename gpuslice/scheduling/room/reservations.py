@@ -17,7 +17,7 @@ from gpuslice.domain.site import Site, site_of
 from gpuslice.scheduling.actions import Announce
 from gpuslice.scheduling.patience import RESERVATION_SECONDS
 from gpuslice.scheduling.placing.waitlist import Waitlist
-from gpuslice.scheduling.pods import PendingPod, UnboundPod
+from gpuslice.scheduling.pods import BY_RANK, PendingPod, UnboundPod
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.fitter import only_on
@@ -74,6 +74,8 @@ class Reservations:
         # What this leader last decided for a pod, and when it said so.
         self._told: dict[str, tuple[Site | None, float]] = {}
         self._due: list[Announce] = []
+        # By UID: the reservations, if the pods were last found to show just these.
+        self._as_shown: dict[str, Promise] | None = None
         # The ledger's `room_version` at the last look at how they drain.
         self._looked_at = -1
 
@@ -83,8 +85,8 @@ class Reservations:
     def may_reserve(self, pod: PendingPod) -> bool:
         if self._books.roster.gang_of(pod.uid):  # A gang's can be large, so one at a time.
             return not any(gang.reserved for gang in self._books.roster.waiting)
-        ahead = sum(it.promise.priority >= pod.spec.priority for it in self._singles.values())
-        is_free = ahead < self._limit and pod.uid not in self._singles
+        ahead = [it for it in self._singles.values() if it.promise.priority >= pod.spec.priority]
+        is_free = len(ahead) < self._limit and pod.uid not in self._singles
         return is_free and not self._books.fitter.at_limit(pod)
 
     def ruled_out(self, pod: PendingPod) -> set[str]:
@@ -108,6 +110,8 @@ class Reservations:
 
     def observe(self, pod: UnboundPod, before: Site | None = None) -> None:
         (self._shown.add if pod.reserved else self._shown.discard)(pod.uid)
+        if pod.reserved != before:
+            self._as_shown = None
         told, _ = self._told.get(pod.uid, (None, 0.0))
         if pod.reserved not in (None, before, told):  # As `gpuslice defrag` writes one.
             self._told.pop(pod.uid, None)
@@ -116,14 +120,16 @@ class Reservations:
         self.end(pod.uid)
         self._given_up.pop(pod.uid, None)
         self._shown.discard(pod.uid)
+        self._as_shown = None
         told, _ = self._told.pop(pod.uid, (None, 0.0))
         if bound and (told or pod.reserved):
             self._due.append(Announce(pod, None))
 
     def renew(self, now: float) -> None:
         """Take over an earlier leader's, and put back those that an urgent pod has displaced."""
-        for uid in sorted(self._shown - self._told.keys(), key=lambda it: self._pods[it].rank):
-            self._take_over(self._pods[uid], now)
+        untold = map(self._pods.__getitem__, self._shown.difference(self._told))
+        for pod in sorted(untold, key=BY_RANK):
+            self._take_over(pod, now)
         for uid, reservation in list(self._singles.items()):
             if self._ledger.has_room(uid) or self._pods[uid] not in self._waitlist:
                 self.end(uid)
@@ -182,13 +188,17 @@ class Reservations:
         promises = {uid: it.promise for uid, it in self._singles.items()}
         for gang in self._books.roster.waiting:
             promises |= gang.nominees if gang.reserved else {}
-        actions = []
+        if promises == self._as_shown:
+            return []
+        actions, self._as_shown = [], promises
         # An edit would spoil the Binding of a pod that has room, so that one is told afterwards.
         for uid in sorted((promises.keys() | self._shown) & self._pods.keys()):
             site = site_of(promises[uid].footprint) if uid in promises else None
-            told, at = self._told.get(uid, (None, now))
+            if self._pods[uid].spec.reserved == site:
+                continue
+            (told, at), self._as_shown = self._told.get(uid, (None, now)), None
             unsaid = told != site or now >= at + _ANNOUNCE_AGAIN_SECONDS
-            if unsaid and self._pods[uid].spec.reserved != site and not self._ledger.has_room(uid):
+            if unsaid and not self._ledger.has_room(uid):
                 self._told[uid] = site, now
                 actions.append(Announce(self._pods[uid].spec, site))
         return actions

@@ -77,7 +77,7 @@ class Room:
                 return Blocked()
             is_due = self._agenda.is_stuck(gang, now)
             return (yield from find_release(books.fork(), short, facts, now, is_due=is_due))
-        search = Search(task, remedy, facts, self._dead_ends.version())
+        search = Search(task, remedy, facts, books.version)
         outcome: Plan | Blocked | None = self._dead_ends.answer(search, now)
         if outcome is None:
             outcome = yield from self._search(task, remedy, facts, now)

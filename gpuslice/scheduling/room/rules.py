@@ -36,11 +36,17 @@ _LAST = 1 << 32
 class Unused(Rule):
     """Any pod evicts opportunistic ones, and then those that are past their idle timeout."""
 
+    def prepare(self, case: Case) -> Steps[None]:
+        self._takes_idle = (
+            case.books.measurements.any_current and not case.lead.spec.marks.goes_last
+        )
+        yield from ()
+
     def judge(self, case: Case, uid: str, promise: Promise) -> Ground | Protection | None:
         books = case.books
         if promise.marks.spare_core and promise.footprint.shares:
             ground = Ground(Reason.DISPLACED, (-2, promise.priority, 0))
-        elif not case.lead.spec.marks.goes_last and is_idle(books, uid, promise, case.now):
+        elif self._takes_idle and is_idle(books, uid, promise, case.now):
             ground = Ground(Reason.IDLE, (-1, promise.priority, 0))
         else:
             return None
@@ -252,7 +258,7 @@ def _taken_back(
     promise = case.books.ledger.in_state(State.BOUND)[uid]
     if promise.priority >= SYSTEM_CRITICAL:
         return Protection.CRITICAL
-    standing = case.standings.get(team, Standing())
+    standing = case.standings.get(team) or Standing()
     borrowed = uid in standing.level_of and uid not in standing.inside
     if why := protection(case.books, uid, promise, case.now, borrowed=borrowed):
         return why

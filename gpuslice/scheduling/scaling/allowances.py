@@ -1,6 +1,7 @@
 """Which card to count a waiting pod on, and whether its team could have that."""
 
 from collections.abc import Collection, Hashable, Sequence
+from fractions import Fraction
 
 from gpuslice.domain.card_models import MODELS
 from gpuslice.domain.demand import ANY_MODEL, CardFilter, Demand, ModelSet
@@ -109,7 +110,7 @@ def _cost(team: Team, demand: Demand, card: Gpu, shares: Sequence[Share]) -> Amo
     cost = charge(team.quota.max, [(card, share) for share in shares])
     doubtful = _unknowable(team, demand) if card is UNKNOWN_CARD else ()
     # The least that it could be, so that a max which is used up still counts.
-    return {unit: it / (1 << 50) if unit in doubtful else it for unit, it in cost.items()}
+    return {unit: Fraction(it, 1 << 50) if unit in doubtful else it for unit, it in cost.items()}
 
 
 def _unknowable(team: Team, demand: Demand) -> list[Unit]:

@@ -30,6 +30,8 @@ class Books:
         self.nodes = Nodes()
         # By UID.
         self.pods: dict[str, PendingPod] = {}
+        # Grows whenever one of those comes, goes or may have been edited.
+        self.pods_version = 0
         self.stock_filters = StockFilters(self.ledger, self.nodes, self.pods, are_all=dedicated)
         self.roster = Roster(self.ledger)
         self.teams = Teams(self.ledger)
@@ -48,6 +50,11 @@ class Books:
         self.claimants: set[str] = set()
         # By team: when cards were last given back to it, and its last start before that began.
         self.rebalanced: LRUCache[str, tuple[float, float]] = LRUCache(_WORKLOADS_REMEMBERED)
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """It changes with any promise, node, quota or gang, outside a trial."""
+        return self.ledger.version, self.ledger.room_version, self.roster.version
 
     def fork(self) -> "Books":
         """A copy in which a search may change promises, and pause while the cluster goes on."""

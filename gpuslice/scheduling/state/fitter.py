@@ -4,7 +4,6 @@ Invariant: `grant` never takes a team or a user past a max, nor protected pods p
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from fractions import Fraction
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
@@ -93,7 +92,7 @@ class Fitter:
         for limit in limits:
             account, total, unit = limit
             if unit and all(map(unit.counts, gpus)):
-                left = max(account.quota.max[unit] - account.used(total, unit), Fraction())
+                left = max(account.quota.max[unit] - account.used(total, unit), 0)
                 most = most.least(share := unit.at_most(left, gpus))
                 if not capacity.within(share):
                     limit.note_refusal()
@@ -101,7 +100,7 @@ class Fitter:
 
     def is_inside_min(self, pods: Sequence[PendingPod]) -> bool:
         """Whether all of them together would be, on some kind of card."""
-        pods = [pod for pod in pods if pod.demand.takes_cards and not pod.spec.marks.spare_core]
+        pods = [it for it in pods if it.spec.demand.takes_cards and not it.spec.marks.spare_core]
         if not (pods and (team := self._team(pods[0])) and team.quota.min):
             return False
         # What is kept for them already must not count twice.

@@ -46,6 +46,10 @@ class Measurements:
         """By UID. A Device may name any pod, so look here only for one that is on this node."""
         return self._records[node].pods if node in self._until else {}
 
+    @property
+    def any_current(self) -> bool:
+        return bool(self._until)
+
     def any_quiet(self) -> bool:
         return any(it.quiet_seconds for node in self._until for it in self.on(node).values())
 

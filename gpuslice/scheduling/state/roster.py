@@ -9,7 +9,7 @@ from itertools import chain
 from gpuslice.domain.gang import Holdup, Membership, PodGroup, Wait
 from gpuslice.domain.gang_terms import Owner, lacking
 from gpuslice.domain.gang_unit import OwnerKey, OwnerKind
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.pods import BY_RANK, PendingPod
 from gpuslice.scheduling.promise import Promise
 from gpuslice.scheduling.state.gang_sources import GangKey, GangSources, Minimum
 from gpuslice.scheduling.state.ledger import Ledger
@@ -28,6 +28,8 @@ class Gang:
     unbound: dict[str, PendingPod] = field(default_factory=dict)
     run: Run = field(default_factory=Run)
     holdup: Holdup | None = None
+    # By name, as last worked out. None once a member, a PodGroup or an owner has changed.
+    minimums: dict[str, Minimum] | Holdup | None = None
     # The ledger's `room_version` when it was last planned. Any other change sets this to -1.
     planned_at: int = -1
     failed_turns: int = 0
@@ -180,7 +182,7 @@ class Roster:
             gang.members[uid] = membership
             gang.stated[membership] += 1
             self._owners.update(_owners_of(membership))
-            gang.planned_at = -1
+            self.changed(gang)
         if unbound:
             gang.unbound[uid], self.waiting[gang] = unbound, None
         else:
@@ -194,7 +196,7 @@ class Roster:
                 self._owners[owner] -= 1
                 if not self._owners[owner]:
                     del self._owners[owner]
-            gang.planned_at = -1
+            self.changed(gang)
             self._no_longer_waits(gang, uid)
             if uid in gang.run.holders:
                 del gang.run.holders[uid]
@@ -230,8 +232,8 @@ class Roster:
 
     def set_unlisted(self, kinds: Iterable[OwnerKind]) -> None:
         self._sources.unlisted = set(kinds)
-        for gang in self.waiting:
-            gang.planned_at = -1
+        for gang in self:
+            self.changed(gang)
 
     def set_succeeded(self, uid: str, membership: Membership | None) -> None:
         old = self._succeeded.set(uid, membership)
@@ -242,12 +244,17 @@ class Roster:
         elif old and (its := self._gangs.get(self._sources.key_of(old))) and its.run.holders:
             its.run.cleaned_up[self.resolve(old)] += 1
 
+    def changed(self, gang: Gang) -> None:
+        """Its members or its terms have, so all that was worked out from them is void."""
+        gang.planned_at, gang.minimums = -1, None
+        self.version += 1
+
     def has_succeeded(self, uid: str) -> bool:
         return uid in self._succeeded
 
     def lacks_members(self, gang: Gang) -> Holdup | None:
         """A check that costs the same for a gang of any size, as it is made for each new member."""
-        minimums = self._sources.minimums(gang.names, gang.stated)
+        minimums = self._minimums(gang)
         if isinstance(minimums, Holdup):
             return minimums
         least = _total(minimums)
@@ -260,12 +267,12 @@ class Roster:
         )
 
     def shortfall(self, gang: Gang) -> Shortfall | Holdup:
-        minimums = self._sources.minimums(gang.names, gang.stated)
+        minimums = self._minimums(gang)
         if isinstance(minimums, Holdup):
             return minimums
         placed, members, least = self.placed(gang), gang.members, _total(minimums)
         waiting = [pod for uid, pod in gang.unbound.items() if uid not in placed]
-        waiting.sort(key=lambda pod: pod.rank)
+        waiting.sort(key=BY_RANK)
         names = [members[pod.uid].name for pod in waiting]
         runs = not placed.keys().isdisjoint(gang.run.holders) or bool(placed and gang.rolls_out)
         has = self._succeeded.of_this_run(
@@ -296,7 +303,7 @@ class Roster:
 
     def beyond_minimum(self, gang: Gang, placed: Iterable[str]) -> Counter[str]:
         """How many of these members it can lose, by `Membership.name`."""
-        minimums, spare = self._sources.minimums(gang.names, gang.stated), Counter[str]()
+        minimums, spare = self._minimums(gang), Counter[str]()
         if isinstance(minimums, Holdup):
             return spare
         live = Counter(gang.members[uid].name for uid in placed)
@@ -311,7 +318,7 @@ class Roster:
 
     def terms(self, gang: Gang) -> str:
         """For a member's Binding to record. Empty while the gang grows to a new minimum."""
-        minimums = self._sources.minimums(gang.names, gang.stated)
+        minimums = self._minimums(gang)
         if isinstance(minimums, Holdup):
             return ""
         least = _total(minimums)
@@ -320,6 +327,11 @@ class Roster:
 
     def key_of(self, membership: Membership) -> GangKey:
         return self._sources.key_of(membership)
+
+    def _minimums(self, gang: Gang) -> dict[str, Minimum] | Holdup:
+        if gang.minimums is None:
+            gang.minimums = self._sources.minimums(gang.names, gang.stated)
+        return gang.minimums
 
     def _terms(self, gang: Gang, least: int) -> str:
         return f"{least}/{self._sources.edition(gang.stated)}"
@@ -358,7 +370,7 @@ class Roster:
     def _review(self, gangs: Iterable[Gang], *, resized: bool) -> list[str]:
         sources, moved = self._sources, list[str]()
         for gang in gangs:
-            gang.planned_at, self.version = -1, self.version + 1
+            self.changed(gang)
             if resized:
                 gang.run.reached = len(gang.members) - len(gang.unbound)
                 gang.run.holders = dict.fromkeys(gang.run.holders, "")

@@ -22,9 +22,9 @@ def waiting_order(
     books: Books, by_rank: Iterable[PendingPod], gpus: Sequence[Gpu] | None = None
 ) -> Iterator[PendingPod]:
     """By their teams' places on these cards. It follows the books as pods are given room."""
-    if not books.teams:
-        return iter(by_rank)
     pods = list(by_rank)
+    if not (books.teams and pods[1:]):
+        return iter(pods)
     numbers = np.array([number_of(books, pod) for pod in pods], np.int64)
     gpus = books.ledger.placer.charged_kinds() if gpus is None else gpus
     return map(pods.__getitem__, in_turn(books, numbers, gpus, lambda some: iter(some.tolist())))
@@ -42,15 +42,16 @@ def in_turn(books: Books, numbers: Numbers, gpus: Sequence[Gpu], sieve: Sieve) -
     """
     numbers = np.maximum(numbers, NO_TEAM)
     in_teams = _teams_in_turn(books, numbers, gpus, sieve)
-    return merge(sieve(np.flatnonzero(numbers == NO_TEAM)), in_teams)
+    return merge(sieve((numbers == NO_TEAM).nonzero()[0]), in_teams)
 
 
 def _teams_in_turn(
     books: Books, numbers: Numbers, gpus: Sequence[Gpu], sieve: Sieve
 ) -> Iterator[int]:
     by_team = np.argsort(numbers, kind="stable")
-    starts = np.flatnonzero(np.diff(numbers[by_team], prepend=NO_TEAM))
-    ends, teams = np.append(starts[1:], len(numbers)), numbers[by_team[starts]]
+    padded = np.concatenate([[NO_TEAM], numbers[by_team], [LAST]])
+    (edges,) = (padded[1:] != padded[:-1]).nonzero()
+    starts, ends, teams = edges[:-1], edges[1:], padded[edges[:-1] + 1]
     # For each team that has pods left: its index in those arrays, and its next pod.
     left, heads = np.arange(len(starts)), by_team[starts]
     lines: dict[int, Iterator[int]] = {}
@@ -73,18 +74,26 @@ def _teams_in_turn(
         left = np.array([entry[-1] for entry in heap], np.int64)
 
 
-def outranks(books: Books, pods: Sequence[PendingPod], nomination: Promise, *, older: bool) -> bool:
-    """Whether a pod, or a gang's members, may take room that is kept for another.
+class Contender:
+    """A pod, or a gang's members, that would take room which is kept for others."""
 
-    `older` is whether they stand before it in line, which does not count once it cost victims.
-    """
-    spec = pods[0].spec
-    if spec.marks.goes_last or nomination.marks.spare_core:
-        return bool(nomination.marks.spare_core and not spec.marks.spare_core)
-    if nomination.reserved and books.fitter.is_inside_min(pods):
-        return True
-    if books.teams.are_rivals(spec, nomination):
-        return False
-    if nomination.priority != spec.priority:
-        return nomination.priority < spec.priority
-    return older and not nomination.preempted
+    def __init__(self, books: Books, pods: Sequence[PendingPod]) -> None:
+        """It serves until the books change."""
+        self._books = books
+        self._pods = pods
+        self._is_inside_min: bool | None = None
+
+    def outranks(self, nomination: Promise, *, older: bool) -> bool:
+        """`older` is whether it is ahead in line, which does not count once that cost victims."""
+        spec = self._pods[0].spec
+        if spec.marks.goes_last or nomination.marks.spare_core:
+            return bool(nomination.marks.spare_core and not spec.marks.spare_core)
+        if nomination.reserved and self._is_inside_min is None:
+            self._is_inside_min = self._books.fitter.is_inside_min(self._pods)
+        if nomination.reserved and self._is_inside_min:
+            return True
+        if self._books.teams.are_rivals(spec, nomination):
+            return False
+        if nomination.priority != spec.priority:
+            return nomination.priority < spec.priority
+        return older and not nomination.preempted

@@ -1,6 +1,6 @@
 """Which teams borrow, and which are under a min. Only those that change are looked at again."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from gpuslice.domain.inventory import Gpu
 from gpuslice.scheduling.promise import State
@@ -13,7 +13,7 @@ class Owed:
         self._books = books
         self._changed = books.teams.follow()
         self._tree: list[Team] = []
-        self._gpus: list[Gpu] = []
+        self._gpus: Sequence[Gpu] = ()
         self._borrowers: set[Team] = set()
         self._under_min: set[Team] = set()
 
@@ -31,7 +31,7 @@ class Owed:
     def _update(self) -> None:
         teams = self._books.teams
         teams.refresh()
-        gpus = self._books.ledger.placer.charged_kinds() if teams else []
+        gpus = self._books.ledger.placer.charged_kinds() if teams else ()
         if self._tree is not teams.all or gpus != self._gpus:
             self._tree, self._gpus, self._borrowers, self._under_min = teams.all, gpus, set(), set()
             self._changed.clear()

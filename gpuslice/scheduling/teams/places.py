@@ -37,7 +37,8 @@ class Places:
         if (key := frozenset(models)) not in self._fullness:
             kinds = list(models.values())
             self._fullness[key] = kinds, np.array([_fullness(it, kinds) for it in self._tree])
-        return np.vstack([self._fullness[key][1][numbers], self._loads[self._above[:, numbers]]])
+        fullness = self._fullness[key][1][None, numbers]
+        return np.concatenate([fullness, self._loads[self._above[:, numbers]]])
 
     def of_one(self, team: Team, total: Total, gpus: Sequence[Gpu]) -> tuple[float, ...]:
         loads = (self._fairness.load(it, total) for it in reversed(team.line))

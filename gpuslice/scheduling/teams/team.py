@@ -1,6 +1,6 @@
 """One account in the tree: a team, a team of teams, or one user of either."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from enum import IntEnum, auto
 from fractions import Fraction
@@ -9,11 +9,10 @@ from math import inf
 from typing import NamedTuple
 
 from gpuslice.domain.inventory import Gpu
-from gpuslice.domain.team_quota import CARDS, Amounts, TeamQuota, Unit
+from gpuslice.domain.team_quota import CARDS, Amount, Amounts, TeamQuota, Unit
 
 # No namespace or quota can have this name.
 THE_REST = TeamQuota(name="(no quota)", namespaces=(), min={}, max={}, resources={})
-_ZERO = Fraction()
 
 
 class Total(IntEnum):
@@ -55,7 +54,9 @@ class Team:
         # Of its own pods and those below it.
         self.last_start = -inf
         # The most that a sum was when a pod was last refused for it.
-        self.refused_at: dict[tuple[Total, Unit], Fraction] = {}
+        self.refused_at: dict[tuple[Total, Unit], Amount] = {}
+        # By model.
+        self._floors: dict[str, list[Unit]] = {}
 
     def __str__(self) -> str:
         return f"team {self.quota.name}"
@@ -96,19 +97,21 @@ class Team:
         for sums, (unit, amount) in product(map(self.sums.__getitem__, totals), own):
             sums[unit] = sums.get(unit, 0) + amount
 
-    def used(self, total: Total, unit: Unit) -> Fraction:
-        return self.sums[total].get(unit) or _ZERO
+    def used(self, total: Total, unit: Unit) -> Amount:
+        return self.sums[total].get(unit, 0)
 
     def fullness(self, total: Total, gpus: Iterable[Gpu]) -> Fraction | float:
         """Its use as a part of its min on these cards."""
         least = self.quota.min
-        units = {unit for gpu in gpus for unit in self.quota.guarantees(gpu) if least[unit]}
+        units = {unit for gpu in gpus for unit in self.floors_on(gpu) if least[unit]}
         return max((self.used(total, unit) / least[unit] for unit in units), default=inf)
 
     def floors_on(self, gpu: Gpu) -> list[Unit]:
         """The mins that a pod on this card must fit inside. With none, all is borrowed there."""
-        units = self.quota.guarantees(gpu)
-        return units if any(self.quota.min[unit] for unit in units) else []
+        if gpu.model not in self._floors:
+            units = self.quota.guarantees(gpu)
+            self._floors[gpu.model] = units if any(self.quota.min[it] for it in units) else []
+        return self._floors[gpu.model]
 
     def borrows_on(self, gpu: Gpu) -> bool:
         units, least = self.floors_on(gpu), self.quota.min
@@ -116,12 +119,13 @@ class Team:
         return bool(self.charges) and (any(over) or not units)
 
     def limits(
-        self, users: tuple[str, ...], gpus: Iterable[Gpu] = (), inside_min: Iterable[Total] = ()
+        self, users: tuple[str, ...], gpus: Iterable[Gpu] = (), inside_min: Sequence[Total] = ()
     ) -> list["Limit"]:
         """Each max, and its min on these cards for each sum that has to stay inside that."""
         accounts = self.accounts(users)
         limits = [Limit(it, Total.PROMISED, unit) for it in accounts for unit in it.quota.max]
-        for gpu, total in product({it.model: it for it in gpus}.values(), inside_min):
+        models = {it.model: it for it in gpus} if inside_min else {}
+        for gpu, total in product(models.values(), inside_min):
             floors = [Limit(self, total, unit) for unit in self.floors_on(gpu)]
             limits += floors or [Limit(self, total, None)]
         return limits
@@ -152,9 +156,9 @@ class Limit(NamedTuple):
         return self.total is Total.PROMISED
 
     @property
-    def bound(self) -> Fraction:
+    def bound(self) -> Amount:
         amounts = self.team.quota.max if self.is_max else self.team.quota.min
-        return amounts[self.unit] if self.unit else Fraction()
+        return amounts[self.unit] if self.unit else 0
 
     def is_passed_by(self, more: Amounts) -> bool:
         """A max that `more` does not draw on is no obstacle."""
@@ -167,12 +171,12 @@ class Limit(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        return not (self.unit is None or self.is_passed_by({self.unit: Fraction()}))
+        return not (self.unit is None or self.is_passed_by({self.unit: 0}))
 
     def note_refusal(self) -> None:
         if self.unit:
             key, refused_at = (self.total, self.unit), self.team.refused_at
-            refused_at[key] = max(refused_at.get(key, Fraction()), self.team.used(*key))
+            refused_at[key] = max(refused_at.get(key, 0), self.team.used(*key))
 
     def __str__(self) -> str:
         if self.unit is None:

@@ -4,7 +4,7 @@ Once any quota exists, the namespaces with none are one team with a min of 0. Th
 pods are in no team, and nor is a namespace that is exempt.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 
 from gpuslice.domain.footprint import Footprint
@@ -114,7 +114,9 @@ class Teams:
         return ""
 
     def users_of(self, team: Team, pod: Pod) -> tuple[str, ...]:
-        labels = dict(pod.marks.labels if team.capping else ())
+        if not team.capping:
+            return ()
+        labels = dict(pod.marks.labels)
         return tuple(labels.get(it.quota.user_label, "") for it in team.capping)
 
     def payer_of(self, pod: Pod) -> Hashable:
@@ -167,7 +169,7 @@ class Teams:
         return bool(footprint.shares or self._ledger.rates(footprint.node, footprint.partitions))
 
     def _charge(self, units: Collection[Unit], footprint: Footprint) -> Amounts:
-        shares = ((self._ledger.gpu(footprint.node, card), it) for card, it in footprint.shares)
+        shares = [(self._ledger.gpu(footprint.node, card), it) for card, it in footprint.shares]
         cost = charge(units, shares)
         if rates := self._ledger.rates(footprint.node, footprint.partitions):
             more = partition_charge(units, footprint.partitions, rates)
@@ -223,8 +225,8 @@ class Teams:
     def _post(self, uids: Collection[str], *, charging: bool) -> None:
         """Take the pods' charges off their accounts, and put on what their promises cost now."""
         # Alike pods have the same amounts. Fractions are slow, so each is added once.
-        changes = Counter[tuple[Team, int, tuple[Total, ...], tuple[str, ...]]]()
-        amounts = dict[int, Amounts]()
+        changes: dict[tuple[Team, int, tuple[Total, ...], tuple[str, ...]], int] = defaultdict(int)
+        amounts: dict[int, Amounts] = {}
 
         def count(team: Team, it: Charge, sign: int) -> None:
             amounts[id(it.amounts)] = it.amounts
@@ -269,8 +271,8 @@ class Teams:
 
     def _quota_of(self, pod: Pod) -> Team | None:
         """The team that it names, if that is open to it, or else its namespace's."""
-        own, named = self._by_namespace.get(pod.namespace), self._by_name.get(pod.marks.team)
-        if named and named.has_quota:
+        own, name = self._by_namespace.get(pod.namespace), pod.marks.team
+        if name and (named := self._by_name.get(name)) and named.has_quota:
             # To close a team to a namespace keeps only its new pods out.
             was_open = pod.marks.charged and named.quota.nameable
             if was_open or named.quota.is_open_to(pod.namespace, has_team=bool(own)):
@@ -297,4 +299,4 @@ class Teams:
             Total.BOUND: bound,
             Total.STAYING: known and promise.leaves_by is None,
         }
-        return tuple(total for total, counts in counted.items() if counts)
+        return tuple(filter(counted.__getitem__, counted))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpuslice.domain.refusal import Refusal
+from gpuslice.domain.site import Site
 from gpuslice.scheduling.pods import UnboundPod
 from gpuslice.scheduling.scheduler import Scheduler
 from gpuslice.sim.fill.hosts import Hosts
@@ -62,6 +63,12 @@ class KubeScheduler:
                 pod.spec = replace(pod.spec, nominated_node=nominated_node)
             if not pod.node:
                 self._queue[uid] = pod
+
+    def show_reservation(self, uid: str, site: Site | None, now: float) -> None:
+        """In the pod's status, which the scheduler then sees."""
+        if (pod := self._pods.get(uid)) and self._scheduler.view.unbound(uid):
+            pod.spec = replace(pod.spec, reserved=site)
+            self._scheduler.track(pod.spec, now)
 
     def bind_ended(self, uid: str, now: float, *, bound: bool) -> None:
         """For a member that has waited in bind for its gang."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import inf
 
 from gpuslice.domain.team_quota import TeamQuota
-from gpuslice.scheduling.actions import Action, Bind, Dismiss, MakeRoom, Wake
+from gpuslice.scheduling.actions import Action, Announce, Bind, Dismiss, MakeRoom, Wake
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Plan, Remedy
 from gpuslice.scheduling.pods import UnboundPod
@@ -39,14 +39,14 @@ class World:
 
     def settle(self, now: float) -> None:
         """Until nobody has anything more to do at this instant."""
-        idle = 0
+        idle, view = 0, self.scheduler.view
         while idle < _MAX_IDLE_ROUNDS:
             changes, actions = self.controllers.changes, self.scheduler.tick(now)
             for action in actions:
                 self._carry_out(action, now)
-            tried = self._kube.run(now)
+            is_busy = self._kube.run(now) or actions or view.has_room_to_offer
             # It takes a tick to note what teams borrow from now on.
-            if not ((tried or actions) and (self.scheduler.view.any_unbound or self.has_teams)):
+            if not (is_busy and (view.any_unbound or self.has_teams)):
                 return
             idle = idle + 1 if changes == self.controllers.changes else 0
 
@@ -56,6 +56,8 @@ class World:
                 self._kube.wake(pod.uid, node)
             case Bind(pod) | Dismiss(pod):
                 self._kube.bind_ended(pod.uid, now, bound=isinstance(action, Bind))
+            case Announce(pod, site):
+                self._kube.show_reservation(pod.uid, site, now)
             case MakeRoom(pod):
                 if plan := self.scheduler.room.make(pod.uid, now):
                     self._evict(pod, plan, now)
