@@ -5,7 +5,6 @@ prioritize. Bind checks again on the node that kube-scheduler really chose.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import count
 
 from msgspec.structs import replace
 
@@ -36,7 +35,7 @@ from gpuslice.scheduling.placing.clearances import Clearances
 from gpuslice.scheduling.placing.holds import Holds
 from gpuslice.scheduling.placing.overtaking import Overtaking
 from gpuslice.scheduling.placing.waitlist import NOMINATION_SECONDS, Waitlist
-from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, rank_of, serial_of
+from gpuslice.scheduling.pods import JobTerms, PendingPod, Replica, UnboundPod, serial_of
 from gpuslice.scheduling.promise import Promise, State
 from gpuslice.scheduling.room.moves import Moves
 from gpuslice.scheduling.room.reservations import Reservations
@@ -45,10 +44,9 @@ from gpuslice.scheduling.scaling.emptying import Emptying
 from gpuslice.scheduling.scaling.shortage import Shortage
 from gpuslice.scheduling.state.books import Books
 from gpuslice.scheduling.state.resizes import Resizes
+from gpuslice.scheduling.tracker import Tracker
 from gpuslice.scheduling.view import View
 
-# A pod that the watch has not shown by then may not exist.
-UNWATCHED_SECONDS = 60.0
 # The search that one call may do. What is left goes on in later ticks.
 STEPS_PER_CALL = 400
 
@@ -84,16 +82,23 @@ class Scheduler:
         self.room = Room(books, waitlist, self._gangs, self._moves, self._reservations, backoff)
         self.shortage, self.emptying = Shortage(books, self._gangs), Emptying(books, self._moves)
         self.resizes = Resizes(books)
+        self._tracker = Tracker(
+            books,
+            waitlist,
+            self._gangs,
+            self._moves,
+            self._reservations,
+            self._clearances,
+            backoff,
+            self.room.replacements,
+        )
         self._steps_per_call = steps_per_call
-        self._arrivals = count()
-        # The pods that only kube-scheduler has told of, and when.
-        self._unwatched: dict[str, float] = {}
 
     @property
     def waiting_pods(self) -> int:
         """The GPU pods that have no slice yet, whatever keeps them."""
         return len(self._backoff.waiting) + sum(
-            uid not in self._unwatched and not self._has_slice(uid)
+            uid not in self._tracker.unwatched and not self._has_slice(uid)
             for uid, pod in self._pods.items()
             if pod.spec.asks_for_gpu
         )
@@ -176,10 +181,10 @@ class Scheduler:
 
         `clashes` is whether it failed for other pods in some other way, such as their ports.
         """
-        if self._backs_off(spec, now):
+        if self._tracker.backs_off(spec, now):
             return
         pod = self.track(spec, now)
-        self._unwatched.pop(spec.uid, None)
+        self._tracker.unwatched.pop(spec.uid, None)
         pod.tried |= lacks_room is not None
         pod.crowded = bool(lacks_room or clashes)
         if pod.crowded and pod.short_since is None:
@@ -233,7 +238,7 @@ class Scheduler:
             footprint=footprint,
             priority=priority,
             namespace=namespace,
-            serial=seen.serial if seen else serial_of(created, next(self._arrivals)),
+            serial=seen.serial if seen else serial_of(created, next(self._tracker.arrivals)),
             marks=marks,
             started=min(started, now),
             leaves_by=leaves_by if ends_by is None else ends_by + OVERDUE_SECONDS,
@@ -246,11 +251,11 @@ class Scheduler:
         if replica and (pod := self._pods.get(uid)) and pod.moved_from:
             replica = replace(replica, moved_from=pod.moved_from)
         self._replicas.set_bound(uid, None if terminating else replica, bound.started)
-        self._forget(uid, now, None if terminating else membership, gang_terms)
+        self._tracker.forget(uid, now, None if terminating else membership, gang_terms)
         self._stock.set_anti_affinity(uid, shuns)
 
     def pod_gone(self, uid: str, now: float) -> None:
-        self._forget(uid, now)
+        self._tracker.forget(uid, now)
         self._nodes.set_pod_affinity(uid, ())
         self._replicas.set_bound(uid, None)
         self._moves.pod_gone(uid, now)
@@ -265,7 +270,7 @@ class Scheduler:
     def pod_withdrawn(self, uid: str, now: float = 0.0) -> None:
         """It is unbound and terminating, or gated. A Binding may have landed all the same."""
         if not self._ledger.may_be_bound(uid):
-            self._forget(uid, now)
+            self._tracker.forget(uid, now)
             self._ledger.drop(uid)
 
     def volume_changed(self, claim: str, provisioning_on: str | None, now: float) -> None:
@@ -283,44 +288,7 @@ class Scheduler:
         self._teams.refresh()
 
     def track(self, spec: UnboundPod, now: float) -> PendingPod:
-        """The pod's record, made or brought up to date."""
-        spec = self.room.replacements.marked(spec)
-        self._books.pods_version += 1
-        if spec.membership:
-            spec = replace(spec, membership=self._books.roster.resolve(spec.membership))
-        if spec.marks.spare_core and spec.uid and not self._ledger.may_be_bound(spec.uid):
-            self._books.offers.waiting_opportunists.add(spec.uid)
-        if (pod := self._pods.get(spec.uid)) is None:
-            pod = PendingPod(spec, rank_of(spec, next(self._arrivals)), now)
-            if spec.unschedulable_since is not None:  # It has waited under an earlier leader.
-                pod.waits_since = pod.short_since = min(spec.unschedulable_since, now)
-            if spec.uid and spec.uid not in self._ledger.in_state(State.BOUND):
-                self._pods[spec.uid], self._unwatched[spec.uid] = pod, now
-                self._gangs.set_member(spec.uid, spec.membership, now)
-                self._replicas.set_controller(spec.uid, spec.controller)
-                self._reservations.observe(spec)
-                self._stock.set_anti_affinity(spec.uid, spec.shuns)
-                self._moves.hand_over(pod, now)
-                self._clearances.admit(pod, now)
-            return pod
-        old, pod.spec, pod.likeness = pod.spec, spec, 0
-        self._reservations.observe(spec, old.reserved)
-        payer_of = self._teams.payer_of
-        is_relabelled = old.marks != spec.marks and payer_of(old) != payer_of(spec)
-        if old.marks != spec.marks and rank_of(old, 0)[0] != rank_of(spec, 0)[0]:
-            pod.rank, is_relabelled = rank_of(spec, pod.rank[2]), True
-        if is_relabelled and not self._ledger.may_be_bound(spec.uid):
-            self._reservations.end(spec.uid)
-            self._ledger.drop(spec.uid)
-        if is_relabelled or (old.demand, old.rules) != (spec.demand, spec.rules):
-            self._waitlist.remove(pod)
-            self._gangs.edited(pod)
-        if old.membership != spec.membership:
-            self._waitlist.remove(pod)
-            self._gangs.set_member(spec.uid, spec.membership, now)
-            if not self._ledger.may_be_bound(spec.uid):
-                self._ledger.drop(spec.uid)
-        return pod
+        return self._tracker.track(spec, now)
 
     # What kube-scheduler asks.
 
@@ -337,7 +305,7 @@ class Scheduler:
 
         `sampled` says that kube-scheduler may have stopped before it had seen every node.
         """
-        if self._backs_off(spec, now):
+        if self._tracker.backs_off(spec, now):
             return Filtered([], {Refusal(Cause.BACKING_OFF): list(nodes)})
         self._holds.follow_volumes(now)
         pod, budget = self.track(spec, now), SearchBudget(self._steps_per_call)
@@ -361,7 +329,7 @@ class Scheduler:
         Those are for a pod with no GPU whose victims have none either. Any other waits for a plan.
         """
         # A gang evicts for all its members at once.
-        if spec.request_error or spec.membership or self._backs_off(spec, now):
+        if spec.request_error or spec.membership or self._tracker.backs_off(spec, now):
             return []
         # From 1.38 it also names the nodes that only our filter refused, with no victim.
         deletions = {node: uids for node, uids in victims.items() if uids}
@@ -470,19 +438,12 @@ class Scheduler:
                 for member in self.view.claimants(uid) if leaving else ():
                     self._pods[member].moves_after = 0.0  # The last moves have made no room.
                 self._waitlist.expire(self._pods[uid], nomination, now)
-        for uid, since in list(self._unwatched.items()):
-            if since + UNWATCHED_SECONDS <= now and not self._ledger.get(uid):
-                self._forget(uid, now)
+        self._tracker.expire(now)
 
     def _teams_changed(self) -> None:
         self._waitlist.quotas_changed()
         self.room.reconsider()
         self._ledger.room_version += 1
-
-    def _backs_off(self, spec: UnboundPod, now: float) -> bool:
-        """Such a pod is not tracked, so that it gets no room, victim or node while it waits."""
-        is_new = spec.uid not in self._pods and not self._ledger.get(spec.uid)
-        return is_new and self._backoff.holds(spec, now)
 
     def _is_plain(self, uid: str) -> bool:
         """Whether none of our rules is about the pod."""
@@ -496,21 +457,3 @@ class Scheduler:
 
     def _has_slice(self, uid: str) -> bool:
         return self._ledger.may_be_bound(uid) or uid in self._ledger.in_state(State.HELD)
-
-    def _forget(
-        self, uid: str, now: float, membership: Membership | None = None, terms: str | None = None
-    ) -> None:
-        """As a pending pod. A bound one keeps its `membership`."""
-        self._unwatched.pop(uid, None)
-        self._stock.forget(uid)
-        self._books.offers.waiting_opportunists.discard(uid)
-        self._backoff.waiting.pop(uid, None)
-        if pod := self._pods.pop(uid, None):
-            self._books.pods_version += 1
-            self._waitlist.remove(pod)
-            self._clearances.forget(uid)
-            bound = uid in self._ledger.in_state(State.BOUND)
-            self._reservations.forget(pod.spec, bound=bound)
-            if not bound:
-                self._replicas.set_controller(uid, "")
-        self._gangs.set_member(uid, membership, now, terms)

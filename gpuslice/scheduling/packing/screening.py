@@ -68,7 +68,7 @@ def _by_kind(table: NodeTable, request: GpuRequest, cards: CardFilter) -> Ints:
 
 def _obstacles(table: NodeTable, kinds: Ints, refused: Mask, columns: Ints | slice) -> Causes:
     kind, free, capacity = (it[..., columns] for it in (table.kind, table.free, table.capacity))
-    obstacles = kinds[3].astype(np.int8).take(kind)
+    obstacles: Causes = kinds[3].astype(np.int8).take(kind)
     core, memory, slots = (of_cards(kind, amounts) for amounts in kinds[:3])
     for cause, applies in (
         (Cause.MEMORY, memory > table.ungranted_memory[:, columns]),
