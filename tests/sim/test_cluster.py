@@ -1,6 +1,7 @@
 """The local control plane and the processes under it."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from gpuslice.sim.cluster import (
     ClusterError,
     ControlPlane,
     ensure_binaries,
+    free_port,
     link_installed,
 )
 from tests.support.cluster import NAMESPACES, NODES, PODS, wipe
@@ -22,6 +24,13 @@ from tests.support.versions import read_choice
 from tests.support.wait import eventually
 
 SCHEDULER = "apiVersion: kubescheduler.config.k8s.io/v1\nkind: KubeSchedulerConfiguration\n"
+
+
+def test_no_port_is_dealt_twice_before_its_server_has_started() -> None:
+    ports = [free_port() for _ in range(500)]
+    assert len(set(ports)) == len(ports)
+    with socket.create_server(("127.0.0.1", ports[0])) as server:
+        assert server.getsockname()[1] == ports[0]
 
 
 def test_a_child_that_dies_is_reported_with_its_log(tmp_path: Path) -> None:

@@ -18,9 +18,11 @@ class ClusterError(Exception):
 
 
 def free_port() -> int:
-    """A loopback TCP port that nothing listens on at this moment."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A loopback TCP port that is kept for a minute, for a server that sets SO_REUSEADDR."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            # The side that closes first waits in TIME_WAIT, and the kernel deals out no such port.
+            probe.accept()[0].close()
         return int(probe.getsockname()[1])
 
 
