@@ -33,7 +33,7 @@ from gpuslice.sim.workload.trace import CARD_BYTES, Trace, TraceNode, TracePod
 from gpuslice_extender.scheduler_config import scheduler_config
 from tests.support.cluster import PODS
 
-TURN_SECONDS = 3
+TURN_SECONDS, SHORTEST_TURN_SECONDS = 3, 0.5
 TIMEOUT_SECONDS = 1_800
 _BINDS = re.compile(
     r'^apiserver_request_total\{code="201".*subresource="binding".*\} (\d+)$', re.MULTILINE
@@ -76,7 +76,7 @@ def main(
 
 def _race(ours: "_Contestant", theirs: "_Contestant", pods: float, targets: Targets) -> None:
     while (behind := min(ours, theirs, key=lambda each: each.bound)).bound < pods:
-        behind.take_turn()
+        behind.take_turn(pods)
     print(ours, theirs, sep="\n", flush=True)
     targets.at_least("speed against kube-scheduler alone", ours.rate / theirs.rate, 1)
 
@@ -128,10 +128,12 @@ class _Contestant:
     def rate(self) -> float:
         return (self.bound - self._untimed) / self._seconds
 
-    def take_turn(self) -> None:
+    def take_turn(self, goal: float) -> None:
+        """A whole turn near the goal would run on into the pods that are not to be timed."""
+        left = (goal - self.bound) / self.rate if self._seconds else TURN_SECONDS
         before, started = self.bound, time.monotonic()
         self._signal(signal.SIGCONT)
-        time.sleep(TURN_SECONDS)
+        time.sleep(min(max(left, SHORTEST_TURN_SECONDS), TURN_SECONDS))
         self._seconds += time.monotonic() - started
         self._freeze()
         if self.bound == before:
