@@ -54,8 +54,8 @@ class Placer:
         self._tight = Tight(self._table)
         self._recall = Recall(self._table)
         self._last_survey: Survey | None = None
-        # The nodes of our last answer, with the table's layout then and their columns.
-        self._last_listed: tuple[int, list[str], Ints] | None = None
+        # The nodes of our last answer, and those that `hosting` was last asked about.
+        self._last_listed: _Listed | None = None
         self._last_hosts: _Listed | None = None
         self._failed_searches: FailedSearches = LRUCache(_SHAPES_REMEMBERED)
 
@@ -124,7 +124,7 @@ class Placer:
         verdicts = survey.verdicts(columns, budget or SearchBudget())
         fits = verdicts == 0
         fitting = list(compress(names, fits.tobytes()))
-        self._last_listed = self._table.layout_version, [*fitting], columns.compress(fits)
+        self._last_listed = _Listed([*fitting], self._table.layout_version, columns.compress(fits))
         others, verdicts = list(compress(names, (~fits).tobytes())), verdicts.compress(~fits)
         return fitting, {
             survey.refusal(verdict): list(compress(others, (verdicts == verdict).tobytes()))
@@ -160,7 +160,9 @@ class Placer:
         cpu, ram = table.host_free.take(known.columns, axis=1)
         has_room = (cpu >= demand.cpu_millis) & (ram >= demand.ram_bytes)
         hosts = list(compress(names, has_room.tobytes()))
-        self._last_listed = table.layout_version, [*hosts], known.columns.compress(has_room)
+        self._last_listed = _Listed(
+            [*hosts], table.layout_version, known.columns.compress(has_room)
+        )
         return hosts
 
     def copies(self, demand: Demand, names: Sequence[str]) -> list[int]:
@@ -206,8 +208,9 @@ class Placer:
 
     def _columns_of(self, names: Sequence[str]) -> Ints:
         # Comparing the names is several times quicker than looking each up again.
-        if self._last_listed and self._last_listed[:2] == (self._table.layout_version, names):
-            return self._last_listed[2]
+        last = self._last_listed
+        if last and last.layout == self._table.layout_version and last.names == names:
+            return last.columns
         return self._table.columns(names)
 
     def _survey(self, demand: Demand) -> Survey:

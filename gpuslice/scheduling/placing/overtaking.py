@@ -11,7 +11,7 @@ from gpuslice.domain.refusal import Refusal
 from gpuslice.scheduling.actions import Overtake
 from gpuslice.scheduling.placing.attempts import Attempts
 from gpuslice.scheduling.placing.waitlist import NODES_PER_STEP, NOMINATION_SECONDS
-from gpuslice.scheduling.pods import PendingPod
+from gpuslice.scheduling.pods import BY_RANK, PendingPod
 from gpuslice.scheduling.promise import State
 from gpuslice.scheduling.state.books import Books
 
@@ -72,7 +72,7 @@ class Overtaking:
             return []
         known, hopeless = {it.known_likeness() for it in refused}, set[int]()
         actions, left_room, lowest = list[Overtake](), list[str](), -inf
-        for pod in sorted(line, key=lambda it: it.rank):
+        for pod in sorted(line, key=BY_RANK):
             spec, likeness = pod.spec, pod.known_likeness()
             if budget.spent or spec.priority < lowest or len(left_room) > _MAX_LEFT_ROOM:
                 break

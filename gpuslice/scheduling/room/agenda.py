@@ -254,7 +254,7 @@ class Agenda:
         patience, gang = self._patience, self._books.roster.gang_of(pod.uid)
         waited = _since((gang or pod).short_since, now)
         stages = [it for it in (patience.move_after, patience.reserve_after) if it]
-        stages += [patience.rebalance_after] * bool(self._books.teams and patience.rebalance_after)
+        stages += [patience.rebalance_after] * self._books.rebalances
         ahead = [it - waited for it in stages if it > waited]
         if gang and gang.part_bound_since is not None:
             left = patience.release_after - (now - gang.part_bound_since)

@@ -62,7 +62,7 @@ class Leads:
         books, (now, owed, lowest, any_idle, _) = self._books, scene
         ledger, teams, patience = books.ledger, books.teams, books.patience
         starved_since = now - min(patience.move_after or inf, patience.reserve_after or inf)
-        if teams and patience.rebalance_after:
+        if books.rebalances:
             starved_since = max(starved_since, now - patience.rebalance_after)
         any_on_offer = any_idle or bool(books.offers.opportunists)
         leads, plain, front = found = _Singles({}, {}, [])

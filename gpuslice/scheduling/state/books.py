@@ -56,6 +56,10 @@ class Books:
         """It changes with any promise, node, quota or gang, outside a trial."""
         return self.ledger.version, self.ledger.room_version, self.roster.version
 
+    @property
+    def rebalances(self) -> bool:
+        return bool(self.teams and self.patience.rebalance_after)
+
     def fork(self) -> "Books":
         """A copy in which a search may change promises, and pause while the cluster goes on."""
         self.teams.refresh()

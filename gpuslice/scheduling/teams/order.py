@@ -1,6 +1,7 @@
 """Who is next: the order of the pods that wait, and whose kept room one of them may take."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from heapq import heapify, heappop, heapreplace, merge
 
 import numpy as np
@@ -81,15 +82,16 @@ class Contender:
         """It serves until the books change."""
         self._books = books
         self._pods = pods
-        self._is_inside_min: bool | None = None
+
+    @cached_property
+    def _is_inside_min(self) -> bool:
+        return self._books.fitter.is_inside_min(self._pods)
 
     def outranks(self, nomination: Promise, *, older: bool) -> bool:
         """`older` is whether it is ahead in line, which does not count once that cost victims."""
         spec = self._pods[0].spec
         if spec.marks.goes_last or nomination.marks.spare_core:
             return bool(nomination.marks.spare_core and not spec.marks.spare_core)
-        if nomination.reserved and self._is_inside_min is None:
-            self._is_inside_min = self._books.fitter.is_inside_min(self._pods)
         if nomination.reserved and self._is_inside_min:
             return True
         if self._books.teams.are_rivals(spec, nomination):
